@@ -1,0 +1,1 @@
+"""Searches over jobs: what to change, and what to measure next."""

@@ -1,0 +1,1 @@
+"""The functions that `vrambench` offers to Python programs."""

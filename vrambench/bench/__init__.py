@@ -1,0 +1,1 @@
+"""Tasks, scoring, the decision replay and the reference predictors."""

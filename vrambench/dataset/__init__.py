@@ -1,0 +1,1 @@
+"""Tables of runs: loading, importing and labelling."""

@@ -1,0 +1,1 @@
+"""Users' files to jobs, jobs to launch arguments, and logs to diagnoses."""

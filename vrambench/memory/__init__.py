@@ -1,0 +1,1 @@
+"""Job and constants in, forecast out."""

@@ -1,0 +1,1 @@
+"""Manifests, archives, verification and export."""

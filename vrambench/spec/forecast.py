@@ -1,0 +1,122 @@
+"""A forecast: a timeline of stages, the checks between them, and how sure it is."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from vrambench.spec.job import Job
+from vrambench.spec.labels import Stage, State
+
+
+class Evidence(StrEnum):
+    """Whether runs like this job were measured."""
+
+    MEASURED = "measured"
+    INTERPOLATED = "interpolated"
+    EXTRAPOLATED = "extrapolated"
+
+
+@dataclass(frozen=True, slots=True)
+class StageForecast:
+    """The fullest moment of a stage, on the fullest device. The terms are in MiB and add up to the peak."""
+
+    peak_mib: float
+    terms: dict[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """A test that a library makes before it goes on: `vllm_admission` or `kv_cache_room`."""
+
+    name: str
+    stage: Stage
+    needed_mib: float
+    available_mib: float
+    message: str
+
+    @property
+    def passed(self) -> bool:
+        return self.needed_mib <= self.available_mib
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The answer in short, for the lengths that the forecast itself does not use."""
+
+    lengths: str
+    state: State
+    peak_mib: float
+    limiting_stage: Stage
+
+
+@dataclass(frozen=True, slots=True)
+class Forecast:
+    """Memory is per device, as NVML counts it. For a failure, the peak is what the job would have needed."""
+
+    job: Job
+    state: State
+    peak_mib: float
+    interval_mib: tuple[float, float]  # 90%
+    failure_probability: float
+    limiting_stage: Stage  # the first to fail, else the largest
+    stages: dict[Stage, StageForecast]
+    checks: tuple[Check, ...]
+    host_mib: float  # per node
+    evidence: Evidence
+    safe: bool  # what `--check` and `plan` ask: the interval's top fits, the checks pass, the host has room
+    lengths: str = "caps"  # or "typical"
+    other_verdict: Verdict | None = None
+    evidence_notes: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    unmodelled: tuple[str, ...] = ()
+    constants: str = "shipped"  # or the name of a local profile
+
+    @property
+    def host_fits(self) -> bool:
+        """False only if the node's memory is known and too small."""
+        return self.job.host_memory_mib is None or self.host_mib <= self.job.host_memory_mib
+
+    def to_dict(self) -> dict[str, Any]:
+        """The forecast as JSON values."""
+        other = self.other_verdict
+        return {
+            "format_version": 1,
+            "state": self.state.value,
+            "peak_mib": self.peak_mib,
+            "interval_mib": list(self.interval_mib),
+            "failure_probability": self.failure_probability,
+            "limiting_stage": self.limiting_stage.value,
+            "safe": self.safe,
+            "stages": {
+                stage.value: {"peak_mib": part.peak_mib, "terms": dict(part.terms)}
+                for stage, part in self.stages.items()
+            },
+            "checks": [
+                {
+                    "name": check.name,
+                    "stage": check.stage.value,
+                    "passed": check.passed,
+                    "needed_mib": check.needed_mib,
+                    "available_mib": check.available_mib,
+                    "message": check.message,
+                }
+                for check in self.checks
+            ],
+            "host_mib": self.host_mib,
+            "host_fits": self.host_fits,
+            "lengths": self.lengths,
+            "other_verdict": other
+            and {
+                "lengths": other.lengths,
+                "state": other.state.value,
+                "peak_mib": other.peak_mib,
+                "limiting_stage": other.limiting_stage.value,
+            },
+            "evidence": self.evidence.value,
+            "evidence_notes": list(self.evidence_notes),
+            "assumptions": list(self.assumptions),
+            "unmodelled": list(self.unmodelled),
+            "constants": self.constants,
+            "job_id": self.job.id,
+            "job": self.job.to_dict(),
+        }

@@ -1,0 +1,204 @@
+"""A job: everything that decides how much memory a training run takes.
+
+A field at its default is left out of the job's id. So a default here is part of the stored format and
+never changes; a framework's own defaults are filled in by its reader.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from vrambench.spec import codec
+from vrambench.spec.device import Device
+from vrambench.spec.labels import DEFAULT_MARGIN_MIB
+from vrambench.spec.model import ModelShape
+
+Dtype = Literal["fp32", "bf16", "fp16"]
+Optimizer = Literal["adamw", "adamw_8bit"]
+
+
+@dataclass(frozen=True, slots=True)
+class Critic:
+    """PPO's value model. It shares the actor's strategy, dtypes and padding removal.
+
+    As in `Trainer`, a token budget takes the place of the micro-batch beside it.
+    """
+
+    model: ModelShape | None = None  # None: the actor's shape
+    lora_rank: int = 0
+    micro_batch: int = 1
+    token_budget: int | None = None
+    forward_micro_batch: int | None = None  # None: as in the update
+    forward_token_budget: int | None = None
+    sequence_parallel: int = 1
+    optimizer: Optimizer = "adamw"
+    param_offload: bool = False
+    optimizer_offload: bool = False
+    gradient_checkpointing: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Trainer:
+    """The policy's training side.
+
+    Micro-batches count sequences per GPU. A token budget (per GPU, verl's dynamic batching) takes the
+    place of the micro-batch beside it.
+    """
+
+    algorithm: str = "grpo"  # lower case; "ppo" for verl's gae
+    batch_size: int = 1  # prompts per step, over all GPUs
+    mini_batch_size: int | None = None  # prompts per optimizer step; None: the whole batch
+    micro_batch: int = 1
+    token_budget: int | None = None
+    logprob_micro_batch: int | None = None  # None: as in the update
+    logprob_token_budget: int | None = None
+    reference: bool = False  # whether reference log-probabilities are computed
+    reference_micro_batch: int | None = None  # None: as for the old log-probabilities
+    reference_token_budget: int | None = None
+    reference_param_offload: bool = False
+    lora_rank: int = 0  # 0: full fine-tuning
+    lora_targets: tuple[str, ...] | None = None  # None: all linear modules
+    lora_merge: bool = False  # whether adapters are merged into the weights sent to the rollout
+    strategy: Literal["fsdp", "fsdp2", "ddp", "zero1", "zero2", "zero3"] = "fsdp"
+    shard_group_size: int | None = None  # None: all GPUs
+    reshard_after_forward: bool = True
+    sequence_parallel: int = 1
+    master_dtype: Dtype = "fp32"
+    compute_dtype: Dtype = "bf16"
+    optimizer: Optimizer = "adamw"
+    param_offload: bool = False  # between stages; the shards return for each pass
+    optimizer_offload: bool = False
+    cpu_offload: bool = False  # FSDP2's offload policy: shards and optimizer stay on the host throughout
+    activation_offload: bool = False
+    gradient_checkpointing: bool = True
+    remove_padding: bool = True
+    fused_head: bool = False  # log-probabilities without the whole logits
+    entropy_in_update: bool = False
+    chunked_entropy: bool = False
+    entropy_checkpointing: bool = False
+    critic: Critic | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    """The generating side. With `colocated` off it runs on other GPUs and takes no memory here."""
+
+    engine: Literal["vllm", "transformers"] = "vllm"
+    colocated: bool = True
+    samples: int = 1  # responses per prompt
+    utilization: float = 0.5
+    tensor_parallel: int = 1
+    max_model_len: int | None = None  # None: the model's position limit
+    max_num_seqs: int = 256
+    max_batched_tokens: int = 8192
+    enforce_eager: bool = False
+    graph_sizes: tuple[int, ...] | None = None  # None: vLLM's own capture sizes
+    sleep: bool = True  # verl's free_cache_engine, TRL's sleep mode
+    sleep_level: int | None = None  # None: the framework's choice
+    load_format: str = "dummy"
+    layered_summon: bool = False
+    bucket_mib: int = 2048
+    dtype: Dtype = "bf16"
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    kv_cache_bytes: int | None = None  # overrides the sizing from utilization
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """How long prompts and responses really are, in tokens."""
+
+    mean_prompt: float
+    mean_response: float
+    longest_prompt: int | None = None
+    response_spread: float | None = None  # standard deviation; None: unknown
+
+
+@dataclass(frozen=True, slots=True)
+class Lengths:
+    """The caps, and the real lengths where they are known."""
+
+    max_prompt: int
+    max_response: int
+    workload: str | None = None
+    profile: Profile | None = None
+    forced_response: int | None = None  # every response runs to exactly this length
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """How long the job runs, and what it does besides training."""
+
+    steps: int | None = None  # None: many
+    validation: bool = False
+    checkpoint: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Versions:
+    """Library versions, as the libraries spell them."""
+
+    verl: str | None = None
+    trl: str | None = None
+    vllm: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """`gpus` is the total over all nodes. Without a trainer the job only generates."""
+
+    framework: Literal["verl", "trl"]
+    model: ModelShape
+    device: Device
+    gpus: int
+    lengths: Lengths
+    versions: Versions
+    rollout: Rollout
+    trainer: Trainer | None = None
+    schedule: Schedule = Schedule()  # noqa: RUF009 (frozen)
+    nodes: int = 1
+    margin_mib: int = DEFAULT_MARGIN_MIB
+    already_used_mib: int = 0  # by other processes, on each GPU
+    host_memory_mib: int | None = None  # per node
+
+    @property
+    def id(self) -> str:
+        """A hash of the canonical JSON (RFC 8785). The prefix is the version of that recipe."""
+        from hashlib import sha256
+
+        import rfc8785
+
+        return "job1-" + sha256(rfc8785.dumps(codec.encode(self, identity=True))).hexdigest()[:16]
+
+    @property
+    def limit_mib(self) -> int:
+        """The highest peak that is still within the margin."""
+        return self.device.capacity_mib - self.margin_mib
+
+    def to_dict(self) -> dict[str, Any]:
+        """The job as JSON values."""
+        document: dict[str, Any] = codec.encode(self)
+        return document
+
+    @classmethod
+    def from_dict(cls, document: Any, place: str = "job") -> "Job":
+        """The job that `to_dict` wrote. `place` names it in messages."""
+        return codec.decode(cls, document, place)
+
+    def changed(self, changes: dict[str, Any]) -> "Job":
+        """A copy with fields replaced by dotted path, such as `{"trainer.micro_batch": 4}`."""
+        job: Job = _changed(self, changes)
+        return job
+
+
+def _changed(part: Any, changes: dict[str, Any]) -> Any:
+    own: dict[str, Any] = {}
+    nested: dict[str, dict[str, Any]] = {}
+    for path, value in changes.items():
+        name, dot, rest = path.partition(".")
+        if dot:
+            nested.setdefault(name, {})[rest] = value
+        else:
+            own[name] = value
+    for name, inner in nested.items():
+        own[name] = _changed(own.get(name, getattr(part, name)), inner)
+    return replace(part, **own)

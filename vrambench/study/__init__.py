@@ -1,0 +1,1 @@
+"""Protocols, seals and campaigns."""

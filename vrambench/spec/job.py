@@ -154,7 +154,7 @@ class Job:
     versions: Versions
     rollout: Rollout
     trainer: Trainer | None = None
-    schedule: Schedule = Schedule()  # noqa: RUF009 (frozen)
+    schedule: Schedule = Schedule()
     nodes: int = 1
     margin_mib: int = DEFAULT_MARGIN_MIB
     already_used_mib: int = 0  # by other processes, on each GPU

@@ -1,0 +1,67 @@
+"""How far a run has come, from its step lines and progress bars."""
+
+import re
+from dataclasses import dataclass
+
+from vrambench.frameworks.logs.lines import parse_line
+
+_STEP = re.compile(rb"step:(\d{1,9}) - ")
+_BAR = re.compile(rb"%\|[^|\n]{0,600}\| *(\d{1,9})/(\d{1,9}) \[")
+_VERL_BAR = re.compile(rb"Training Progress: +\d+" + _BAR.pattern)
+_PLANNED = re.compile(rb"Total training steps: (\d{1,9})\s")
+_FINISHED = (b"Final validation metrics", b"train_runtime'")
+_STARTING = (b"Started a local Ray", b"Loading checkpoint shards", b"Loading safetensors", b"Capturing CUDA")
+_UNTITLED = re.compile(rb"(?:^|[\r\n]|\]:) *\d{1,3}\Z")
+
+
+@dataclass
+class Progress:
+    """verl prints a line per step and a titled bar; transformers' `Trainer` has a bar without a title."""
+
+    last_step: int | None = None
+    planned_steps: int | None = None
+    starting: bool = False  # whether the log holds the start-up
+    training: bool = False  # whether the loop over steps has begun
+    untitled_bar: bool = False
+    losses: bool = False
+    finish: str | None = None  # the line that shows that the run completed
+
+    @property
+    def in_start_up(self) -> bool:
+        return self.starting and not self.training
+
+    def read(self, text: bytes) -> int:
+        """Take in a stretch of the log, and count the steps in it that are further than any before."""
+        bars = _VERL_BAR.findall(text) or self._untitled_bars(text)
+        steps = set(map(int, _STEP.findall(text))) | {int(done) for done, _ in bars}
+        new = [step for step in steps if step > (self.last_step or 0)]
+        self.last_step = max(new, default=self.last_step)
+        self.training = self.training or bool(bars or new)
+        if bars:
+            self.planned_steps = int(bars[-1][1])
+        elif not self.training:
+            self.starting = self.starting or any(mark in text for mark in _STARTING)
+        if self.planned_steps is None and (planned := _PLANNED.search(text)):
+            self.planned_steps = int(planned[1])
+        self.losses = self.losses or b"'loss'" in text
+        self._look_for_finish(text)
+        return len(new)
+
+    def _untitled_bars(self, text: bytes) -> list[tuple[bytes, bytes]]:
+        """Evaluation has such a bar too, with another total."""
+        bars = []
+        for bar in _BAR.finditer(text):
+            untitled = _UNTITLED.search(text[max(0, bar.start() - 8) : bar.start()])
+            if untitled and self.planned_steps in (None, int(bar[2])):
+                self.untitled_bar, self.planned_steps = True, int(bar[2])
+                bars.append((bar[1], bar[2]))
+        return bars
+
+    def _look_for_finish(self, text: bytes) -> None:
+        for mark in _FINISHED:
+            if (at := text.rfind(mark)) >= 0:
+                start = max(text.rfind(b"\n", 0, at), text.rfind(b"\r", 0, at), at - 200) + 1
+                self.finish = parse_line(text[start : at + 400].splitlines()[0]).text
+        all_done = self.planned_steps and self.last_step == self.planned_steps
+        if self.finish is None and all_done and (self.losses or not self.untitled_bar):
+            self.finish = f"step {self.last_step} of {self.planned_steps}"

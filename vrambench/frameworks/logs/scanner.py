@@ -1,0 +1,143 @@
+"""Reads a log piece by piece, in constant memory."""
+
+import re
+from copy import copy
+from dataclasses import replace
+from os import PathLike
+
+from vrambench.frameworks.logs.account import CONTEXT_BYTES, Account, Finding
+from vrambench.frameworks.logs.diagnosis import Diagnosis
+from vrambench.frameworks.logs.launch import MARKS, OVERRIDES, launch_text
+from vrambench.frameworks.logs.lines import parse_line
+from vrambench.frameworks.logs.messages import TRIGGERS, Message, Weight, recognise
+from vrambench.frameworks.logs.stream import read_pieces
+
+# One search per word is several times faster than one search for any of them.
+_TRIGGERS = [re.compile(trigger) for trigger in TRIGGERS]
+_NEW_ATTEMPT = re.compile(rb"Started a local Ray instance|Connected to Ray cluster")
+_JOB_ENDED = (OVERRIDES, b"ChildFailedError", b"HYDRA_FULL_ERROR=1 for", b"slurmstepd: error")
+_FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrstuvwxyz")
+_REACH = 2048  # of a line, on either side of a trigger
+_HELD_BYTES = 4 * _REACH  # wait for this much of what follows, in case a message is wrapped or cut
+_REMEMBERED_LINES = 4096
+
+
+class LogScanner:
+    """Feed it a log as it grows, and ask at any time."""
+
+    def __init__(self) -> None:
+        self._account = Account()
+        self._past = b""  # the end of what has been scanned
+        self._held = b""
+        self._line = 1  # the number of the first held line
+        self._launches: dict[bytes, bytes] = {}
+        # Logs repeat themselves but for the numbers, so most lines need to be recognised only once.
+        self._known: dict[bytes, Message | None] = {}
+
+    def feed(self, text: str | bytes) -> None:
+        """Take the next piece, cut anywhere. Bytes are UTF-8."""
+        self._held += text.encode(errors="replace") if isinstance(text, str) else text
+        limit = len(self._held) - _HELD_BYTES
+        if limit >= _HELD_BYTES:
+            cuts = (self._held.rfind(mark, limit - _REACH, limit) + 1 for mark in (b"\n", b"\r", b" "))
+            self._scan(next(filter(None, cuts), limit))
+
+    @property
+    def fatal(self) -> bool:
+        """Whether a message has been seen that runs do not survive, and no progress since."""
+        return self._caught_up()._account.fatal
+
+    @property
+    def last_step(self) -> int | None:
+        """The furthest training step that has been logged as done."""
+        return self._caught_up()._account.progress.last_step
+
+    def diagnosis(self) -> Diagnosis:
+        """The verdict, if the log were to end here."""
+        scanner = self._caught_up()
+        found = (launch_text(mark, scanner._launches[mark]) for mark in MARKS if mark in scanner._launches)
+        return replace(scanner._account.verdict(), launch=next(filter(None, found), None))
+
+    def _caught_up(self) -> "LogScanner":
+        scanner = copy(self)
+        scanner._account, scanner._launches = self._account.copy(), dict(self._launches)
+        scanner._known = {}  # The last line may be only half there.
+        scanner._scan(len(self._held))
+        return scanner
+
+    def _scan(self, count: int) -> None:
+        """Work through the first `count` held bytes."""
+        text, start = self._past + self._held, len(self._past)
+        end = start + count
+        block = text[start:end]
+        self._account.extend_contexts(block)
+        self._keep_launches(text, start, end)
+        folded = text.translate(_FOLD)
+        read = start
+        for left, right in _candidates(folded, start, end):
+            job_ended = any(mark in text[left:right] for mark in _JOB_ENDED)
+            key = folded[left:right].translate(None, b"0123456789")
+            if self._known.get(key, True) is None and not job_ended:
+                continue
+            if left > read:
+                self._advance(text[read:left])
+                self._line += text.count(b"\n", read, left)
+                read = left
+            self._account.ended |= job_ended
+            if not self._adds_nothing(self._known.get(key)):
+                self._consider(key, text, left, right, end)
+        self._advance(text[read:end])
+        self._line += text.count(b"\n", read, end)
+        self._past, self._held = text[max(0, end - CONTEXT_BYTES) : end], text[end:]
+
+    def _advance(self, text: bytes) -> None:
+        if self._account.ended and (attempt := _NEW_ATTEMPT.search(text)):
+            self._account, text = Account(restarted=True), text[attempt.start() :]
+        self._account.advance(text)
+
+    def _adds_nothing(self, message: Message | None) -> bool:
+        if message is not None and message.weight is Weight.HARMLESS:
+            return self._account.survived is not None
+        return message is not None and message.weight in self._account.findings
+
+    def _consider(self, key: bytes, text: bytes, left: int, right: int, end: int) -> None:
+        earlier = text[max(0, left - _REACH) : left].rstrip().splitlines() or [b""]
+        later = text[right : right + _REACH].lstrip().splitlines()[:2]
+        following = "".join(parse_line(line).text for line in later)
+        found = recognise(parse_line(earlier[-1]), parse_line(text[left:right]), following)
+        if len(self._known) >= _REMEMBERED_LINES:
+            self._known.clear()
+        self._known[key] = found[0] if found else None
+        if found:
+            before = text[max(0, right - CONTEXT_BYTES) : right]
+            after = text[right : min(end, right + CONTEXT_BYTES)]
+            self._account.add(Finding(found[0], found[1][:1000], self._line, before, after))
+
+    def _keep_launches(self, text: bytes, start: int, end: int) -> None:
+        for mark in MARKS:
+            if (at := text.rfind(mark, start, end + len(mark) - 1)) >= 0:
+                self._launches[mark] = text[at : min(end, at + 2 * CONTEXT_BYTES)]
+            elif 0 < len(kept := self._launches.get(mark, b"")) < 2 * CONTEXT_BYTES:
+                self._launches[mark] = kept + text[start : min(end, start + 2 * CONTEXT_BYTES)]
+
+
+def _candidates(folded: bytes, start: int, end: int) -> list[tuple[int, int]]:
+    """The spans of the lines that hold a trigger; of a very long line, the stretches around its triggers."""
+    hits = sorted(hit.start() for trigger in _TRIGGERS for hit in trigger.finditer(folded, start, end))
+    spans, covered = [], 0
+    for hit in hits:
+        if hit >= covered:
+            left = folded.rfind(b"\n", max(0, hit - _REACH), hit) + 1 or max(0, hit - _REACH)
+            covered = right = folded.find(b"\n", hit, hit + _REACH)
+            if right < 0:
+                covered, right = hit + _REACH // 2, min(len(folded), hit + _REACH)
+            spans.append((left, right))
+    return spans
+
+
+def diagnose_file(path: str | PathLike[str]) -> Diagnosis:
+    """Why the run that wrote this log ended. `-` is standard input; the log may be compressed."""
+    scanner = LogScanner()
+    for piece in read_pieces(path):
+        scanner.feed(piece)
+    return scanner.diagnosis()

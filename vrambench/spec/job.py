@@ -111,6 +111,7 @@ class Profile:
     mean_response: float
     longest_prompt: int | None = None
     response_spread: float | None = None  # standard deviation; None: unknown
+    longest_response: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

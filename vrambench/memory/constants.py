@@ -1,0 +1,98 @@
+"""The figures that no source gives, their round priors, and the sets of them that were fitted to runs."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from vrambench.files.locations import bundled
+from vrambench.memory.evidence import Coverage
+from vrambench.memory.terms import EXACT
+from vrambench.spec import Device, codec
+
+SHIPPED_FILE = ("baselines", "constants.json")
+
+
+class Prior(NamedTuple):
+    """A constant's value before any run, and how far from that it may plausibly be."""
+
+    value: float
+    spread: float
+    meaning: str
+
+
+PRIORS = {
+    "contexts": Prior(1500, 300, "MiB: the contexts and communicators of the trainer and of vLLM"),
+    "engine_workspace": Prior(500, 400, "MiB: what vLLM allocates outside its budget"),
+    "engine_residue": Prior(500, 400, "MiB: what vLLM pays from its budget, and keeps while asleep"),
+    "trainer_kernels": Prior(0, 100, "MiB: kernels and workspaces that the trainer's first step loads"),
+    "tensor_parallel_buffers": Prior(500, 500, "MiB: vLLM's own communicators"),
+    "second_model": Prior(500, 300, "MiB: buffers of a critic or a separate reference"),
+    "graph_overhead": Prior(0.5, 0.2, "MiB for each layer of each captured graph"),
+    "graph_buffers": Prior(0.2, 0.2, "the same, for each 4,096 of hidden size"),
+    "profiled_activations": Prior(1, 0.4, "factor: the activations that vLLM takes from its budget"),
+    "discarded_head": Prior(1, 0.2, "factor: the output head that vLLM builds before tying it"),
+    "sampler_warm_up": Prior(4, 1, "copies of the fp32 logits of max_num_seqs sequences"),
+    "prefill_activations": Prior(1.5, 0.5, "factor: activations of a prefill"),
+    "sampler": Prior(2, 2, "copies of the fp32 logits of the running sequences"),
+    "sampler_cache": Prior(10, 8, "such copies left in the cache, at 256 sequences"),
+    "holes": Prior(1, 0.05, "factor: memory stranded by FSDP1's wrapping"),
+    "holes_reused": Prior(1, 0.3, "share of those holes that saved activations can use"),
+    "gathered_weights": Prior(1, 0.3, "factor: gathered units"),
+    "forward_activations": Prior(1, 0.2, "factor: a pass without gradients"),
+    "forward_cache": Prior(0.5, 0.5, "share of a layer's blocks that the logits cannot reuse"),
+    "update_logits": Prior(1, 0.1, "factor: logits in the update"),
+    "update_layers": Prior(1, 0.2, "factor: a layer's backward pass"),
+    "unsharded_gradients": Prior(1, 0.2, "factor: gradients whose synchronisation is deferred"),
+    "sync_clones": Prior(1, 0.05, "factor: clones of the shards in the weight sync"),
+    "sync_gather": Prior(1, 0.1, "factor: the root unit gathered in the weight sync"),
+    "sync_bucket": Prior(1, 0.1, "factor: the transfer bucket"),
+    "reload_cache": Prior(0, 0.3, "share of offloaded shards still cached when they return"),
+    "shards_kept": Prior(0, 0.5, "share of offloaded shards still held when vLLM wakes"),
+    "cache_kept": Prior(0, 0.5, "share of the trainer's freed memory still held when vLLM wakes"),
+}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The constants of one vendor's software. One that is not listed has its prior."""
+
+    values: dict[str, float] = field(default_factory=dict)
+    interval_scale: float = 2.0  # held-out errors, in units of the spread that `memory.spread` assigns
+    runs: int = 0
+
+    @cached_property
+    def factors(self) -> dict[str, float]:
+        """What each term is multiplied by."""
+        return {EXACT: 1.0} | {name: prior.value for name, prior in PRIORS.items()} | self.values
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Everything that a forecast takes from measurements."""
+
+    name: str = "priors"
+    stacks: dict[str, Stack] = field(default_factory=dict)  # by GPU vendor
+    coverage: dict[str, Coverage] = field(default_factory=dict)  # by GPU name
+
+    def stack(self, device: Device) -> Stack:
+        """The constants for a GPU: its vendor's, else NVIDIA's, else the priors."""
+        return self.stacks.get(device.vendor) or self.stacks.get("nvidia") or _UNFITTED
+
+    def to_dict(self) -> dict[str, Any]:
+        """The constants as JSON values."""
+        return {"format_version": 1, **codec.encode(self)}
+
+    @classmethod
+    def from_dict(cls, document: dict[str, Any], place: str) -> "Constants":
+        """The constants that `to_dict` wrote. `place` names them in messages."""
+        return codec.decode(cls, {key: document[key] for key in ("name", "stacks", "coverage")}, place)
+
+
+_UNFITTED = Stack()
+
+
+@cache
+def shipped() -> Constants:
+    """The constants fitted to the bundled release."""
+    return Constants.from_dict(json.loads(bundled(*SHIPPED_FILE).read_text(encoding="utf-8")), "constants")

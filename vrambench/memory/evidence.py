@@ -1,0 +1,163 @@
+"""Whether runs like a job were measured, and how much to doubt a forecast where they were not."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vrambench.catalog.behaviour import release_of
+from vrambench.memory.tokens import longest_sequence
+from vrambench.spec import Evidence, Job, Trainer
+
+
+class Doubt(NamedTuple):
+    """One way in which a job lies outside the evidence, and the standard deviation that it adds."""
+
+    note: str
+    mib: float
+    share: float  # of the memory that is not vLLM's fixed budget
+
+
+class _Trait(NamedTuple):
+    """A setting that a measured run either had or lacked."""
+
+    phrase: str
+    present: Callable[[Job, Trainer], object]
+    mib: float = 100
+    share: float = 0.01
+
+
+class _Size(NamedTuple):
+    """A quantity whose largest measured value bounds the evidence."""
+
+    phrase: str
+    of: Callable[[Job, Trainer], float]
+    slack: float
+    mib: float
+    share: float
+
+
+# The doubts are judgements, since no run exists to fit them to: contexts and communicators differ by
+# hundreds of MiB between machines, and the trainer's terms agree with PyTorch's tracker within 5%.
+_TRAITS = {
+    "trl": _Trait("TRL", lambda job, _: job.framework == "trl", 500, 0.04),
+    "generation_alone": _Trait("generation alone", lambda job, _: job.trainer is None, 300, 0),
+    "remote_rollout": _Trait("a rollout on other GPUs", lambda job, _: not job.rollout.colocated, 300),
+    "one_gpu": _Trait("a single GPU", lambda job, _: job.gpus == 1, 200),
+    "several_nodes": _Trait("several nodes", lambda job, _: job.nodes > 1, 500),
+    "experts": _Trait("a mixture of experts", lambda job, _: job.model.experts, 200, 0.04),
+    "tensor_parallel": _Trait("tensor parallelism", lambda job, _: job.rollout.tensor_parallel > 1, 400),
+    "sequence_parallel": _Trait(
+        "sequence parallelism", lambda _, part: part.sequence_parallel > 1, 300, 0.02
+    ),
+    "optimizer_offload": _Trait("optimizer offload", lambda _, part: part.optimizer_offload, 200),
+    "cpu_offload": _Trait("FSDP2's offload policy", lambda _, part: part.cpu_offload, 300, 0.02),
+    "activation_offload": _Trait("activation offload", lambda _, part: part.activation_offload, 100, 0.03),
+    "other_strategy": _Trait(
+        "a strategy other than FSDP1", lambda _, part: part.strategy != "fsdp", 200, 0.02
+    ),
+    "shard_groups": _Trait(
+        "several shard groups", lambda job, part: (part.shard_group_size or job.gpus) < job.gpus
+    ),
+    "kept_gathered": _Trait("weights kept gathered", lambda _, part: not part.reshard_after_forward),
+    "full": _Trait("full fine-tuning", lambda job, part: job.trainer and not part.lora_rank, 300, 0.03),
+    "critic": _Trait("a critic", lambda _, part: part.critic, 300, 0.03),
+    "half_masters": _Trait("half-precision master weights", lambda _, part: part.master_dtype != "fp32"),
+    "adam_8bit": _Trait("8-bit Adam", lambda _, part: part.optimizer != "adamw"),
+    "token_budget": _Trait("dynamic batching", lambda _, part: part.token_budget, 100, 0.02),
+    "no_checkpointing": _Trait("saved activations", lambda _, part: not part.gradient_checkpointing, 0, 0.03),
+    "padding": _Trait("padded batches", lambda _, part: not part.remove_padding, 100, 0.04),
+    "fused_head": _Trait("a fused head", lambda _, part: part.fused_head, 200, 0.02),
+    "entropy": _Trait("entropy in the update", lambda _, part: part.entropy_in_update, 100, 0.05),
+    "chunked_entropy": _Trait("chunked entropy", lambda _, part: part.chunked_entropy, 200),
+    "whole_summon": _Trait(
+        "a LoRA sync that gathers the whole model",
+        lambda job, part: part.lora_rank and (part.lora_merge or not job.rollout.layered_summon),
+        200,
+        0.03,
+    ),
+    "eager": _Trait("vLLM without CUDA graphs", lambda job, _: job.rollout.enforce_eager, 200, 0),
+    "graphs": _Trait("CUDA graphs", lambda job, _: not job.rollout.enforce_eager, 300, 0),
+    "never_asleep": _Trait("an engine that never sleeps", lambda job, _: not job.rollout.sleep, 200, 0.02),
+}
+_SIZES = {
+    "parameters": _Size("parameters", lambda job, _: job.model.parameters, 1.05, 200, 0.02),
+    "gpus": _Size("GPUs", lambda job, _: job.gpus, 1, 300, 0),
+    "sequence_tokens": _Size(
+        "tokens in a sequence", lambda job, _: longest_sequence(job.lengths), 1.5, 100, 0.02
+    ),
+    "max_num_seqs": _Size("sequences at once", lambda job, _: job.rollout.max_num_seqs, 1, 400, 0),
+    "batched_tokens": _Size("batched tokens", lambda job, _: job.rollout.max_batched_tokens, 1, 300, 0),
+}
+_OTHER_GPU = (400, 0.01)
+_OTHER_VENDOR = (1000, 0.10)
+_OTHER_VERSIONS = (300, 0.02)
+_NO_TRAINER = Trainer()
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What was measured on one kind of GPU. It says how sure a forecast is, and never changes its peak."""
+
+    vendor: str
+    versions: tuple[str, ...] = ()
+    traits: tuple[str, ...] = ()
+    largest: dict[str, float] = field(default_factory=dict)
+    setups: tuple[str, ...] = ()  # model size, GPU count and adaptation
+
+
+def _versions(job: Job) -> str:
+    found = {"verl": job.versions.verl, "TRL": job.versions.trl, "vLLM": job.versions.vllm}
+    return " and ".join(
+        f"{name} {'.'.join(map(str, release_of(version)[:2]))}" for name, version in found.items() if version
+    )
+
+
+def _setup(job: Job) -> str:
+    adaptation = "lora" if job.trainer and job.trainer.lora_rank else "full"
+    return f"{job.model.model_type}/{job.model.parameters}/{job.gpus}/{adaptation}"
+
+
+def _traits(job: Job) -> list[str]:
+    trainer = job.trainer or _NO_TRAINER
+    return [name for name, trait in _TRAITS.items() if trait.present(job, trainer)]
+
+
+def extend_coverage(coverage: dict[str, Coverage], jobs: Iterable[Job]) -> dict[str, Coverage]:
+    """The coverage once these jobs have been measured too."""
+    extended = dict(coverage)
+    for job in jobs:
+        old = extended.get(job.device.name) or Coverage(job.device.vendor)
+        trainer = job.trainer or _NO_TRAINER
+        extended[job.device.name] = Coverage(
+            vendor=old.vendor,
+            versions=tuple(sorted({*old.versions, _versions(job)})),
+            traits=tuple(sorted({*old.traits, *_traits(job)})),
+            largest={
+                name: max(old.largest.get(name, 0), size.of(job, trainer)) for name, size in _SIZES.items()
+            },
+            setups=tuple(sorted({*old.setups, _setup(job)})),
+        )
+    return dict(sorted(extended.items()))
+
+
+def weigh_evidence(job: Job, coverage: dict[str, Coverage]) -> tuple[Evidence, list[Doubt]]:
+    """The kind of evidence behind a forecast, and each way in which the job goes beyond it."""
+    doubts = []
+    device, trainer = job.device, job.trainer or _NO_TRAINER
+    kin = [known for known in coverage.values() if known.vendor == device.vendor]
+    if device.name not in coverage:
+        doubts.append(Doubt(f"no run on {device.name}", *(_OTHER_GPU if kin else _OTHER_VENDOR)))
+    kin = kin or list(coverage.values())
+    if not any(_versions(job) in known.versions for known in kin):
+        doubts.append(Doubt(f"no run with {_versions(job) or 'unknown versions'}", *_OTHER_VERSIONS))
+    for name in _traits(job):
+        if not any(name in known.traits for known in kin):
+            trait = _TRAITS[name]
+            doubts.append(Doubt(f"no run with {trait.phrase}", trait.mib, trait.share))
+    for name, size in _SIZES.items():
+        largest = max([known.largest.get(name, 0) for known in kin], default=0)
+        if largest and size.of(job, trainer) > largest * size.slack:
+            doubts.append(Doubt(f"no run with more than {largest:,.0f} {size.phrase}", size.mib, size.share))
+    if doubts:
+        return Evidence.EXTRAPOLATED, doubts
+    return Evidence.MEASURED if _setup(job) in coverage[device.name].setups else Evidence.INTERPOLATED, []

@@ -1,0 +1,120 @@
+"""How many tokens the fullest micro-batch holds, and how many sequences generate at once."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from statistics import NormalDist
+
+from vrambench.catalog.behaviour import verl_behaviour
+from vrambench.catalog.workloads import profile_of
+from vrambench.spec import Job, Lengths, Profile
+
+_NORMAL = NormalDist()
+_DEFAULT_SPREAD = 0.5  # of the mean, when only the mean response length is known
+_PROMPT_RANGE = 4  # standard deviations from the mean prompt to the longest
+_MANY_STEPS = 100  # the longest measured runs; the fullest micro-batch hardly grows after that
+_STEP_EXPONENT = 1 / 3
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The fullest micro-batch of a pass, on one GPU."""
+
+    tokens: float  # through the layers, padding included
+    response_tokens: float
+    count: int  # micro-batches in the pass
+
+
+def longest_sequence(lengths: Lengths) -> int:
+    """The most tokens that the caps allow."""
+    return lengths.max_prompt + (lengths.forced_response or lengths.max_response)
+
+
+def mean_lengths(lengths: Lengths) -> tuple[float, float]:
+    """The mean prompt and response; the caps if the real lengths are unknown."""
+    return _top_lengths(lengths, profile_of(lengths), 1.0)
+
+
+def fullest_batch(
+    job: Job, prompts: int, micro_batch: int, budget: int | None, sequence_parallel: int
+) -> Batch:
+    """The fullest micro-batch when `prompts` prompts, with their responses, are shared among the GPUs."""
+    lengths, profile = job.lengths, profile_of(job.lengths)
+    sequences = math.ceil(prompts * job.rollout.samples * sequence_parallel / job.gpus)
+    # The longer a job runs, the further into the tail its fullest micro-batch reaches.
+    reach = min(job.schedule.steps or _MANY_STEPS, _MANY_STEPS) ** -_STEP_EXPONENT
+    taken = sequences if budget else min(micro_batch, sequences)
+    padded = job.framework == "trl" or (job.trainer is not None and not job.trainer.remove_padding)
+    verl = verl_behaviour(job.versions.verl)
+
+    if padded and job.framework == "verl" and verl.pads_to_caps:
+        prompt, response = float(lengths.max_prompt), float(lengths.max_response)
+    elif padded:
+        prompt, response = _longest_lengths(lengths, profile, reach / sequences)
+    elif verl.sorts_by_length:
+        prompt, response = _top_lengths(lengths, profile, reach * taken / sequences)
+    else:
+        # A random draw: its mean lies nearer the overall mean by the square root of its size.
+        means, tops = mean_lengths(lengths), _top_lengths(lengths, profile, reach * taken / sequences / 4)
+        prompt, response = (m + (top - m) / math.sqrt(taken) for m, top in zip(means, tops, strict=True))
+
+    tokens, count = taken * (prompt + response) / sequence_parallel, math.ceil(sequences / taken)
+    if budget:
+        # The budget counts real tokens, and a sequence is never split between micro-batches.
+        real = sum(_top_lengths(lengths, profile, reach))
+        longest = sum(_longest_lengths(lengths, profile, reach / sequences))
+        total = sequences * real / sequence_parallel
+        tokens = max(min(total, budget) * max(1.0, (prompt + response) / real), longest / sequence_parallel)
+        count = math.ceil(total / budget)
+    return Batch(tokens, tokens * response / (prompt + response), count)
+
+
+def _longest_lengths(lengths: Lengths, profile: Profile | None, share: float) -> tuple[float, float]:
+    prompt, response = _top_lengths(lengths, profile, share)
+    if profile is not None:
+        prompt = max(prompt, min(profile.longest_prompt or 2 * prompt, lengths.max_prompt))
+        if profile.longest_response and not lengths.forced_response:
+            response = min(max(profile.longest_response, profile.mean_response), lengths.max_response)
+    return prompt, response
+
+
+@lru_cache(maxsize=4096)
+def _top_lengths(lengths: Lengths, profile: Profile | None, share: float) -> tuple[float, float]:
+    """The mean prompt and response of the longest `share` of all sequences."""
+    cap = lengths.forced_response or lengths.max_response
+    if profile is None:
+        return lengths.max_prompt, cap
+    share = min(share, 1 - 1e-9)
+    threshold = _NORMAL.inv_cdf(1 - share)
+    response_spread = profile.response_spread or _DEFAULT_SPREAD * profile.mean_response
+    if lengths.forced_response or profile.mean_response >= cap:
+        response = float(cap)
+    else:
+        response = _capped_tail_mean(profile.mean_response, response_spread, cap, threshold)
+        if profile.longest_response:
+            response = min(response, max(profile.longest_response, profile.mean_response))
+
+    # Sequences rank by their whole length, so the prompt reaches into its tail as far as it decides the rank.
+    longest = max(profile.longest_prompt or 2 * profile.mean_prompt, profile.mean_prompt)
+    spread = (longest - profile.mean_prompt) / _PROMPT_RANGE
+    excess = spread**2 / math.hypot(spread, response_spread, 1) * _NORMAL.pdf(threshold) / share
+    return min(profile.mean_prompt + excess, longest, lengths.max_prompt), response
+
+
+def _capped_tail_mean(mean: float, spread: float, cap: int, threshold: float) -> float:
+    """The mean of min(X, cap) for a log-normal X, given that its standard score is above `threshold`."""
+    sigma = math.sqrt(math.log1p((spread / max(mean, 1)) ** 2)) or 1e-6
+    at_cap = math.log(cap / max(mean, 1)) / sigma + sigma / 2
+    if at_cap <= threshold:
+        return cap
+    below = mean * (_NORMAL.cdf(at_cap - sigma) - _NORMAL.cdf(threshold - sigma))
+    return (below + cap * _NORMAL.cdf(-at_cap)) / _NORMAL.cdf(-threshold)
+
+
+def sequences_per_engine(job: Job) -> int:
+    """The responses that one engine is asked for in a step."""
+    rollout = job.rollout
+    if job.trainer is None:
+        return rollout.max_num_seqs
+    ways = rollout.tensor_parallel if rollout.engine == "vllm" else 1
+    return math.ceil(job.trainer.batch_size * rollout.samples * ways / job.gpus)

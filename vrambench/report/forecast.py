@@ -1,0 +1,157 @@
+"""A forecast in the terminal: the verdict first, then where the memory goes."""
+
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from vrambench.report.console import console, printable
+from vrambench.report.terms import GROUPS, group_of, spoken
+from vrambench.spec import Forecast, Job, Stage, State
+
+VERDICTS = {
+    State.WITHIN_MARGIN: ("Fits", "green"),
+    State.ABOVE_MARGIN: ("Too tight", "yellow"),
+    State.MEMORY_FAILURE: ("Does not fit", "red"),
+}
+_OTHER_LENGTHS = {
+    "caps": "If every sequence reaches the length caps",
+    "typical": "At the real lengths",
+    "half_of_caps": "If lengths average half of the caps",
+}
+_SMALLEST_TERM_MIB = 0.5
+
+
+def describe_job(job: Job) -> str:
+    """A job in one line."""
+    trainer = job.trainer
+    work = "generation only"
+    if trainer:
+        adaptation = f"LoRA rank {trainer.lora_rank}" if trainer.lora_rank else "full fine-tuning"
+        work = f"{trainer.algorithm.upper()}, {adaptation}"
+    versions = {"verl": job.versions.verl, "TRL": job.versions.trl, "vLLM": job.versions.vllm}
+    stack = ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+    return printable(f"{job.model.name} on {job.gpus} x {job.device.name}: {work} ({stack})")
+
+
+def verdict_sentence(forecast: Forecast) -> str:
+    """What follows the verdict's word."""
+    job, peak, stage = forecast.job, forecast.peak_mib, forecast.limiting_stage.value
+    capacity = job.device.capacity_mib
+    if forecast.state is State.MEMORY_FAILURE:
+        need = f" It needs {peak:,.0f} MiB of the {capacity:,} on each GPU." if peak > capacity else ""
+        return f"It fails in {stage}.{need}"
+    sentence = f"The peak is {peak:,.0f} MiB of {capacity:,} per GPU, in {stage}"
+    if forecast.state is State.ABOVE_MARGIN:
+        return f"{sentence}: {capacity - peak:,.0f} MiB are left, less than the margin of {job.margin_mib:,}."
+    return f"{sentence}, with {capacity - peak:,.0f} MiB to spare."
+
+
+def headline(forecast: Forecast) -> tuple[str, str]:
+    """The verdict's words and colour. A job is never said just to fit unless it does so safely."""
+    if forecast.state is State.WITHIN_MARGIN and not forecast.host_fits:
+        return "Fits the GPUs, but not the host's memory", "red"
+    if forecast.state is State.WITHIN_MARGIN and not forecast.safe:
+        return "Probably fits, but not safely", "yellow"
+    if forecast.state is State.WITHIN_MARGIN and forecast.unmodelled:
+        return "Fits, as far as it is modelled", "yellow"
+    return VERDICTS[forecast.state]
+
+
+def percent(probability: float) -> str:
+    """A probability, without false precision at either end."""
+    return "below 1%" if probability < 0.01 else "above 99%" if probability > 0.99 else f"{probability:.0%}"
+
+
+def print_verdict(forecast: Forecast, out: Console) -> None:
+    """The job, the verdict, and what qualifies it."""
+    job = forecast.job
+    words, colour = headline(forecast)
+    out.print(describe_job(job), style="dim", soft_wrap=True)
+    out.print(
+        Text.assemble((words, f"bold {colour}"), f" ({forecast.state.value}). ", verdict_sentence(forecast)),
+        soft_wrap=True,
+    )
+    for check in forecast.checks:
+        if not check.passed:
+            out.print(check.message, style="red", soft_wrap=True)
+    if other := forecast.other_verdict:
+        said, tint = VERDICTS[other.state]
+        figures = f" ({other.peak_mib:,.0f} MiB in {other.limiting_stage.value})."
+        out.print(
+            Text.assemble(f"{_OTHER_LENGTHS[other.lengths]}: ", (said.lower(), tint), figures), soft_wrap=True
+        )
+
+
+def print_forecast(forecast: Forecast) -> None:
+    """The whole forecast."""
+    out, job = console(), forecast.job
+    print_verdict(forecast, out)
+    out.print()
+    _print_stages(forecast, out)
+    out.print()
+    low, high = forecast.interval_mib
+    chance = percent(forecast.failure_probability)
+    out.print(f"90% interval: {low:,.0f} to {high:,.0f} MiB. Failure probability: {chance}.", soft_wrap=True)
+    reasons = f" ({'; '.join(forecast.evidence_notes)})" if forecast.evidence_notes else ""
+    out.print(printable(f"Evidence: {forecast.evidence.value}{reasons}."), soft_wrap=True)
+    if forecast.constants != "shipped":
+        out.print(printable(f"Calibration: the local profile {forecast.constants}."), soft_wrap=True)
+    room = f" of {job.host_memory_mib / 1024:,.0f}" if job.host_memory_mib else ""
+    host = f"Host RAM: about {forecast.host_mib / 1024:,.0f} GiB{room} per node."
+    out.print(host, style="" if forecast.host_fits else "red", soft_wrap=True)
+    print_list("Not modelled", forecast.unmodelled, out, "yellow")
+    print_list("Assumptions", forecast.assumptions, out, "dim")
+
+
+def print_list(title: str, sentences: Iterable[str], out: Console, style: str = "") -> None:
+    """A titled list, or nothing if it is empty."""
+    if listed := list(sentences):
+        out.print(f"\n{title}", style="bold")
+        for sentence in listed:
+            out.print(f"  - {printable(sentence)}", style=style, soft_wrap=True)
+
+
+def _print_stages(forecast: Forecast, out: Console) -> None:
+    capacity = forecast.job.device.capacity_mib
+    width = max(10, min(60, out.width - 34))
+    mib_per_cell = max(forecast.peak_mib, capacity) / width
+    table = Table.grid(padding=(0, 1))
+    table.add_column(no_wrap=True)
+    table.add_column(justify="right", no_wrap=True)
+    table.add_column(no_wrap=True)
+    for stage, part in forecast.stages.items():
+        style = "bold" if stage is forecast.limiting_stage else ""
+        bar = _bar(part.terms, mib_per_cell, round(capacity / mib_per_cell))
+        table.add_row(Text(stage.value, style), Text(f"{part.peak_mib:,.0f} MiB", style), bar)
+    out.print(table)
+    used = {group_of(name) for part in forecast.stages.values() for name in part.terms}
+    keys = [
+        Text.assemble((group.letter, group.colour), f" {group.title}") for group in GROUPS if group in used
+    ]
+    out.print(Text("  ").join([*keys, Text("| capacity")]))
+    out.print()
+    _print_terms(forecast, forecast.limiting_stage, out)
+
+
+def _bar(terms: dict[str, float], mib_per_cell: float, capacity_cells: int) -> Text:
+    """Letters as well as colours, so that the bar survives a log file."""
+    bar, total = Text(), 0.0
+    for group in GROUPS:
+        total += sum(mib for name, mib in terms.items() if group_of(name) is group)
+        bar.append(group.letter * (round(total / mib_per_cell) - len(bar)), group.colour)
+    bar.append("." * (capacity_cells - len(bar)), "dim")
+    return Text.assemble(bar[:capacity_cells], "|", bar[capacity_cells:])
+
+
+def _print_terms(forecast: Forecast, stage: Stage, out: Console) -> None:
+    out.print(f"In {stage.value}, MiB:", style="bold")
+    table = Table.grid(padding=(0, 1))
+    table.add_column(justify="right")
+    table.add_column()
+    for name, mib in sorted(forecast.stages[stage].terms.items(), key=lambda item: -item[1]):
+        if mib >= _SMALLEST_TERM_MIB:
+            table.add_row(f"{mib:,.0f}", Text(spoken(name), group_of(name).colour))
+    out.print(Padding(table, (0, 0, 0, 2), expand=False))

@@ -1,0 +1,109 @@
+"""Jobs that no machine could run."""
+
+from collections.abc import Iterator
+
+from vrambench.errors import InputError
+from vrambench.spec.job import Critic, Job, Trainer
+
+_LARGEST = 1 << 31
+
+
+def validate(job: Job) -> None:
+    """Refuse an impossible job, with the first reason."""
+    for name, value in _counts(job):
+        if value is not None and not 1 <= value <= _LARGEST:
+            raise InputError(f"{name} is {value}; it must be between 1 and {_LARGEST:,}.")
+    for reason in _problems(job):
+        raise InputError(reason)
+
+
+def _counts(job: Job) -> Iterator[tuple[str, int | None]]:
+    rollout, trainer = job.rollout, job.trainer
+    yield "the number of GPUs", job.gpus
+    yield "the number of nodes", job.nodes
+    yield "the host memory in MiB", job.host_memory_mib
+    yield "the longest prompt", job.lengths.max_prompt
+    yield "the longest response", job.lengths.max_response
+    yield "the forced response length", job.lengths.forced_response
+    yield "the number of steps", job.schedule.steps
+    yield "the number of responses per prompt", rollout.samples
+    yield "tensor parallelism", rollout.tensor_parallel
+    yield "max_model_len", rollout.max_model_len
+    yield "max_num_seqs", rollout.max_num_seqs
+    yield "max_num_batched_tokens", rollout.max_batched_tokens
+    yield "the weight sync's bucket", rollout.bucket_mib
+    if trainer is None:
+        return
+    yield "the batch size", trainer.batch_size
+    yield "the mini-batch size", trainer.mini_batch_size
+    yield "the shard group size", trainer.shard_group_size
+    yield "the log-probability micro-batch", trainer.logprob_micro_batch
+    yield "the log-probability token budget", trainer.logprob_token_budget
+    yield "the reference's micro-batch", trainer.reference_micro_batch
+    yield "the reference's token budget", trainer.reference_token_budget
+    for owner, part in _learners(trainer):
+        yield f"the {owner}'s micro-batch", part.micro_batch
+        yield f"the {owner}'s token budget", part.token_budget
+        yield f"the {owner}'s sequence parallelism", part.sequence_parallel
+    if trainer.critic:
+        yield "the critic's forward micro-batch", trainer.critic.forward_micro_batch
+        yield "the critic's forward token budget", trainer.critic.forward_token_budget
+
+
+def _learners(trainer: Trainer) -> list[tuple[str, Trainer | Critic]]:
+    return [("actor", trainer), ("critic", trainer.critic)] if trainer.critic else [("actor", trainer)]
+
+
+def _problems(job: Job) -> Iterator[str]:
+    capacity = job.device.capacity_mib
+    if job.gpus % job.nodes:
+        yield f"{job.gpus} GPUs cannot be spread evenly over {job.nodes} nodes."
+    if not 0 <= job.margin_mib < capacity:
+        yield f"the margin is {job.margin_mib:,} MiB; it must be 0 or more and below the GPU's {capacity:,}."
+    if not 0 <= job.already_used_mib <= capacity:
+        yield f"{job.already_used_mib:,} MiB cannot already be used on a GPU of {capacity:,} MiB."
+    if job.rollout.engine == "vllm" and job.rollout.colocated:
+        yield from _engine_problems(job)
+    elif job.trainer is None and not job.rollout.colocated:
+        yield "the job has no trainer and generates on other GPUs, so nothing runs on these."
+    if job.trainer:
+        yield from _trainer_problems(job, job.trainer)
+
+
+def _engine_problems(job: Job) -> Iterator[str]:
+    utilization, ways, model = job.rollout.utilization, job.rollout.tensor_parallel, job.model
+    if not 0 < utilization <= 1:
+        yield f"gpu_memory_utilization is {utilization:g}; it is a share of the GPU, above 0 and at most 1."
+    if job.gpus % ways:
+        yield (
+            f"tensor parallelism {ways} does not divide the number of GPUs, {job.gpus}. "
+            "Lower the rollout's tensor parallel size, or give more GPUs with --gpus."
+        )
+    if model.heads % ways:
+        yield f"tensor parallelism {ways} does not divide the {model.heads} attention heads of {model.name}."
+    if model.kv_heads % ways and ways % model.kv_heads:
+        yield (
+            f"tensor parallelism {ways} is neither a divisor nor a multiple of the {model.kv_heads} "
+            f"key-value heads of {model.name}."
+        )
+
+
+def _trainer_problems(job: Job, trainer: Trainer) -> Iterator[str]:
+    group = trainer.shard_group_size
+    if group and group < job.gpus and job.gpus % group:
+        yield f"the shard group size {group} does not divide the number of GPUs, {job.gpus}."
+    for owner, part in _learners(trainer):
+        model = (part.model if isinstance(part, Critic) else None) or job.model
+        ways = part.sequence_parallel
+        if not 0 <= part.lora_rank <= _LARGEST:
+            yield f"the {owner}'s LoRA rank is {part.lora_rank}; it must be 0 (no LoRA) or a positive size."
+        if job.gpus % ways:
+            yield (
+                f"the {owner}'s sequence parallelism {ways} does not divide the number of GPUs, {job.gpus}. "
+                "Lower it, or give more GPUs with --gpus."
+            )
+        if model.heads % ways:
+            yield (
+                f"the {owner}'s sequence parallelism {ways} does not divide the {model.heads} attention "
+                f"heads of {model.name}."
+            )

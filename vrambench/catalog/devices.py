@@ -61,6 +61,8 @@ _PRODUCTS = {
     "MI250X": {64: "MI250X", 128: "MI250X"},
     "MI300X": {192: "MI300X"},
 }
+# Cards for which only nvidia-smi's total is at hand.
+_TOTALS_MIB = {"H100 NVL": 95830, "A30": 24576, "T4": 15360, "V100": 16384}
 _USUAL_GB = {"A800": 80}
 _SIZE = re.compile(r"(?<![a-z0-9.])(\d{1,3}) ?g(?:i?b)?(?![a-z0-9])")
 _FILLER = re.compile(
@@ -105,10 +107,17 @@ def resolve_device(name: str | None, memory_mib: int | None = None) -> Resolved:
     if product is None:
         if memory_mib is not None:
             return _sized(name.strip() or "GPU", memory_mib)
-        near = suggest(_SIZE.sub("", name.lower()), _PRODUCTS) or f" Known: {', '.join(DEVICES)}."
+        near = (
+            suggest(_SIZE.sub("", name.lower()), [*_PRODUCTS, *_TOTALS_MIB])
+            or f" Known: {', '.join(DEVICES)}."
+        )
         raise InputError(f"unknown GPU {name!r:.80}.{near} For any other card, give --gpu-memory, like 32GB.")
     if memory_mib is None and named_gb is not None:
         memory_mib = named_gb * 1024
+    if product in _TOTALS_MIB:
+        total_mib = _TOTALS_MIB[product]
+        rounded_up = memory_mib is None or 0 <= memory_mib - total_mib <= 1024  # as on the box
+        return _sized(product, total_mib if rounded_up else memory_mib or total_mib)
     return _usual_version(product) if memory_mib is None else _version(product, memory_mib)
 
 
@@ -118,7 +127,7 @@ def _key(name: str) -> str:
 
 def _parse_name(name: str) -> tuple[str | None, int | None]:
     """The product in a name such as `NVIDIA A100-SXM4-40GB`, and the gigabytes that it states."""
-    products = {_key(product): product for product in _PRODUCTS}
+    products = {_key(product): product for product in (*_PRODUCTS, *_TOTALS_MIB)}
     text = name.lower().replace("_", "-")
     if _key(text) in products:
         return products[_key(text)], None

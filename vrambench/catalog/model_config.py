@@ -1,0 +1,236 @@
+"""A model's shape from its `config.json`, without transformers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vrambench.catalog.families import FAMILIES, UNKNOWN, Family, Flag
+from vrambench.errors import InputError
+from vrambench.spec import ModelShape
+
+_OTHER_SPELLINGS = {
+    "hidden_size": ("n_embd", "d_model", "n_embed"),
+    "intermediate_size": ("n_inner", "ffn_hidden_size", "ffn_dim"),
+    "num_hidden_layers": ("n_layer", "num_layers", "n_layers"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
+    "num_key_value_heads": ("multi_query_group_num", "n_kv_heads", "num_kv_heads"),
+    "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "model_max_length"),
+    "vocab_size": ("padded_vocab_size",),
+    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("experts_per_token", "moe_k", "moe_topk", "top_k_experts"),
+    "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
+    "shared_expert_intermediate_size": ("shared_intermediate_size",),
+}
+_LARGEST = 2**31
+_USUAL_POSITIONS = 32768
+_RECURRENT = (
+    "mamba",
+    "ssm",
+    "linear_attention",
+    "linear_attn",
+    "conv_l_cache",
+    "hybrid_override",
+    "recurrent",
+)
+
+
+@dataclass(frozen=True)
+class _Config:
+    values: Mapping[str, Any]
+    place: str
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A whole number; zero or absent only if there is a default to take its place."""
+        for spelling in (key, *_OTHER_SPELLINGS.get(key, ())):
+            value = self.values.get(spelling)
+            if value is None or (value == 0 and default is not None):
+                continue
+            if type(value) not in (int, float) or not 0 < value < _LARGEST or value != int(value):
+                raise InputError(f"{self.place}: {spelling} is {value!r:.60}, not a positive whole number.")
+            return int(value)
+        if default is None:
+            raise InputError(f"{self.place} has no {key}; give the config.json of a decoder language model.")
+        return default
+
+    def flag(self, flag: Flag) -> bool:
+        value = flag if isinstance(flag, bool) else self.values.get(flag) or False
+        if value not in (True, False):
+            raise InputError(f"{self.place}: {flag} is {value!r:.60}, not true or false.")
+        return bool(value)
+
+    def listed(self, key: str) -> list[Any]:
+        value = self.values.get(key)
+        return value if isinstance(value, list) else []
+
+
+def shape_from_config(document: Any, name: str, place: str) -> ModelShape:
+    """The shape that a parsed `config.json` describes. `place` names the file in messages."""
+    if not isinstance(document, dict):
+        raise InputError(f"{place} is not a model's config.json: it does not hold a JSON object.")
+    text = _text_part(document)
+    model_type = str(text.get("model_type") or "unknown").removesuffix("_text")
+    _refuse_encoders(text, model_type, place)
+    family = FAMILIES.get(model_type, UNKNOWN)
+    config = _Config({**family.defaults, **text}, place)
+    shape = _with_experts(
+        _with_mixers(_dense(config, family, name, model_type), config, family), config, family
+    )
+    if shape.heads % shape.kv_heads:
+        raise InputError(f"{place}: {shape.kv_heads} key-value heads do not divide {shape.heads} heads.")
+    return replace(_with_vectors(shape, config, family), unmodelled=_unmodelled(shape, config))
+
+
+def _text_part(document: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal model nests its decoder's config, but the head belongs to the outer model."""
+    for key in ("text_config", "llm_config", "language_config"):
+        if isinstance(inner := document.get(key), dict):
+            tying = {name: value for name, value in document.items() if name == "tie_word_embeddings"}
+            return {**document, **inner, **tying}
+    return document
+
+
+def _refuse_encoders(values: dict[str, Any], model_type: str, place: str) -> None:
+    if values.get("is_encoder_decoder") or model_type.endswith(
+        ("bert", "roberta", "deberta-v2", "t5", "vit")
+    ):
+        raise InputError(f"{place} describes a {model_type:.60} model; only decoders can be forecast.")
+
+
+def _dense(config: _Config, family: Family, name: str, model_type: str) -> ModelShape:
+    hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+    # GPT-2 and its kin leave the usual width unstated; a model of experts alone needs none.
+    optional = model_type not in FAMILIES or not family.gated_mlp or config.size("moe_intermediate_size", 0)
+    return ModelShape(
+        name=name,
+        model_type=model_type,
+        hidden_size=hidden,
+        intermediate_size=config.size("intermediate_size", 4 * hidden if optional else None),
+        layers=config.size("num_hidden_layers"),
+        heads=heads,
+        kv_heads=config.size("num_key_value_heads", heads),
+        head_dim=config.size("head_dim", max(1, hidden // heads)),
+        vocab_size=config.size("vocab_size"),
+        tied_embeddings=config.flag("tie_word_embeddings"),
+        max_positions=config.size("max_position_embeddings", _USUAL_POSITIONS),
+        qkv_bias=config.flag(family.qkv_bias),
+        qk_norm=config.flag(family.qk_norm),
+        fused_projections=family.fused == "all",
+        fused_mlp=family.fused == "mlp",
+        gated_mlp=family.gated_mlp and (model_type in FAMILIES or not _looks_ungated(config)),
+    )
+
+
+def _looks_ungated(config: _Config) -> bool:
+    """Models from before gated MLPs leave their width unstated, or use GPT-2's or OPT's key."""
+    return not any(config.values.get(key) for key in ("intermediate_size", "ffn_hidden_size"))
+
+
+def _with_mixers(shape: ModelShape, config: _Config, family: Family) -> ModelShape:
+    if rank := config.size("kv_lora_rank", 0):
+        rope = config.size("qk_rope_head_dim")
+        return replace(
+            shape,
+            head_dim=config.size("qk_nope_head_dim") + rope,
+            kv_lora_rank=rank,
+            q_lora_rank=config.size("q_lora_rank", 0),
+            rope_head_dim=rope,
+            value_head_dim=config.size("v_head_dim"),
+        )
+    if not family.delta_net:
+        return shape
+    kinds = config.listed("layer_types")[: shape.layers]
+    full = (
+        kinds.count("full_attention") if kinds else shape.layers // config.size("full_attention_interval", 4)
+    )
+    heads, head_dim = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
+    keys = config.size("linear_num_key_heads") * config.size("linear_key_head_dim")
+    convolution = (2 * keys + heads * head_dim) * config.size("linear_conv_kernel_dim", 4)
+    return replace(
+        shape,
+        gated_attention=True,
+        delta_layers=shape.layers - full,
+        delta_key_size=keys,
+        delta_value_size=heads * head_dim,
+        delta_value_heads=heads,
+        delta_vectors=2 * shape.hidden_size + convolution + 2 * heads + head_dim,
+    )
+
+
+def _with_experts(shape: ModelShape, config: _Config, family: Family) -> ModelShape:
+    experts, dense = config.size("num_experts", 0), _dense_layers(config, shape.layers)
+    if not experts or dense >= shape.layers:
+        return shape
+    width = config.size("moe_intermediate_size", shape.intermediate_size)
+    shared = config.size("shared_expert_intermediate_size", config.size("n_shared_experts", 0) * width)
+    return replace(
+        shape,
+        experts=experts,
+        experts_per_token=min(experts, config.size("num_experts_per_tok")),
+        expert_intermediate_size=width,
+        dense_layers=min(dense, shape.layers - shape.delta_layers),
+        shared_expert_size=shared,
+        shared_expert_gate=family.shared_expert_gate,
+        adaptable_experts=family.adaptable_experts,
+    )
+
+
+def _dense_layers(config: _Config, layers: int) -> int:
+    if kinds := config.listed("mlp_layer_types"):
+        return kinds[:layers].count("dense")
+    step = config.size("decoder_sparse_step", config.size("interleave_moe_layer_step", 1))
+    only = {index for index in config.listed("mlp_only_layers") if isinstance(index, int)}
+    routed = layers // step - sum(0 <= index < layers and (index + 1) % step == 0 for index in only)
+    return max(layers - routed, config.size("first_k_dense_replace", 0))
+
+
+def _with_vectors(shape: ModelShape, config: _Config, family: Family) -> ModelShape:
+    """Norms and biases are stated only where they differ from Llama's, so that common shapes stay short."""
+    hidden, queries, keys = shape.hidden_size, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    biases = (queries * (1 + shape.gated_attention) + 2 * keys) * shape.qkv_bias
+    biases += hidden * config.flag(family.output_bias)
+    if config.flag(family.mlp_bias):
+        width = shape.expert_intermediate_size or shape.intermediate_size
+        biases += max(1, shape.experts) * ((1 + shape.gated_mlp) * width + hidden)
+    norm = hidden * family.norm_vectors
+    qk_norms = 2 * shape.head_dim if family.qk_norm_over == "head" else queries + keys
+    vectors = family.norms * norm + shape.qk_norm * qk_norms + shape.kv_lora_rank + shape.q_lora_rank + biases
+    vectors += family.sinks * (shape.heads + shape.experts)
+    outer = (
+        norm + family.head_bias * shape.vocab_size + family.learned_positions * shape.max_positions * hidden
+    )
+    stated = replace(shape, layer_vectors=vectors)
+    shape = shape if stated.parameters == shape.parameters else stated
+    return replace(shape, outer_parameters=None if outer == hidden else outer)
+
+
+def _unmodelled(shape: ModelShape, config: _Config) -> tuple[str, ...]:
+    values, sentences = config.values, []
+    if shape.model_type not in FAMILIES:
+        sentences.append(
+            f"The architecture {shape.model_type!r:.60} is not known; its {shape.parameters / 1e9:.2f}B "
+            "parameters are an approximate count, as for a Llama of these dimensions."
+        )
+    for key, tower in (("vision_config", "vision tower"), ("audio_config", "audio tower")):
+        if values.get(key) is not None:
+            sentences.append(
+                f"The model's {tower} and its inputs are left out; the job needs more than this."
+            )
+    if isinstance(quantised := values.get("quantization_config"), dict):
+        method = str(quantised.get("quant_method") or "unnamed method")
+        sentences.append(f"The base is quantised ({method:.40}); its weights are counted as if it were not.")
+    kinds = [str(kind) for kind in config.listed("layer_types")]
+    if shape.delta_layers:
+        sentences.append(
+            f"{shape.delta_layers} layers use linear attention: their weights are counted, but not their "
+            "recurrent state, and their activations are taken as attention's."
+        )
+    elif any(word in name.lower() for word in _RECURRENT for name in (*values, *kinds)):
+        sentences.append("State-space or linear-attention layers are counted as attention layers.")
+    window = values.get("sliding_window") if values.get("use_sliding_window", True) else None
+    if (
+        "sliding_attention" in kinds
+        or (window if isinstance(window, int) else math.inf) < shape.max_positions
+    ):
+        sentences.append("Sliding-window layers count as full attention, which overstates the KV cache.")
+    return tuple(sentences)

@@ -1,0 +1,88 @@
+"""Lengths step by step, from the metrics that verl and TRL log."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+from vrambench.frameworks.lengths.observed import ObservedLengths, StepLengths
+
+# verl's name, then TRL's; TRL before 0.17 logged only `completion_length`.
+_MEAN_RESPONSE = ("response_length/mean", "completions/mean_length", "completion_length")
+_LONGEST_RESPONSE = ("response_length/max", "completions/max_length")
+_MEAN_PROMPT = ("prompt_length/mean",)
+_LONGEST_PROMPT = ("prompt_length/max",)
+_STEP = ("step", "_step", "training/global_step", "train/global_step")
+_KEYS = "|".join((*_MEAN_RESPONSE, *_LONGEST_RESPONSE, *_MEAN_PROMPT, *_LONGEST_PROMPT, *_STEP))
+# The same in `key:1.5`, in JSON and in a printed dict. A colour code may end right before the key.
+_METRIC = re.compile(
+    rf"""(?:(?<![\w/])|(?<=\dm))({_KEYS})["']?: ?["']?(?:[\w.]+\()?(\d{{1,12}}(?:\.\d+)?(?:e[+-]?\d\d?)?)"""
+    r"""(?=[\s,)}"'\x1b])""",
+    re.ASCII,
+)
+_LONGEST_LINE_BYTES = 1 << 20
+_MOST_TOKENS = 10**9
+
+
+def from_trainer_state(document: Any) -> ObservedLengths:
+    """The `log_history` that transformers saves with each checkpoint."""
+    history = document.get("log_history") if isinstance(document, dict) else None
+    return _observed(
+        [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+    )
+
+
+def from_log(pieces: Iterable[bytes]) -> ObservedLengths:
+    """A console log, or the JSON lines of verl's file logger."""
+    lines = (line.decode(errors="replace") for line in _lines(pieces) if b"_length" in line)
+    # A line's first `step` is the logger's own.
+    return _observed({key: float(value) for key, value in reversed(_METRIC.findall(line))} for line in lines)
+
+
+def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    rest = b""
+    for piece in pieces:
+        *whole, rest = (rest[-_LONGEST_LINE_BYTES:] + piece).replace(b"\r", b"\n").split(b"\n")
+        yield from (line + b"\n" for line in whole)
+    yield rest + b"\n"
+
+
+def _observed(entries: Iterable[Mapping[str, Any]]) -> ObservedLengths:
+    steps: list[StepLengths] = []
+    numbered = True
+    for entry in entries:
+        if (mean_response := _value(entry, _MEAN_RESPONSE)) is None:
+            continue
+        step = _whole(_value(entry, _STEP))
+        numbered = numbered and step is not None
+        steps.append(
+            StepLengths(
+                len(steps) + 1 if step is None else step,
+                mean_response,
+                _whole(_value(entry, _LONGEST_RESPONSE)),
+                _value(entry, _MEAN_PROMPT),
+                _whole(_value(entry, _LONGEST_PROMPT)),
+            )
+        )
+    return ObservedLengths.of_steps(steps, _notes(steps, numbered))
+
+
+def _notes(steps: list[StepLengths], numbered: bool) -> Iterator[str]:
+    if not numbered:
+        yield "The log does not number its steps; each line of metrics is counted as one."
+    gaps = [later - earlier for earlier, later in pairwise(sorted({step.step for step in steps}))]
+    if gaps and min(gaps) > 1:
+        yield f"Lengths were logged every {min(gaps)} steps; a step in between may have had longer responses."
+    if all(step.longest_response is None for step in steps):
+        yield "The run logged only mean response lengths, not the longest."
+    if all(step.mean_prompt is None for step in steps):
+        yield "The run logged no prompt lengths."
+
+
+def _value(entry: Mapping[str, Any], keys: tuple[str, ...]) -> float | None:
+    numbers = (entry[key] for key in keys if type(entry.get(key)) in (int, float))
+    return next((float(number) for number in numbers if 0 <= number < _MOST_TOKENS), None)
+
+
+def _whole(value: float | None) -> int | None:
+    return None if value is None else round(value)

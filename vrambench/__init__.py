@@ -8,6 +8,7 @@ from vrambench.errors import VrambenchError
 
 # Resolved on first use, so that importing the package inside a trainer costs nothing.
 _LAZY = {
+    "stage": "vrambench.frameworks.marks",
     "predict": "vrambench.api.predict",
 }
 

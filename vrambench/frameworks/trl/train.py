@@ -1,0 +1,62 @@
+"""The TRL job that `vrambench measure` launches: `python -m vrambench.frameworks.trl.train SETTINGS`.
+
+SETTINGS is a JSON object with the options of `GRPOConfig` and `ModelConfig`, and `dataset_name`, a Parquet
+file of prompts. A model folder without weights gets random ones.
+"""
+
+import json
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+from vrambench.frameworks.trl.marks import mark_trainer
+
+
+def arbitrary_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """It differs between responses, so that every update has a gradient."""
+    return [crc32(repr(ids).encode()) / 2**32 for ids in completion_ids]
+
+
+def train(settings: dict[str, Any]) -> None:
+    """Build the trainer as TRL's own GRPO script does, mark it, and run it."""
+    import pyarrow.parquet as pq
+    from datasets import Dataset
+    from transformers import set_seed
+    from trl import GRPOConfig, GRPOTrainer, ModelConfig, get_peft_config
+
+    prompts = Dataset(pq.read_table(settings.pop("dataset_name"), columns=["prompt"]))
+    of_model = {item.name for item in fields(ModelConfig)} - {item.name for item in fields(GRPOConfig)}
+    model = ModelConfig(**{name: value for name, value in settings.items() if name in of_model})
+    config = GRPOConfig(**{name: value for name, value in settings.items() if name not in of_model})
+    loading = {"dtype": model.dtype, "attn_implementation": model.attn_implementation}
+    config.model_init_kwargs = loading | (config.model_init_kwargs or {})
+    set_seed(config.seed)
+    one_batch = prompts.select(range(max(1, config.generation_batch_size // config.num_generations)))
+    trainer = GRPOTrainer(
+        model=_with_weights(model.model_name_or_path, Path(config.output_dir)),
+        reward_funcs=arbitrary_reward,
+        args=config,
+        train_dataset=prompts,
+        eval_dataset=None if config.eval_strategy == "no" else one_batch,
+        peft_config=get_peft_config(model),
+    )
+    mark_trainer(trainer)
+    trainer.train()
+
+
+def _with_weights(name: str, scratch: Path) -> str:
+    """On disk, because TRL loads the reference model by the policy's path."""
+    folder = Path(name)
+    if not folder.is_dir() or any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")):
+        return name
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(scratch / "model")
+    AutoTokenizer.from_pretrained(folder).save_pretrained(scratch / "model")
+    return str(scratch / "model")
+
+
+if __name__ == "__main__":
+    train(json.loads(sys.argv[1]))

@@ -1,0 +1,83 @@
+"""What keeps two runs on one machine apart: locks, a temporary folder and a port."""
+
+import fcntl
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from vrambench.errors import InputError
+from vrambench.measure.gpus.base import Gpu
+
+# Ray puts sockets 70 characters below it, and a socket's path holds 107 (103 on macOS).
+_LONGEST_TEMPORARY = 20
+
+
+@contextmanager
+def locked(path: Path, waiting: Callable[[], object]) -> Iterator[int]:
+    """Hold a lock, after `waiting` if another has it. It ends with the last process that has the descriptor,
+    however that process ends. Where the file system has no locks, the block runs without one."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+    except PermissionError:  # another user's, which can still be locked
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            waiting()
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError:
+            pass
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a process holds the lock on a file now."""
+    with suppress(OSError), path.open("rb") as stream:
+        try:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def gpu_lock_path(gpu: Gpu) -> Path:
+    """The same for every user of the machine, whatever their TMPDIR."""
+    folder = Path("/tmp") if os.access("/tmp", os.W_OK) else Path(tempfile.gettempdir())
+    return folder / f"vrambench-{gpu.uuid.replace('/', '-')}.lock"
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A private temporary folder with a short path."""
+    usual = tempfile.gettempdir()
+    try:
+        folder = tempfile.mkdtemp(prefix="vb-", dir=usual if len(usual) <= _LONGEST_TEMPORARY else "/tmp")
+    except OSError as error:
+        raise InputError(f"no temporary folder can be made: {error.strerror}. Set TMPDIR.") from None
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def own_port() -> Iterator[int]:
+    """A free TCP port. Holding the UDP port of that number keeps other runners from choosing it too."""
+    while True:
+        with socket.socket(type=socket.SOCK_DGRAM) as claim:
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", 0))
+                port = probe.getsockname()[1]
+            try:
+                claim.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            yield port
+            return

@@ -1,0 +1,58 @@
+"""A Ray cluster over the nodes of one Slurm allocation, for as long as one run takes."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from vrambench.errors import MissingRequirementError
+from vrambench.files.atomic import write_text
+from vrambench.frameworks.marks import RUN_VARIABLE
+from vrambench.measure.isolation import own_port, scratch_folder
+from vrambench.measure.processes import end_processes, tagged
+
+_ADDRESS = "ray-address"
+_DONE = "ray-done"
+_POLL_S = 0.2
+
+
+@contextmanager
+def head_node(meeting: Path, host: str, gpus: int) -> Iterator[None]:
+    """Be the head while the block runs, with `RAY_ADDRESS` set. All nodes share the folder `meeting`."""
+    try:
+        with own_port() as port, scratch_folder() as scratch:
+            options = ["--head", f"--port={port}", f"--temp-dir={scratch}", "--include-dashboard=false"]
+            with _ray_node(gpus, "--disable-usage-stats", *options):
+                os.environ["RAY_ADDRESS"] = f"{host}:{port}"
+                write_text(meeting / _ADDRESS, os.environ["RAY_ADDRESS"])
+                yield
+    finally:
+        (meeting / _DONE).touch()
+
+
+def worker_node(meeting: Path, gpus: int) -> None:
+    """Join the head, and return once it has finished."""
+    while not any((meeting / name).exists() for name in (_ADDRESS, _DONE)):
+        time.sleep(_POLL_S)
+    if (meeting / _DONE).exists():
+        return
+    with _ray_node(gpus, f"--address={(meeting / _ADDRESS).read_text()}"):
+        while not (meeting / _DONE).exists():
+            time.sleep(_POLL_S)
+
+
+@contextmanager
+def _ray_node(gpus: int, *options: str) -> Iterator[None]:
+    """`ray stop` would end every Ray process of the user's on the node, so ours carry a tag."""
+    tag = f"ray-{os.urandom(8).hex()}"
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--num-gpus={gpus}", *options]
+    try:
+        if code := subprocess.call(command, env=os.environ | {RUN_VARIABLE: tag}):
+            raise MissingRequirementError(f"ray start ended with status {code}; see the Slurm job's output.")
+        yield
+    finally:
+        end_processes(partial(tagged, tag))

@@ -1,0 +1,138 @@
+"""`run.json`: what was run, where, and what came of it."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from vrambench.measure.gpus.base import Gpu
+from vrambench.spec import Job, Run, Stage, State, codec
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class StageRecord:
+    """A stage over all the times it ran. The peaks are unknown if it always fell between two samples."""
+
+    seconds: float
+    peak_mib: int | None = None
+    device_peaks_mib: tuple[int | None, ...] = ()  # in the order of `Outcome.devices`
+
+
+@dataclass(frozen=True, slots=True)
+class RealisedLengths:
+    """Token counts as the trainer reported them, over all steps."""
+
+    mean_prompt: float | None = None
+    mean_response: float | None = None
+    longest_prompt: int | None = None
+    longest_response: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """All that follows from a run's raw evidence. A failed run's peak is where it died."""
+
+    state: State
+    failure_kind: str | None = None
+    reason: str | None = None  # a sentence on why the run did not complete
+    terminal_stage: str | None = None
+    evidence: str | None = None  # the deciding line of the log
+    observed_peak_mib: int | None = None
+    stages: dict[str, StageRecord] = field(default_factory=dict)
+    host_peak_mib: int | None = None  # of the job's processes, on the fullest node
+    already_used_mib: int = 0  # by other processes, on the fullest device; part of the peaks
+    last_step: int | None = None
+    lengths: RealisedLengths | None = None
+    exit_code: int | None = None  # negative for a signal
+    elapsed_seconds: float | None = None
+    devices: tuple[Gpu, ...] = ()
+    samples: int = 0
+    longest_gap_ms: float | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Environment:
+    """The machine and software of a run."""
+
+    hostname: str
+    platform: str
+    python: str
+    cpus: int
+    host_memory_mib: int
+    drivers: dict[str, str]
+    libraries: dict[str, str]
+    variables: dict[str, str]  # from an allow-list
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record(Outcome):
+    """One attempt. `job` is the job as it ran: with the real device, versions, steps and lengths."""
+
+    run_id: str
+    request_id: str
+    attempt: int
+    rehearsal: bool  # run on the CPU, so its figures are host memory and no GPU data
+    job: Job | None = None
+    planned_job_id: str | None = None  # of the job as it was requested
+    command: tuple[str, ...]
+    seed: int | None = None
+    steps: int | None = None  # None for a plain command
+    data: str | None = None
+    random_weights: bool = False
+    interval_ms: float
+    timeout_s: float | None = None
+    margin_mib: int
+    nodes: int = 1
+    started_at: str  # ISO 8601, UTC
+    ended_at: str | None = None  # None while it runs, and for good if it was torn
+    environment: Environment
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def outcome(self) -> Outcome:
+        """The part that `rebuild_outcome` gives."""
+        return Outcome(**_outcome_fields(self))
+
+    def with_outcome(self, outcome: Outcome) -> "Record":
+        """A copy with another outcome."""
+        return replace(self, **_outcome_fields(outcome))
+
+    def to_run(self) -> Run | None:
+        """The run as the data sets hold it; None for a plain command. A rehearsal's device is a `cpu`."""
+        if self.job is None:
+            return None
+        known = {stage.value: stage for stage in Stage}
+        peaks = {name: stage.peak_mib for name, stage in self.stages.items() if stage.peak_mib is not None}
+        return Run(
+            run_id=self.run_id,
+            job=replace(self.job, already_used_mib=self.already_used_mib),
+            state=self.state,
+            study=str(self.provenance.get("study", "")),
+            configuration_id=str(self.provenance.get("configuration_id", "")),
+            seed=self.seed,
+            observed_peak_mib=self.observed_peak_mib,
+            stage_peaks_mib={known[name]: peak for name, peak in peaks.items() if name in known},
+            failure_kind=self.failure_kind,
+            terminal_stage=known.get(self.terminal_stage or ""),
+            elapsed_seconds=self.elapsed_seconds,
+            other_peaks_mib={name: peak for name, peak in peaks.items() if name not in known},
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record as JSON values. Every key is there, with null for what is unknown."""
+        document: dict[str, Any] = dict.fromkeys(item.name for item in fields(self)) | codec.encode(self)
+        document["stages"] = {name: {"peak_mib": None} | part for name, part in document["stages"].items()}
+        first = {"format_version": FORMAT_VERSION, "run_id": self.run_id}
+        return first | document | {"job_id": self.job and self.job.id}
+
+    @classmethod
+    def from_dict(cls, document: dict[str, Any], place: str) -> "Record":
+        """The record that `to_dict` wrote. `place` names it in messages."""
+        typed = {item.name for item in fields(cls)} - {"provenance"}
+        record = codec.decode(cls, {key: document[key] for key in typed & document.keys()}, place)
+        return replace(record, provenance=document.get("provenance", {}))
+
+
+def _outcome_fields(outcome: Outcome) -> dict[str, Any]:
+    return {item.name: getattr(outcome, item.name) for item in fields(Outcome)}

@@ -1,0 +1,153 @@
+"""The sampler: a process of its own, so that neither a busy job nor a stuck driver delays the other.
+
+It reads its orders as one line of JSON, prints `ready` after its first sample, and ends the trace when its
+standard input closes. So it never outlives whoever started it.
+"""
+
+import json
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from queue import SimpleQueue
+
+import psutil
+
+from vrambench.measure.gpus.base import DeviceError, Driver, Gpu, whole_mib
+from vrambench.measure.gpus.visible import open_driver
+from vrambench.measure.layout import trace_path
+from vrambench.measure.processes import descendants, host_bytes
+from vrambench.measure.trace import TraceWriter
+from vrambench.spec import codec
+
+READY = "ready"
+# The shortest pause between surveys, and the share of a core that they may take: on a machine with many
+# processes they become rarer. A rehearsal measures the processes themselves, so it looks more often.
+_GPU_SURVEYS = (0.25, 0.005)
+_HOST_SURVEYS = (0.02, 0.05)
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    """The job's processes are those below `root_pid`."""
+
+    folder: str
+    gpus: tuple[Gpu, ...]
+    interval_ms: float
+    nodes: int = 1
+    root_pid: int = 0
+
+    @classmethod
+    def from_line(cls, line: str) -> "Orders":
+        return codec.decode(cls, json.loads(line), "orders")
+
+    def to_line(self) -> bytes:
+        return (json.dumps(codec.encode(self)) + "\n").encode()
+
+
+class Survey:
+    """The slow questions, asked in a thread: which processes are the job's, and who else is on its GPUs."""
+
+    def __init__(self, orders: Orders, driver: Driver | None) -> None:
+        self._orders, self._driver = orders, driver
+        self._own_pids: set[int] = set()
+        self._others: dict[int, tuple[int, int]] = {}
+        self._earlier_pids: set[int] | None = None
+        self.job: list[psutil.Process] = []
+        self.host_mib = 0
+        self.news: SimpleQueue[dict[str, int]] = SimpleQueue()
+
+    def repeat(self) -> None:
+        pause_s, share = _GPU_SURVEYS if self._driver else _HOST_SURVEYS
+        while True:
+            before_s = time.thread_time()
+            with suppress(DeviceError):  # the sampling loop reports a lost device
+                self.once()
+            time.sleep(max(pause_s, (time.thread_time() - before_s) / share))
+
+    def once(self) -> None:
+        # Devices first: a process of the job that they list is then sure to be found below.
+        listed = [self._driver.processes(gpu) for gpu in self._orders.gpus] if self._driver else []
+        self.job = [process for process in descendants(self._orders.root_pid) if process.pid != os.getpid()]
+        self.host_mib = whole_mib(host_bytes(self.job))
+        self._own_pids.update(process.pid for process in self.job)
+        if self._earlier_pids is None:
+            self._earlier_pids = {pid for sizes in listed for pid in sizes}
+        for device, sizes in enumerate(listed):
+            sizes_bytes = [size or 0 for pid, size in sizes.items() if self._is_other(pid)]
+            now = (whole_mib(sum(sizes_bytes)), len(sizes_bytes))
+            if self._others.get(device) != now:
+                self._others[device] = now
+                self.news.put({"device": device, "used_mib": now[0], "processes": now[1]})
+
+    def _is_other(self, pid: int) -> bool:
+        # In a container the driver may list the job's own processes under the host's ids, which do not
+        # exist here. Such an id is a stranger's only if it was there before the job.
+        return pid in (self._earlier_pids or ()) or (pid not in self._own_pids and psutil.pid_exists(pid))
+
+
+def ticks(interval_s: float, stop: int) -> Iterator[None]:
+    """One tick each interval, without drift or catching up, and a last one when `stop` closes."""
+    due_s = time.monotonic()
+    while True:
+        yield
+        now_s = time.monotonic()
+        due_s = max(due_s + interval_s, now_s)
+        if select.select([stop], [], [], due_s - now_s)[0]:
+            yield
+            return
+
+
+def sample(orders: Orders, moments: Iterator[None], clock: Callable[[], float] = time.time) -> None:
+    """Write a trace with one sample for each moment."""
+    source = orders.gpus[0].source
+    driver = None if source == "host" else open_driver(source)
+    survey = Survey(orders, driver)
+    survey.once()
+    readers = [driver.reader(gpu) for gpu in orders.gpus] if driver else [lambda: host_bytes(survey.job)]
+    threading.Thread(target=survey.repeat, daemon=True).start()
+    with trace_path(Path(orders.folder), orders.gpus[0].node).open(
+        "x", encoding="utf-8", newline="\n"
+    ) as stream:
+        trace = TraceWriter(stream, orders.gpus, orders.interval_ms)
+        try:
+            for count, _ in enumerate(moments):
+                # Stamped before it is read: memory freed before a mark never counts for the next stage.
+                time_s, used_mib = clock(), [whole_mib(read()) for read in readers]
+                trace.add(time_s, used_mib, survey.host_mib if driver else used_mib[0])
+                while not survey.news.empty():
+                    trace.event("others", time_s=round(time_s, 4), **survey.news.get())
+                if not count:
+                    print(READY, flush=True)
+        except DeviceError as error:
+            trace.event("lost", message=str(error))
+            raise
+        finally:
+            trace.close()
+
+
+def ignore_stop_signals() -> None:
+    """A scheduler signals every process of a job at once; the trace should still reach the job's end."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def main() -> None:
+    """A failure is one line on standard output, and exit status 1."""
+    ignore_stop_signals()
+    orders = Orders.from_line(sys.stdin.readline())
+    try:
+        sample(orders, ticks(orders.interval_ms / 1000, sys.stdin.fileno()))
+    except (DeviceError, OSError) as error:
+        print(error, flush=True)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

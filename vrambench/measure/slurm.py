@@ -1,0 +1,168 @@
+"""The executor that gives each request a Slurm job, through submitit."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+from vrambench.errors import InputError, MissingRequirementError, VrambenchError
+from vrambench.files.atomic import write_json
+from vrambench.files.schema import read_json
+from vrambench.measure.campaign import Redo, Result, measure_once, standing_attempt
+from vrambench.measure.launch import check_requirements, job_to_run, prepare
+from vrambench.measure.progress import Observer
+from vrambench.measure.ray_nodes import head_node, worker_node
+from vrambench.measure.request import Request
+from vrambench.measure.store import attempts, load_run, unwritable
+
+_DEFAULT_MINUTES = 120
+_START_MINUTES = 10  # for preparing and cleaning up, beyond a request's own time limit
+_CPUS_PER_GPU = 8
+_POLL_S = 0.5
+_ASK_QUEUE_S = 30.0
+
+
+@dataclass(frozen=True, slots=True)
+class Slurm:
+    """`options` are sbatch's long options, such as `{"partition": "gpu", "mem": "384G"}`. They win over
+    the nodes, GPUs, CPUs and time that follow from each request."""
+
+    options: dict[str, str] = field(default_factory=dict)
+
+    def run(self, requests: Sequence[Request], redo: Redo, observer: Observer) -> Iterator[Result]:
+        """Submit all that must run, then wait for each. Leaving early cancels the jobs that are left."""
+        _check_slurm()
+        with ExitStack() as stack:
+            queued = [
+                (request, standing_attempt(request, redo) or self._submit(request, redo, observer, stack))
+                for request in requests
+            ]
+            for request, it in queued:
+                yield it.result() if isinstance(it, _Submitted) else Result(request, it, fresh=False)
+
+    def sbatch_options(self, request: Request) -> dict[str, str]:
+        """Everything that is asked of Slurm for one request."""
+        job = request.job if request.device == "gpu" else None
+        nodes = job.nodes if job else 1
+        gpus = 0 if request.device == "cpu" else job.gpus // nodes if job else request.gpus or 1
+        limit = request.timeout_s
+        ours = {
+            "job-name": "vrambench",
+            "nodes": str(nodes),
+            "ntasks-per-node": "1",
+            "cpus-per-task": str(max(1, gpus * _CPUS_PER_GPU)),
+            "time": str(ceil(limit / 60) + _START_MINUTES if limit else _DEFAULT_MINUTES),
+        }
+        theirs = {name.lstrip("-").replace("_", "-"): value for name, value in self.options.items()}
+        if gpus and not theirs.keys() & {"gres", "gpus", "gpus-per-node", "gpus-per-task"}:
+            ours["gres"] = f"gpu:{gpus}"
+        return ours | theirs
+
+    def _submit(self, request: Request, redo: Redo, observer: Observer, stack: ExitStack) -> "_Submitted":
+        import submitit
+
+        check_requirements(request)
+        if job := job_to_run(request, None):
+            prepare(request, job, observer.note)  # here, since compute nodes often have no network
+        folder = request.output.resolve() / f".slurm-{os.urandom(4).hex()}"
+        try:
+            folder.mkdir(mode=0o700, parents=True)
+        except OSError as error:
+            raise unwritable(request.output, error) from None
+        submitted = _Submitted(request, folder, {stored.folder.name for stored in attempts(request.output)})
+        stack.callback(submitted.close)
+        executor = submitit.SlurmExecutor(folder, max_num_timeout=0)
+        options = {
+            name.replace("-", "_"): value or True for name, value in self.sbatch_options(request).items()
+        }
+        cpus = f"--cpus-per-task={options['cpus_per_task']}"  # since Slurm 22.05, srun does not inherit it
+        executor.update_parameters(additional_parameters=options, stderr_to_stdout=True, srun_args=[cpus])
+        try:
+            submitted.job = executor.submit(run_on_node, request.to_json(), redo, str(folder))
+        except submitit.core.utils.FailedJobError as error:
+            why = " ".join(str(error).split())[:300]
+            raise InputError(
+                f"Slurm refused the job ({why}). Set its options with --slurm NAME=VALUE."
+            ) from None
+        observer.note(f"Submitted Slurm job {submitted.job.job_id} for {request.output}")
+        return submitted
+
+
+@dataclass
+class _Submitted:
+    request: Request
+    folder: Path
+    earlier: set[str]
+    job: Any = None
+    ended: bool = False
+
+    def result(self) -> Result:
+        answer = self.folder / "answer.json"
+        asked_s = time.monotonic()
+        while not answer.exists():
+            time.sleep(_POLL_S)
+            # Without accounting, submitit never learns that a job was killed; the queue knows.
+            if time.monotonic() - asked_s > _ASK_QUEUE_S:
+                asked_s = time.monotonic()
+                if not _in_queue(self.job.job_id) and not answer.exists():
+                    return self._cut_short()
+        self.ended, said = True, read_json(answer)
+        if "error" in said:
+            raise VrambenchError(f"in Slurm job {self.job.job_id}: {said['error']}")
+        return Result(self.request, load_run(self.request.output / said["attempt"]), said["fresh"])
+
+    def _cut_short(self) -> Result:
+        self.ended = True
+        for stored in attempts(self.request.output):
+            if stored.folder.name not in self.earlier and stored.record.request_id == self.request.id:
+                return Result(self.request, stored, fresh=True)
+        said = (self.job.stdout() or "").strip().rpartition("\n")[2] or "it wrote nothing"
+        raise VrambenchError(f"Slurm job {self.job.job_id} ended before its run began: {said}")
+
+    def close(self) -> None:
+        """submitit's files are no part of the record: they hold the request's variables, as pickles."""
+        if self.job is not None and not self.ended:
+            self.job.cancel(check=False)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def run_on_node(request_json: str, redo: Redo, folder: str) -> None:
+    """What each task of a Slurm job runs. The first measures, and the others lend their nodes to Ray."""
+    import submitit
+
+    request, meeting, here = Request.from_json(request_json), Path(folder), submitit.JobEnvironment()
+    job = request.job if request.device == "gpu" else None
+    if job and here.global_rank:
+        worker_node(meeting, job.gpus // job.nodes)
+        return
+    try:
+        with ExitStack() as stack:
+            if job and job.nodes > 1:
+                stack.enter_context(head_node(meeting, here.hostname, job.gpus // job.nodes))
+            result = measure_once(request, redo)
+        answer: dict[str, object] = {"attempt": result.stored.folder.name, "fresh": result.fresh}
+    except VrambenchError as error:
+        answer = {"error": str(error)}
+    write_json(meeting / "answer.json", answer)
+
+
+def _in_queue(job_id: str) -> bool:
+    """True also when the controller does not answer."""
+    listed = subprocess.run(["squeue", "-h", "-j", job_id], capture_output=True, text=True, check=False)
+    return bool(listed.stdout.strip()) if listed.returncode == 0 else "Invalid job id" not in listed.stderr
+
+
+def _check_slurm() -> None:
+    if find_spec("submitit") is None:
+        raise MissingRequirementError(
+            "Slurm needs submitit. In vrambench's folder, run: pip install '.[slurm]'"
+        )
+    if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
+        raise MissingRequirementError("sbatch is not on the PATH. Run this on a login node of the cluster.")

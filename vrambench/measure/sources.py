@@ -1,0 +1,106 @@
+"""Real prompts: the study's workloads from the Hub, or a user's Parquet file."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from vrambench.errors import InputError, MissingRequirementError
+
+Chat = list[dict[str, str]]
+
+_COLUMNS = ("prompt", "messages", "question", "problem")
+_CODE = "Write a Python program that reads standard input and solves this problem."
+
+
+@dataclass(frozen=True, slots=True)
+class HubSource:
+    """With `tokens`, only prompts of those lengths are taken."""
+
+    repository: str
+    files: str
+    column: str
+    instruction: str
+    tokens: range | None = None
+
+
+# The study did not publish how it chose its code prompts. These bands give the lengths that it reports.
+HUB_SOURCES = {
+    "gsm8k": HubSource(
+        "openai/gsm8k",
+        "main/train*.parquet",
+        "question",
+        "Reason step by step, and put the answer after ####.",
+    ),
+    "math": HubSource(
+        "DigitalLearningGmbH/MATH-lighteval",
+        "data/train*.parquet",
+        "problem",
+        "Reason step by step, and put the answer in \\boxed{}.",
+    ),
+    "code_standard": HubSource(
+        "deepmind/code_contests", "data/train*.parquet", "description", _CODE, range(320, 541)
+    ),
+    "code_heavy_tail": HubSource(
+        "deepmind/code_contests", "data/train*.parquet", "description", _CODE, range(620, 841)
+    ),
+}
+
+
+def hub_chats(source: HubSource) -> Iterator[Chat]:
+    """The prompts in order. A file is downloaded only once those before it are used up."""
+    for path in _downloads(source):
+        for text in _cells(path, (source.column,)):
+            yield [{"role": "user", "content": f"{text}\n\n{source.instruction}"}]
+
+
+def _downloads(source: HubSource) -> Iterator[Path]:
+    from huggingface_hub import HfApi, hf_hub_download
+
+    try:
+        listed = HfApi().list_repo_files(source.repository, repo_type="dataset")
+        for name in sorted(name for name in listed if fnmatch(name, source.files)):
+            yield Path(hf_hub_download(source.repository, name, repo_type="dataset"))
+    except Exception as error:  # the client's errors have no common base: its own, OSError's and httpx's
+        why = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        raise MissingRequirementError(
+            f"the data set {source.repository} cannot be fetched from the Hub ({why}). "
+            "Without a network, give --data synthetic or --data FILE.parquet."
+        ) from None
+
+
+def file_chats(path: Path) -> Iterator[Chat]:
+    """The prompts of a Parquet file, held as text or as chat messages. Rows without one are skipped."""
+    for row, cell in enumerate(_cells(path, _COLUMNS), 1):
+        if not cell:
+            continue
+        messages = [{"role": "user", "content": cell}] if isinstance(cell, str) else cell
+        if not isinstance(messages, list) or not all(map(_is_message, messages)):
+            raise InputError(
+                f"{path}, row {row}: a prompt must be text, or a list of messages with a role and a text."
+            )
+        yield [{"role": message["role"], "content": message["content"]} for message in messages]
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+
+
+def _cells(path: Path, columns: tuple[str, ...]) -> Iterator[Any]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as table:
+            names = {name.strip().lower(): name for name in table.schema_arrow.names}
+            column = next((names[name] for name in columns if name in names), None)
+            if column is None:
+                raise InputError(
+                    f"{path} has no column of prompts. It has {', '.join(names.values())}; "
+                    f"name one {' or '.join(columns)}."
+                )
+            for batch in table.iter_batches(256, columns=[column]):
+                yield from batch.column(0).to_pylist()
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"{path} cannot be read as Parquet: {error}") from None

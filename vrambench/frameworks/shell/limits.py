@@ -1,0 +1,57 @@
+"""Bounds on the work that a script may ask for, so that a runaway one is refused at once."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from vrambench.errors import InputError
+
+MAX_BYTES = 10_000_000
+MAX_DEPTH = 64
+# A step is about one word or statement; a launch script takes one or two thousand.
+MAX_STEPS = 150_000
+CHARACTERS_PER_STEP = 256
+# Steps give the same verdict on every machine. The clock stops what they underprice, such as patterns.
+MAX_CPU_SECONDS = 1.2
+
+
+class Budget:
+    """Shared by everything that reads one script, text given to `eval` included."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.line = 1
+        self._steps = 0
+        self._depth = 0
+        self._next_check = 0
+        self._deadline = time.thread_time() + MAX_CPU_SECONDS
+
+    def spend(self, steps: int = 1, characters: int = 0) -> None:
+        self._steps += steps + characters // CHARACTERS_PER_STEP
+        if self._steps >= self._next_check:
+            self._next_check = self._steps + 64
+            if self._steps > MAX_STEPS or time.thread_time() > self._deadline:
+                raise self.exhausted()
+
+    def exhausted(self) -> InputError:
+        return self.refusal("is too long, or loops or expands without bound")
+
+    def too_deep(self) -> InputError:
+        return self.refusal(f"nests or recurses too deeply (the limit is {MAX_DEPTH} levels)")
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.name}, line {self.line}: the script {cause}. "
+            "Give only the launch command and the variables that it uses."
+        )
+
+    @contextmanager
+    def deeper(self) -> Iterator[None]:
+        if self._depth >= MAX_DEPTH:
+            raise self.too_deep()
+        self.spend()
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1

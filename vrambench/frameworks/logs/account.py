@@ -11,6 +11,7 @@ from vrambench.frameworks.logs.stages import find_stage
 from vrambench.spec import Stage
 
 CONTEXT_BYTES = 1 << 16
+_FATAL_KINDS = ("nccl_timeout", "nccl_other", "segfault", "worker_died", "killed")
 _SHUTDOWN = (b"Exception ignored", b"atexit", b"in __del__")
 _REWARD = (b"reward_score", b"math_verify", b"sympy", b"compute_score")
 _TOTAL = re.compile(r"total capac\w+ of ([\d.]{1,7}) GiB|; ([\d.]{1,7}) GiB total|/([\d.]{1,7}) GiB\) on")
@@ -48,47 +49,61 @@ class Account:
 
     @property
     def fatal(self) -> bool:
-        """A plain exception may have been caught and printed, so it counts only once the job has ended."""
-        return self.ended or any(finding.message is not EXCEPTION for finding in self.findings.values())
+        """Lesser errors are often caught and printed, so they count only once the job has ended."""
+        messages = (finding.message for finding in self.findings.values())
+        return self.ended or any(m.weight < Weight.ERROR or m.kind in _FATAL_KINDS for m in messages)
+
+    def is_repeat(self, message: Message) -> bool:
+        """Whether this is one more of the warnings that a run short of memory prints by the thousand."""
+        return message.weight is Weight.HARMLESS and self.survived is not None
+
+    def has_room(self, weight: Weight) -> bool:
+        return weight not in self.findings or self.findings[weight].steps_since > 0
 
     def add(self, finding: Finding) -> None:
         weight = finding.message.weight
         if weight is Weight.HARMLESS:
             self.survived = self.survived or finding
-        elif self.ended or not self._is_noise(finding):
+        elif not self._is_noise(finding):
+            if weight <= Weight.ERROR:  # A step, and then a new error: the run had got over the old ones.
+                self._forget([old for old in self.findings.values() if old.steps_since])
             self.findings.setdefault(weight, finding)
+
+    def _forget(self, outlived: list[Finding]) -> None:
+        for finding in outlived:
+            del self.findings[finding.message.weight]
+            if finding.message.outcome is Outcome.MEMORY_FAILURE:
+                self.survived = self.survived or finding
 
     def _is_noise(self, finding: Finding) -> bool:
         """Workers die loudly when a finished job shuts down, and reward functions print what they catch."""
         weight = finding.message.weight
-        if self.progress.finish is not None and weight >= Weight.SYMPTOM:
+        if self.progress.finish is not None and not self.ended and weight >= Weight.SYMPTOM:
             return True
+        stuck = self.findings.get(Weight.SYMPTOM)
+        if finding.message is EXCEPTION and stuck and stuck.message.kind in ("nccl_timeout", "segfault"):
+            return not stuck.steps_since
         if weight is Weight.ERROR and finding.traceback_has(_SHUTDOWN):
             return True
         return (
             finding.message is EXCEPTION
+            and not self.ended
             and finding.traceback_has(_REWARD)
             and not finding.traceback_has((b"RayTaskError", b"in <module>"))
         )
 
     def advance(self, text: bytes) -> None:
-        """Read progress, and drop what the run has outlived.
-
-        Output arrives out of order, so one step after a traceback proves nothing, nor any after the job's end.
-        """
+        """Read progress, and drop what the run has outlived. After the job's end, it is only late output."""
         was_finished = self.progress.finish is not None
         steps = self.progress.read(text)
         finished = self.progress.finish is not None and not was_finished
         if self.ended or not (steps or finished):
             return
-        for weight, finding in list(self.findings.items()):
-            since = finding.steps_since + steps
-            if finished or since >= 2:
-                del self.findings[weight]
-                if finding.message.outcome is Outcome.MEMORY_FAILURE:
-                    self.survived = self.survived or finding
-            else:
-                self.findings[weight] = replace(finding, steps_since=since)
+        for weight, finding in self.findings.items():
+            self.findings[weight] = replace(finding, steps_since=finding.steps_since + steps)
+        self._forget(
+            [old for old in self.findings.values() if finished or old.steps_since >= _steps_to_outlive(old)]
+        )
 
     def extend_contexts(self, text: bytes) -> None:
         for weight, finding in self.findings.items():
@@ -98,8 +113,6 @@ class Account:
     def verdict(self) -> Diagnosis:
         progress = self.progress
         ranked = [self.findings[weight] for weight in sorted(self.findings)]
-        # A bare exception that a step followed was caught.
-        ranked = [f for f in ranked if self.ended or not (f.message is EXCEPTION and f.steps_since)]
         if ranked:
             diagnosis = self._failure(ranked)
         elif progress.finish is not None and not self.ended:
@@ -145,6 +158,11 @@ class Account:
                 "memory was tight."
             )
         return tuple(notes)
+
+
+def _steps_to_outlive(finding: Finding) -> int:
+    """Ray forwards output out of order, so one step after a grave message proves nothing."""
+    return 1 if finding.message.kind == "exception" else 2
 
 
 def _mib(gib: str) -> int | None:

@@ -1,12 +1,9 @@
 """The messages with which runs die, and how much each says about the cause."""
 
-import re
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import cache
 
 from vrambench.frameworks.logs.diagnosis import Outcome
-from vrambench.frameworks.logs.lines import Line
 from vrambench.spec import Stage
 
 
@@ -18,7 +15,8 @@ class Weight(IntEnum):
     ERROR = 2
     SYMPTOM = 3
     DEATH = 4  # a process is gone, and nothing says why
-    HARMLESS = 5
+    AFTERMATH = 5  # what the other processes say once one is gone
+    HARMLESS = 6
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +55,7 @@ RECOVERED = Message(
     "allocation failed with oom \n mapping failed with oom \n initialize nnpack",
 )
 EXCEPTION = _other("exception", Weight.ERROR, "")
+SIDE_EXCEPTION = _other("exception", Weight.AFTERMATH, "")
 
 # Within one line, the first entry that matches wins.
 MESSAGES = (
@@ -68,6 +67,7 @@ MESSAGES = (
         ray\.exceptions\.outofmemoryerror
         rayoutofmemoryerror
         exceeds the memory usage threshold
+        node_out_of_memory
         objectstorefullerror""",
     ),
     _host(
@@ -196,7 +196,6 @@ MESSAGES = (
         enginecore encountered an issue
         workerproc initialization failed
         remote process exited
-        connection (?:closed|reset) by (?:remote )?peer
         dataloader worker \(pid.{0,30} exited unexpectedly""",
     ),
     _death(
@@ -220,7 +219,16 @@ MESSAGES = (
         Weight.SYMPTOM,
         r"""segmentation fault
         sigsegv received
+        exit ?code\W{1,4}-11\b
         signal 11 \(sigsegv\)""",
+    ),
+    Message(
+        "peer_lost",
+        Outcome.UNDETERMINED,
+        Weight.AFTERMATH,
+        r"""connection (?:closed|reset) by (?:remote )?peer
+        communicator was aborted
+        signalexception: process \d+ got signal""",
     ),
     _other("cuda_error", Weight.ERROR, "cuda error: \n hip error: \n blas_status_ \n cudnn_status_"),
     _other("exception", Weight.SYMPTOM, r"raytaskerror\("),
@@ -244,54 +252,3 @@ TRIGGERS = (
     rb"exit",
     rb"watchdog",
 )
-
-_EXCEPTION = re.compile(r"(?:^|(?<=[\s\]:]))[\w.]{0,80}[A-Za-z](?:Error|Exception)(?:: |$)|^Exception: ")
-_QUOTED = re.compile(
-    r"""(?:❱? ?\d+ [│ ]+)?(?:(?:raise|assert|except|if|elif|echo|export) |f"|\#|\++ )"""
-    r"""|\[(?:prompt|response|ground_truth)\]"""
-)
-_WARNING = re.compile(r"\b(?:WARNING|WARN|INFO|DEBUG)\b|\[W\d* |[a-z]Warning: |^[Ww]arning\b")
-_HANDLED = re.compile(
-    r"\b(?:retrying|will retry|skipping|falling back|recovered|reducing (?:the )?(?:micro.?)?batch"
-    r"|(?:to avoid|to prevent|may cause|might cause|if you (?:see|hit|get|encounter|run into))\b.{0,30}memory)"
-)
-
-
-@cache
-def _patterns() -> list[tuple[re.Pattern[str], Message]]:
-    """A space also matches nothing, because wrapped lines are joined without one."""
-    return [
-        (re.compile(phrase.strip().replace(" ?", r"\s?").replace(" ", r"\s*")), message)
-        for message in MESSAGES
-        for phrase in message.phrases.splitlines()
-    ]
-
-
-def recognise(before: Line, line: Line, after: str) -> tuple[Message, str] | None:
-    """The message on a line, which may be wrapped onto its neighbours, and the text that holds it."""
-    if _QUOTED.match(line.text):
-        return None
-    found = _known(before.text, line.text, after)
-    if found is None and _EXCEPTION.search(line.text):
-        found = EXCEPTION, line.text
-    if found is None or found[0].fatal_as_warning or not _only_a_warning(line):
-        return found
-    return (RECOVERED, found[1]) if found[0].outcome is Outcome.MEMORY_FAILURE else None
-
-
-def _known(before: str, text: str, after: str) -> tuple[Message, str] | None:
-    head, own = before.lower(), text.lower()
-    joined, start, end = head + own + after.lower(), len(head), len(head) + len(own)
-    for pattern, message in _patterns():
-        if found := pattern.search(own):
-            return message, text[max(0, found.start() - 300) : found.end() + 600]
-        found = pattern.search(joined)
-        # A wildcard would join unrelated lines.
-        if found and found.start() < end and found.end() > start and ".{" not in pattern.pattern:
-            parts = (before if found.start() < start else "", text, after if found.end() > end else "")
-            return message, " ".join(filter(None, parts))
-    return None
-
-
-def _only_a_warning(line: Line) -> bool:
-    return bool(_WARNING.search(line.prefix + line.text[:200]) or _HANDLED.search(line.text.lower()))

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 
 from vrambench.frameworks.logs.lines import parse_line
 
@@ -32,9 +33,11 @@ class Progress:
 
     def read(self, text: bytes) -> int:
         """Take in a stretch of the log, and count the steps in it that are further than any before."""
-        bars = _VERL_BAR.findall(text) or self._untitled_bars(text)
-        steps = set(map(int, _STEP.findall(text))) | {int(done) for done, _ in bars}
-        new = [step for step in steps if step > (self.last_step or 0)]
+        # A search for one byte is by far the fastest, and most stretches have no bar.
+        bars = (_VERL_BAR.findall(text) or self._untitled_bars(text)) if b"|" in text else []
+        counters = (_STEP.findall(text), [done for done, _ in bars])
+        furthest = {step for counter in counters for step in accumulate(map(int, counter), max)}
+        new = [step for step in furthest if step > (self.last_step or 0)]
         self.last_step = max(new, default=self.last_step)
         self.training = self.training or bool(bars or new)
         if bars:

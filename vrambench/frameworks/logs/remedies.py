@@ -102,6 +102,7 @@ _BY_KIND = {
     "segfault": ("Native code crashed. Check that torch, vLLM and flash-attn were built for each other.",),
     "exception": ("This is an error in the code, data or settings; memory settings will not change it.",),
     "worker_died": ("A process died and the log does not say why.", _DMESG),
+    "peer_lost": ("Another process of the job went away, and this log does not say why.", _DMESG),
     "killed": ("A process was killed, often but not always for host memory.", _DMESG),
     "unfinished": (
         "The log shows neither a failure nor the end of training. Give standard error too.",

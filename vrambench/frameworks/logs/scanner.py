@@ -9,13 +9,16 @@ from vrambench.frameworks.logs.account import CONTEXT_BYTES, Account, Finding
 from vrambench.frameworks.logs.diagnosis import Diagnosis
 from vrambench.frameworks.logs.launch import MARKS, OVERRIDES, launch_text
 from vrambench.frameworks.logs.lines import parse_line
-from vrambench.frameworks.logs.messages import TRIGGERS, Message, Weight, recognise
+from vrambench.frameworks.logs.messages import TRIGGERS, Message
+from vrambench.frameworks.logs.recognise import recognise
 from vrambench.frameworks.logs.stream import read_pieces
 
 # One search per word is several times faster than one search for any of them.
 _TRIGGERS = [re.compile(trigger) for trigger in TRIGGERS]
-_NEW_ATTEMPT = re.compile(rb"Started a local Ray instance|Connected to Ray cluster")
-_JOB_ENDED = (OVERRIDES, b"ChildFailedError", b"HYDRA_FULL_ERROR=1 for", b"slurmstepd: error")
+_NEW_ATTEMPT = re.compile(
+    rb"Started a local Ray instance|Connected to Ray cluster|Setting OMP_NUM_THREADS env"
+)
+_JOB_ENDED = re.compile(OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for")
 _FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrstuvwxyz")
 _REACH = 2048  # of a line, on either side of a trigger
 _HELD_BYTES = 4 * _REACH  # wait for this much of what follows, in case a message is wrapped or cut
@@ -75,16 +78,15 @@ class LogScanner:
         folded = text.translate(_FOLD)
         read = start
         for left, right in _candidates(folded, start, end):
-            job_ended = any(mark in text[left:right] for mark in _JOB_ENDED)
             key = folded[left:right].translate(None, b"0123456789")
-            if self._known.get(key, True) is None and not job_ended:
+            known = self._known.get(key)
+            if key in self._known and (known is None or self._account.is_repeat(known)):
                 continue
             if left > read:
                 self._advance(text[read:left])
                 self._line += text.count(b"\n", read, left)
                 read = left
-            self._account.ended |= job_ended
-            if not self._adds_nothing(self._known.get(key)):
+            if known is None or self._account.has_room(known.weight):
                 self._consider(key, text, left, right, end)
         self._advance(text[read:end])
         self._line += text.count(b"\n", read, end)
@@ -95,11 +97,6 @@ class LogScanner:
             self._account, text = Account(restarted=True), text[attempt.start() :]
         self._account.advance(text)
 
-    def _adds_nothing(self, message: Message | None) -> bool:
-        if message is not None and message.weight is Weight.HARMLESS:
-            return self._account.survived is not None
-        return message is not None and message.weight in self._account.findings
-
     def _consider(self, key: bytes, text: bytes, left: int, right: int, end: int) -> None:
         earlier = text[max(0, left - _REACH) : left].rstrip().splitlines() or [b""]
         later = text[right : right + _REACH].lstrip().splitlines()[:2]
@@ -107,7 +104,10 @@ class LogScanner:
         found = recognise(parse_line(earlier[-1]), parse_line(text[left:right]), following)
         if len(self._known) >= _REMEMBERED_LINES:
             self._known.clear()
-        self._known[key] = found[0] if found else None
+        if _JOB_ENDED.search(text, left, right):
+            self._account.ended = True
+        else:
+            self._known[key] = found[0] if found else None
         if found:
             before = text[max(0, right - CONTEXT_BYTES) : right]
             after = text[right : min(end, right + CONTEXT_BYTES)]

@@ -1,0 +1,64 @@
+"""Which message a line holds, and whether it is reported, only quoted, or merely a warning."""
+
+import re
+from functools import cache
+
+from vrambench.frameworks.logs.diagnosis import Outcome
+from vrambench.frameworks.logs.lines import Line
+from vrambench.frameworks.logs.messages import EXCEPTION, MESSAGES, RECOVERED, SIDE_EXCEPTION, Message
+
+_TRANSPORT = re.compile(
+    r"BrokenPipe|Connection\w*Error|CancelledError|EOFError|ZMQError|loop is closed|: cancelled"
+)
+_EXCEPTION = re.compile(r"(?:^|(?<=[\s\]:]))[\w.]{0,80}[A-Za-z](?:Error|Exception)(?:: |$)|^Exception: ")
+_QUOTED = re.compile(
+    r"""(?:❱? ?\d+ [│ ]+)?(?:(?:raise|assert|except|if|elif|echo|export) |f"|\#|\++ )"""
+    r"""|\[(?:prompt|response|ground_truth)\]"""
+)
+_WARNING = re.compile(r"\b(?:WARNING|WARN|INFO|DEBUG)\b|\[W\d* |[a-z]Warning: |^[Ww]arning\b")
+_HANDLED = re.compile(
+    r"\b(?:retrying|will retry|skipping|falling back|recovered|reducing (?:the )?(?:micro.?)?batch"
+    r"|(?:to avoid|to prevent|(?:may|might) cause|if you (?:see|hit|get|encounter|run into))\b"
+    r".{0,30}memory)"
+)
+
+
+@cache
+def _patterns() -> list[tuple[re.Pattern[str], Message]]:
+    """A space also matches nothing, because wrapped lines are joined without one."""
+    return [
+        (re.compile(phrase.strip().replace(" ?", r"\s?").replace(" ", r"\s*")), message)
+        for message in MESSAGES
+        for phrase in message.phrases.splitlines()
+    ]
+
+
+def recognise(before: Line, line: Line, after: str) -> tuple[Message, str] | None:
+    """The message on a line, which may be wrapped onto its neighbours, and the text that holds it."""
+    if _QUOTED.match(line.text):
+        return None
+    found = _known(before.text, line.text, after)
+    if found is None and (raised := _EXCEPTION.search(line.text)):
+        aside = raised.start() > 0 or _TRANSPORT.search(line.text)
+        found = SIDE_EXCEPTION if aside else EXCEPTION, line.text
+    if found is None or found[0].fatal_as_warning or not _only_a_warning(line):
+        return found
+    return (RECOVERED, found[1]) if found[0].outcome is Outcome.MEMORY_FAILURE else None
+
+
+def _known(before: str, text: str, after: str) -> tuple[Message, str] | None:
+    head, own = before.lower(), text.lower()
+    joined, start, end = head + own + after.lower(), len(head), len(head) + len(own)
+    for pattern, message in _patterns():
+        if found := pattern.search(own):
+            return message, text[max(0, found.start() - 300) : found.end() + 600]
+        found = pattern.search(joined)
+        # A wildcard would join unrelated lines.
+        if found and found.start() < end and found.end() > start and ".{" not in pattern.pattern:
+            parts = (before if found.start() < start else "", text, after if found.end() > end else "")
+            return message, " ".join(filter(None, parts))
+    return None
+
+
+def _only_a_warning(line: Line) -> bool:
+    return bool(_WARNING.search(line.prefix + line.text[:200]) or _HANDLED.search(line.text.lower()))

@@ -1,0 +1,50 @@
+"""A diagnosis in the terminal: the verdict, the line that decides it, and what to change."""
+
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from vrambench.frameworks.logs import Diagnosis, Outcome
+from vrambench.report.console import console, printable
+
+_VERDICTS = {
+    Outcome.RAN: ("The run completed", "green"),
+    Outcome.MEMORY_FAILURE: ("Out of GPU memory", "red"),
+    Outcome.HOST_OOM: ("Out of host memory", "red"),
+    Outcome.OTHER_FAILURE: ("Failed, but not for lack of memory", "yellow"),
+    Outcome.UNDETERMINED: ("Undetermined: the log states no cause", "yellow"),
+}
+
+
+def print_diagnosis(diagnosis: Diagnosis) -> None:
+    """Write a diagnosis to standard output."""
+    out = console()
+    words, colour = _VERDICTS[diagnosis.outcome]
+    details = f", in {diagnosis.stage.value}" if diagnosis.stage else ""
+    if diagnosis.last_step is not None:
+        details += f", after step {diagnosis.last_step:,}"
+    if diagnosis.outcome is not Outcome.RAN:
+        details += f" ({diagnosis.kind})"
+    out.print(Text.assemble((words, f"bold {colour}"), details, "."))
+    if diagnosis.evidence:
+        out.print()
+        out.print(Text(f"Line {diagnosis.line:,}" if diagnosis.line else "Evidence", "bold"))
+        # Left unwrapped, so that the line can be searched for.
+        out.print(Text(f"  {printable(diagnosis.evidence)}"), soft_wrap=True)
+    _section(out, "What to do", diagnosis.advice)
+    _section(out, "Notes", diagnosis.notes)
+
+
+def _section(out: Console, title: str, sentences: Iterable[str]) -> None:
+    bullets = Table.grid(padding=(0, 1))
+    bullets.add_column()
+    bullets.add_column(overflow="fold")
+    for sentence in sentences:
+        bullets.add_row("-", Text(printable(sentence)))
+    if bullets.row_count:
+        out.print()
+        out.print(Text(title, "bold"))
+        out.print(Padding(bullets, (0, 0, 0, 2), expand=False))

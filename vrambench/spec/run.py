@@ -21,6 +21,10 @@ class Run:
     failure_kind: str | None = None
     terminal_stage: Stage | None = None  # where a failed run died
     elapsed_seconds: float | None = None
+    panel: str = ""  # the table it came from: "benchmark", or a run table's name
+    condition: str = ""  # what tells apart configurations of one job within a study
+    other_peaks_mib: dict[str, float] = field(default_factory=dict)  # between stages, such as "idle"
+    details: dict[str, str] = field(default_factory=dict)  # whatever else was recorded, as text
 
     @property
     def completed(self) -> bool:

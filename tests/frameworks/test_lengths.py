@@ -33,12 +33,15 @@ def console_line(step, number="{}"):
 
 
 CONSOLE = "\n".join(["'max_response_length': 512,", "step:0 - val/acc:0.1", *map(console_line, STEPS)])
+STATE = json.dumps({"log_history": [{"step": s.step} | metrics(s) for s in STEPS]})
 LOGS = {
     "console": CONSOLE.encode(),
     "numpy numbers": "\n".join(console_line(step, "np.float64({})") for step in STEPS).encode(),
     "windows": CONSOLE.replace("\n", "\r\n").encode("utf-16"),
     "gzip": gzip.compress(CONSOLE.encode()),
     "file logger": "\n".join(json.dumps({"step": s.step, "data": metrics(s)}) for s in STEPS).encode(),
+    "a list": json.dumps([{"step": s.step, "data": metrics(s)} for s in STEPS], indent=1).encode(),
+    "pasted": f"```json\n{STATE}\n```".encode(),
     "resumed": f"{console_line(StepLengths(2, 9, 9, 9, 9))}\n{CONSOLE}".encode(),
 }
 

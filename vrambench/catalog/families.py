@@ -99,5 +99,5 @@ FAMILIES = {
     ).with_defaults(use_bias=True, tie_word_embeddings=True),
 }
 
-# Other architectures are counted as Llama's. Where that is in doubt, it errs on the large side.
+# Other architectures are counted as Llama's.
 UNKNOWN = replace(_LLAMA, qk_norm="use_qk_norm")

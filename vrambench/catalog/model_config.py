@@ -18,7 +18,13 @@ _OTHER_SPELLINGS = {
     "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "model_max_length"),
     "vocab_size": ("padded_vocab_size",),
     "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
-    "num_experts_per_tok": ("experts_per_token", "moe_k", "moe_topk", "top_k_experts"),
+    "num_experts_per_tok": (
+        "experts_per_token",
+        "num_experts_per_token",
+        "moe_k",
+        "moe_topk",
+        "top_k_experts",
+    ),
     "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
     "shared_expert_intermediate_size": ("shared_intermediate_size",),
 }
@@ -44,6 +50,8 @@ class _Config:
         """A whole number; zero or absent only if there is a default to take its place."""
         for spelling in (key, *_OTHER_SPELLINGS.get(key, ())):
             value = self.values.get(spelling)
+            if isinstance(value, list) and value and all(type(item) is int for item in value):
+                value = max(value)  # One for each layer, in a few architectures that are not known here.
             if value is None or (value == 0 and default is not None):
                 continue
             if type(value) not in (int, float) or not 0 < value < _LARGEST or value != int(value):
@@ -199,6 +207,9 @@ def _with_vectors(shape: ModelShape, config: _Config, family: Family) -> ModelSh
     outer = (
         norm + family.head_bias * shape.vocab_size + family.learned_positions * shape.max_positions * hidden
     )
+    # Gemma 3n and 4 have an embedding for each layer too.
+    per_layer = config.size("vocab_size_per_layer_input", 0) * config.size("hidden_size_per_layer_input", 0)
+    outer += shape.layers * per_layer
     stated = replace(shape, layer_vectors=vectors)
     shape = shape if stated.parameters == shape.parameters else stated
     return replace(shape, outer_parameters=None if outer == hidden else outer)

@@ -53,7 +53,7 @@ def _resolve(name: str, *, follow_adapter: bool) -> Resolved:
 
 
 def local_file(name: str, file_name: str) -> Path | None:
-    """A file in the model folder `name`, which may be a checkpoint of verl's or a folder of the Hub's cache."""
+    """A file in the model folder `name`, which may be verl's checkpoint or a folder of the Hub's cache."""
     for inner in ("", "huggingface", "actor/huggingface"):
         if path := _existing_file(f"{name}/{inner}/{file_name}"):
             return path

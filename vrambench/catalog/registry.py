@@ -10,9 +10,9 @@ from vrambench.catalog.model_config import shape_from_config
 from vrambench.spec import ModelShape
 
 # Words that say how a model was trained or saved, and nothing about its shape.
-_HARMLESS = frozenset(
-    "actor base bf16 chat checkpoint ckpt dapo dpo final finetuned ft global grpo hf instruct it local merged "
-    "ppo rl sft step tuned zero".split()
+_HARMLESS = re.compile(
+    "actor|base|chat|checkpoint|ckpt|dapo|dpo|final|finetuned|ft|global|grpo|hf|instruct|it|local|merged"
+    "|ppo|rl|sft|step|tuned|zero"
 )
 # Folders inside a model's own, and the revision in a Hub cache.
 _INNER = re.compile(
@@ -73,7 +73,7 @@ def parent_model(path: str) -> str | None:
     words = _words(folder_name(path))
     for length in range(len(words) - 1, 0, -1):
         rest = words[length:]
-        if not all(word in _HARMLESS or (word.isdecimal() and _counts(rest, word)) for word in rest):
+        if not all(_HARMLESS.fullmatch(word) or (word.isdecimal() and _counts(rest, word)) for word in rest):
             continue
         if parent := _by_words().get(words[:length]):
             return parent

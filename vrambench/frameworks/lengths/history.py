@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ _STEP = ("step", "_step", "training/global_step", "train/global_step")
 _KEYS = "|".join((*_MEAN_RESPONSE, *_LONGEST_RESPONSE, *_MEAN_PROMPT, *_LONGEST_PROMPT, *_STEP))
 # The same in `key:1.5`, in JSON and in a printed dict. A colour code may end right before the key.
 _METRIC = re.compile(
-    rf"""(?:(?<![\w/])|(?<=\dm))({_KEYS})["']?: ?["']?(?:[\w.]+\()?(\d{{1,12}}(?:\.\d+)?(?:e[+-]?\d\d?)?)"""
+    rf"""(?:(?<![\w/])|(?<=\dm))({_KEYS})["']?: ?["']?(?:[\w.]+\()?(\d{{1,12}}(?:\.\d+)?(?:[eE][+-]?\d\d?)?)"""
     r"""(?=[\s,)}"'\x1b])""",
     re.ASCII,
 )
@@ -25,10 +26,11 @@ _MOST_TOKENS = 10**9
 
 
 def from_trainer_state(document: Any) -> ObservedLengths:
-    """The `log_history` that transformers saves with each checkpoint."""
-    history = document.get("log_history") if isinstance(document, dict) else None
+    """The `log_history` that transformers saves with each checkpoint, or such a list alone."""
+    history = document.get("log_history") if isinstance(document, dict) else document
+    entries = [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
     return _observed(
-        [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
+        entry | entry["data"] if isinstance(entry.get("data"), dict) else entry for entry in entries
     )
 
 
@@ -80,8 +82,11 @@ def _notes(steps: list[StepLengths], numbered: bool) -> Iterator[str]:
 
 
 def _value(entry: Mapping[str, Any], keys: tuple[str, ...]) -> float | None:
-    numbers = (entry[key] for key in keys if type(entry.get(key)) in (int, float))
-    return next((float(number) for number in numbers if 0 <= number < _MOST_TOKENS), None)
+    for key in keys:
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            if 0 <= (number := float(entry[key])) < _MOST_TOKENS:
+                return number
+    return None
 
 
 def _whole(value: float | None) -> int | None:

@@ -1,5 +1,6 @@
 """Tells the sources of lengths apart by their content."""
 
+import re
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -10,6 +11,9 @@ from vrambench.files.text import decode, display_name
 from vrambench.frameworks.lengths.history import from_log, from_trainer_state
 from vrambench.frameworks.lengths.observed import ObservedLengths
 from vrambench.frameworks.logs.stream import read_pieces
+
+# A trainer state, or a list of records.
+_DOCUMENT = re.compile(rb'^[ \t]*\{(?=[^\[]{0,8192}"log_history")|\A\s*\[\s*\{\s*"', re.MULTILINE)
 
 
 def read_lengths(path: str | PathLike[str], *, model: str | None = None) -> ObservedLengths:
@@ -26,8 +30,12 @@ def read_lengths(path: str | PathLike[str], *, model: str | None = None) -> Obse
         return from_parquet(Path(path), model)
     pieces = read_pieces(path)
     first = next(pieces, b"")
-    if b'"log_history"' in first and first.lstrip().startswith(b"{"):
-        observed = from_trainer_state(parse_json(decode(first + b"".join(pieces), name), name))
+    if start := _DOCUMENT.search(first):
+        # A fence or a comment around pasted JSON is dropped, but its lines still count in messages.
+        text = "\n" * first.count(b"\n", 0, start.start()) + decode(
+            first[start.start() :] + b"".join(pieces), name
+        )
+        observed = from_trainer_state(parse_json(text.rstrip().removesuffix("```"), name))
     else:
         observed = from_log(chain([first], pieces))
     if not observed.steps:

@@ -10,6 +10,8 @@ from vrambench.errors import VrambenchError
 _LAZY = {
     "stage": "vrambench.frameworks.marks",
     "predict": "vrambench.api.predict",
+    "evaluate": "vrambench.api.evaluate",
+    "load_dataset": "vrambench.api.load_dataset",
 }
 
 __all__ = ["VrambenchError", "__version__"]

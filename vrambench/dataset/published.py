@@ -101,7 +101,8 @@ def relabelled(dataset: Dataset) -> Dataset:
 
 
 @contextmanager
-def _at(place: str) -> Iterator[None]:
+def at(place: str) -> Iterator[None]:
+    """Begin the message of any input error in the block with its place."""
     try:
         yield
     except InputError as error:
@@ -126,11 +127,11 @@ def _configurations(published: Published) -> dict[str, Configuration]:
         raise InputError(f"only one of configurations.csv and outcomes.csv has {first_few(lonely)}.")
     configurations = {}
     for key, (place, row) in settings.items():
-        with _at(place):
+        with at(place):
             reading = read_settings(row, _LAUNCHER)
         place, outcome = outcomes[key]
         state = outcome["observed_state"]
-        with _at(place):
+        with at(place):
             configurations[key] = Configuration(
                 id=key,
                 job=reading.job,
@@ -154,7 +155,7 @@ def _stage_peaks(published: Published) -> dict[str, dict[str, float]]:
     peaks: dict[str, dict[str, float]] = defaultdict(dict)
     table = published.run_table("stage_measurements.csv", "run_id", "stage")
     for place, row in table.records() if table else ():
-        with _at(place):
+        with at(place):
             peak = parse.mebibytes(row.get("peak_mib", row.get("observed_peak_mib", "")), "the peak")
         if peak is not None:
             peaks[row["run_id"]][row["stage"]] = peak
@@ -166,7 +167,7 @@ def _runs(published: Published, configurations: dict[str, Configuration]) -> dic
     table = published.run_table("runs.csv", "run_id", "configuration_id", "observed_state")
     peaks = _stage_peaks(published)
     for place, row in sorted(table.records(), key=lambda record: record[1]["run_id"]) if table else ():
-        with _at(place):
+        with at(place):
             if (key := row["configuration_id"]) not in configurations:
                 raise InputError(f"configurations.csv has no configuration {key!r}.")
             runs[key].append(read_run(row, configurations[key], peaks[row["run_id"]]))

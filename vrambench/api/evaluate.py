@@ -1,0 +1,74 @@
+"""`vrambench.evaluate`."""
+
+import json
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from vrambench.bench.benchmark import Benchmark, open_benchmark
+from vrambench.bench.predictions import Submission, checked, read_predictions
+from vrambench.bench.predictor import Prediction, Predictor
+from vrambench.bench.running import run_rule
+from vrambench.bench.scoring.answers import match
+from vrambench.bench.scoring.report import comparison, query_rows, score
+from vrambench.dataset.published import at
+from vrambench.errors import InputError
+from vrambench.files.atomic import write_json, write_text
+from vrambench.files.tables import csv_text
+
+SAVED = ("queries.jsonl", "queries.csv", "scores.json")  # in `output_dir`
+
+Predictions = str | PathLike[str] | type[Predictor] | Iterable[Prediction | Mapping[str, Any]]
+
+
+def evaluate(
+    predictions: Predictions,
+    *,
+    track: str = "all",
+    data: str | PathLike[str] | None = None,
+    margin_mib: int | None = None,
+    against: Predictions | None = None,
+    output_dir: str | PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Score predictions against the measurements, and return what `vrambench evaluate --json` prints.
+
+    `predictions` is a file, `Prediction` objects, rows with `query_id` and `predicted_state`, or an
+    estimator class, which is then run. `track` is by default the 400 published queries. `data` is a release
+    or the published folder, in place of the bundled one. `margin_mib` relabels the targets from their peaks.
+    `against` adds a paired `comparison` with other predictions. `output_dir` gets `scores.json`, and a line
+    for each query in `queries.jsonl` and `queries.csv`. Raises `InputError` on bad predictions.
+    """
+    benchmark = open_benchmark(data, track, margin_mib)
+    answers = match(_submission(predictions, benchmark), benchmark)
+    report = score(answers, benchmark)
+    if against is not None:
+        other = _submission(against, benchmark)
+        report["comparison"] = comparison(answers, match(other, benchmark), other.name)
+    if output_dir is not None:
+        _save(Path(output_dir), report, query_rows(answers))
+    return report
+
+
+def _submission(predictions: Predictions, benchmark: Benchmark) -> Submission:
+    if isinstance(predictions, str | PathLike):
+        return read_predictions(predictions)
+    if isinstance(predictions, type):
+        return Submission(predictions.__name__, tuple(run_rule(predictions, benchmark)))
+    rows = []
+    for number, row in enumerate(predictions, 1):
+        with at(f"the predictions, row {number}"):
+            if not isinstance(row, Prediction | Mapping):
+                raise InputError(
+                    f"expected a Prediction or a mapping with query_id and predicted_state, not {row!r:.60}. "
+                    'For a data frame, pass its .to_dict("records").'
+                )
+            rows.append(checked(row))
+    return Submission("the list of predictions", tuple(rows))
+
+
+def _save(folder: Path, report: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    lines, table, scores = (folder / name for name in SAVED)
+    write_text(lines, "".join(json.dumps(row) + "\n" for row in rows))
+    write_text(table, csv_text(dict.fromkeys(name for row in rows for name in row), rows))
+    write_json(scores, report)

@@ -1,0 +1,111 @@
+"""The reference results in `baselines/`: how they are made, read back, and checked to be current."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vrambench.bench.benchmark import Benchmark, open_benchmark
+from vrambench.bench.leaderboard import Entrant, rank
+from vrambench.bench.predictions import (
+    Submission,
+    checked,
+    prediction_row,
+    predictions_text,
+    read_predictions,
+)
+from vrambench.bench.predictor import Prediction
+from vrambench.bench.rules import RULES
+from vrambench.bench.running import run_rule
+from vrambench.bench.scoring.answers import match
+from vrambench.bench.scoring.report import score
+from vrambench.files.atomic import json_text
+from vrambench.files.locations import bundled
+from vrambench.files.text import read_text
+
+# Solvers stop at slightly different points on different processors and library builds.
+_TOLERANCE_MIB = 1.0
+_TOLERANCE = 2e-3
+
+
+def computed(benchmark: Benchmark, rules: Iterable[str] = RULES) -> list[Entrant]:
+    """The reference rules, run now. Their figures are rounded as they are stored."""
+    return [
+        Entrant(Submission(rule, tuple(map(_rounded, run_rule(rule, benchmark)))), "reference")
+        for rule in rules
+    ]
+
+
+def stored() -> list[Entrant]:
+    """The reference rules' bundled predictions."""
+    return [
+        Entrant(
+            replace(read_predictions(bundled("baselines", _predictions_file(rule))), name=rule), "reference"
+        )
+        for rule in RULES
+    ]
+
+
+def is_bundled(benchmark: Benchmark) -> bool:
+    """Whether the selected tasks and their measurements are those that the stored predictions are for."""
+    ours = open_benchmark(None, benchmark.selection)
+    theirs = benchmark.dataset.by_id
+    used = {key for task in benchmark.tasks for key in (*task.sources, *(q.target for q in task.queries))}
+    return set(benchmark.tasks) <= set(ours.tasks) and all(theirs[k] == ours.dataset.by_id[k] for k in used)
+
+
+def baseline_files(references: Sequence[Entrant], benchmark: Benchmark) -> dict[str, str]:
+    """Each rule's predictions and scores, and the leaderboard, by path."""
+    files = {}
+    for submission in (entrant.submission for entrant in references):
+        report = score(match(submission, benchmark), benchmark)
+        files[_predictions_file(submission.name)] = predictions_text(submission.predictions)
+        files[f"scores/{submission.name}.json"] = json_text(report | {"per_task": {}})
+    return files | {"leaderboard.json": json_text(rank(references, benchmark))}
+
+
+def stale(files: Mapping[str, str], folder: Path) -> list[str]:
+    """For each file that a folder lacks or has with other results, a sentence on its first difference."""
+    problems = []
+    for name, text in files.items():
+        if not (folder / name).is_file():
+            problems.append(f"{name} is missing")
+            continue
+        try:
+            old = _parsed(read_text(folder / name), name)
+        except ValueError:
+            problems.append(f"{name} is not valid JSON")
+            continue
+        if difference := next(_differences(old, _parsed(text, name), ""), None):
+            problems.append(f"{name}{difference}")
+    return problems
+
+
+def _predictions_file(rule: str) -> str:
+    return f"predictions/{rule}.jsonl"
+
+
+def _rounded(prediction: Prediction) -> Prediction:
+    row = prediction_row(prediction)
+    figures = {k: round(v, 1 if k.endswith("_mib") else 4) for k, v in row.items() if isinstance(v, float)}
+    return checked(row | figures)
+
+
+def _parsed(text: str, name: str) -> Any:
+    return [json.loads(line) for line in text.splitlines()] if name.endswith(".jsonl") else json.loads(text)
+
+
+def _differences(old: Any, new: Any, place: str) -> Iterator[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), f"{place}/{key}")
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(pair[0], pair[1], f"{place}/{index}")
+    elif isinstance(old, float) and isinstance(new, float):
+        if not math.isclose(old, new, abs_tol=_TOLERANCE_MIB if "_mib" in place else _TOLERANCE):
+            yield f", at {place}: stored {old}, computed {new}"
+    elif old != new:
+        yield f", at {place or '/'}: stored {old!r:.60}, computed {new!r:.60}"

@@ -1,0 +1,86 @@
+"""The selected tasks, together with the measurements that they refer to."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from vrambench.bench.predictor import Query, TaskView
+from vrambench.bench.suite import Suite, read_suite, suite_of
+from vrambench.bench.tasks import ALL, Question, Task, selection_named, tracks_of
+from vrambench.dataset.load import Source, load_dataset, locate
+from vrambench.dataset.margin import with_margin
+from vrambench.dataset.model import Dataset
+from vrambench.dataset.published import Published, read_published
+from vrambench.errors import InputError, first_few
+from vrambench.files.locations import bundled
+from vrambench.spec import State
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    """`tasks` are those of the selection; `margin_mib` is set if the labels were recomputed for it."""
+
+    dataset: Dataset
+    suite: Suite
+    selection: str
+    margin_mib: int | None = None
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        return _selected(self.suite, self.selection)
+
+    def questions(self) -> Iterator[tuple[Task, Question]]:
+        """Every selected query, with its task."""
+        return ((task, question) for task in self.tasks for question in task.queries)
+
+    def view(self, task: Task) -> TaskView:
+        """What a method may see of a task: its sources in full, and of its targets only the jobs."""
+        by_id = self.dataset.by_id
+        queries = (
+            Query(each.query_id, by_id[each.target].job, by_id.get(each.matched_source or ""))
+            for each in task.queries
+        )
+        return TaskView(task.task_id, task.track, tuple(by_id[key] for key in task.sources), tuple(queries))
+
+    def narrowed(self, selection: str) -> "Benchmark":
+        """The same data under a selection of fewer tracks."""
+        return replace(self, selection=selection)
+
+
+def open_suite(source: Source, selection: str | None = None) -> tuple[Dataset, Suite]:
+    """A source's measurements and definition. A release without `tasks/` of its own has the bundled ones.
+
+    With a selection, configurations that it does not need may be left out.
+    """
+    path = locate(source)
+    if published := Published.find(path):
+        dataset = read_published(published)
+        return dataset, suite_of(published, dataset)
+    suite = read_suite(path / "tasks" if (path / "tasks").is_dir() else bundled("tasks"))
+    return load_dataset(source, only=_needed(_selected(suite, selection)) if selection else None), suite
+
+
+def open_benchmark(source: Source = None, track: str = ALL, margin_mib: int | None = None) -> Benchmark:
+    """A track of the benchmark, by default the 400 published queries on the bundled measurements."""
+    selection = selection_named(track)
+    dataset, suite = open_suite(source, selection)
+    if margin_mib is not None:
+        dataset = with_margin(dataset, margin_mib)
+    benchmark = Benchmark(dataset, suite, selection, margin_mib)
+    place = source or "the bundled release"
+    if not benchmark.tasks:
+        raise InputError(f"{place} has no queries for the track {selection}: it lacks the runs behind it.")
+    labelled = {each.id for each in dataset.configurations if each.state is not State.UNRESOLVED}
+    if lacking := sorted(_needed(benchmark.tasks) - labelled):
+        raise InputError(
+            f"{place} has no label for {len(lacking)} configurations that the tasks need: "
+            f"{first_few(lacking)}. Give a whole release, or leave out --data."
+        )
+    return benchmark
+
+
+def _selected(suite: Suite, selection: str) -> tuple[Task, ...]:
+    return tuple(task for task in suite.tasks if task.track in tracks_of(selection) and task.queries)
+
+
+def _needed(tasks: Iterable[Task]) -> set[str]:
+    return {key for task in tasks for key in (*task.sources, *(each.target for each in task.queries))}

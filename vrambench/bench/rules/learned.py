@@ -1,0 +1,115 @@
+"""Rules fitted to one task's sources. Where those are too few, they copy the source label and say so."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vrambench.bench.predictor import Prediction, Query, TaskView
+from vrambench.bench.rules.copying import fallback
+from vrambench.bench.rules.proxies import Proxies, proxies
+from vrambench.dataset.model import Configuration
+from vrambench.errors import MissingRequirementError
+from vrambench.spec import PREDICTABLE, State, state_of_peak
+
+_SEED = 20260915  # the study's
+_FEWEST_ROWS = len(Proxies._fields) + 1
+
+Matrix = NDArray[np.float64]
+
+
+def _features(items: Iterable[Configuration | Query]) -> Matrix:
+    return np.array([proxies(item.job) for item in items], dtype=np.float64)
+
+
+def _classes(sources: Iterable[Configuration]) -> list[int]:
+    return [PREDICTABLE.index(source.state) for source in sources]
+
+
+def _by_probability(queries: Sequence[Query], probabilities: Any) -> Iterator[Prediction]:
+    for query, row in zip(queries, probabilities, strict=True):
+        failure = float(row[PREDICTABLE.index(State.MEMORY_FAILURE)])
+        yield Prediction(query.query_id, PREDICTABLE[int(np.argmax(row))], failure_probability=failure)
+
+
+def fit_components(completed: Sequence[Configuration]) -> tuple[Matrix, Matrix]:
+    """Non-negative coefficients in GiB, intercept first, and what each proxy is divided by."""
+    from scipy.optimize import nnls
+
+    features = _features(completed)
+    scales = np.maximum(features.max(axis=0), 1)
+    design = np.column_stack([np.ones(len(features)), features / scales])
+    coefficients, _ = nnls(design, np.array([source.peak_mib for source in completed]) / 1024)
+    return coefficients, scales
+
+
+class ComponentRegression:
+    """Non-negative least squares from the proxies to the peak, with the study's start-up guard."""
+
+    def predict(self, task: TaskView) -> Iterator[Prediction]:
+        completed = [source for source in task.sources if source.completed and source.peak_mib is not None]
+        if len(completed) < _FEWEST_ROWS:
+            yield from map(fallback, task.queries)
+            return
+        coefficients, scales = fit_components(completed)
+        peaks_mib = 1024 * (coefficients[0] + _features(task.queries) / scales @ coefficients[1:])
+        for query, peak_mib in zip(task.queries, peaks_mib.tolist(), strict=True):
+            job, sizes = query.job, proxies(query.job)
+            # vLLM does not start if the resident shards leave less than its budget.
+            refused = 1024 * (sizes.resident_shards + sizes.generation_budget) > job.device.capacity_mib
+            state = state_of_peak(peak_mib, job.device.capacity_mib, job.margin_mib)
+            yield Prediction(query.query_id, State.MEMORY_FAILURE if refused else state, peak_mib)
+
+
+class Logistic:
+    """Multinomial logistic regression on the standardised proxies. It needs a source of every label."""
+
+    def predict(self, task: TaskView) -> Iterator[Prediction]:
+        classes = _classes(task.sources)
+        if len(set(classes)) < len(PREDICTABLE):
+            return map(fallback, task.queries)
+
+        from sklearn.linear_model import LogisticRegression
+        from sklearn.pipeline import make_pipeline
+        from sklearn.preprocessing import StandardScaler
+        from threadpoolctl import threadpool_limits
+
+        regression = LogisticRegression(class_weight="balanced", max_iter=10_000, random_state=_SEED)
+        with threadpool_limits(1):  # on so few rows, threads only wait for each other
+            model = make_pipeline(StandardScaler(), regression).fit(_features(task.sources), classes)
+        return _by_probability(task.queries, model.predict_proba(_features(task.queries)))
+
+
+class LightGBM:
+    """Gradient-boosted trees from the proxies to the label, kept small for a few hundred rows."""
+
+    def predict(self, task: TaskView) -> Iterator[Prediction]:
+        classes = _classes(task.sources)
+        if len(classes) < _FEWEST_ROWS or len(set(classes)) < 2:
+            return map(fallback, task.queries)
+        lightgbm = _import_lightgbm()
+        settings = {
+            "objective": "multiclass",
+            "num_class": len(PREDICTABLE),
+            "num_leaves": 7,
+            "min_data_in_leaf": 3,
+            "min_data_in_bin": 1,
+            "deterministic": True,
+            "force_col_wise": True,
+            "num_threads": 1,
+            "seed": _SEED,
+            "verbosity": -1,
+        }
+        model = lightgbm.train(settings, lightgbm.Dataset(_features(task.sources), classes), 100)
+        return _by_probability(task.queries, model.predict(_features(task.queries), num_threads=1))
+
+
+def _import_lightgbm() -> Any:
+    try:
+        import lightgbm
+    except OSError as error:
+        raise MissingRequirementError(
+            f"LightGBM cannot load its OpenMP library ({error}). Install libgomp1, or on macOS libomp."
+        ) from error
+    return lightgbm

@@ -1,0 +1,43 @@
+"""Tasks: which measurements a method is given, and which configurations it is asked about."""
+
+from dataclasses import dataclass
+
+from vrambench.errors import InputError, suggest
+
+ALL = "all"  # the published benchmark's name for its four tracks together
+EVERY = "every"
+PUBLISHED_TRACKS = ("model_transfer", "workload_transfer", "gpu_count_transfer", "horizon_transfer")
+HARDER_TRACKS = ("family_holdout", "size_transfer", "hardware_transfer", "adaptation_transfer", "zero_shot")
+TRACKS = (*PUBLISHED_TRACKS, *HARDER_TRACKS)
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """One query, by configuration ids."""
+
+    query_id: str
+    target: str
+    matched_source: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """Queries that are answered from the same sources."""
+
+    task_id: str
+    track: str
+    sources: tuple[str, ...]
+    queries: tuple[Question, ...]
+
+
+def selection_named(name: str) -> str:
+    """A track, `all` or `every`, from a user's spelling of it."""
+    key = name.strip().lower().replace("-", "_")
+    if key not in (known := (ALL, EVERY, *TRACKS)):
+        raise InputError(f"unknown track {name!r}.{suggest(key, known)} Use one of {', '.join(known)}.")
+    return key
+
+
+def tracks_of(selection: str) -> tuple[str, ...]:
+    """The tracks that a selection stands for."""
+    return {ALL: PUBLISHED_TRACKS, EVERY: TRACKS}.get(selection, (selection,))

@@ -1,0 +1,94 @@
+"""`vrambench leaderboard`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vrambench.cli.bench_options import DataOption, MarginOption, TrackOption, output_option, refuse_overwrite
+from vrambench.cli.common import JsonFlag, print_json
+from vrambench.errors import InputError
+from vrambench.files.atomic import write_json, write_text
+from vrambench.files.locations import bundled
+
+if TYPE_CHECKING:
+    from vrambench.bench.benchmark import Benchmark
+
+
+def command(
+    files: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[FILE]...", help="Predictions to rank, on each track that they cover."),
+    ] = None,
+    rules: Annotated[
+        list[str] | None,
+        typer.Option("--rule", metavar="NAME", help="Run and rank your estimator, as package.module:Class."),
+    ] = None,
+    track: TrackOption = "every",
+    data: DataOption = None,
+    margin: MarginOption = None,
+    recompute: Annotated[
+        bool,
+        typer.Option("--recompute", help="Run the reference rules instead of reading their predictions."),
+    ] = False,
+    output: Annotated[Path | None, output_option("Write the leaderboard as JSON.")] = None,
+    output_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Recompute the reference predictions, scores and ranks, into DIR."),
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Recompute; exit 1 unless the bundled results, or DIR's, agree.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rank the reference rules, published estimators and your own, fewest approved failures first."""
+    from vrambench.bench import baselines
+    from vrambench.bench.benchmark import open_benchmark
+    from vrambench.bench.leaderboard import Entrant, rank
+    from vrambench.bench.predictions import Submission, read_predictions
+    from vrambench.bench.running import run_rule
+    from vrambench.report.leaderboard import print_leaderboard
+
+    if check or output_dir:
+        if files or rules or output:
+            raise InputError(
+                "--check and --output-dir are for the reference rules; give them nothing else to rank."
+            )
+        _references(open_benchmark(data, track, margin), output_dir or bundled("baselines"), check, as_json)
+        return
+    refuse_overwrite(output, *files or ())
+    benchmark = open_benchmark(data, track, margin)
+    entrants = [Entrant(read_predictions(file), "file") for file in files or ()]
+    entrants += [
+        Entrant(Submission(rule, tuple(run_rule(rule, benchmark))), "plugin") for rule in rules or ()
+    ]
+    usable = not recompute and margin is None and (data is None or baselines.is_bundled(benchmark))
+    board = rank(entrants + (baselines.stored() if usable else baselines.computed(benchmark)), benchmark)
+    if output is not None:
+        write_json(output, board)
+    if as_json:
+        print_json(board)
+    else:
+        print_leaderboard(board)
+
+
+def _references(benchmark: "Benchmark", folder: Path, check: bool, as_json: bool) -> None:
+    from vrambench.bench.baselines import baseline_files, computed, stale
+
+    files = baseline_files(computed(benchmark), benchmark)
+    problems = stale(files, folder) if check else []
+    if not check:
+        for name, text in files.items():
+            write_text(folder / name, text)
+    if as_json:
+        print_json({"folder": str(folder), "files": list(files), "current": not problems, "stale": problems})
+    elif problems:
+        print(*problems, f"Regenerate them with: vrambench leaderboard --output-dir {folder}", sep="\n")
+    else:
+        print(
+            f"The {len(files)} files in {folder} are current."
+            if check
+            else f"Wrote {len(files)} files to {folder}."
+        )
+    if problems:
+        raise typer.Exit(1)

@@ -1,0 +1,178 @@
+"""A score in the terminal, approved failures first."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from vrambench.report.console import console, printable
+
+SAW_TARGETS = "This method's constants were fitted to these targets, so its score is not a test of it."
+_NAMES = {
+    "approval_rate_on_memory_failure_targets": "Failures approved",
+    "three_state_accuracy": "Accuracy",
+    "within_margin_recall": "Usable found",
+    "within_margin_approval_precision": "Approvals right",
+    "mean_absolute_error_mib": "Peak error, MiB",
+    "interval_coverage": "Interval coverage",
+    "brier_score": "Brier score",
+}
+
+
+def percent(share: float | None) -> str:
+    """A share, or a dash if it is unknown."""
+    return "-" if share is None else f"{share:.1%}"
+
+
+def amount(value: float | None, layout: str = ",.0f") -> str:
+    """A number, or a dash if it is unknown."""
+    return "-" if value is None else format(value, layout)
+
+
+def alarming(count: int, text: str | None = None) -> Text:
+    """A count that should be zero."""
+    return Text(text or str(count), style="bold red" if count else "green")
+
+
+def figure_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
+    """Names on the left and figures on the right, narrow enough for 80 columns."""
+    table = Table(
+        title=Text(title, style="bold") if title else None,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 1, 0, 0),
+        pad_edge=False,
+    )
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="right" if index else "left", overflow="fold", no_wrap=index > 0)
+    for row in rows:
+        table.add_row(*row)
+    return table
+
+
+def print_scores(report: dict[str, Any]) -> None:
+    """The labels by track, then whatever else the predictions gave."""
+    out, overall = console(), report["overall"]
+    failures = overall["approved_memory_failure"]
+    out.print(alarming(failures, f"Approved failures: {failures} of {overall['target_memory_failure']}"))
+    interval = report["confidence_intervals"]["overall"]["three_state_accuracy"]
+    out.print(
+        f"Correct: {overall['correct_three_state']} of {overall['queries']}, "
+        f"{percent(overall['three_state_accuracy'])}"
+        + (f" (95% interval {percent(interval[0])} to {percent(interval[1])})" if interval else "")
+    )
+    tables = [_labels(report), _confusion(overall)]
+    peaks = report["peaks"]["overall"]
+    if any(peaks[count] for count in ("peaks", "intervals", "probabilities", "failing_stages")):
+        tables.append(_peaks(report["peaks"]))
+    if peaks["per_stage"]:
+        tables.append(_stages(peaks["per_stage"]))
+    if "comparison" in report:
+        tables.append(_comparison(report["comparison"]))
+    for table in tables:
+        out.print()
+        out.print(table)
+    if notes := _notes(report):
+        out.print("\n" + "\n".join(notes), style="yellow")
+
+
+def _scopes(part: dict[str, Any]) -> list[tuple[str, Any]]:
+    tracks = list(part["per_track"].items())
+    return [*tracks, ("overall", part["overall"])] if len(tracks) > 1 else tracks
+
+
+def _labels(report: dict[str, Any]) -> Table:
+    headers = (
+        "Track",
+        "Approved\nfailures",
+        "Approved\nabove margin",
+        "Usable\nfound",
+        "Correct",
+        "Accuracy",
+    )
+    rows = (
+        (
+            name,
+            alarming(block["approved_memory_failure"]),
+            str(block["approved_above_margin"]),
+            f"{block['approved_within_margin']}/{block['target_within_margin']}",
+            f"{block['correct_three_state']}/{block['queries']}",
+            percent(block["three_state_accuracy"]),
+        )
+        for name, block in _scopes(report)
+    )
+    return figure_table("", headers, rows)
+
+
+def _confusion(block: dict[str, Any]) -> Table:
+    matrix = block["confusion_matrix_predicted_rows_observed_columns"]
+    rows = ((predicted, *map(str, observed.values())) for predicted, observed in matrix.items())
+    return figure_table("", ("Predicted", *(f"Observed\n{state}" for state in matrix)), rows)
+
+
+def _errors(block: dict[str, Any]) -> tuple[str, ...]:
+    return (
+        str(block["peaks"]),
+        amount(block["mean_absolute_error_mib"]),
+        amount(block["bias_mib"], "+,.0f"),
+        amount(block["worst_underestimate_mib"]),
+    )
+
+
+_ERROR_HEADERS = ("Peaks", "Mean\nerror", "Bias", "Worst\nunder")
+
+
+def _peaks(peaks: dict[str, Any]) -> Table:
+    rows = (
+        (
+            name,
+            *_errors(block),
+            percent(block["interval_coverage"]),
+            amount(block["brier_score"], ".3f"),
+            percent(block["failing_stage_accuracy"]),
+        )
+        for name, block in _scopes(peaks)
+    )
+    return figure_table(
+        "Peaks, in MiB", ("Track", *_ERROR_HEADERS, "In\ninterval", "Brier", "Failing\nstage"), rows
+    )
+
+
+def _stages(stages: dict[str, Any]) -> Table:
+    rows = ((name, *_errors(block), percent(block["mean_relative_error"])) for name, block in stages.items())
+    return figure_table("Stage peaks, in MiB", ("Stage", *_ERROR_HEADERS, "Relative\nerror"), rows)
+
+
+def _comparison(comparison: dict[str, Any]) -> Table:
+    rows = []
+    for name, found in comparison["overall"]["differences"].items():
+        layout = ",.0f" if name.endswith("_mib") else ".3f" if name == "brier_score" else ".1%"
+        ends = found["interval"]
+        rows.append(
+            (
+                _NAMES[name],
+                amount(found["value"], layout),
+                amount(found["other_value"], layout),
+                amount(found["difference"], f"+{layout}"),
+                " to ".join(amount(end, f"+{layout}") for end in ends) if ends else "-",
+                "yes" if ends and (ends[0] > 0 or ends[1] < 0) else "no",
+            )
+        )
+    headers = ("", "This", "Other", "Difference", "95% interval", "Clear")
+    return figure_table(f"Against {printable(comparison['other'])}", headers, rows)
+
+
+def _notes(report: dict[str, Any]) -> list[str]:
+    notes = []
+    if report["margin_mib"] is not None:
+        notes.append(f"The targets are relabelled for a margin of {report['margin_mib']:,} MiB.")
+    if count := report["fallbacks"]["overall"]:
+        notes.append(f"On {count} queries the method could not be applied and gave its fallback.")
+    if report["saw_targets"]:
+        notes.append(SAW_TARGETS)
+    if report.get("comparison", {}).get("other_saw_targets"):
+        notes.append("The other method's constants were fitted to these targets.")
+    return notes

@@ -228,6 +228,10 @@ def test_the_first_weight_sync_is_initializing():
         (["Total training steps: 2", step(1), step(2)], "none"),
         ([step(5), HYDRA, OOM, RAY_STARTED, step(1), DONE], "none"),
         (["{'train_runtime': '3.1', 'train_loss': '0.1'}"], "none"),
+        (["Metrics will not be exported. Agent status: RpcError: out of retries"], "unfinished"),
+        (["worker ended with exit code 1", "worker ended with exit code 137"], "killed"),
+        (["100%|##| 70/70 [00:01]", "  0%|  | 0/9 [00:00]", "{'loss': 1}", "Killed"], "killed"),
+        ([" 50%|# | 1/2 [00:01]", "{'loss': 1}", "100%|##| 2/2 [00:02]"], "none"),
         ([], "unfinished"),
     ],
 )
@@ -261,6 +265,14 @@ def test_only_the_training_bar_counts_steps():
     diagnosis = scan(*bars, "{'loss': 0.1}", traceback("compute_loss")).diagnosis()
     assert diagnosis.last_step == 3
     assert "per_device_train_batch_size" in diagnosis.advice[0]
+
+
+def test_a_boxed_traceback():
+    box = ["│ /code/trl/trainer/grpo_trainer.py:88 in compute_loss │", "│ ❱ 88 │   logits = model(ids) │"]
+    assert verdict(*box, "OutOfMemoryError: CUDA out of", "memory. Tried")[1:] == (
+        "torch_oom",
+        "actor_update",
+    )
 
 
 def test_the_settings_are_kept():

@@ -17,8 +17,8 @@ _STEP = ("step", "_step", "training/global_step", "train/global_step")
 _KEYS = "|".join((*_MEAN_RESPONSE, *_LONGEST_RESPONSE, *_MEAN_PROMPT, *_LONGEST_PROMPT, *_STEP))
 # The same in `key:1.5`, in JSON and in a printed dict. A colour code may end right before the key.
 _METRIC = re.compile(
-    rf"""(?:(?<![\w/])|(?<=\dm))({_KEYS})["']?: ?["']?(?:[\w.]+\()?(\d{{1,12}}(?:\.\d+)?(?:[eE][+-]?\d\d?)?)"""
-    r"""(?=[\s,)}"'\x1b])""",
+    rf"""(?:(?<![\w/])|(?<=\dm))({_KEYS})["']?: ?["']?(?:[\w.]+\()?"""
+    r"""(\d{1,12}(?:\.\d+)?(?:[eE][+-]?\d\d?)?)(?=[\s,)}"'\x1b])""",
     re.ASCII,
 )
 _LONGEST_LINE_BYTES = 1 << 20

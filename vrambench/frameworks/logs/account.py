@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 
 from vrambench.frameworks.logs.diagnosis import Diagnosis, Outcome
-from vrambench.frameworks.logs.messages import EXCEPTION, Message, Weight
+from vrambench.frameworks.logs.messages import EXCEPTION, SIDE_EXCEPTION, Message, Weight
 from vrambench.frameworks.logs.progress import Progress
 from vrambench.frameworks.logs.remedies import remedies
 from vrambench.frameworks.logs.stages import find_stage
@@ -15,6 +15,7 @@ _FATAL_KINDS = ("nccl_timeout", "nccl_other", "segfault", "worker_died", "killed
 _SHUTDOWN = (b"Exception ignored", b"atexit", b"in __del__")
 _REWARD = (b"reward_score", b"math_verify", b"sympy", b"compute_score")
 _TOTAL = re.compile(r"total capac\w+ of ([\d.]{1,7}) GiB|; ([\d.]{1,7}) GiB total|/([\d.]{1,7}) GiB\) on")
+_RAISED = re.compile(r"[\w.]+(?:Error|Exception)\b")
 _TRL = re.compile(rb"/trl/|grpo_trainer|GRPOTrainer|transformers/trainer\.py")
 
 
@@ -80,6 +81,8 @@ class Account:
         weight = finding.message.weight
         if self.progress.finish is not None and not self.ended and weight >= Weight.SYMPTOM:
             return True
+        if finding.message is SIDE_EXCEPTION and not _RAISED.match(finding.text):
+            return b'File "' not in finding.before[-4096:]  # An error's name in passing, in some status line.
         stuck = self.findings.get(Weight.SYMPTOM)
         if finding.message is EXCEPTION and stuck and stuck.message.kind in ("nccl_timeout", "segfault"):
             return not stuck.steps_since

@@ -239,8 +239,8 @@ TRIGGERS = (
     rb"error",
     rb"exception",
     rb"memory(?![_/])",
-    rb"fail",
-    rb"kill",
+    rb"fail(?:ure|ed)",
+    rb"kill(?<!skill)",
     rb"died",
     rb"time(?:out| limit)",
     rb"cancelled",
@@ -249,6 +249,6 @@ TRIGGERS = (
     rb"sigsegv",
     rb"bad_alloc",
     rb"out_of_me",
-    rb"exit",
+    rb"exit(?: ?code|ed)",
     rb"watchdog",
 )

@@ -12,6 +12,7 @@ _VERL_BAR = re.compile(rb"Training Progress: +\d+" + _BAR.pattern)
 _PLANNED = re.compile(rb"Total training steps: (\d{1,9})\s")
 _FINISHED = (b"Final validation metrics", b"train_runtime'")
 _STARTING = (b"Started a local Ray", b"Loading checkpoint shards", b"Loading safetensors", b"Capturing CUDA")
+_LOSS = b"'loss'"
 _UNTITLED = re.compile(rb"(?:^|[\r\n]|\]:) *\d{1,3}\Z")
 
 
@@ -23,6 +24,7 @@ class Progress:
     planned_steps: int | None = None
     starting: bool = False  # whether the log holds the start-up
     training: bool = False  # whether the loop over steps has begun
+    verl: bool = False
     untitled_bar: bool = False
     losses: bool = False
     finish: str | None = None  # the line that shows that the run completed
@@ -33,9 +35,15 @@ class Progress:
 
     def read(self, text: bytes) -> int:
         """Take in a stretch of the log, and count the steps in it that are further than any before."""
+        steps = _STEP.findall(text)
         # A search for one byte is by far the fastest, and most stretches have no bar.
-        bars = (_VERL_BAR.findall(text) or self._untitled_bars(text)) if b"|" in text else []
-        counters = (_STEP.findall(text), [done for done, _ in bars])
+        bars = _VERL_BAR.findall(text) if b"|" in text else []
+        if (steps or bars) and not self.verl:
+            self.verl = True
+            self._drop_untitled_bar()
+        if not self.verl and b"|" in text:
+            bars = self._untitled_bars(text)
+        counters = (steps, [done for done, _ in bars])
         furthest = {step for counter in counters for step in accumulate(map(int, counter), max)}
         new = [step for step in furthest if step > (self.last_step or 0)]
         self.last_step = max(new, default=self.last_step)
@@ -46,19 +54,29 @@ class Progress:
             self.starting = self.starting or any(mark in text for mark in _STARTING)
         if self.planned_steps is None and (planned := _PLANNED.search(text)):
             self.planned_steps = int(planned[1])
-        self.losses = self.losses or b"'loss'" in text
+        self.losses = self.losses or _LOSS in text
         self._look_for_finish(text)
         return len(new)
 
     def _untitled_bars(self, text: bytes) -> list[tuple[bytes, bytes]]:
-        """Evaluation has such a bar too, with another total."""
-        bars = []
+        """Other loops have such bars too: those before training run to their end, evaluation's is nested."""
+        bars: list[tuple[bytes, bytes]] = []
         for bar in _BAR.finditer(text):
-            untitled = _UNTITLED.search(text[max(0, bar.start() - 8) : bar.start()])
-            if untitled and self.planned_steps in (None, int(bar[2])):
+            if not _UNTITLED.search(text[max(0, bar.start() - 8) : bar.start()]):
+                continue
+            reached = int(bars[-1][0]) if bars else self.last_step
+            trained = self.losses or text.find(_LOSS, 0, bar.start()) >= 0
+            if reached == self.planned_steps != int(bar[2]) and not trained:
+                self._drop_untitled_bar()
+                bars.clear()
+            if self.planned_steps in (None, int(bar[2])):
                 self.untitled_bar, self.planned_steps = True, int(bar[2])
                 bars.append((bar[1], bar[2]))
         return bars
+
+    def _drop_untitled_bar(self) -> None:
+        if self.untitled_bar:
+            self.untitled_bar, self.last_step, self.planned_steps = False, None, None
 
     def _look_for_finish(self, text: bytes) -> None:
         for mark in _FINISHED:

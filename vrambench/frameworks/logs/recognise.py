@@ -24,12 +24,15 @@ _HANDLED = re.compile(
 
 
 @cache
-def _patterns() -> list[tuple[re.Pattern[str], Message]]:
-    """A space also matches nothing, because wrapped lines are joined without one."""
+def _patterns() -> list[tuple[str, re.Pattern[str], Message]]:
+    """Each phrase with the letters it begins with, which rule out most lines at little cost.
+
+    A space also matches nothing, because wrapped lines are joined without one.
+    """
+    phrases = [(line.strip(), message) for message in MESSAGES for line in message.phrases.splitlines()]
     return [
-        (re.compile(phrase.strip().replace(" ?", r"\s?").replace(" ", r"\s*")), message)
-        for message in MESSAGES
-        for phrase in message.phrases.splitlines()
+        (re.split("[^a-z_]", phrase.lstrip("^"))[0], re.compile(re.sub(r" \??", r"\\s*", phrase)), message)
+        for phrase, message in phrases
     ]
 
 
@@ -49,7 +52,9 @@ def recognise(before: Line, line: Line, after: str) -> tuple[Message, str] | Non
 def _known(before: str, text: str, after: str) -> tuple[Message, str] | None:
     head, own = before.lower(), text.lower()
     joined, start, end = head + own + after.lower(), len(head), len(head) + len(own)
-    for pattern, message in _patterns():
+    for lead, pattern, message in _patterns():
+        if lead not in joined:
+            continue
         if found := pattern.search(own):
             return message, text[max(0, found.start() - 300) : found.end() + 600]
         found = pattern.search(joined)

@@ -106,7 +106,7 @@ class LogScanner:
             self._known.clear()
         if _JOB_ENDED.search(text, left, right):
             self._account.ended = True
-        else:
+        elif b"code" not in key:  # An exit code is the one number that matters.
             self._known[key] = found[0] if found else None
         if found:
             before = text[max(0, right - CONTEXT_BYTES) : right]

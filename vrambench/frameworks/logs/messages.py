@@ -234,12 +234,13 @@ MESSAGES = (
     _other("exception", Weight.SYMPTOM, r"raytaskerror\("),
 )
 
-# A line is looked at only if it holds one of these; every message above does, on its line or the next.
+# A line is looked at only if it holds one of these; the messages above do, as their libraries print them.
 TRIGGERS = (
-    rb"error",
-    rb"exception",
-    rb"memory(?![_/])",
-    rb"fail(?:ure|ed)",
+    rb"error(?:(?<=\werror)|(?![a-z ,.])| (?:in|while|executing|[\d\[(]))",
+    rb"exception(?::|\n)",
+    rb"memory(?:(?<=\nmemory)|(?<=of.memory)|(?<=(?:able|ared|cate|ache|ough| gpu) memory)"
+    rb"|\s(?:usage|pressure|access|cgroup|limit|profiling))",
+    rb"fail(?:ure|ed(?:(?<=[_a-z]failed)|(?<=ion failed)| with| to (?:cuda|load)))",
     rb"kill(?<!skill)",
     rb"died",
     rb"time(?:out| limit)",
@@ -251,4 +252,7 @@ TRIGGERS = (
     rb"out_of_me",
     rb"exit(?: ?code|ed)",
     rb"watchdog",
+    rb"memlimit",
+    rb"no space left",
+    rb"to serve at",
 )

@@ -78,9 +78,12 @@ def element_key(shell: Shell, name: str, subscript: str) -> str:
 
 
 def element(shell: Shell, name: str, key: str) -> str | None:
-    elements = variables.lookup(shell, name).elements
+    variable = variables.lookup(shell, name)
+    elements = variable.elements
     if has_hole(key):
         return shell.holes.derived([key])
+    if variable.doubt and "A" not in variable.flags:
+        return variable.doubt
     if key in elements:
         return elements[key]
     # An element that is wholly unknown may have been split into several.

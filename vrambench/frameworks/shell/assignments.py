@@ -19,13 +19,20 @@ def perform(shell: Shell, assignment: Assignment) -> None:
         _assign_array(shell, name, _expand_elements(shell, value), assignment.append)
         return
     shell.budget.line = value.line
-    text = expand_text(shell, value)
+    text = _value(shell, name, value)
     if assignment.subscript is None:
         _assign_plain(shell, name, text, assignment.append)
         return
     key = arithmetic.element_key(shell, name, expand_text(shell, assignment.subscript))
     before = (arithmetic.element(shell, name, key) or "") if assignment.append else ""
     arithmetic.set_element(shell, name, key, before + text)
+
+
+def _value(shell: Shell, name: str, word: RawWord) -> str:
+    """`--env` wins over the assumed answer of a device probe, as over anything else that is unknown."""
+    probes = shell.device_probes
+    text = expand_text(shell, word)
+    return shell.env.get(name, text) if shell.device_probes > probes else text
 
 
 def _assign_plain(shell: Shell, name: str, text: str, append: bool) -> None:
@@ -53,6 +60,8 @@ def _expand_elements(shell: Shell, elements: list[Assignment]) -> list[tuple[str
 def _assign_array(shell: Shell, name: str, values: list[tuple[str | None, str]], append: bool) -> None:
     variable = variables.lookup(shell, name)
     elements = dict(variable.elements) if append else {}
+    if variable.doubt and not append:
+        shell.state.variables[variables.resolve(shell, name)] = variable._replace(doubt="")
     if "A" in variable.flags:
         plain = [value for key, value in values if key is None]
         elements.update(zip(plain[::2], [*plain[1::2], ""], strict=False))
@@ -87,7 +96,7 @@ def declare(shell: Shell, command: str, words: Sequence[RawWord | Assignment]) -
         elif isinstance(word.value, list):
             targets.append((word.name, word.append, _expand_elements(shell, word.value)))
         else:
-            targets.append((word.name, word.append, expand_text(shell, word.value)))
+            targets.append((word.name, word.append, _value(shell, word.name, word.value)))
     if command == "export" and "n" in added:
         added, removed = "", "x"
     if set(added) & set("fFp"):

@@ -1,4 +1,4 @@
-"""One simple command: its assignments and redirections, and the function, builtin or program that it names."""
+"""One simple command: its assignments and redirections, and the function, builtin or program it names."""
 
 from collections.abc import Sequence
 

@@ -73,7 +73,7 @@ def _expanded(shell: Shell, part: Part) -> list[Piece]:
         assert not isinstance(part, Text)
         name = placeholder_variable(part.source)
         unknown = Unknown(UnknownKind.PLACEHOLDER, name, part.source, shell.line)
-        return [(shell.env[name] if name in shell.env else shell.holes.make(unknown), Origin.QUOTED)]
+        return [(shell.env[name] if name and name in shell.env else shell.holes.make(unknown), Origin.QUOTED)]
     return [(text, Origin.QUOTED if part.quoted else Origin.EXPANDED)]
 
 
@@ -88,7 +88,7 @@ def _parameter(shell: Shell, part: Parameter) -> list[Piece]:
     elif not found.spread and not part.subscript and not any(found.values):
         found = _Found([variables.value_or_hole(shell, part.name)])
     if part.prefix == "#":
-        found = _Found([_length(shell, found)])
+        found = _Found([variables.lookup(shell, part.name).doubt or _length(shell, found)])
     elif part.operator == ":":
         found = _slice(shell, part, found)
     elif part.operator:
@@ -128,8 +128,7 @@ def _default(shell: Shell, part: Parameter, found: _Found) -> list[Piece]:
     """`${x:-y}`, `${x:=y}`, `${x:+y}` and `${x:?}`, with or without the colon."""
     action, operand = part.operator[-1], part.operands[0]
     if action == "?" and not found.spread and not part.subscript:
-        shell.required.add(part.name)
-        found = _Found([variables.value_or_hole(shell, part.name)])
+        found = _Found([variables.insist(shell, part.name)])
     seen = variables.settle(shell, " ".join(found.values))
     present = bool(seen) if part.operator[0] == ":" else bool(found.values)
     if not present:

@@ -10,7 +10,7 @@ from vrambench.frameworks.shell.syntax import word_set
 
 SHELLS = frozenset({"bash", "sh", "zsh", "dash"})
 _PLAIN = (
-    "srun salloc sbatch nohup env time timeout stdbuf exec command sudo nice ionice setsid taskset numactl "
+    "srun salloc sbatch nohup env time timeout stdbuf exec sudo nice ionice setsid taskset numactl "
     "unbuffer mpirun mpiexec torchrun deepspeed uvx"
 )
 # Each launcher, with the subcommands under which it starts something.
@@ -99,8 +99,8 @@ def _past_unknown(command: Command) -> Command | None:
 
 
 def _is_python_operand(words: Sequence[Word], index: int) -> bool:
-    texts = [word.text for word in words[index : index + 2]]
-    return "-m" in texts or (bool(texts) and texts[0].endswith(".py"))
+    text = next((word.text for word in words[index : index + 2] if word.text != "-u"), "")
+    return text == "-m" or text.endswith(".py")
 
 
 def _is_module(words: Sequence[Word], index: int) -> bool:

@@ -9,10 +9,10 @@ from vrambench.errors import InputError
 MAX_BYTES = 10_000_000
 MAX_DEPTH = 64
 # A step is about one word or statement; a launch script takes one or two thousand.
-MAX_STEPS = 150_000
+MAX_STEPS = 120_000
 CHARACTERS_PER_STEP = 256
 # Steps give the same verdict on every machine. The clock stops what they underprice, such as patterns.
-MAX_CPU_SECONDS = 1.2
+MAX_CPU_SECONDS = 1.0
 
 
 class Budget:

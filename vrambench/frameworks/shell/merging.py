@@ -44,6 +44,7 @@ def merge(shell: Shell, other: State, condition: Unknown) -> None:
 
 def _variable(shell: Shell, name: str, first: Variable, second: Variable, condition: Unknown) -> Variable:
     flags = first.flags | second.flags
+    doubt = first.doubt or second.doubt
     elements: Mapping[str, str]
     if first.elements == second.elements:
         elements = first.elements
@@ -53,6 +54,8 @@ def _variable(shell: Shell, name: str, first: Variable, second: Variable, condit
         lists = list(first.elements.values()), list(second.elements.values())
         elements = {str(i): word for i, word in enumerate(_words(shell, *lists, shell.holes.make(condition)))}
         flags -= {"A"}
+        if not list(first.elements) == list(second.elements) == list(elements):
+            doubt = shell.holes.make(condition)
     else:
         if "A" not in flags:
             condition = replace(condition, variable=condition.variable or name)
@@ -60,7 +63,9 @@ def _variable(shell: Shell, name: str, first: Variable, second: Variable, condit
             key: _text(shell, first.elements.get(key, ""), second.elements.get(key, ""), condition)
             for key in {**first.elements, **second.elements}
         }
-    return Variable(elements, flags, max(first.line, second.line))
+        if "A" in flags and first.elements.keys() != second.elements.keys():
+            doubt = shell.holes.make(condition)
+    return Variable(elements, flags, max(first.line, second.line), doubt)
 
 
 def _text(shell: Shell, first: str, second: str, condition: Unknown) -> str:

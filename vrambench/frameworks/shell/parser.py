@@ -40,8 +40,8 @@ def _syntax_error(outline: Outline, node: Node) -> ShellSyntaxError:
     while not node.is_error and (faulty := [child for child in node.children if child.has_error]):
         node = faulty[0]
     unclosed = next((child for child in reversed(node.children) if child.type in _PAIRS), None)
-    if node.is_missing:
-        cause = f"`{node.type}` is missing" if not node.is_named else "a command is missing"
+    if node.is_missing and node.parent and node.type in _PAIRS.values():
+        node, cause = node.parent, f"the `{node.type}` that closes this is missing"
     elif unclosed is not None:
         node, cause = (
             unclosed,

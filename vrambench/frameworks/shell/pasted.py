@@ -9,7 +9,8 @@ from vrambench.frameworks.shell.result import Command
 
 _PROMPT = re.compile(
     r"\n[ \t]{0,20}+(?:\([\w.-]{1,60}+\) ){0,3}+"
-    r"(?:\[?[\w.-]{1,60}+@[\w.-]{1,80}+[: ][^\n$#%]{0,200}+[$#%]|bash-[\d.]{1,9}[$#]|[$%\u276f])[ \u00a0](?=\S)"
+    r"(?:\[?[\w.-]{1,60}+@[\w.-]{1,80}+[: ][^\n$#%]{0,200}+[$#%]"
+    r"|bash-[\d.]{1,9}[$#]|[$%\u276f])[ \u00a0](?=\S)"
 )
 _CONTINUED = re.compile(r"(\\ *\n)> ")
 _LOGICAL_LINE = re.compile(r"(?:[^\n\\]++|\\[ \t]*+\n|\\.)*+")
@@ -19,7 +20,7 @@ _TRACED_COMMAND = re.compile(
     r"(?:\S{0,200}/)?(?:python[\d.]*|torchrun|accelerate|ray|srun|trl|uv) )"
 )
 # Bash quotes what it traces, and a quoted word may span lines. Settings on later lines were wrapped there.
-_TRACED_LINE = re.compile(r"(?:[^\n'\\]++|'[^']*+'|\\.|\n(?=[ \t]*+'?\+{0,2}\w++\.[\w.]++=))*+", re.DOTALL)
+_TRACED_LINE = re.compile(r"(?:[^\n'\\]++|'[^']*+'?|\\.|\n(?=[ \t]*+'?\+{0,2}\w++\.[\w.]++=))*+", re.DOTALL)
 # Control flow is traced as it is written, and what it runs is traced again afterwards.
 _NOT_REPLAYED = re.compile(
     r"(?:for|case|select|exit|return|break|continue|eval|source|\.|\[\[|\(\(|'\['|shift|read)(?!\S)"

@@ -25,23 +25,21 @@ _SETS_UP_TOOLS = re.compile(r"activate|conda|bashrc|profile|set_env|modules|lmod
 def run_program(shell: Shell, words: Sequence[Word], source: str, line: int) -> Status:
     """The words still have their holes in their text."""
     exported = variables.exported(shell)
-    shell.budget.spend(len(words) + len(exported))
+    shell.budget.spend(8 + len(words) + len(exported) // 2)
     environment = {name: Word(v.elements["0"], v.line or line) for name, v in exported.items()}
     command = Command(tuple(words), line, environment, shell.launchers, shell.conditions)
     if _run_inner_shell(shell, command):
         return shell.state.status
     shell.commands.append(_finished(shell, command))
     texts, name = [word.text for word in words], program_name(words[0])
-    if name not in _SILENT and (shell.state.output is not None or name in ("echo", "printf")):
-        output = utilities.output_of(shell, name, texts[1:])
-        if output is not None:
-            shell.write(output)
-            return int(name == "expr" and output == "0\n")
+    output = utilities.output_of(shell, name, texts[1:]) if shell.state.output is not None else None
+    if output is not None or name in ("echo", "printf"):
+        shell.write(shell.unknown_output(source) if output is None else output)
+        return int(name == "expr" and output == "0\n")
+    status = 0 if name in _HOUSEKEEPING else devices.probe_status(shell, texts, source)
+    if shell.state.output is not None and name not in _SILENT and not status:
         shell.write(devices.probe_output(shell, texts, source) or shell.unknown_output(source) + "\n")
-    if name in _HOUSEKEEPING:
-        return 0
-    probe = devices.probe_status(shell, texts, source)
-    return shell.undecidable(source) if probe is None else probe
+    return shell.undecidable(source) if status is None else status
 
 
 def run_text(shell: Shell, text: str) -> None:
@@ -88,9 +86,10 @@ def _run_inner_shell(shell: Shell, command: Command) -> bool:
     """Read the script that `bash -c`, `bash <<EOF` or `sbatch --wrap` is given, if this is one of them."""
     command = unwrap(command)
     name, arguments = program_name(command.words[0]), command.words[1:]
+    rest: list[str] = []
     if name == "sbatch":
         wrapped = Launcher(name, arguments).option("--wrap")
-        text, rest = (wrapped.text if wrapped else shell.state.input), []
+        text = wrapped.text if wrapped else shell.state.input
     elif name in SHELLS:
         text, rest = _shell_script(shell, [word.text for word in arguments])
     elif name.endswith(".sh"):

@@ -20,6 +20,8 @@ class Variable(NamedTuple):
     elements: Mapping[str, str] = {}
     flags: frozenset[str] = frozenset()
     line: int = 0
+    # Holes, where an array's length, and so the place of each element, hangs on an undecidable condition.
+    doubt: str = ""
 
 
 class State:
@@ -74,6 +76,7 @@ class Shell:
         self.testing = False
         self.loops = 0
         self.sourced_unread = False
+        self.device_probes = 0
         # Variables that tests found empty, and those among them that the script refuses to run without.
         self.found_empty: list[str] = []
         self.required: set[str] = set()

@@ -12,6 +12,9 @@ from vrambench.frameworks.shell.holes import only_holes
 from vrambench.frameworks.shell.state import Leave, Shell, Status
 from vrambench.frameworks.shell.syntax import Statement
 
+# Two turns show which variables a retry changes. A polling loop may still count its way out.
+_RETRIES, _POLLS = 2, 30
+
 
 def execute(shell: Shell, statement: Statement) -> None:
     """Leaves the statement's status in the shell's state."""
@@ -159,15 +162,17 @@ def _turn(shell: Shell, body: Statement, step: Statement = syntax.NOTHING) -> No
 
 
 def _while(shell: Shell, loop: syntax.While) -> None:
-    uncertain_turns = 0
+    """`while true` is left early where it retries until something undecidable, or polls with `sleep`."""
+    endless, retries, polls = _always_true(loop.condition), 0, 0
     last: Status = 0
     while (status := _test(shell, loop.condition)) == 0:
-        departures = len(shell.departures)
+        departures, commands = len(shell.departures), len(shell.commands)
         _turn(shell, loop.body, loop.step)
         last = shell.state.status
-        # `while true` around a retry has only an undecidable way out. Two turns show what changes.
-        uncertain_turns += len(shell.departures) > departures and _always_true(loop.condition)
-        if uncertain_turns == 2:
+        retries += len(shell.departures) > departures
+        polls += any(command.words[0].text == "sleep" for command in shell.commands[commands:])
+        if endless and (retries == _RETRIES or polls == _POLLS):
+            shell.notes.gather("A loop with no known end was left after a few turns (line {}).", shell.line)
             return
     if isinstance(status, int):
         _set_status(shell, last)

@@ -37,7 +37,7 @@ def value_of(shell: Shell, name: str) -> str | None:
     """The value of a plain, positional or special parameter; None if it is unset."""
     state = shell.state
     if name == "#":
-        if name in shell.required:
+        if _is_required(shell, name):
             return _unset_hole(shell, name, soft=False)
         if shell.testing and not state.hidden:
             shell.found_empty.append("#")
@@ -49,7 +49,7 @@ def value_of(shell: Shell, name: str) -> str | None:
     else:
         shell.env_unread.discard(name)
         value = lookup(shell, name).elements.get("0")
-    if (not value and name in shell.required) or (value is None and name in _AMBIENT):
+    if (not value and _is_required(shell, name)) or (value is None and name in _AMBIENT):
         return _unset_hole(shell, name, soft=False)
     return value
 
@@ -63,6 +63,28 @@ def value_or_hole(shell: Shell, name: str) -> str:
     return value or ""
 
 
+def insist(shell: Shell, name: str) -> str:
+    """The value of a variable without which the script stops."""
+    value = value_or_hole(shell, name)
+    if value and not has_hole(value):
+        return value
+    if _is_global(shell, name):
+        shell.required.add(name)
+    hardened = {
+        ord(hole): shell.holes.make(cause) for hole, (cause, _) in shell.holes.meanings(value).items()
+    }
+    return value.translate(hardened) or _unset_hole(shell, name, soft=False)
+
+
+def _is_global(shell: Shell, name: str) -> bool:
+    """Inside a function, `$1` and `$#` are the function's and say nothing of the script's."""
+    return not shell.state.hidden or bool(NAME.fullmatch(name))
+
+
+def _is_required(shell: Shell, name: str) -> bool:
+    return name in shell.required and _is_global(shell, name)
+
+
 def _unset_hole(shell: Shell, name: str, soft: bool) -> str:
     variable = name if NAME.fullmatch(name) else None
     return shell.holes.make(Unknown(UnknownKind.UNSET, variable, f"${name}", shell.line), soft)
@@ -71,6 +93,8 @@ def _unset_hole(shell: Shell, name: str, soft: bool) -> str:
 def assume_unset(shell: Shell, name: str) -> None:
     if NAME.fullmatch(name) and name not in shell.state.variables:
         shell.notes.gather("Taken as unset when the script starts: {}. --env NAME=VALUE sets one.", name)
+    elif name.isdigit() and _is_global(shell, name):
+        shell.notes.gather("The script was taken to be started without these arguments: {}.", f"${name}")
 
 
 def settle(shell: Shell, text: str) -> str:
@@ -91,7 +115,7 @@ def store(shell: Shell, name: str, elements: Mapping[str, str], flags: str = "")
     if "r" not in before.flags:
         shell.budget.spend(1 + len(elements) // 16)
         flags += "x" if shell.state.export_all or name in shell.exported_unset else ""
-        shell.state.variables[name] = Variable(elements, before.flags.union(flags), shell.line)
+        shell.state.variables[name] = Variable(elements, before.flags.union(flags), shell.line, before.doubt)
 
 
 def store_list(shell: Shell, name: str, values: list[str]) -> None:

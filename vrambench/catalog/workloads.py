@@ -25,7 +25,7 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("gsm8k", 1024, 2048, 32, 64, 4, Profile(111, 271, 198, 130)),
+        Workload("gsm8k", 1024, 2048, 32, 64, 4, Profile(111, 271, 198, 110)),
         Workload("math", 512, 512, 64, 128, 8, Profile(104, 430, 460, 220)),
         Workload("code_standard", 640, 1024, 32, 64, 4, Profile(431, 284, 588, 160)),
         Workload("code_heavy_tail", 1536, 1024, 32, 64, 4, Profile(730, 355, 902, 190)),

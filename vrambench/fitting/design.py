@@ -99,8 +99,12 @@ def _matrices(job: Job) -> tuple[Floats, Floats, Sequence[Stage | None], bool]:
     for row, moment in enumerate(line.moments):
         for name, mib, constant in moment.terms:
             (cache if name == CACHE else need)[row, _COLUMNS[constant]] += mib
-    has_room = line.engine is None or line.engine.context_cache_mib <= line.engine.cache_room_mib
-    return need, cache, [None if moment.only_asked else moment.stage for moment in line.moments], has_room
+    return (
+        need,
+        cache,
+        [None if moment.only_asked else moment.stage for moment in line.moments],
+        line.cache_has_room,
+    )
 
 
 def observations_of(setting: Setting) -> list[Observation]:

@@ -10,47 +10,82 @@ from vrambench.fitting.solve import solve
 from vrambench.memory.constants import Constants, Stack
 from vrambench.memory.evidence import extend_coverage
 from vrambench.memory.forecast import forecast_once
-from vrambench.spec import Run, State
+from vrambench.spec import Job, Run
 
-_FEWEST_ERRORS = 20  # for a 90th percentile
+_FEWEST_ERRORS = 20  # for a 90th percentile to narrow the interval
 _MOST_FOLDS = 8
+_LEAST_SCALE = 0.5  # however well the runs agree, the next one may differ by some tens of MiB
 
 
-def fit_constants(runs: Iterable[Run], start: Constants | None = None, name: str = "fitted") -> Constants:
-    """Adjust `start`, or the round priors, to some runs. Another vendor's constants begin from NVIDIA's."""
+def fit_constants(runs: Iterable[Run], name: str = "fitted") -> Constants:
+    """The round priors, adjusted to some runs. AMD's constants begin from NVIDIA's."""
     settings = settings_of(runs)
-    start = start or Constants()
-    coverage = extend_coverage(start.coverage, (setting.job for setting in settings))
-    fitted = Constants(name, dict(start.stacks), coverage)
+    fitted = Constants(name, {}, extend_coverage({}, _completed(settings)))
     for vendor in ("nvidia", "amd"):
         if own := [setting for setting in settings if setting.job.device.vendor == vendor]:
-            before = fitted.stack(own[0].job.device)
-            counted = sum(len(setting.runs) for setting in own) + (
-                before.runs if vendor in start.stacks else 0
+            models = sorted({setting.job.model for setting in own}, key=lambda model: model.parameters)
+            folds = [
+                [each for each in own if each.job.model in models[n::_MOST_FOLDS]] for n in range(_MOST_FOLDS)
+            ]
+            fitted.stacks[vendor] = _stack(
+                own, [fold for fold in folds if 0 < len(fold) < len(own)], fitted, cautious=False
             )
-            scale = _interval_scale(own, before, fitted)
-            fitted.stacks[vendor] = Stack(_values(own, before), scale, counted)
     return fitted
 
 
-def _values(settings: Sequence[Setting], start: Stack) -> dict[str, float]:
+def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -> Constants:
+    """`start`, adjusted for each kind of GPU that the runs were made on, and unchanged for the others."""
+    settings = settings_of(runs)
+    known = replace(start, coverage=extend_coverage(start.coverage, _completed(settings)))
+    stacks = dict(start.stacks)
+    for gpu in sorted({setting.job.device.name for setting in settings}):
+        own = [setting for setting in settings if setting.job.device.name == gpu]
+        stacks[gpu] = _stack(
+            own, [own[n::_MOST_FOLDS] for n in range(min(len(own), _MOST_FOLDS))], known, cautious=True
+        )
+    return Constants(name, stacks, known.coverage)
+
+
+def _completed(settings: Iterable[Setting]) -> list[Job]:
+    """A failure bounds the memory from below, and is no evidence that a forecast is high enough."""
+    return [setting.job for setting in settings if setting.peak_mib is not None]
+
+
+def _values(settings: Iterable[Setting], start: Stack) -> dict[str, float]:
     return solve([seen for setting in settings for seen in observations_of(setting)], start.factors)
 
 
-def _interval_scale(settings: Sequence[Setting], start: Stack, fitted: Constants) -> float:
-    """The scale at which 90% intervals hold 90% of the runs of a model that the fit did not see."""
-    models = sorted({setting.job.model for setting in settings}, key=lambda model: model.parameters)
-    errors: list[float] = []
-    for fold in range(min(len(models), _MOST_FOLDS) if len(models) > 1 else 0):
-        held = models[fold::_MOST_FOLDS]
-        stack = Stack(_values([setting for setting in settings if setting.job.model not in held], start), 1.0)
-        blind = replace(fitted, stacks={settings[0].job.device.vendor: stack})
-        for setting in settings:
-            if setting.job.model in held and setting.peak_mib is not None:
-                result = forecast_once(setting.job, blind)
-                if result.state is not State.MEMORY_FAILURE:
-                    half_width = result.peak_mib - result.interval_mib[0]
-                    errors.append(abs(setting.peak_mib - result.peak_mib) / half_width)
-    if len(errors) < _FEWEST_ERRORS:
-        return start.interval_scale
-    return round(float(np.quantile(errors, 0.9)), 2)
+def _stack(
+    settings: Sequence[Setting], folds: Sequence[Sequence[Setting]], base: Constants, *, cautious: bool
+) -> Stack:
+    """The fit, and the scale at which its intervals hold 90% of the peaks of each fold that is left out.
+
+    Too few errors leave the scale as it was; with `cautious` they can still widen it.
+    """
+    device = settings[0].job.device
+    start, errors = base.stack(device), []
+    for fold in folds:
+        held = set(map(id, fold))
+        values = _values((setting for setting in settings if id(setting) not in held), start)
+        errors += _errors(fold, replace(base, stacks={device.name: Stack(values, 1.0)}))
+    scale = start.interval_scale
+    if len(errors) >= _FEWEST_ERRORS:
+        scale = float(np.quantile(errors, 0.9))
+    elif errors and cautious:
+        scale = max(scale, float(np.quantile(errors, 0.9)))
+    return Stack(
+        _values(settings, start),
+        round(max(scale, _LEAST_SCALE), 2),
+        sum(len(setting.runs) for setting in settings),
+    )
+
+
+def _errors(settings: Iterable[Setting], constants: Constants) -> list[float]:
+    """Each peak's error, in half-widths of its interval."""
+    errors = []
+    for setting in settings:
+        if setting.peak_mib is not None:
+            result = forecast_once(setting.job, constants)
+            peak = min(result.peak_mib, setting.job.device.capacity_mib)
+            errors.append(abs(setting.peak_mib - peak) / (result.peak_mib - result.interval_mib[0]))
+    return errors

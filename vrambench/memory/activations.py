@@ -12,6 +12,8 @@ _FUSED_CHUNK_TOKENS = 512  # verl/utils/experimental/torch_functional.py
 _FUSED_BYTES_PER_LOGIT = 18  # the chunk's logits, their fp32 copy, probabilities and gradient
 _ENTROPY_CHUNK_TOKENS = 2048  # verl/utils/torch_functional.py
 _TILE_TOKENS, _TILE_VOCABULARY = 4096, 32768  # trl/kernels/chunked_logprob.py
+# These models scale or soft-cap their logits out of place.
+_RESCALED_COPIES = {"cohere": 2, "gemma2": 3, "granite": 2, "granitemoe": 2}
 
 
 class TokenBytes(NamedTuple):
@@ -33,16 +35,20 @@ def token_bytes(network: Network) -> TokenBytes:
     # A norm saves its input in fp32, and the normalised value too if its own weight is trained.
     norm = 4 if network.lora_rank else 4 + stream
     # Under autocast each of the five projections that follow a norm saves a cast of its own.
-    projected = (5 if stream != element else 2) * element * hidden
+    # PEFT's fp32 adapters make it so for a half-precision base too, and their gradients pass through fp32.
+    upcast = network.strategy == "ddp" and network.lora_rank > 0
+    projected = (5 if upcast or stream != element else 2) * element * hidden
     attention = 2 * element * (queries + keys) + (norm * (queries + keys) if shape.qk_norm else 0)
     routed = 3 * element * hidden * shape.experts_per_token
     adapters = element * network.lora_rank * len(shape.linears)
     return TokenBytes(
         boundary=stream * hidden,
         layer_saved=2 * norm * hidden + projected + attention + 4 * element * inner + routed + adapters,
-        layer_backward=2 * element * inner + 2 * stream * hidden,
+        layer_backward=3 * element * inner + 12 * hidden
+        if upcast
+        else 2 * element * inner + 2 * stream * hidden,
         layer_forward=(5 if network.lora_rank else 3) * element * inner + routed + 4 * stream * hidden,
-        head_input=(norm + 4 * element) * hidden,
+        head_input=(norm + 2 * stream) * hidden,
     )
 
 
@@ -60,6 +66,7 @@ def head_bytes(job: Job, trainer: Trainer, network: Network, batch: Batch, *, tr
     copies = (
         2 if job.rollout.temperature != 1 or verl_behaviour(job.versions.verl).always_scales_logits else 1
     )
+    copies = max(copies, _RESCALED_COPIES.get(network.shape.model_type, 1))
     chunk = 0.0
     if training and trainer.entropy_in_update:
         # The logits must survive, beside a gradient from each of their two uses and the sum of those.
@@ -77,7 +84,9 @@ def head_bytes(job: Job, trainer: Trainer, network: Network, batch: Batch, *, tr
 def _trl_head_bytes(job: Job, trainer: Trainer, network: Network, batch: Batch, training: bool) -> float:
     shape = network.shape
     if trainer.fused_head or trl_tiles_logits(job.versions.trl):
-        tile = min(batch.response_tokens, _TILE_TOKENS) * min(shape.vocab_size, _TILE_VOCABULARY)
-        return tile * network.compute_bytes * (2 if training else 1)
+        # The tile, and the casts of two slices of the head.
+        rows = min(batch.response_tokens, _TILE_TOKENS) + 2 * shape.hidden_size
+        return rows * _TILE_VOCABULARY * network.compute_bytes
     # Accelerate returns the completion's logits in fp32; the temperature and log-softmax each copy them.
-    return batch.response_tokens * shape.vocab_size * (16 if training else 10)
+    logits = batch.response_tokens * shape.vocab_size * (16 if training else 10)
+    return logits + shape.embedding_parameters * network.compute_bytes

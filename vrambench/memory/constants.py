@@ -25,7 +25,7 @@ PRIORS = {
     "contexts": Prior(1500, 300, "MiB: the contexts and communicators of the trainer and of vLLM"),
     "engine_workspace": Prior(500, 400, "MiB: what vLLM allocates outside its budget"),
     "engine_residue": Prior(500, 400, "MiB: what vLLM pays from its budget, and keeps while asleep"),
-    "trainer_kernels": Prior(0, 100, "MiB: kernels and workspaces that the trainer's first step loads"),
+    "trainer_kernels": Prior(0, 400, "MiB: kernels and workspaces that the trainer's first step loads"),
     "tensor_parallel_buffers": Prior(500, 500, "MiB: vLLM's own communicators"),
     "second_model": Prior(500, 300, "MiB: buffers of a critic or a separate reference"),
     "graph_overhead": Prior(0.5, 0.2, "MiB for each layer of each captured graph"),
@@ -40,8 +40,7 @@ PRIORS = {
     "holes_reused": Prior(1, 0.3, "share of those holes that saved activations can use"),
     "gathered_weights": Prior(1, 0.3, "factor: gathered units"),
     "forward_activations": Prior(1, 0.2, "factor: a pass without gradients"),
-    "forward_cache": Prior(0.5, 0.5, "share of a layer's blocks that the logits cannot reuse"),
-    "update_logits": Prior(1, 0.1, "factor: logits in the update"),
+    "update_cache": Prior(0, 0.3, "share of a layer's blocks that stay cached beside the logits"),
     "update_layers": Prior(1, 0.2, "factor: a layer's backward pass"),
     "unsharded_gradients": Prior(1, 0.2, "factor: gradients whose synchronisation is deferred"),
     "sync_clones": Prior(1, 0.05, "factor: clones of the shards in the weight sync"),
@@ -72,12 +71,13 @@ class Constants:
     """Everything that a forecast takes from measurements."""
 
     name: str = "priors"
-    stacks: dict[str, Stack] = field(default_factory=dict)  # by GPU vendor
+    stacks: dict[str, Stack] = field(default_factory=dict)  # by vendor; in a local profile, by GPU name too
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by GPU name
 
     def stack(self, device: Device) -> Stack:
-        """The constants for a GPU: its vendor's, else NVIDIA's, else the priors."""
-        return self.stacks.get(device.vendor) or self.stacks.get("nvidia") or _UNFITTED
+        """The constants for a GPU: its own, else its vendor's, else NVIDIA's, else the priors."""
+        stacks = self.stacks
+        return stacks.get(device.name) or stacks.get(device.vendor) or stacks.get("nvidia") or _UNFITTED
 
     def to_dict(self) -> dict[str, Any]:
         """The constants as JSON values."""

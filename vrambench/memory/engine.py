@@ -24,9 +24,9 @@ class Engine:
 
     behaviour: VllmBehaviour
     budget_mib: float
+    awake: Terms
     asleep: Terms
-    weights: Terms
-    cache: Terms
+    weights: Terms  # woken first, for the weight sync
     warm_up: Terms
     generating: Terms
     validating: Terms
@@ -65,9 +65,9 @@ def build_engine(job: Job, beside_mib: float) -> Engine:
         ("cuda_graphs", captured, "graph_overhead"),
         ("cuda_graphs", captured * shape.hidden_size / _GRAPH_WIDTH, "graph_buffers"),
     ]
-    asleep: Terms = [*graphs, ("vllm_workspace", 1, "engine_workspace")]
+    outside: Terms = [*graphs, ("vllm_workspace", 1, "engine_workspace")]
     if ways > 1:
-        asleep.append(("vllm_workspace", 1, "tensor_parallel_buffers"))
+        outside.append(("vllm_workspace", 1, "tensor_parallel_buffers"))
     held: Terms = [("vllm_weights", weights, EXACT)]
     if shape.tied_embeddings and behaviour.builds_tied_head:
         held.append(("discarded_head", shape.embedding_parameters * element / ways / MIB, "discarded_head"))
@@ -92,9 +92,10 @@ def build_engine(job: Job, beside_mib: float) -> Engine:
     return Engine(
         behaviour=behaviour,
         budget_mib=budget,
-        asleep=asleep,
+        awake=[*outside, *held, *(cache if room >= needed else [("kv_cache", needed, EXACT)])],
+        # What vLLM allocated outside its pool is paid from its budget, and stays while it sleeps.
+        asleep=[*outside, ("vllm_workspace", 1, "engine_residue")],
         weights=held,
-        cache=cache if room >= needed else [("kv_cache", needed, EXACT)],
         warm_up=[("sampler", warm_up, "sampler_warm_up")],
         generating=_generating(job, sequences_per_engine(job), per_token, logits),
         # Validation asks for one greedy response to each prompt.

@@ -34,8 +34,7 @@ def forecast(job: Job, constants: Constants | None = None, *, worst_case: bool =
     lengths = job.lengths
     known = profile_of(lengths) is not None
     if known:
-        at_caps = replace(job, lengths=replace(lengths, workload=None, profile=None))
-        chosen, other = (at_caps, job) if worst_case else (job, at_caps)
+        chosen, other = (at_caps(job), job) if worst_case else (job, at_caps(job))
         other_name = "typical" if worst_case else "caps"
     else:
         halves = Profile(lengths.max_prompt / 2, lengths.max_response / 2)
@@ -52,6 +51,11 @@ def forecast(job: Job, constants: Constants | None = None, *, worst_case: bool =
         second = _verdict(other, other_name, constants.stack(job.device))
         verdict = second if second.state is not result.state else None
     return replace(result, job=job, other_verdict=verdict) if verdict or chosen is not job else result
+
+
+def at_caps(job: Job) -> Job:
+    """The job as if every sequence reached the length caps."""
+    return replace(job, lengths=replace(job.lengths, workload=None, profile=None))
 
 
 def forecast_reading(
@@ -136,8 +140,9 @@ def _room_spread_mib(room_mib: float, budget_mib: float) -> float:
 
 def _verdict(job: Job, lengths: str, stack: Stack) -> Verdict:
     line = timeline(job)
-    passed = line.engine is None or line.engine.context_cache_mib <= line.engine.cache_room_mib
-    return Verdict(lengths, *_judge(job, _loads(line.moments, stack, job.device.capacity_mib), passed))
+    return Verdict(
+        lengths, *_judge(job, _loads(line.moments, stack, job.device.capacity_mib), line.cache_has_room)
+    )
 
 
 def _loads(moments: list[Moment], stack: Stack, capacity_mib: float) -> list[_Load]:

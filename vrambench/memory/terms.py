@@ -36,8 +36,8 @@ def as_cache(terms: Iterable[Term]) -> Terms:
 
 
 def nominal_mib(terms: Iterable[Term]) -> float:
-    """The sum of terms whose constants are factors near 1, for comparing them before any fit."""
-    return sum(term[1] for term in terms)
+    """The tensors among a pass's terms, whose constants are all near 1: for comparing passes before any fit."""
+    return sum(mib for name, mib, _ in terms if name != CACHE)
 
 
 def amounts_mib(terms: Iterable[Term], constants: Mapping[str, float]) -> dict[str, float]:

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 
 from vrambench.catalog.behaviour import verl_behaviour
 from vrambench.memory.engine import Engine, build_engine, generation_without_vllm
-from vrambench.memory.networks import actor_network
-from vrambench.memory.step import Step, training_step
+from vrambench.memory.networks import footprint
+from vrambench.memory.residents import Residents, residents_of
+from vrambench.memory.step import training_step
 from vrambench.memory.sync import sync_moments
-from vrambench.memory.terms import EXACT, MIB, Moment, Terms, nominal_mib
+from vrambench.memory.terms import EXACT, MIB, Moment, Terms, as_cache
 from vrambench.spec import Job, Stage, Trainer
 
 _CONTEXTS_MIB = 2000  # a round figure, for sizing an extensible cache before any constant is known
+_KERNELS = ("kernels", 1, "trainer_kernels")
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,29 +22,21 @@ class Timeline:
     moments: list[Moment]
     engine: Engine | None
 
+    @property
+    def cache_has_room(self) -> bool:
+        """Whether the KV cache holds one sequence of the greatest length."""
+        return self.engine is None or self.engine.context_cache_mib <= self.engine.cache_room_mib
+
 
 def timeline(job: Job) -> Timeline:
     """The moments of a valid job."""
-    trainer = job.trainer
-    if trainer is None:
-        return _generation_alone(job)
     floor = _floor(job)
-    step = training_step(job, trainer)
+    if job.trainer is None:
+        return _generation_alone(job, floor)
+    residents = residents_of(job, job.trainer)
     if job.rollout.engine == "vllm" and job.rollout.colocated:
-        return _colocated(job, trainer, floor, step)
-
-    moments = [Moment(Stage.INITIALIZING, [*floor, *terms]) for terms in step.loading]
-    if job.rollout.colocated:
-        generating = generation_without_vllm(job, actor_network(job, trainer).stream_bytes)
-        moments.append(Moment(Stage.ROLLOUT, [*floor, *step.before, *step.generating_weights, *generating]))
-    moments += [
-        Moment(stage, [*floor, ("kernels", 1, "trainer_kernels"), *terms]) for stage, terms in step.passes
-    ]
-    if not job.rollout.colocated:
-        for terms in sync_moments(job, trainer, actor_network(job, trainer), first=False):
-            moments.append(Moment(Stage.WEIGHT_SYNC, [*floor, *step.after, *step.reloaded, *terms]))
-    moments += [Moment(Stage.CHECKPOINT, [*floor, *terms]) for terms in step.saving]
-    return Timeline(moments, None)
+        return _colocated(job, job.trainer, floor, residents)
+    return _trainer_alone(job, job.trainer, floor, residents)
 
 
 def _floor(job: Job) -> Terms:
@@ -56,53 +50,88 @@ def _floor(job: Job) -> Terms:
     ]
 
 
-def _start(engine: Engine, resident: Terms) -> list[Moment]:
+def _loading(floor: Terms, residents: Residents) -> list[Moment]:
+    """FSDP1 holds the unit that it wraps twice, as the module's tensors and flattened; FSDP2 once."""
+    moments = []
+    for learner in filter(None, (residents.actor, residents.critic)):
+        network, size = learner.network, footprint(learner.network)
+        unit = max(size.root_parameters, network.shape.layer_parameters) * network.master_bytes / MIB
+        wrapping: Terms = [("loading", {"fsdp": 2, "fsdp2": 1}.get(network.strategy, 0) * unit, EXACT)]
+        if learner.offloaded:
+            wrapping += [*learner.offloaded, ("allocator_holes", size.holes_mib, "holes")]
+        moments.append(Moment(Stage.INITIALIZING, [*floor, *residents.at_start, *wrapping]))
+    return moments
+
+
+def _engine_start(engine: Engine, resident: Terms) -> list[Moment]:
     moments = []
     if engine.behaviour.admission_check:
         asked = [*resident, ("vllm_reservation", engine.budget_mib, EXACT)]
         moments.append(Moment(Stage.INITIALIZING, asked, only_asked=True))
-    awake = [*resident, *engine.asleep, *engine.weights, *engine.cache]
-    return [*moments, Moment(Stage.INITIALIZING, [*awake, *engine.warm_up])]
+    return [*moments, Moment(Stage.INITIALIZING, [*resident, *engine.awake, *engine.warm_up])]
 
 
-def _generation_alone(job: Job) -> Timeline:
-    floor = _floor(job)
+def _generation_alone(job: Job, floor: Terms) -> Timeline:
     if job.rollout.engine != "vllm":
         weights = ("weights", job.model.parameters * 2 / MIB, EXACT)
         return Timeline([Moment(Stage.ROLLOUT, [*floor, weights, *generation_without_vllm(job, 2)])], None)
     engine = build_engine(job, job.already_used_mib + _CONTEXTS_MIB)
-    awake = [*floor, *engine.asleep, *engine.weights, *engine.cache]
-    return Timeline([*_start(engine, floor), Moment(Stage.ROLLOUT, [*awake, *engine.generating])], engine)
+    generating = Moment(Stage.ROLLOUT, [*floor, *engine.awake, *engine.generating])
+    return Timeline([*_engine_start(engine, floor), generating], engine)
 
 
-def _colocated(job: Job, trainer: Trainer, floor: Terms, step: Step) -> Timeline:
-    beside = nominal_mib(term for term in [*floor, *step.at_start] if term[1] > 1)
-    engine = build_engine(job, beside + _CONTEXTS_MIB)
-    actor = actor_network(job, trainer)
-    base = [*floor, *engine.asleep]
-    awake = [*base, *engine.weights, *engine.cache]
-    # Asleep, vLLM keeps what it allocated outside its pool; awake, that is paid from its budget.
-    if job.rollout.sleep:
-        working = [*base, ("vllm_workspace", 1, "engine_residue")]
-        receiving = [*working, *engine.weights]
-    else:
-        working = receiving = awake
+def _trainer_alone(job: Job, trainer: Trainer, floor: Terms, residents: Residents) -> Timeline:
+    """The trainer generates with its own model, or sends its weights to a rollout on other GPUs."""
+    actor, working = residents.actor, [*floor, _KERNELS]
+    moments = _loading(floor, residents)
+    if job.rollout.colocated:
+        size = footprint(actor.network)
+        gathered = ("gathered_weights", size.layer_mib * job.model.layers + size.root_mib, EXACT)
+        held = residents.at_start if job.schedule.steps == 1 else residents.after_update
+        generating = generation_without_vllm(job, actor.network.stream_bytes)
+        moments.append(Moment(Stage.ROLLOUT, [*working, *held, *actor.offloaded, gathered, *generating]))
+    moments += [
+        Moment(stage, [*working, *terms]) for stage, terms in training_step(job, trainer, residents).moments
+    ]
+    if not job.rollout.colocated:
+        sending = [*working, *residents.after_update, *actor.offloaded]
+        syncs = sync_moments(job, trainer, actor.network, first=False)
+        moments += [Moment(Stage.WEIGHT_SYNC, [*sending, *terms]) for terms in syncs]
+    return Timeline(moments, None)
 
-    moments = [Moment(Stage.INITIALIZING, [*floor, *terms]) for terms in step.loading]
-    moments += _start(engine, [*floor, *step.at_start])
-    for terms in sync_moments(job, trainer, actor, first=True):
-        moments.append(Moment(Stage.INITIALIZING, [*receiving, *step.at_start, *step.reloaded, *terms]))
-    moments.append(Moment(Stage.ROLLOUT, [*awake, *step.at_start, *engine.generating]))
-    kernels = ("kernels", 1, "trainer_kernels")
-    moments += [Moment(stage, [*working, kernels, *terms]) for stage, terms in step.passes]
-    moments += [Moment(Stage.CHECKPOINT, [*working, kernels, *terms]) for terms in step.saving]
-    for terms in sync_moments(job, trainer, actor, first=False):
-        moments.append(Moment(Stage.WEIGHT_SYNC, [*receiving, kernels, *step.after, *step.reloaded, *terms]))
-    moments.append(Moment(Stage.WEIGHT_SYNC, [*awake, kernels, *step.after, *step.kept]))
+
+def _colocated(job: Job, trainer: Trainer, floor: Terms, residents: Residents) -> Timeline:
+    actor, at_start = residents.actor, residents.at_start
+    engine = build_engine(job, sum(term[1] for term in (*floor, *at_start)) + _CONTEXTS_MIB)
+    step = training_step(job, trainer, residents)
+    awake = [*floor, *engine.awake]
+    working = [*floor, *engine.asleep] if job.rollout.sleep else awake
+    receiving = [*working, *engine.weights] if job.rollout.sleep else awake
+    stays_on_host = (
+        trainer.strategy == "fsdp2" and not verl_behaviour(job.versions.verl).stages_fsdp2_for_sync
+    )
+
+    moments = [*_loading(floor, residents), *_engine_start(engine, [*floor, *at_start])]
+    sending = [*receiving, *at_start, *([] if stays_on_host else actor.offloaded)]
+    moments += [
+        Moment(Stage.INITIALIZING, sending + terms)
+        for terms in sync_moments(job, trainer, actor.network, first=True)
+    ]
+    moments.append(Moment(Stage.ROLLOUT, [*awake, *at_start, *engine.generating]))
+    moments += [Moment(stage, [*working, _KERNELS, *terms]) for stage, terms in step.moments]
+
+    # From here on the optimizer's state exists, so a wake-up can fail although the start passed.
+    trained = [_KERNELS, *residents.after_update, *step.kept]
+    not_returned = [("trainer_cache", mib, "shards_kept") for _, mib, _ in actor.offloaded]
+    sending = [*receiving, *trained, *as_cache(not_returned), *([] if stays_on_host else actor.offloaded)]
+    moments += [
+        Moment(Stage.WEIGHT_SYNC, sending + terms)
+        for terms in sync_moments(job, trainer, actor.network, first=False)
+    ]
+    woken = [*awake, *trained, *not_returned]
+    moments.append(Moment(Stage.WEIGHT_SYNC, woken))
     if job.schedule.validation:
-        moments.append(
-            Moment(Stage.VALIDATION, [*awake, kernels, *step.after, *step.kept, *engine.validating])
-        )
+        moments.append(Moment(Stage.VALIDATION, woken + engine.validating))
     if job.schedule.steps != 1:
-        moments.append(Moment(Stage.ROLLOUT, [*awake, kernels, *step.after, *step.kept, *engine.generating]))
+        moments.append(Moment(Stage.ROLLOUT, woken + engine.generating))
     return Timeline(moments, engine)

@@ -48,6 +48,15 @@ class Verdict:
     peak_mib: float
     limiting_stage: Stage
 
+    def to_dict(self) -> dict[str, Any]:
+        """The verdict as JSON values."""
+        return {
+            "lengths": self.lengths,
+            "state": self.state.value,
+            "peak_mib": self.peak_mib,
+            "limiting_stage": self.limiting_stage.value,
+        }
+
 
 @dataclass(frozen=True, slots=True)
 class Forecast:
@@ -78,7 +87,6 @@ class Forecast:
 
     def to_dict(self) -> dict[str, Any]:
         """The forecast as JSON values."""
-        other = self.other_verdict
         return {
             "format_version": 1,
             "state": self.state.value,
@@ -105,13 +113,7 @@ class Forecast:
             "host_mib": self.host_mib,
             "host_fits": self.host_fits,
             "lengths": self.lengths,
-            "other_verdict": other
-            and {
-                "lengths": other.lengths,
-                "state": other.state.value,
-                "peak_mib": other.peak_mib,
-                "limiting_stage": other.limiting_stage.value,
-            },
+            "other_verdict": self.other_verdict and self.other_verdict.to_dict(),
             "evidence": self.evidence.value,
             "evidence_notes": list(self.evidence_notes),
             "assumptions": list(self.assumptions),

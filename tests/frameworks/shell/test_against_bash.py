@@ -101,7 +101,7 @@ def test_a_value_called_known_is_right_whatever_a_probe_answers(bash, program):
         assert all(word.unknown or word.text == text for word, text in zip(ours, real, strict=True))
 
 
-characters = st.characters(codec="utf-8", max_codepoint=0xFFFF, exclude_characters="<\r")
+characters = st.characters(codec="utf-8", max_codepoint=0xFFFF, exclude_characters="<\r\x1b\ufeff\u200b")
 
 
 @given(st.lists(st.text(characters), max_size=5))

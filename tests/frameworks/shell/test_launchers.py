@@ -26,7 +26,7 @@ def text(command):
         "docker run --gpus all -v /a:/opt/python python:3.12 %s",
         "docker exec -it trl %s",
         "apptainer exec --nv x.sif %s",
-        "exec %s",
+        "exec %s </dev/null 2>&1",
         "$LAUNCHER %s",
         'srun singularity exec x.sif bash -lc "cd /w && %s"',
         "bash -euo pipefail -c '%s'",

@@ -15,6 +15,7 @@ def texts(script):
         "python -m x \\\r\n a.b=1 \\\r\n a.c=2\r\n",
         "\ufeffpython -m x a.b=1 a.c=2 \\",
         "python -m x \\\n\u00a0\u00a0a.b=1\u00a0a.c=2",
+        "\x1b[32m+ python\x1b[0m -m x \u200ba.b=1 a.c=2",
         "$ python -m x \\\n> a.b=1 \\\n> a.c=2",
         "(verl) me@node-1:~/verl$ python -m x a.b=1 \\\n a.c=2\nTraceback (most recent call last):",
         "[root@gpu verl]# python -m x a.b=1 a.c=2",

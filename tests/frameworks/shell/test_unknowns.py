@@ -67,6 +67,8 @@ def test_an_unknown_names_the_variable_that_settles_it(script, kind, source):
         ("while true; do nvidia-smi; sleep 5; done > gpu.log & run 1", "1"),
         ("f() { : ${1:?}; }; g() { run ${1:-2}; }; f; g", "2"),
         ("A=(a); [ -f x ] && A+=(b=1); A+=(c); run ${#A[@]} ${A[2]}", "?None ?None"),
+        ("N=1; M=1; while read l <&3; do M=$N; N=2; done; run $M", "?M"),
+        ("N=4; nvidia-smi -i 7 && N=8; run $N", "?N"),
         ("until ray status; do sleep 1; done; run 1", "1"),
         ('IFS=, read -ra G <<< "$CUDA_VISIBLE_DEVICES"; run ${#G[@]}', "?CUDA_VISIBLE_DEVICES"),
         ("H=($(scontrol show hostnames)); run ${H[1]} ${#H[@]}", "?None ?None"),

@@ -96,7 +96,9 @@ def run_redirected(shell: Shell, statement: Redirected) -> None:
         operator, target = redirection.operator, expand_text(shell, redirection.target)
         if operator.startswith("<") and redirection.descriptor in ("", "0"):
             reads = True
-            if operator == "<" and not redirection.target.source.startswith("<("):
+            if operator in ("<&", "<>"):
+                shell.state.input = None
+            elif operator == "<" and not redirection.target.source.startswith("<("):
                 shell.state.input = shell.written_files.get(target.removeprefix("./"))
             else:
                 shell.state.input = target + ("" if operator in ("<<", "<<-") else "\n")

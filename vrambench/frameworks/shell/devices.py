@@ -12,7 +12,7 @@ _OTHERS = frozenset({"npu", "ascend", "cpu", "xpu", "hpu", "tpu", "mlu", "mps"})
 _OTHER_PROBE = re.compile(
     r"npu-smi|torch[_.-]npu|is_npu_available|/dev/davinci|/usr/local/Ascend|xpu-smi|hl-smi"
 )
-_GPU_PROBE = re.compile(r"nvidia-smi|cuda\.is_available|is_cuda_available|/dev/nvidia")
+_GPU_PROBE = re.compile(r"nvidia-smi|cuda\.is_available|is_cuda_available|/dev/nvidia(?:0|ctl)")
 _PRINT = re.compile(r"print\(([^\n;]*)")
 _QUOTED = re.compile(r"""["'](\w+)["']""")
 _LOOKUPS = frozenset({"command", "which", "type", "hash", "ls", "pip", "pip3", "grep", "test"})
@@ -33,6 +33,9 @@ def probe_status(shell: Shell, words: Sequence[str], source: str) -> int | None:
     """The status of a command that looks for a device, on a machine with GPUs; None for other commands."""
     program, text = words[0].rpartition("/")[2], _code(shell, words)
     if not (program.endswith("-smi") or program in _LOOKUPS or _is_inline_python(words)):
+        return None
+    if "-i" in words or "--id" in text:
+        # Asks after one GPU by its number, which tells how many there are.
         return None
     other, gpu = bool(_OTHER_PROBE.search(text)), bool(_GPU_PROBE.search(text))
     # Python that does more than import may turn the answer round, or ask something else as well.

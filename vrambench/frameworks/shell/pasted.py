@@ -12,6 +12,7 @@ _PROMPT = re.compile(
     r"(?:\[?[\w.-]{1,60}+@[\w.-]{1,80}+[: ][^\n$#%]{0,200}+[$#%]"
     r"|bash-[\d.]{1,9}[$#]|[$%\u276f])[ \u00a0](?=\S)"
 )
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 _CONTINUED = re.compile(r"(\\ *\n)> ")
 _LOGICAL_LINE = re.compile(r"(?:[^\n\\]++|\\[ \t]*+\n|\\.)*+")
 _TRACED = re.compile(r"\n[ \t]{0,20}\++ (?=\S)")
@@ -29,6 +30,13 @@ _NOT_REPLAYED = re.compile(
 _SETTING = re.compile(r"[+~]{0,2}[A-Za-z_]\w*\.[\w.@/-]+=|\+{1,2}[A-Za-z_][\w@/]*=|--[a-z]")
 
 
+def visible(text: str, budget: Budget) -> str:
+    """Without colour codes, zero-width characters or carriage returns."""
+    budget.spend(text.count("\x1b") // 16)
+    text = _COLOUR.sub("", text)
+    return text.replace("\ufeff", "").replace("\u200b", "").replace("\r\n", "\n")
+
+
 def traced_commands(text: str, budget: Budget) -> str | None:
     """The commands in `set -x` output, without what they printed; None if the text is not such output."""
     if "+ " not in text or text.startswith("#!"):
@@ -38,10 +46,11 @@ def traced_commands(text: str, budget: Budget) -> str | None:
     return _marked_lines(text, _TRACED, _TRACED_LINE, budget)
 
 
-def without_prompts(text: str) -> str | None:
+def without_prompts(text: str, budget: Budget) -> str | None:
     """None if the text has no prompt, or starts as a script does."""
     if text.startswith("#!") or not _PROMPT.search("\n" + text[:20_000]):
         return None
+    budget.spend(text.count("\n") // 8)
     return _CONTINUED.sub(r"\1", _PROMPT.sub("\n", "\n" + text))[1:]
 
 
@@ -57,6 +66,7 @@ def _marked_lines(text: str, mark: re.Pattern[str], line: re.Pattern[str], budge
         budget.spend(4)
         command = line.match(text, found.end())
         assert command
+        budget.spend(len(command[0]) // 16)
         kept.append("\n" * text.count("\n", position, found.end()))
         skipped = mark is _TRACED and _NOT_REPLAYED.match(command[0])
         kept.append("\n" * command[0].count("\n") if skipped else _rejoined(command[0]))

@@ -25,8 +25,8 @@ def evaluate_script(
     """
     if len(text) > MAX_BYTES or len(text.encode(errors="replace")) > MAX_BYTES:
         raise InputError(f"{name} is larger than {MAX_BYTES / 1e6:.0f} MB, too large for a launch script.")
-    text = without_holes(text).lstrip("\ufeff").replace("\r\n", "\n")
     budget, notes = Budget(name), Notes()
+    text = pasted.visible(without_holes(text), budget)
     shell = Shell(budget, notes, {key: without_holes(value) for key, value in env.items()}, execute)
     _start(shell, arguments)
     slurm.apply_directives(shell, text)
@@ -53,7 +53,7 @@ def _parse_pasted(text: str, budget: Budget, notes: Notes) -> Statement:
     if (traced := pasted.traced_commands(text, budget)) is not None:
         notes.add("The text was read as `set -x` output: only the lines that start with + count.")
         return parse(traced, 1, budget, notes)
-    if (plain := pasted.without_prompts(text)) is None:
+    if (plain := pasted.without_prompts(text, budget)) is None:
         return parse(text, 1, budget, notes)
     try:
         # After `$ cat train.sh` the script is in the lines with no prompt.

@@ -9,6 +9,7 @@ from vrambench.frameworks.shell.builtins import truth_of
 from vrambench.frameworks.shell.commands import run_redirected, run_simple
 from vrambench.frameworks.shell.expansion import expand_fields, expand_pattern, expand_text
 from vrambench.frameworks.shell.holes import only_holes
+from vrambench.frameworks.shell.result import Unknown
 from vrambench.frameworks.shell.state import Leave, Shell, Status
 from vrambench.frameworks.shell.syntax import Statement
 
@@ -177,7 +178,15 @@ def _while(shell: Shell, loop: syntax.While) -> None:
     if isinstance(status, int):
         _set_status(shell, last)
     else:
-        fork(shell, status, partial(_turn, shell, loop.body, loop.step), partial(_set_status, shell, last))
+        _any_number_of_turns(shell, status, partial(_turn, shell, loop.body, loop.step))
+
+
+def _any_number_of_turns(shell: Shell, condition: Unknown, turn: Callable[[], None]) -> None:
+    """The second turn spreads what the first made unknown; its commands would only be repeats."""
+    fork(shell, condition, turn, partial(_set_status, shell, 0))
+    commands = len(shell.commands)
+    fork(shell, condition, turn, partial(_set_status, shell, 0))
+    del shell.commands[commands:]
 
 
 def _always_true(condition: Statement) -> bool:
@@ -202,7 +211,6 @@ def _for(shell: Shell, loop: syntax.For) -> None:
     _set_status(shell, 0)
     for value in values:
         if only_holes(value) and loop.name not in shell.env:
-            # An unknown list may have any number of items.
-            fork(shell, shell.undecidable(f"for {loop.name}", value), partial(turn, value), lambda: None)
+            _any_number_of_turns(shell, shell.undecidable(f"for {loop.name}", value), partial(turn, value))
         else:
             turn(value)

@@ -16,7 +16,8 @@ from vrambench.frameworks.shell.syntax import (
 )
 
 SEPARATORS = BLANKS + "\n;&|()<>"
-PLACEHOLDER = re.compile(r"<(?:[^\W\d]|[/.])(?:[\w ./:,'-]{0,80}[\w./])?>")
+# Not `<in >out` or `</dev/null 2>&1`, which are redirections.
+PLACEHOLDER = re.compile(r"<(?!/dev/)(?:[^\W\d]|[/.])(?:[\w ./:,'-]{0,80}[\w./])?(?<! [12])>")
 _QUOTED_PLACEHOLDER = re.compile(r"""<[^\W\d][\w ./-]{0,80}>(?=["'/])""")
 _NAME = re.compile(r"[A-Za-z_]\w*|[0-9@*#?$!-]", re.ASCII)
 _BRACED_NAME = re.compile(r"([#!](?=[\w@*#]))?([A-Za-z_]\w*|[0-9]{1,9}|[@*#?$!-])", re.ASCII)
@@ -84,6 +85,7 @@ def _special(cursor: Cursor, quoted: bool, stops: str) -> list[Part]:
             return _dollar(cursor, quoted)
     if character == "`":
         inside = _enclosed(cursor, _BACKQUOTED, "`")
+        cursor.budget.spend(inside.count("\\"))
         inside = re.sub(r'\\([$`\\"])' if quoted else r"\\([$`\\])", r"\1", inside)
         with cursor.budget.deeper():
             body = cursor.read_statements(cursor.over(inside, line), False)

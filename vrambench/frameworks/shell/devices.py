@@ -54,7 +54,7 @@ def probe_output(shell: Shell, words: Sequence[str], source: str) -> str | None:
     printed = [_QUOTED.findall(call) for call in _PRINT.findall(text)]
     if not _is_inline_python(words) or not printed:
         return None
-    names = {name for call in printed for name in call}
+    names: set[str] = {name for call in printed for name in call}
     if all(printed) and names <= _GPUS | _OTHERS and len(names & _GPUS) == 1:
         (name,) = names & _GPUS
     elif len(printed) == 1 and "verl.utils.device" in text and "print(get_device_name())" in text:

@@ -1,0 +1,65 @@
+"""What a user asks about, and the same once the file, model, GPU and versions are looked up."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+
+from vrambench.catalog.workloads import Workload
+from vrambench.frameworks.settings import Setting, Source
+from vrambench.spec import Device, ModelShape, Reading, Versions
+
+
+@dataclass(frozen=True)
+class JobRequest:
+    """A file, flags and overrides that describe one job. Flags and overrides win over the file.
+
+    A memory size is text as on the command line (`"80GB"`), or a number of MiB.
+    """
+
+    source: str | PathLike[str] | None = None  # "-" is standard input; with `text`, only a name for messages
+    text: str | None = None
+    overrides: tuple[str, ...] = ()
+    gpu: str | None = None
+    gpu_memory: str | int | None = None
+    gpus: int | None = None  # over all nodes
+    model: str | None = None
+    config: str | None = None
+    workload: str | None = None
+    verl_version: str | None = None
+    vllm_version: str | None = None
+    trl_version: str | None = None
+    host_memory: str | int | None = None  # per node
+    already_used: str | int | None = None
+    margin: str | int | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    framework: str | None = None
+    generation_only: bool = False
+
+    @property
+    def describes_job(self) -> bool:
+        """Whether there is anything to read: a file, a level of the study, a model or overrides."""
+        return bool(self.source or self.text is not None or self.config or self.model or self.overrides)
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """All that a framework's reader needs. Reading it again, with more overrides, is quick."""
+
+    source: Source
+    model: ModelShape
+    device: Device
+    versions: Versions
+    overrides: tuple[Setting, ...] = ()
+    gpus: int | None = None
+    local_gpus: int = 0  # where the job is for this machine's cards
+    workload: Workload | None = None
+    study: bool = False
+    generation_only: bool = False
+    named_model: str | None = None  # by --model, as it was typed
+
+
+@dataclass(frozen=True, slots=True)
+class SourcedReading(Reading):
+    """A reading that keeps its inputs, so that changes can be written in the user's own terms."""
+
+    inputs: Inputs | None = field(default=None, compare=False, repr=False)

@@ -1,0 +1,101 @@
+"""The settings in a log: Hydra's list of overrides, verl's printed configuration, or a `set -x` line."""
+
+import ast
+import re
+from typing import Any
+
+from vrambench.frameworks.documents import literal, parse_python
+from vrambench.frameworks.settings import Setting, Source, flatten, setting_from
+
+_OVERRIDES = re.compile(r"overrides: ?\[")
+_STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
+_LISTED = re.compile(rf"\s*({_STRING})\s*,?")
+_DUMP = re.compile(r"\{'actor_rollout_ref': ")
+_WORKER = re.compile(r"\([\w.:-]{1,80} pid=\d+[^)]{0,80}\) ?")
+_TOKEN = re.compile(rf"{_STRING}|[\[\]{{}}()]")
+_CONTINUATION = re.compile(r"""\s*(?:['"\[{]|(?:-?[\d.]+|None|True|False)[,\]}]+$)""")
+_REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
+_TRACE = re.compile(r"(?m)^\+{1,9} .{0,2000}?(?:actor_rollout_ref\.|\btrl grpo\b).*")
+_CLOSERS = {"{": "}", "[": "]", "(": ")"}
+_MAX_DUMP_LINES = 10_000
+_MAX_MATCHES = 20
+
+
+def read_log(text: str, name: str) -> Source | None:
+    """The configuration that verl printed, with the overrides that Hydra listed on top."""
+    dump, complete = _dump(text, name)
+    listed, whole = _listed(text, name)
+    if not dump and not listed:
+        return None
+    cut = (
+        ()
+        if complete or whole
+        else (f"{name} is cut off; the settings that it lacks are taken as defaults.",)
+    )
+    return Source("verl", (*dump, *listed), ran=True, unmodelled=cut)
+
+
+def traced_launch(text: str) -> str | None:
+    """The `set -x` line of a log that starts the trainer, alone and under its own line number."""
+    if text.lstrip().startswith("#!"):
+        return None
+    traced = (found for found in _TRACE.finditer(text) if re.search(r"\b(?:python|trl )", found[0]))
+    found = next(traced, None)
+    if found is None or found[0].rstrip().endswith("\\"):
+        return None
+    return "\n" * text.count("\n", 0, found.start()) + found[0]
+
+
+def _find(pattern: re.Pattern[str], text: str) -> tuple[re.Match[str], str, int] | None:
+    """The first match outside a comment, what stands before it on its line, and that line's number."""
+    for found, _ in zip(pattern.finditer(text), range(_MAX_MATCHES), strict=False):
+        before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
+        if not before.lstrip().startswith("#"):
+            return found, before, text.count("\n", 0, found.start()) + 1
+    return None
+
+
+def _listed(text: str, name: str) -> tuple[list[Setting], bool]:
+    if (hit := _find(_OVERRIDES, text)) is None:
+        return [], False
+    at, settings = hit[0].end(), []
+    while (item := _LISTED.match(text, at)) and len(settings) < _MAX_DUMP_LINES:
+        at = item.end()
+        if setting := setting_from(str(_evaluated(item[1])), f"{name}, line {hit[2]}"):
+            settings.append(setting)
+    return settings, bool(settings) and text[at : at + 100].lstrip().startswith("]")
+
+
+def _dump(text: str, name: str) -> tuple[list[Setting], bool]:
+    if (hit := _find(_DUMP, text)) is None:
+        return [], False
+    found, before, number = hit
+    worker = _WORKER.search(before)
+    first, *rest = text[found.start() :].split("\n", _MAX_DUMP_LINES)[:_MAX_DUMP_LINES]
+    kept: list[str] = []
+    closers: list[str] = []
+    # Other workers write between the lines of the dump.
+    for line in [first, *(_after(line, worker[0].strip() if worker else "", before) for line in rest)]:
+        if not _CONTINUATION.match(line):
+            continue
+        kept.append(_REPEATED.sub("", line))
+        for token in _TOKEN.findall(kept[-1]):
+            if token in _CLOSERS:
+                closers.append(_CLOSERS[token])
+            elif token in _CLOSERS.values() and closers:
+                closers.pop()
+        if not closers:
+            break
+    document = _evaluated("\n".join(kept) + "".join(reversed(closers)))
+    settings = flatten(document, f"{name}, from line {number}") if isinstance(document, dict) else []
+    return settings, bool(settings) and not closers
+
+
+def _after(line: str, worker: str, before: str) -> str:
+    """A line without the worker's name, or else without a prefix as long as the first line's."""
+    return line.partition(worker)[2] if worker else line[len(before) :]
+
+
+def _evaluated(text: str) -> Any:
+    tree = parse_python(text)
+    return literal(tree.body[0].value) if tree and isinstance(tree.body[0], ast.Expr) else None

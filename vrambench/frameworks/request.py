@@ -1,0 +1,146 @@
+"""From a user's file, flags and overrides to a job."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vrambench.catalog import study
+from vrambench.catalog.devices import local_gpu_count, parse_memory_mib, resolve_device
+from vrambench.catalog.models import resolve_model
+from vrambench.catalog.versions import TITLES, resolve_versions
+from vrambench.catalog.workloads import resolve_workload
+from vrambench.errors import InputError
+from vrambench.files.text import display_name, read_text
+from vrambench.frameworks.dialects import DIALECTS
+from vrambench.frameworks.documents import MAX_BYTES
+from vrambench.frameworks.fields import model_at
+from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
+from vrambench.frameworks.settings import COMMAND_LINE, Framework, Setting, Source, setting_from
+from vrambench.frameworks.sources import framework_of, read_source
+from vrambench.frameworks.verl.study import study_source
+from vrambench.spec import Job, ModelShape, Reading, Versions
+
+__all__ = ["JobRequest", "parse_overrides", "read_job"]
+
+_MAX_GPUS = 1 << 20
+
+
+def read_job(request: JobRequest) -> Reading:
+    """The job that a request describes, with what was assumed and what is left out."""
+    inputs, assumed = _inputs(request)
+    framework = inputs.source.framework or "verl"
+    dialect = DIALECTS[framework]
+    job, config = dialect.read(inputs)
+    dialect.name_leftovers(job, config, inputs.source.ran)
+    assumed |= config.options.assumed
+    assumed |= {f"source.{index}": note for index, note in enumerate(inputs.source.notes)}
+    for path, reason in dialect.refusals(job, config).items():
+        assumed[f"refused.{path}"] = f"{TITLES[framework]} itself would stop, whatever the memory: {reason}."
+    critic = job.trainer and job.trainer.critic and job.trainer.critic.model
+    left_out = (*inputs.source.unmodelled, *config.options.unmodelled, *job.model.unmodelled)
+    unmodelled = tuple(dict.fromkeys((*left_out, *(critic.unmodelled if critic else ()))))
+    return SourcedReading(_with_machine(job, request), assumed, unmodelled, config.options.spelling, inputs)
+
+
+def parse_overrides(overrides: Iterable[str]) -> tuple[Setting, ...]:
+    """The settings in `KEY=VALUE` arguments."""
+    settings = []
+    for text in overrides:
+        setting = setting_from(text.strip(), COMMAND_LINE)
+        if setting is None:
+            raise InputError(f"{text!r:.80} is not an override; write KEY=VALUE, with no space around the =.")
+        if re.fullmatch(r"[A-Z][A-Z0-9_]*", setting.key):
+            raise InputError(f"{setting.key} looks like a script's variable; set it with --env {text:.80}.")
+        settings.append(setting)
+    return tuple(settings)
+
+
+def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
+    if request.gpus is not None and not 1 <= request.gpus <= _MAX_GPUS:
+        raise InputError(f"--gpus is {request.gpus}; it must be between 1 and {_MAX_GPUS:,}.")
+    overrides = parse_overrides(request.overrides)
+    assumed: dict[str, str] = {}
+    if request.config:
+        request, assumed["config"] = _on_the_study(request)
+    source = _source(request)
+    framework = _framework(request, source, overrides)
+    source = replace(source, framework=framework)
+    named = Versions(request.verl_version, request.trl_version, request.vllm_version)
+    versions, notes = resolve_versions(framework, named, study.A100_STACK if request.config else None)
+    config = DIALECTS[framework].config_of(source, overrides, getattr(versions, framework))
+    model, model_notes = _model(request, config)
+    device, device_notes = resolve_device(request.gpu, _mib("--gpu-memory", request.gpu_memory))
+    workload = resolve_workload(request.workload) if request.workload else None
+    if request.config and workload:
+        level = study.study_job(request.config, model, device, study.DEFAULT_GPUS, workload)
+        source = study_source(level)
+    assumed |= {
+        key: " ".join(part) for key, part in (("model", model_notes), ("device", device_notes)) if part
+    }
+    local = local_gpu_count() if request.gpu is None and request.gpu_memory is None else 0
+    flags = (request.gpus, local, workload, bool(request.config), request.generation_only, request.model)
+    return Inputs(source, model, device, versions, overrides, *flags), assumed | notes
+
+
+def _on_the_study(request: JobRequest) -> tuple[JobRequest, str]:
+    """The request with the study's GPU and workload wherever it names none."""
+    if request.source is not None or request.text is not None:
+        raise InputError("--config names one of the study's jobs; give either that or a file.")
+    gpu = request.gpu or (None if request.gpu_memory else study.DEFAULT_GPU)
+    workload = request.workload or study.DEFAULT_WORKLOAD
+    note = f"The settings are those of RLVRAMBench's level {request.config}, on the {workload} workload."
+    return replace(request, gpu=gpu, workload=workload), note
+
+
+def _source(request: JobRequest) -> Source:
+    if request.text is not None:
+        name = "the text" if request.source is None else display_name(request.source)
+        return read_source(request.text, name, request.env, Path(request.source or "-").parent)
+    if request.source is not None:
+        text = read_text(request.source, MAX_BYTES)
+        return read_source(text, display_name(request.source), request.env, Path(request.source).parent)
+    if not request.describes_job:
+        raise InputError("no job is given. Name a launch script or configuration, --config c2, or --model.")
+    return Source("verl" if request.config else None, environment=request.env)
+
+
+def _framework(request: JobRequest, source: Source, overrides: tuple[Setting, ...]) -> Framework:
+    named = request.framework and request.framework.strip().lower()
+    if named and named not in DIALECTS:
+        raise InputError(f"--framework is {request.framework!r:.40}; it must be verl or trl.")
+    if named and source.framework not in (None, named):
+        raise InputError(f"--framework is {named}, but the settings are {TITLES[source.framework or '']}'s.")
+    by_version = "trl" if request.trl_version and not request.verl_version else None
+    return "trl" if (source.framework or named or framework_of(overrides) or by_version) == "trl" else "verl"
+
+
+def _model(request: JobRequest, config: Any) -> tuple[ModelShape, tuple[str, ...]]:
+    if request.model:
+        return resolve_model(request.model)
+    if config.options.has(config.model_key):
+        return model_at(config.options, config.model_key)
+    if request.config:
+        model, _ = resolve_model(study.DEFAULT_MODEL)
+        return model, (f"The model is the study's {model.name}; name another with --model.",)
+    raise InputError(f"no model is named. Give --model, or set {config.model_key}.")
+
+
+def _mib(flag: str, size: str | int | None, gib_below: float = 1024) -> int | None:
+    if not isinstance(size, str):
+        return size
+    try:
+        return parse_memory_mib(size, gib_below=gib_below)
+    except InputError as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
+def _with_machine(job: Job, request: JobRequest) -> Job:
+    """A bare number is GiB for a host's memory, unless it is too large for that, and MiB for the others."""
+    sizes = {
+        "host_memory_mib": _mib("--host-memory", request.host_memory, 16384),
+        "already_used_mib": _mib("--already-used", request.already_used, 0),
+        "margin_mib": _mib("--margin", request.margin, 0),
+    }
+    return job.changed({name: size for name, size in sizes.items() if size is not None})

@@ -1,0 +1,157 @@
+"""Tells by its content what a file is, and takes the settings from it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vrambench.errors import InputError
+from vrambench.frameworks.documents import MAX_BYTES, load_json, load_yaml
+from vrambench.frameworks.pasted import plain_texts
+from vrambench.frameworks.printed import read_log, traced_launch
+from vrambench.frameworks.scripts import VERL_KEY, read_script
+from vrambench.frameworks.settings import MAX_SETTINGS, Framework, Setting, Source, flatten, setting_from
+from vrambench.frameworks.trl.arguments import python_settings
+from vrambench.frameworks.trl.config import name_of
+
+_FIRST_LINE = re.compile(r"(?m)^[ \t]*+([^#\s].{0,300})")
+_YAML_START = re.compile(r"""---|%YAML|- |["']?[\w.+/@<-]+["']?[ \t]*:(?:\s|$)""")
+_JSON_START = re.compile(r"""\{\s*(?:["'}]|//)|\[\s*["'\[{\]]""")
+_JSON_MEMBER = re.compile(r""""[^"]+"\s*:.*,\s*$""")
+_OVERRIDE_LINE = re.compile(r"[a-z_][\w.]*=\S*")
+_NOT_TELLING = ("model_name_or_path", "dtype", "temperature", "max_steps", "num_machines")
+
+
+def read_source(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source:
+    """The settings in a script, a configuration, a log, or a pasted piece of one."""
+    if len(text) > MAX_BYTES:
+        raise InputError(f"{name} is larger than {MAX_BYTES / 1e6:.0f} MB, too large for this kind of file.")
+    if not text.strip():
+        raise InputError(f"{name} is empty.")
+    errors = []
+    for plain in plain_texts(text):
+        try:
+            source = _read_plain(plain, name, env, folder)
+        except InputError as error:
+            errors.append(error)
+            continue
+        if source and source.framework:
+            return replace(source, environment={**env, **source.environment}, folder=folder)
+    raise (
+        errors[0]
+        if errors
+        else InputError(
+            f"{name} holds no verl or TRL settings. Give a launch script, a YAML or JSON configuration, "
+            "or a log that prints one."
+        )
+    )
+
+
+def framework_of(settings: Iterable[Setting]) -> Framework | None:
+    """Whose options these are, if any of them tells."""
+    keys = [setting.key for setting in settings]
+    if any(VERL_KEY.match(key) for key in keys):
+        return "verl"
+    sections = ("data.", "trainer.", "algorithm.", "critic.", "rollout.")
+    names = {name_of(key) for key in keys if not key.startswith(sections)}
+    if names - {None, *_NOT_TELLING} or "model_name_or_path" in keys:
+        return "trl"
+    return "verl" if any(key.startswith(sections) for key in keys) else None
+
+
+def _read_plain(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
+    first = _FIRST_LINE.search(text)
+    if first is None:
+        return None
+    if text.lstrip().startswith("#!") and "python" not in text.lstrip().partition("\n")[0]:
+        return read_script(text, name, env, folder)
+    if logged := read_log(text, name):
+        return logged
+    if "GRPOConfig(" in text and (settings := python_settings(text, name)):
+        return _python(settings, name)
+    if _JSON_START.match(text, first.start(1)):
+        body = "\n" * text.count("\n", 0, first.start(1)) + text[first.start(1) :]
+        return _document(load_json(body, name), {}, name)
+    if _JSON_MEMBER.match(first[1]):
+        return _document(
+            load_json("{" + text.rstrip().removesuffix("}").rstrip(",\n ") + "}", name), {}, name
+        )
+    if traced := traced_launch(text):
+        return read_script(traced, name, env, folder)
+    if _YAML_START.match(first[1]):
+        return _yaml_or_script(text, name, env, folder)
+    return read_script(text, name, env, folder) or _assignments(text, name)
+
+
+def _yaml_or_script(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
+    """A command may be pasted under a line such as `Script:`, or be the `run` of a cluster's job file."""
+    has_command = "actor_rollout_ref." in text and re.search(r"actor_rollout_ref\.[\w.]{1,100}=", text)
+    try:
+        document, lines = load_yaml(text, name)
+    except InputError:
+        if has_command and (source := read_script(text, name, env, folder)):
+            return source
+        raise
+    source = _document(document, lines, name)
+    return read_script(text, name, env, folder) if has_command and source.framework != "verl" else source
+
+
+def _python(settings: list[Setting], name: str) -> Source:
+    unpacked = [
+        f"{setting.place}: the arguments behind ** are not read."
+        for setting in settings
+        if setting.key.endswith("**")
+    ]
+    note = f"{name} is read, not run: only the plain arguments of GRPOConfig and its companions count."
+    kept = tuple(setting for setting in settings if not setting.key.endswith("**"))
+    return Source("trl", kept, notes=(note,), unmodelled=tuple(unpacked))
+
+
+def _document(document: Any, lines: dict[str, int], name: str) -> Source:
+    if isinstance(document, list):  # such as Hydra's `overrides.yaml`
+        listed = (setting_from(item, name) for item in document[:MAX_SETTINGS] if isinstance(item, str))
+        settings = [setting for setting in listed if setting]
+    elif isinstance(document, dict):
+        if {"hidden_size", "model_type"} <= document.keys() and "num_generations" not in document:
+            raise InputError(f"{name} describes a model, not a job; give it with --model.")
+        if "log_history" in document:
+            raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")
+        settings = [_placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
+    else:
+        settings = []
+    framework = framework_of(settings)
+    if framework == "verl":
+        settings = [
+            replace(s, key=s.key.lstrip("+"), prefix="+") if s.key.startswith("+") else s for s in settings
+        ]
+    # Only a configuration that verl wrote out has its `_target_`s.
+    return Source(framework, tuple(settings), ran=any(s.key.endswith("._target_") for s in settings))
+
+
+def _unwrapped(document: dict[Any, Any]) -> dict[Any, Any]:
+    """Weights & Biases stores each setting under `value`."""
+    return {
+        key: item["value"]
+        if isinstance(item, dict) and "value" in item and item.keys() <= {"value", "desc"}
+        else item
+        for key, item in document.items()
+    }
+
+
+def _placed(setting: Setting, lines: dict[str, int]) -> Setting:
+    line = lines.get(setting.key)
+    return replace(setting, place=f"{setting.place}, line {line}") if line else setting
+
+
+def _assignments(text: str, name: str) -> Source:
+    """Lines of `key=value` alone, which bash takes for variables unless the keys have dots."""
+    lines = enumerate(text.split("\n", MAX_SETTINGS)[:MAX_SETTINGS], 1)
+    words = [(number, word) for number, line in lines for word in line.partition("#")[0].split()[:100]]
+    found = [
+        setting_from(word.rstrip(","), f"{name}, line {n}")
+        for n, word in words
+        if _OVERRIDE_LINE.fullmatch(word)
+    ]
+    settings = tuple(setting for setting in found[:MAX_SETTINGS] if setting)
+    return Source(framework_of(settings) if len(settings) * 2 > len(words) else None, settings)

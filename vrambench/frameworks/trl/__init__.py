@@ -1,0 +1,5 @@
+"""TRL's GRPO: its options to a job, and a job to its options."""
+
+from vrambench.frameworks.trl.writer import launch_config
+
+__all__ = ["launch_config"]

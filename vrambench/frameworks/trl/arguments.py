@@ -1,0 +1,133 @@
+"""TRL's settings in a command's flags, and in Python source."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from operator import add, floordiv, mul, sub
+from typing import Any
+
+from vrambench.frameworks.documents import literal, parse_python
+from vrambench.frameworks.settings import Setting
+from vrambench.frameworks.shell import Word
+
+_FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
+_CALLS = {"GRPOConfig": "", "ModelConfig": "", "GRPOTrainer": "", "LoraConfig": "peft_config."}
+_TRAINER_ARGUMENTS = ("model", "rollout_func", "tools", "environment_factory", "quantization_config")
+_LOADER_ARGUMENTS = (
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "load_in_4bit",
+    "fast_inference",
+    "model_name",
+)
+_ARITHMETIC: dict[type, Any] = {ast.Add: add, ast.Sub: sub, ast.Mult: mul, ast.FloorDiv: floordiv}
+_PRINTED = re.compile(r"(?m)^(\w+)=(.*?),?$")
+
+
+def flag_settings(words: Sequence[Word], name: str) -> list[Setting]:
+    """`--key value`, `--key=value`, `--key a b`, and `--key` or `--no_key` alone."""
+    groups: list[tuple[re.Match[str], Word, list[Word]]] = []
+    for word in words:
+        if found := _FLAG.fullmatch(word.text):
+            groups.append(
+                (found, word, [] if found[2] is None else [Word(found[2], word.line, word.unknown)])
+            )
+        elif groups:
+            groups[-1][2].append(word)
+    settings = []
+    for found, word, operands in groups:
+        key, values = found[1].replace("-", "_"), [_flag_value(operand.text) for operand in operands]
+        if not values:
+            key, values = key.removeprefix("no_"), [not key.startswith("no_")]
+        unknown = next((cause.describe() for operand in operands for cause in operand.unknown), "")
+        value = values[0] if len(values) == 1 else values
+        settings.append(Setting(key, value, f"{name}, line {word.line}", unknown=unknown))
+    return settings
+
+
+def _flag_value(text: str) -> Any:
+    if text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
+    return text
+
+
+def python_settings(text: str, name: str) -> list[Setting]:
+    """The literal arguments of `GRPOConfig(…)` and its companions, in source code or as a log prints them."""
+    if (tree := parse_python(text)) is None:
+        return _printed(text, name)
+    assigned: dict[str, list[ast.expr]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+            assigned.setdefault(node.targets[0].id, []).append(node.value)
+    constants = {variable: values[0] for variable, values in assigned.items() if len(values) == 1}
+    calls = sorted(
+        (node for node in ast.walk(tree) if isinstance(node, ast.Call)), key=lambda call: call.lineno
+    )
+    return [
+        _setting(key, node, constants, name) for call in calls for key, node in _arguments(call, constants)
+    ]
+
+
+def _arguments(call: ast.Call, constants: dict[str, ast.expr]) -> list[tuple[str, ast.expr]]:
+    function = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+    named = [(keyword.arg or "**", keyword.value) for keyword in call.keywords]
+    first = [("model", node) for node in call.args[:1]]
+    if function == "from_pretrained" and re.search("CausalLM|LanguageModel", ast.unparse(call.func)):
+        return first + [(key, node) for key, node in named if key in _LOADER_ARGUMENTS]
+    if function == "GRPOTrainer":
+        passed = first + [(key, node) for key, node in named if key in _TRAINER_ARGUMENTS]
+        return [(key, node) for key, node in passed if key != "model" or _is_text(node, constants)]
+    if function == "LoraConfig":
+        named.insert(0, ("r", ast.Constant(8, lineno=call.lineno)))  # PEFT's default
+    return [(_CALLS[function] + key, node) for key, node in named] if function in _CALLS else []
+
+
+def _is_text(node: ast.expr, constants: dict[str, ast.expr]) -> bool:
+    return isinstance(constants.get(getattr(node, "id", ""), node), ast.Constant)
+
+
+def _setting(key: str, node: ast.expr, constants: dict[str, ast.expr], name: str) -> Setting:
+    place = f"{name}, line {node.lineno}"
+    try:
+        return Setting(key, _constant(node, constants, 0), place)
+    except ValueError:
+        cause = f"code that is not run; give it as an override, {key}=VALUE"
+        return Setting(key, "…", place, unknown=cause)
+
+
+def _constant(node: ast.expr, constants: dict[str, ast.expr], depth: int) -> Any:
+    """A literal, a name assigned once, `torch.bfloat16`, or whole-number arithmetic on those."""
+    if depth > 6:
+        raise ValueError
+    if isinstance(node, ast.Name) and node.id in constants:
+        return _constant(constants[node.id], constants, depth + 1)
+    if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "torch":
+        return node.attr
+    if isinstance(node, ast.Dict) and depth < 2:
+        pairs = zip(node.keys, node.values, strict=True)
+        return {str(literal(key)): _constant(value, constants, 2) for key, value in pairs if key}
+    if isinstance(node, ast.BinOp):
+        left, right = (_constant(side, constants, depth + 1) for side in (node.left, node.right))
+        if type(left) is type(right) is int and right and type(node.op) in _ARITHMETIC:
+            return _ARITHMETIC[type(node.op)](left, right)
+    try:
+        return ast.literal_eval(node)
+    except (TypeError, RecursionError):
+        raise ValueError from None
+
+
+def _printed(text: str, name: str) -> list[Setting]:
+    start = text.find("GRPOConfig(\n")
+    end = text.find("\n)", start)
+    if start < 0 or end < 0:
+        return []
+    place = f"{name}, from line {text.count(chr(10), 0, start) + 1}"
+    lines = _PRINTED.findall(text, start, min(end, start + 100_000))
+    return [
+        Setting(key, value.rpartition("Strategy.")[2].removeprefix("OptimizerNames."), place)
+        for key, value in lines
+    ]

@@ -1,0 +1,148 @@
+"""TRL's options on which memory depends: their defaults by release, and their names in other run configurations."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from vrambench.catalog.behaviour import Release, release_of
+from vrambench.frameworks.options import Options
+from vrambench.frameworks.settings import Setting, Source, merged
+from vrambench.frameworks.trl.launch_files import launch_settings
+from vrambench.frameworks.values import is_unset
+
+# From `GRPOConfig`, `ModelConfig` and `accelerate launch`. None stands for an option that is unset.
+DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(("model_name_or_path", "steps_per_generation", "generation_batch_size", "num_prompts")),
+    **dict.fromkeys(("max_prompt_length", "vllm_max_model_length", "lora_target_modules", "bf16")),
+    **dict.fromkeys(("num_processes", "nproc_per_node", "accelerate_config", "distributed_type")),
+    **dict.fromkeys(("deepspeed", "zero_stage", "fsdp", "fsdp_version", "fsdp_sharding_strategy")),
+    **dict.fromkeys(("use_vllm", "vllm_enable_sleep_mode", "use_peft", "fp16", "use_liger_kernel"), False),
+    **dict.fromkeys(("use_deepspeed", "use_fsdp", "fsdp_offload_params", "use_adaptive_entropy"), False),
+    **dict.fromkeys(("offload_optimizer_device", "offload_param_device"), "none"),
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 1,
+    "num_generations": 8,
+    "max_completion_length": 512,
+    "temperature": 1.0,
+    "beta": 0.0,
+    "entropy_coef": 0.0,
+    "vllm_mode": "colocate",
+    "vllm_gpu_memory_utilization": 0.3,
+    "vllm_tensor_parallel_size": 1,
+    "dtype": "float32",
+    "lora_r": 16,
+    "optim": "adamw_torch_fused",
+    "gradient_checkpointing": True,
+    "max_steps": -1,
+    "eval_strategy": "no",
+    "save_strategy": "steps",
+    "num_machines": 1,
+    "fsdp_reshard_after_forward": True,
+}
+_EARLIER: tuple[tuple[Release, dict[str, Any]], ...] = (
+    ((1, 10), {"max_completion_length": 256}),
+    ((1,), {"vllm_mode": "server"}),
+    ((0, 26), {"max_prompt_length": 512}),
+    ((0, 22), {"gradient_checkpointing": False}),
+    ((0, 19), {"beta": 0.04, "bf16": False}),
+)
+_OTHER_NAMES = {
+    "model_name_or_path": "model model_id model_name model_path base_model model.name model.path",
+    "per_device_train_batch_size": "per_device_batch_size per_gpu_train_batch_size micro_batch_size",
+    "max_completion_length": "max_new_tokens max_response_length",
+    "use_vllm": "fast_inference",
+    "vllm_gpu_memory_utilization": "gpu_memory_utilization",
+    "vllm_tensor_parallel_size": "tensor_parallel_size",
+    "vllm_max_model_length": "vllm_max_model_len max_model_len",
+    "dtype": "torch_dtype",
+    "use_peft": "use_lora",
+    "lora_r": "lora_rank peft_config.r lora.r lora.rank lora_config.r",
+    "lora_target_modules": "target_modules",
+    "gradient_checkpointing": "enable_gradient_checkpointing use_gradient_checkpointing",
+    "use_liger_kernel": "use_liger_loss",
+    "eval_strategy": "evaluation_strategy",
+    "num_processes": "num_gpus",
+    "num_machines": "nnodes num_nodes",
+    "accelerate_config": "config_file",
+    "deepspeed": "deepspeed_config_file",
+    "zero_stage": "zero_optimization.stage",
+    "offload_optimizer_device": "offload_optimizer.device",
+    "offload_param_device": "offload_param.device",
+    "fsdp_version": "fsdp_config.version",
+    "fsdp_offload_params": "fsdp_config.cpu_offload fsdp_config.offload_params",
+    "fsdp_reshard_after_forward": "reshard_after_forward",
+}
+NAMES = {name: name for name in DEFAULTS} | {
+    other: name for name, others in _OTHER_NAMES.items() for other in others.split()
+}
+# In sections such as these, a familiar name is about something else.
+_FOREIGN = (
+    "reward",
+    "judge",
+    "eval",
+    "dataset",
+    "generation_kwargs",
+    "quantization",
+    "wandb",
+    "ref_",
+    "teacher",
+)
+_NOTED = frozenset(
+    {"lengths.max_response", "rollout.samples", "rollout.utilization", "rollout.sleep", "rollout.colocated"}
+    | {
+        f"trainer.{name}"
+        for name in "micro_batch batch_size lora_rank gradient_checkpointing reference".split()
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    options: Options
+    release: Release
+    keys: dict[str, str]  # by TRL's name, the key under which the user gave an option
+
+    def key(self, name: str) -> str:
+        """The user's key for one of TRL's options, else TRL's own."""
+        return self.keys.get(name, name)
+
+    @property
+    def model_key(self) -> str:
+        return self.key("model_name_or_path")
+
+    def has(self, name: str) -> bool:
+        return name in self.keys
+
+
+def name_of(key: str) -> str | None:
+    """TRL's name for a key, which may lie in a section of the user's own, such as `training.beta`."""
+    *sections, last = key.split(".")
+    if any(section.startswith(_FOREIGN) for section in sections):
+        return None
+    return NAMES.get(".".join([*sections[-1:], last])) or NAMES.get(last)
+
+
+def keys_by_name(keys: Iterable[str]) -> dict[str, str]:
+    """The last key given wins, except that `model_init_kwargs` wins over the rest, as in `trl grpo`."""
+    ordered = sorted(keys, key=lambda key: key.startswith("model_init_kwargs."))
+    return {name: key for key in ordered if (name := name_of(key))}
+
+
+def config_of(source: Source, overrides: tuple[Setting, ...], version: str | None) -> Config:
+    """A source's settings with overrides on top, over those of the launch files that they name."""
+    release = release_of(version)
+    given = {k: s for k, s in merged((*source.settings, *overrides)).items() if not is_unset(s.value)}
+    notes: list[str] = []
+    unread: list[str] = []
+    for name in ("accelerate_config", "deepspeed"):
+        if key := keys_by_name(given).get(name):
+            found = merged(launch_settings(name, given[key], source.folder, notes, unread))
+            given = {k: s for k, s in found.items() if name_of(k) and not is_unset(s.value)} | given
+    defaults = dict(DEFAULTS)
+    for until, earlier in _EARLIER:
+        defaults |= earlier if release < until else {}
+    options = Options(given, defaults, f"TRL {version}", _NOTED, source.environment)
+    options.unmodelled += unread
+    if notes:
+        options.assumed["launch_files"] = " ".join(notes)
+    return Config(options, release, keys_by_name(given))

@@ -1,0 +1,85 @@
+"""The options that the reader does not turn into fields, and the settings at which TRL itself stops."""
+
+import re
+
+from vrambench.errors import first_few
+from vrambench.frameworks.settings import COMMAND_LINE
+from vrambench.frameworks.spelling import near_miss
+from vrambench.frameworks.trl.config import DEFAULTS, Config, name_of
+from vrambench.frameworks.values import count, is_set
+from vrambench.spec import Job
+
+_QUANTISED = "the base model is counted unquantised."
+_MULTI_TURN = "multi-turn rollouts are not modelled; all turns are taken to fit within the caps."
+_PAGED = "generation is counted as transformers' plain `generate`."
+_LEFT_OUT = {
+    "load_in_4bit": _QUANTISED,
+    "load_in_8bit": _QUANTISED,
+    "quantization_config": _QUANTISED,
+    "reward_model_name_or_path": "a reward model's memory is not counted.",
+    "use_dora": "DoRA's extra activations are not counted.",
+    "lora_modules_to_save": "these modules are trained in full, which is not counted.",
+    "modules_to_save": "these modules are trained in full, which is not counted.",
+    "lora_target_parameters": "adapters on these parameters are not counted.",
+    "cast_lm_head_to_fp32": "the head's fp32 copy is not counted.",
+    "auto_find_batch_size": "the forecast is for the batch size that is tried first.",
+    "use_transformers_paged": _PAGED,
+    "use_transformers_continuous_batching": _PAGED,
+    "cache_implementation": "the KV cache is counted as transformers' dynamic one.",
+    "max_tool_calling_iterations": _MULTI_TURN,
+    "rollout_func": _MULTI_TURN,
+    "tools": _MULTI_TURN,
+    "environment_factory": _MULTI_TURN,
+    "activation_offloading": "what this saves is not counted.",
+    "cache_activations": "the activations that it keeps are not counted.",
+    "parallelism_config": "only data parallelism is modelled for TRL.",
+    "fast_inference": "Unsloth's savings are not modelled; the job is forecast as plain TRL.",
+}
+_ABOUT_MEMORY = re.compile(r"offload|micro_batch|token_len|gpu_memory|parallel_size|fp8|max_num_|max_seq_len")
+# TRL's and transformers' own options that resemble a memory option.
+_GENUINE = re.compile(
+    r"per_(?:device|gpu)_eval_batch_size|num_generations_eval|eval_accumulation_steps|\w+_kwargs|hub_\w+"
+    r"|entropy_coef_\w+|fsdp_config|liger_kernel_config|vllm_model_impl|(?:reward|ref)_model\w*|num_proc"
+    r"|deepspeed_config|(?:bf|fp)16_\w+|\w+_temperature\w*|temperature_\w+|min_\w+|model_init_kwargs"
+)
+
+
+def name_leftovers(job: Job, config: Config, ran: bool) -> None:
+    """Complete the configuration's record. `ran`: TRL accepted these names, so none is misspelt."""
+    options = config.options
+    ignored = []
+    for key, setting in options.given.items():
+        last = key.rpartition(".")[2]
+        listed = next((name for name in key.split(".") if name in _LEFT_OUT), None)
+        if listed:
+            if options.peek(key, is_set, True):
+                options.leave_out(key, _LEFT_OUT[listed])
+        elif last == "attn_implementation":
+            if options.peek(key, str, "") == "eager":
+                options.leave_out(key, "the attention matrices of eager attention are not counted.")
+        elif not name_of(key) and not _GENUINE.fullmatch(last):
+            if not ran and key == last and (meant := near_miss(key, DEFAULTS)):
+                raise options.error(key, f"is not an option of TRL. Did you mean {meant}?")
+            if setting.place == COMMAND_LINE and key.startswith(("actor_rollout_ref.", "data.", "trainer.")):
+                raise options.error(key, "is an option of verl, but this job is TRL's.")
+            if _ABOUT_MEMORY.search(last) and options.peek(key, is_set, True):
+                options.leave_out(key, "not an option that is known here, so it is ignored.")
+            elif setting.place == COMMAND_LINE:
+                ignored.append(key)
+    if ignored:
+        options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
+
+
+def refusals(job: Job, config: Config) -> dict[str, str]:
+    """By the path of the field at fault, why `GRPOConfig` would not take the job."""
+    found = {}
+    if trainer := job.trainer:
+        sequences, step = trainer.batch_size * job.rollout.samples, trainer.micro_batch * job.gpus
+        stated = config.options.peek(config.key("generation_batch_size"), count, sequences)
+        if sequences % step or stated != sequences:
+            found["trainer.batch_size"] = (
+                "the generation batch is no whole number of prompts and micro-batches"
+            )
+        if job.rollout.samples < 2:
+            found["rollout.samples"] = "GRPO needs at least 2 generations per prompt"
+    return found

@@ -1,0 +1,222 @@
+"""From TRL's options to a job."""
+
+from typing import Any, NamedTuple
+
+from vrambench.frameworks.fields import length_cap, lora_targets
+from vrambench.frameworks.inputs import Inputs
+from vrambench.frameworks.settings import COMMAND_LINE
+from vrambench.frameworks.trl.config import Config, config_of
+from vrambench.frameworks.trl.distribution import read_cluster, read_sharding
+from vrambench.frameworks.values import count, dtype, flag, number, optional, whole, word
+from vrambench.spec import Job, Lengths, ModelShape, Rollout, Schedule, Trainer
+from vrambench.spec.job import Dtype, Optimizer
+
+USUAL_PROMPT = 512
+_BATCHED_TOKENS = 4096  # `generation/vllm_generation.py`
+_PEFT_TARGETS = ("q_proj", "v_proj")
+
+
+class Batch(NamedTuple):
+    """One GPU's micro-batch, and how many of them make an optimizer step and a generation."""
+
+    micro_batch: int
+    accumulation: int
+    steps: int
+    samples: int
+
+
+def read(inputs: Inputs) -> tuple[Job, Config]:
+    """The job, and the configuration with its record of how it was read."""
+    config = config_of(inputs.source, inputs.overrides, inputs.versions.trl)
+    gpus, nodes = read_cluster(config, inputs)
+    batch, lengths = _batch(config, gpus), _lengths(config, inputs)
+    job = Job(
+        framework="trl",
+        model=inputs.model,
+        device=inputs.device,
+        gpus=gpus,
+        nodes=nodes,
+        lengths=lengths,
+        versions=inputs.versions,
+        rollout=_rollout(config, batch, lengths),
+        trainer=None if inputs.generation_only else _trainer(config, inputs.model, batch, gpus),
+        schedule=Schedule() if inputs.generation_only else _schedule(config),
+    )
+    return job, config
+
+
+def _batch(config: Config, gpus: int) -> Batch:
+    """As `GRPOConfig.__post_init__`. A run configuration's `num_prompts` are those of one step."""
+    options, key = config.options, config.key
+    micro_batch = options.take("trainer.micro_batch", key("per_device_train_batch_size"), count)
+    samples = options.take("rollout.samples", key("num_generations"), count)
+    sized_by = options.latest(key("num_prompts"), key("generation_batch_size"), key("steps_per_generation"))
+    if sized_by is None:
+        steps = options.take("trainer.batch_size", key("gradient_accumulation_steps"), count)
+    else:
+        steps = options.take("trainer.batch_size", sized_by, count)
+        if sized_by != key("steps_per_generation"):
+            sequences = steps * (samples if sized_by == key("num_prompts") else 1)
+            steps = -(-sequences // (micro_batch * gpus))
+    whole_batch = sized_by == key("num_prompts") and not config.has("gradient_accumulation_steps")
+    accumulation = steps if whole_batch else options.get(key("gradient_accumulation_steps"), count)
+    return Batch(micro_batch, accumulation, steps, samples)
+
+
+def _lengths(config: Config, inputs: Inputs) -> Lengths:
+    options, workload, key = config.options, inputs.workload, config.key("max_prompt_length")
+    response = length_cap(options, "lengths.max_response", config.key("max_completion_length"), workload)
+    if workload or config.has("max_prompt_length"):
+        prompt = length_cap(options, "lengths.max_prompt", key, workload)
+    else:
+        room = _prompt_room(config, inputs)
+        prompt = room or USUAL_PROMPT
+        why = "what vLLM's context leaves beside a completion" if room else "a guess"
+        if not room and options.defaults[key]:
+            why = f"the default of {options.owner}"
+        options.assumed["lengths.max_prompt"] = (
+            f"Prompts are taken to be at most {prompt:,} tokens, {why}; give max_prompt_length=N or --lengths."
+        )
+    least = options.peek("generation_kwargs.min_new_tokens", whole, 0) or options.peek(
+        "generation_kwargs.min_tokens", whole, 0
+    )
+    forced = least >= response or options.peek("generation_kwargs.ignore_eos", flag, False)
+    return Lengths(prompt, response, workload and workload.name, forced_response=response if forced else None)
+
+
+def _prompt_room(config: Config, inputs: Inputs) -> int:
+    """By the file alone: an override of either length does not change the data."""
+    names = (config.key("vllm_max_model_length"), config.key("max_completion_length"))
+    if any(
+        name in config.options.given and config.options.given[name].place == COMMAND_LINE for name in names
+    ):
+        config = config_of(inputs.source, (), inputs.versions.trl)
+    context, response = (
+        config.options.peek(config.key(n), count, 0)
+        for n in ("vllm_max_model_length", "max_completion_length")
+    )
+    return max(0, context - response) if not config.options.defaults["max_prompt_length"] else 0
+
+
+def _rollout(config: Config, batch: Batch, lengths: Lengths) -> Rollout:
+    options, key = config.options, config.key
+    common: dict[str, Any] = {
+        "samples": batch.samples,
+        "temperature": options.take("rollout.temperature", key("temperature"), number),
+        "load_format": "auto",
+    }
+    if not options.take("rollout.engine", key("use_vllm"), flag):
+        if not config.has("use_vllm"):
+            options.assumed["rollout.engine"] = "use_vllm is not set, so transformers generates, not vLLM."
+        return Rollout("transformers", max_num_seqs=batch.micro_batch * batch.steps, sleep=False, **common)
+    mode = options.take("rollout.colocated", key("vllm_mode"), word)
+    if mode not in ("colocate", "server"):
+        raise options.error(key("vllm_mode"), f"is {mode!r:.40}, but must be colocate or server.")
+    if mode == "server":
+        options.assumed["rollout.server"] = (
+            "vLLM's server has its own GPUs; the forecast is for the trainer's."
+        )
+        return Rollout(colocated=False, sleep=False, **common)
+    ways = options.take("rollout.tensor_parallel", key("vllm_tensor_parallel_size"), count)
+    sequences = batch.micro_batch * ways * batch.steps
+    context = options.take("rollout.max_model_len", key("vllm_max_model_length"), optional(count))
+    if context is None and config.release < (0, 26):
+        context = lengths.max_prompt + lengths.max_response
+    elif context is None:
+        options.assumed["rollout.max_model_len"] = (
+            "vllm_max_model_length is not set, so vLLM needs KV cache for the model's full context."
+        )
+    return Rollout(
+        utilization=options.take("rollout.utilization", key("vllm_gpu_memory_utilization"), number),
+        tensor_parallel=ways,
+        max_model_len=context,
+        max_num_seqs=sequences,
+        max_batched_tokens=min(_BATCHED_TOKENS, sequences * (context or _BATCHED_TOKENS)),
+        sleep=options.take("rollout.sleep", key("vllm_enable_sleep_mode"), flag),
+        **common,
+    )
+
+
+def _trainer(config: Config, model: ModelShape, batch: Batch, gpus: int) -> Trainer:
+    options, key = config.options, config.key
+    master = options.take("trainer.master_dtype", key("dtype"), dtype)
+    if not config.has("dtype"):
+        options.assumed["trainer.master_dtype"] = "dtype is not set, so TRL loads the model in float32."
+    rank = _lora_rank(config)
+    step = batch.micro_batch * gpus
+    return Trainer(
+        batch_size=-(-step * batch.steps // batch.samples),
+        mini_batch_size=-(-step * batch.accumulation // batch.samples)
+        if batch.accumulation < batch.steps
+        else None,
+        micro_batch=batch.micro_batch,
+        reference=options.take("trainer.reference", key("beta"), number) != 0,
+        lora_rank=rank,
+        lora_targets=_targets(config, model) if rank else None,
+        master_dtype=master,
+        compute_dtype=_autocast(config) or master,
+        optimizer=_optimizer(config),
+        gradient_checkpointing=options.take(
+            "trainer.gradient_checkpointing",
+            key("gradient_checkpointing"),
+            lambda on: on == "unsloth" or flag(on),
+        ),
+        remove_padding=False,
+        fused_head=options.take("trainer.fused_head", key("use_liger_kernel"), flag),
+        entropy_in_update=options.get(key("entropy_coef"), number) != 0
+        or options.get(key("use_adaptive_entropy"), flag),
+        **read_sharding(config),
+    )
+
+
+def rank_implies_lora(config: Config) -> bool:
+    """TRL's own `lora_r` waits for `use_peft`; a run configuration's rank stands by itself."""
+    return not config.has("use_peft") and config.key("lora_r") != "lora_r"
+
+
+def _lora_rank(config: Config) -> int:
+    options, key = config.options, config.key
+    if rank_implies_lora(config) or options.get(key("use_peft"), flag):
+        return options.take("trainer.lora_rank", key("lora_r"), whole)
+    options.spelling["trainer.lora_rank"] = key("lora_r")
+    if not config.has("use_peft"):
+        unused = ", and lora_r has no effect" if config.has("lora_r") else ""
+        options.assumed["trainer.lora_rank"] = f"use_peft is not set, so the whole model is trained{unused}."
+    return 0
+
+
+def _targets(config: Config, model: ModelShape) -> tuple[str, ...] | None:
+    if config.has("lora_target_modules"):
+        return lora_targets(config.options, config.key("lora_target_modules"), model)
+    peft_default = not rank_implies_lora(config) or config.key("lora_r") == "peft_config.r"
+    usual = peft_default and any(linear.name == "q_proj" for linear in model.linears)
+    taken = "q_proj and v_proj, as PEFT chooses" if usual else "every linear module"
+    config.options.assumed["trainer.lora_targets"] = f"No LoRA targets are given; adapters are on {taken}."
+    return _PEFT_TARGETS if usual else None
+
+
+def _autocast(config: Config) -> Dtype | None:
+    options = config.options
+    if options.get(config.key("fp16"), flag):
+        return "fp16"
+    return (
+        None if options.take("trainer.compute_dtype", config.key("bf16"), optional(flag)) is False else "bf16"
+    )
+
+
+def _optimizer(config: Config) -> Optimizer:
+    name = config.options.take("trainer.optimizer", config.key("optim"), word)
+    if not name.startswith("adamw") or "4bit" in name:
+        counted = "8-bit AdamW's" if "8bit" in name else "AdamW's"
+        config.options.leave_out(config.key("optim"), f"its state is counted as {counted}, on the GPU.")
+    return "adamw_8bit" if "8bit" in name else "adamw"
+
+
+def _schedule(config: Config) -> Schedule:
+    options, key = config.options, config.key
+    steps = options.peek(key("max_steps"), whole, -1)
+    evaluates, saves = (
+        options.peek(key(name), str, "steps").lower() not in ("no", "false")  # YAML reads `no` as false
+        for name in ("eval_strategy", "save_strategy")
+    )
+    return Schedule(steps if steps > 0 else None, evaluates, saves)

@@ -1,0 +1,130 @@
+"""From a job to TRL's options, in the spelling that a configuration already uses."""
+
+from typing import Any
+
+from vrambench.errors import InputError
+from vrambench.frameworks.hydra_syntax import format_value
+from vrambench.frameworks.settings import Source
+from vrambench.frameworks.trl.config import Config, config_of
+from vrambench.frameworks.trl.reader import rank_implies_lora
+from vrambench.frameworks.values import DTYPE_NAMES
+from vrambench.spec import Job, Trainer
+
+Values = dict[str, Any]  # by option
+Written = dict[str, Values]  # by the path of a job's field
+
+# TRL works these out from other options, so they follow a change and cannot be set.
+DERIVED = ("rollout.max_num_seqs", "rollout.max_batched_tokens")
+_PRESETS = {"ddp": "multi_gpu", "fsdp": "fsdp1"}
+
+
+def launch_config(job: Job) -> dict[str, Any]:
+    """The job as a flat configuration: `GRPOConfig`'s and `ModelConfig`'s arguments, then accelerate's.
+
+    `max_prompt_length` is no argument of today's TRL; it says how long the data's prompts are.
+    """
+    if job.trainer is None:
+        raise InputError("TRL has no job that only generates; use verl for that.")
+    config = config_of(Source(), (), job.versions.trl)
+    values: Values = {"model_name_or_path": job.model.name}
+    for part in options_for(job, config).values():
+        values |= part
+    if job.trainer.strategy == "ddp":
+        del values["accelerate_config"]
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def spelt(key: str, value: Any, config: Config) -> str | None:
+    """One override; None if the release has no such option."""
+    since = {"vllm_enable_sleep_mode": (0, 23), "vllm_max_model_length": (0, 26)}.get(key, ())
+    return f"{key}={format_value(value)}" if config.release >= since else None
+
+
+def options_for(job: Job, config: Config) -> Written:
+    """For each field of the job, the options that set it."""
+    rollout, lengths, schedule = job.rollout, job.lengths, job.schedule
+    cluster = {"num_processes": job.gpus, "num_machines": job.nodes}
+    least = "min_tokens" if rollout.engine == "vllm" else "min_new_tokens"
+    written: Written = {
+        "gpus": cluster,
+        "nodes": cluster,
+        "lengths.max_prompt": {"max_prompt_length": lengths.max_prompt},
+        "lengths.max_response": {"max_completion_length": lengths.max_response},
+        "lengths.forced_response": {
+            "generation_kwargs": {least: lengths.forced_response} if lengths.forced_response else None
+        },
+        "rollout.engine": {"use_vllm": rollout.engine == "vllm"},
+        "rollout.samples": {"num_generations": rollout.samples},
+        "rollout.temperature": {"temperature": rollout.temperature},
+        "schedule.steps": {"max_steps": schedule.steps or -1},
+        "schedule.validation": {"eval_strategy": "steps" if schedule.validation else "no"},
+        "schedule.checkpoint": {"save_strategy": "steps" if schedule.checkpoint else "no"},
+    }
+    if rollout.engine == "vllm":
+        written["rollout.colocated"] = {"vllm_mode": "colocate" if rollout.colocated else "server"}
+    if rollout.engine == "vllm" and rollout.colocated:
+        written |= {
+            "rollout.utilization": {"vllm_gpu_memory_utilization": rollout.utilization},
+            "rollout.tensor_parallel": {"vllm_tensor_parallel_size": rollout.tensor_parallel},
+            "rollout.max_model_len": {"vllm_max_model_length": rollout.max_model_len},
+            "rollout.sleep": {"vllm_enable_sleep_mode": rollout.sleep},
+        }
+    if trainer := job.trainer:
+        batch = _batch(job, trainer, config)
+        own = _trainer(trainer, config) | _sharding(trainer, config)
+        own |= dict.fromkeys(("micro_batch", "batch_size", "mini_batch_size"), batch)
+        written |= {f"trainer.{name}": values for name, values in own.items()}
+        written |= {"gpus": cluster | batch, "nodes": cluster | batch}
+    return {path: {config.key(name): value for name, value in part.items()} for path, part in written.items()}
+
+
+def _batch(job: Job, trainer: Trainer, config: Config) -> Values:
+    """The steps are those that keep the batch, whatever the micro-batch and the GPUs."""
+    samples, step = job.rollout.samples, trainer.micro_batch * job.gpus
+    steps = max(1, trainer.batch_size * samples // step)
+    accumulation = max(1, (trainer.mini_batch_size or trainer.batch_size) * samples // step)
+    values: Values = {"per_device_train_batch_size": trainer.micro_batch}
+    if config.has("gradient_accumulation_steps") or not config.has("num_prompts"):
+        values["gradient_accumulation_steps"] = accumulation
+    if config.has("num_prompts"):
+        values["num_prompts"] = trainer.batch_size
+    elif config.has("generation_batch_size"):
+        values["generation_batch_size"] = trainer.batch_size * samples
+    if config.has("steps_per_generation") or (steps != accumulation and len(values) == 2):
+        values["steps_per_generation"] = steps
+    return values
+
+
+def _trainer(trainer: Trainer, config: Config) -> Written:
+    lora: Values = {} if rank_implies_lora(config) else {"use_peft": trainer.lora_rank > 0}
+    if trainer.lora_rank or not lora:
+        lora["lora_r"] = trainer.lora_rank
+    targets = list(trainer.lora_targets) if trainer.lora_targets else "all-linear"
+    return {
+        "lora_rank": lora,
+        "lora_targets": {"lora_target_modules": targets if trainer.lora_rank else None},
+        "reference": {"beta": 0.001 if trainer.reference else 0.0},
+        "master_dtype": {"dtype": DTYPE_NAMES[trainer.master_dtype]},
+        "compute_dtype": {"bf16": trainer.compute_dtype == "bf16", "fp16": trainer.compute_dtype == "fp16"},
+        "optimizer": {"optim": "adamw_8bit" if trainer.optimizer == "adamw_8bit" else "adamw_torch_fused"},
+        "gradient_checkpointing": {"gradient_checkpointing": trainer.gradient_checkpointing},
+        "fused_head": {"use_liger_kernel": trainer.fused_head},
+        "entropy_in_update": {"entropy_coef": 0.001 if trainer.entropy_in_update else 0.0},
+    }
+
+
+def _sharding(trainer: Trainer, config: Config) -> Written:
+    """A strategy is one of TRL's own accelerate files, in the place of whatever chose the present one."""
+    strategy: Values = {"accelerate_config": _PRESETS.get(trainer.strategy, trainer.strategy)}
+    written = {"strategy": strategy | {name: None for name in ("deepspeed", "fsdp") if config.has(name)}}
+    if trainer.strategy.startswith("zero"):
+        written["optimizer_offload"] = {
+            "offload_optimizer_device": "cpu" if trainer.optimizer_offload else "none"
+        }
+        written["cpu_offload"] = {"offload_param_device": "cpu" if trainer.cpu_offload else "none"}
+    elif trainer.strategy.startswith("fsdp"):
+        first = "FULL_SHARD" if trainer.reshard_after_forward else "SHARD_GRAD_OP"
+        reshard = first if trainer.strategy == "fsdp" else trainer.reshard_after_forward
+        written["reshard_after_forward"] = {"fsdp_reshard_after_forward": reshard}
+        written["cpu_offload"] = {"fsdp_offload_params": trainer.cpu_offload}
+    return written

@@ -1,0 +1,180 @@
+"""The trainer of a verl job: the actor, its reference policy and its critic."""
+
+from typing import Any, Literal
+
+from vrambench.frameworks.fields import lora_targets, model_at
+from vrambench.frameworks.options import Options
+from vrambench.frameworks.values import count, dtype, flag, number, optional, whole, word
+from vrambench.frameworks.verl.batches import read_batching, size_key
+from vrambench.frameworks.verl.config import CRITIC_UPDATE, LOGPROB, REFERENCE, ULYSSES, UPDATE, Config
+from vrambench.frameworks.verl.defaults import ACTOR, ENGINE_WORKERS, FSDP, MODEL, REF
+from vrambench.spec import Critic, ModelShape, Trainer
+from vrambench.spec.job import Optimizer
+
+# The trainer's fields that are one option each, and how to read them.
+PLAIN: dict[str, tuple[str, Any]] = {
+    "batch_size": ("data.train_batch_size", count),
+    "mini_batch_size": (ACTOR + "ppo_mini_batch_size", count),
+    "reference_param_offload": (REF + "fsdp_config.param_offload", flag),
+    "lora_rank": (MODEL + "lora_rank", lambda value: optional(whole)(value) or 0),
+    "lora_merge": (MODEL + "lora.merge", flag),
+    "reshard_after_forward": (FSDP + "reshard_after_forward", flag),
+    "master_dtype": (FSDP + "model_dtype", lambda value: optional(dtype)(value) or "fp32"),
+    "compute_dtype": (FSDP + "mixed_precision.param_dtype", dtype),
+    "param_offload": (FSDP + "param_offload", flag),
+    "optimizer_offload": (FSDP + "optimizer_offload", flag),
+    "cpu_offload": (FSDP + "offload_policy", flag),
+    "activation_offload": (MODEL + "enable_activation_offload", flag),
+    "gradient_checkpointing": (MODEL + "enable_gradient_checkpointing", flag),
+    "remove_padding": (MODEL + "use_remove_padding", flag),
+    "fused_head": (MODEL + "use_fused_kernels", flag),
+}
+ENTROPY = {
+    "chunked_entropy": "entropy_from_logits_with_chunking",
+    "entropy_checkpointing": "entropy_checkpointing",
+}
+
+
+def read_trainer(config: Config, model: ModelShape, gpus: int) -> Trainer:
+    """The trainer that the options describe."""
+    options = config.options
+    strategy = _strategy(options)
+    values = {name: options.take(f"trainer.{name}", *how) for name, how in PLAIN.items()}
+    for name, option in ENTROPY.items():
+        values[name] = options.take(f"trainer.{name}", config.entropy_key(option), flag)
+        if not values[name] and options.peek(ACTOR + option, flag, False):
+            _no_effect(options, f"trainer.{name}", ACTOR + option, FSDP + option)
+    if values["cpu_offload"] and strategy != "fsdp2":
+        values["cpu_offload"] = False
+        options.assumed["trainer.cpu_offload"] = f"{FSDP}offload_policy has no effect without strategy=fsdp2."
+    estimator = options.take("trainer.algorithm", "algorithm.adv_estimator", word)
+    ways = _sequence_parallel(config)
+    group = options.take("trainer.shard_group_size", FSDP + "fsdp_size", optional(whole))
+    return Trainer(
+        algorithm="ppo" if estimator == "gae" else estimator,
+        lora_targets=lora_targets(options, MODEL + "target_modules", model) if values["lora_rank"] else None,
+        strategy=strategy,
+        shard_group_size=group if group and group > 0 else None,
+        sequence_parallel=ways,
+        optimizer=_optimizer(options, "trainer.optimizer", ACTOR),
+        entropy_in_update=options.take("trainer.entropy_in_update", ACTOR + "entropy_coeff", number) != 0
+        or options.get(ACTOR + "calculate_entropy", flag),
+        critic=_critic(config, model, gpus) if _has_critic(options, estimator) else None,
+        **_passes(config, max(1, gpus // ways)),
+        **values,
+    )
+
+
+def _no_effect(options: Options, path: str, key: str, instead: str) -> None:
+    options.assumed[path] = f"{key} has no effect in {options.owner}, which reads {instead}."
+
+
+def _strategy(options: Options) -> Literal["fsdp", "fsdp2"]:
+    strategy = options.take("trainer.strategy", ACTOR + "strategy", word)
+    if strategy not in ("fsdp", "fsdp2"):
+        problem = f"is {strategy!r:.40}; only fsdp and fsdp2 are modelled, and other engines differ too much."
+        raise options.error(ACTOR + "strategy", problem)
+    return "fsdp2" if strategy == "fsdp2" else "fsdp"
+
+
+def _sequence_parallel(config: Config) -> int:
+    """The actor's own size wins where it is above 1 (`workers/config/actor.py`)."""
+    options, path = config.options, "trainer.sequence_parallel"
+    ways = options.take(path, ACTOR + ULYSSES, count)
+    if ways > 1 or options.get(FSDP + ULYSSES, count) == 1:
+        return ways
+    if config.release >= ENGINE_WORKERS:
+        return options.take(path, FSDP + ULYSSES, count)
+    _no_effect(options, path, FSDP + ULYSSES, ACTOR + ULYSSES)
+    return 1
+
+
+def _optimizer(options: Options, path: str, section: str) -> Optimizer:
+    name = options.take(path, section + "optim.optimizer", word)
+    if name not in ("adamw", "adam", "adamw8bit", "adam8bit"):
+        options.leave_out(section + "optim.optimizer", "its state is counted as AdamW's.")
+    return "adamw_8bit" if name.endswith("8bit") and "adam" in name else "adamw"
+
+
+def _passes(config: Config, replicas: int) -> dict[str, Any]:
+    options = config.options
+    update = read_batching(config, UPDATE, "trainer.", replicas, None)
+    logprob = read_batching(config, LOGPROB, "trainer.logprob_", replicas, update)
+    # Before 0.4 the reference policy was always built.
+    always = config.release < (0, 4) and not options.has("algorithm.use_kl_in_reward")
+    needed = (
+        always
+        or options.get("algorithm.use_kl_in_reward", flag)
+        or options.take("trainer.reference", ACTOR + "use_kl_loss", flag)
+    )
+    before = update if logprob == (None, None) else logprob
+    reference = read_batching(config, REFERENCE, "trainer.reference_", replicas, before) if needed else None
+    return {
+        "micro_batch": update[0] or 1,
+        "token_budget": update[1],
+        "logprob_micro_batch": logprob[0],
+        "logprob_token_budget": logprob[1],
+        "reference": needed,
+        "reference_micro_batch": reference and reference[0],
+        "reference_token_budget": reference and reference[1],
+    }
+
+
+def _has_critic(options: Options, estimator: str) -> bool:
+    enabled = options.get("critic.enable", optional(flag))
+    if enabled is None and "trainer.algorithm" in options.assumed:
+        options.assumed["trainer.algorithm"] += " That is PPO, which trains a critic beside the actor."
+    return estimator == "gae" if enabled is None else enabled
+
+
+def _critic(config: Config, actor: ModelShape, gpus: int) -> Critic:
+    options, path = config.options, "trainer.critic."
+    ways = options.take(path + "sequence_parallel", config.critic_ulysses_key, count)
+    if ways == 1 and options.peek("critic." + ULYSSES, count, 1) > 1:
+        _no_effect(options, path + "sequence_parallel", "critic." + ULYSSES, config.critic_ulysses_key)
+    replicas = max(1, gpus // ways)
+    update_keys, forward_keys = config.critic_batch_keys
+    micro_batch, budget = read_batching(config, update_keys, path, replicas, None)
+    forward = read_batching(config, forward_keys, path + "forward_", replicas, (micro_batch, budget))
+    if forward_keys.budget == update_keys.budget and forward[0] is None:
+        forward = (None, None)
+    if update_keys != CRITIC_UPDATE and budget is not None:
+        options.assumed[path + "token_budget"] = (
+            f"The critic takes {budget:,} tokens at a time ({update_keys.budget}): "
+            f"{options.owner} batches it dynamically, whatever its micro-batch."
+        )
+        if size_key(options, CRITIC_UPDATE) == CRITIC_UPDATE.per_gpu:
+            micro_batch = options.peek(CRITIC_UPDATE.per_gpu, count, 1)
+    return Critic(
+        model=_critic_model(config, actor),
+        lora_rank=options.take(path + "lora_rank", "critic.model.lora_rank", optional(whole)) or 0,
+        micro_batch=micro_batch or 1,
+        token_budget=budget,
+        forward_micro_batch=forward[0],
+        forward_token_budget=forward[1],
+        sequence_parallel=ways,
+        optimizer=_optimizer(options, path + "optimizer", "critic."),
+        param_offload=options.take(path + "param_offload", config.critic_fsdp_key("param_offload"), flag),
+        optimizer_offload=options.take(
+            path + "optimizer_offload", config.critic_fsdp_key("optimizer_offload"), flag
+        ),
+        gradient_checkpointing=options.take(
+            path + "gradient_checkpointing", "critic.model.enable_gradient_checkpointing", flag
+        ),
+    )
+
+
+def _critic_model(config: Config, actor: ModelShape) -> ModelShape | None:
+    options, key = config.options, "critic.model.path"
+    if not options.has(key):
+        options.assumed["trainer.critic.model"] = (
+            f"{key} is not set; the critic is taken as the actor's size."
+        )
+        return None
+    own, actors = options.given[key], options.given.get(MODEL + "path")
+    if own.value == f"${{{MODEL}path}}" or (actors and str(own.value) == str(actors.value)):
+        return None
+    model, notes = model_at(options, key)
+    if notes:
+        options.assumed["trainer.critic.model"] = "The critic: " + " ".join(notes)
+    return None if model == actor else model

@@ -1,0 +1,132 @@
+"""One verl configuration, and which of several keys decides a setting in its release."""
+
+from dataclasses import dataclass
+
+from vrambench.catalog.behaviour import Release, release_of
+from vrambench.frameworks.options import Options
+from vrambench.frameworks.settings import Setting, Source, merged
+from vrambench.frameworks.values import flag
+from vrambench.frameworks.verl.defaults import (
+    ACTOR,
+    CRITIC_FSDP,
+    ENGINE_WORKERS,
+    FSDP,
+    MODEL,
+    OLD_CRITIC_FSDP,
+    REF,
+    ROLLOUT,
+    VLLM,
+    defaults_of,
+)
+
+ULYSSES = "ulysses_sequence_parallel_size"
+
+# The fields whose defaults move the forecast by gigabytes.
+_NOTED = frozenset(
+    {"gpus", "lengths.max_prompt", "lengths.max_response"}
+    | {
+        f"rollout.{name}"
+        for name in "samples utilization tensor_parallel max_num_seqs max_batched_tokens enforce_eager".split()
+    }
+    | {"rollout.sleep", "trainer.critic.token_budget", "trainer.critic.optimizer_offload"}
+    | {
+        f"trainer.{name}"
+        for name in (
+            "algorithm batch_size mini_batch_size token_budget lora_rank strategy master_dtype param_offload "
+            "optimizer_offload gradient_checkpointing remove_padding fused_head reference"
+        ).split()
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class BatchKeys:
+    """The options that size the micro-batches of one pass. `overall` counts sequences over all GPUs."""
+
+    per_gpu: str
+    overall: str | None
+    dynamic: str
+    budget: str
+
+
+def _batch_keys(section: str, stem: str, dynamic: str) -> BatchKeys:
+    size = f"{section}{stem}_micro_batch_size"
+    return BatchKeys(f"{size}_per_gpu", size, section + dynamic, f"{section}{stem}_max_token_len_per_gpu")
+
+
+UPDATE = _batch_keys(ACTOR, "ppo", "use_dynamic_bsz")
+LOGPROB = _batch_keys(ROLLOUT, "log_prob", "log_prob_use_dynamic_bsz")
+REFERENCE = _batch_keys(REF, "log_prob", "log_prob_use_dynamic_bsz")
+CRITIC_UPDATE = _batch_keys("critic.", "ppo", "use_dynamic_bsz")
+_CRITIC_FORWARD = _batch_keys("critic.", "forward", "use_dynamic_bsz")
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """With `generation_file`, the keys are those of the old `main_generation`."""
+
+    options: Options
+    release: Release
+    generation_file: bool = False
+
+    @property
+    def rollout(self) -> str:
+        """The rollout's section."""
+        return "rollout." if self.generation_file else ROLLOUT
+
+    @property
+    def samples_key(self) -> str:
+        return "data.n_samples" if self.generation_file else ROLLOUT + "n"
+
+    @property
+    def model_key(self) -> str:
+        """`hf_config_path` takes the place of the weights' own configuration."""
+        if self.options.has(MODEL + "hf_config_path"):
+            return MODEL + "hf_config_path"
+        return "model.path" if self.generation_file else MODEL + "path"
+
+    def engine_key(self, name: str, in_vllm: str | None = None) -> str:
+        """A rollout option, or the engine argument that wins over it."""
+        passed = f"{self.rollout}{VLLM}{in_vllm or name}"
+        return passed if self.options.has(passed) else self.rollout + name
+
+    def entropy_key(self, name: str) -> str:
+        """The engine workers read FSDP's copy of the option, which follows the actor's only from 0.9."""
+        return self.options.origin((FSDP if self.release >= ENGINE_WORKERS else ACTOR) + name)
+
+    def critic_fsdp_key(self, name: str) -> str:
+        """The user's spelling of one of the critic's FSDP options, else the release's."""
+        own = CRITIC_FSDP if self.release >= ENGINE_WORKERS else OLD_CRITIC_FSDP
+        return self.options.latest(CRITIC_FSDP + name, OLD_CRITIC_FSDP + name) or own + name
+
+    @property
+    def critic_ulysses_key(self) -> str:
+        return (CRITIC_FSDP if self.release >= ENGINE_WORKERS else "critic.") + ULYSSES
+
+    @property
+    def critic_batch_keys(self) -> tuple[BatchKeys, BatchKeys]:
+        """For the update and the forward pass.
+
+        The trainers hand the critic's engine its token budgets and nothing else, and an engine batches
+        dynamically by default. The V1 trainer gives it the forward budget for both passes
+        (`trainer/ppo/v1/trainer_base.py`, `trainer/ppo/ray_trainer.py`).
+        """
+        if self.release < ENGINE_WORKERS:
+            return CRITIC_UPDATE, _CRITIC_FORWARD
+        dynamic, forward = CRITIC_FSDP + "use_dynamic_bsz", "critic.ppo_infer_max_token_len_per_gpu"
+        update = forward if self.options.get("trainer.use_v1", flag) else CRITIC_UPDATE.budget
+        return (
+            BatchKeys(CRITIC_FSDP + "micro_batch_size_per_gpu", None, dynamic, update),
+            BatchKeys(CRITIC_FSDP + "infer_micro_batch_size_per_gpu", None, dynamic, forward),
+        )
+
+
+def config_of(source: Source, overrides: tuple[Setting, ...], version: str | None) -> Config:
+    """A source's settings with overrides on top."""
+    given = merged((*source.settings, *overrides))
+    unnested = "model.path" in given and not any(key.startswith("actor_rollout_ref.") for key in given)
+    generation_file = source.entry.endswith("main_generation") or unnested
+    release = release_of(version)
+    defaults = defaults_of(release, generation_file)
+    options = Options(given, defaults, f"verl {version}", _NOTED, source.environment)
+    return Config(options, release, generation_file)

@@ -1,0 +1,233 @@
+"""The options of verl on which memory depends, with each release's defaults (`trainer/config`)."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from vrambench.catalog.behaviour import Release
+
+ACTOR = "actor_rollout_ref.actor."
+FSDP = "actor_rollout_ref.actor.fsdp_config."
+MODEL = "actor_rollout_ref.model."
+REF = "actor_rollout_ref.ref."
+ROLLOUT = "actor_rollout_ref.rollout."
+VLLM = "engine_kwargs.vllm."  # within the rollout's section
+OLD_CRITIC_FSDP = "critic.model.fsdp_config."
+CRITIC_FSDP = "critic.fsdp."
+
+ENGINE_WORKERS: Release = (0, 8)  # the release in which one engine worker replaced the FSDP workers
+NEVER: Release = (10_000,)
+
+
+@dataclass(frozen=True, slots=True)
+class Option:
+    """Outside `listed` to `unlisted`, verl's configuration lacks the key and Hydra needs a `+` for it."""
+
+    default: Any
+    listed: Release = ()
+    unlisted: Release = NEVER
+    earlier: tuple[Release, Any] | None = None  # the default before a release
+    works_since: Release | None = None  # None: since it was listed
+
+
+def _follows(key: str) -> str:
+    return f"${{{key}}}"
+
+
+def _added(default: Any = None, works_since: Release = ()) -> Option:
+    return Option(default, NEVER, works_since=works_since)
+
+
+def _section(prefix: str, **options: Any) -> dict[str, Option]:
+    """`__` in a name stands for a dot."""
+    return {
+        prefix + name.replace("__", "."): option if isinstance(option, Option) else Option(option)
+        for name, option in options.items()
+    }
+
+
+_LOG_PROB = {
+    "log_prob_micro_batch_size": None,
+    "log_prob_micro_batch_size_per_gpu": None,
+    "log_prob_use_dynamic_bsz": _follows(ACTOR + "use_dynamic_bsz"),
+    "log_prob_max_token_len_per_gpu": _follows(ACTOR + "ppo_max_token_len_per_gpu"),
+}
+_OPTIMIZER = {
+    "optim__optimizer": Option("AdamW", (0, 6, 1)),
+    "optim__optimizer_impl": Option("torch.optim", (0, 6, 1)),
+}
+_ENGINE = {
+    "gpu_memory_utilization": 0.5,
+    "tensor_model_parallel_size": 2,
+    "max_model_len": Option(None, (0, 3)),
+    "max_num_seqs": Option(256, earlier=((0, 9), 1024)),
+    "max_num_batched_tokens": 8192,
+    "enable_chunked_prefill": True,
+    "enforce_eager": Option(False, earlier=((0, 6), True)),
+    "free_cache_engine": True,
+    "enable_sleep_mode": _added(True),
+    "cudagraph_capture_sizes": Option(None, (0, 6)),
+    "load_format": Option("dummy", earlier=((0, 6), "dummy_dtensor")),
+    "layered_summon": Option(False, (0, 4)),
+    "checkpoint_engine__update_weights_bucket_megabytes": Option(2048, (0, 7, 1)),
+    "dtype": "bfloat16",
+    "name": Option("???", earlier=((0, 6), "vllm")),
+    "n": 1,
+    "temperature": 1.0,
+    "ignore_eos": False,
+    "engine_kwargs__vllm__kv_cache_dtype": _added("auto"),
+    "engine_kwargs__vllm__kv_cache_memory_bytes": _added(),
+}
+_CLUSTER = _section("trainer.", n_gpus_per_node=8, nnodes=1)
+
+OPTIONS: dict[str, Option] = {
+    **_CLUSTER,
+    **_section(
+        "trainer.",
+        total_training_steps=None,
+        val_before_train=Option(True, (0, 4), works_since=()),
+        test_freq=-1,
+        save_freq=-1,
+        use_v1=Option(True, (0, 9), earlier=((0, 9), False)),
+        v1__trainer_mode=Option("sync", (0, 9)),
+    ),
+    **_section("data.", train_batch_size=1024, max_prompt_length=512, max_response_length=512),
+    **_section("algorithm.", adv_estimator="gae", use_kl_in_reward=Option(False, (0, 4))),
+    "actor_rollout_ref.hybrid_engine": Option(True),
+    **_section(
+        MODEL,
+        path="~/models/deepseek-llm-7b-chat",
+        enable_gradient_checkpointing=True,
+        enable_activation_offload=Option(False, (0, 4)),
+        use_remove_padding=Option(True, earlier=((0, 7), False)),
+        use_fused_kernels=Option(False, (0, 4)),
+        lora_rank=Option(0, (0, 4)),
+        target_modules=Option("all-linear", (0, 4)),
+        lora__merge=Option(False, (0, 8), works_since=(0, 7, 1)),
+    ),
+    **_section(
+        ACTOR,
+        strategy="fsdp",
+        ppo_mini_batch_size=256,
+        ppo_micro_batch_size=None,
+        ppo_micro_batch_size_per_gpu=None,
+        use_dynamic_bsz=False,
+        ppo_max_token_len_per_gpu=16384,
+        ulysses_sequence_parallel_size=1,
+        use_kl_loss=False,
+        entropy_coeff=Option(0, earlier=((0, 4), 0.001)),
+        calculate_entropy=Option(False, (0, 7)),
+        entropy_from_logits_with_chunking=Option(False, (0, 4, 1)),
+        entropy_checkpointing=Option(False, (0, 4, 1)),
+        **_OPTIMIZER,
+    ),
+    **_section(
+        FSDP,
+        param_offload=False,
+        optimizer_offload=False,
+        offload_policy=Option(False, (0, 4)),
+        fsdp_size=-1,
+        reshard_after_forward=Option(True, (0, 4)),
+        model_dtype=Option("fp32", (0, 6), works_since=()),
+        mixed_precision__param_dtype=_added("bf16"),
+        ulysses_sequence_parallel_size=Option(1, (0, 6)),
+        entropy_from_logits_with_chunking=Option(
+            _follows(ACTOR + "entropy_from_logits_with_chunking"), (0, 6), earlier=((0, 9), False)
+        ),
+        entropy_checkpointing=Option(
+            _follows(ACTOR + "entropy_checkpointing"), (0, 6), earlier=((0, 9), False)
+        ),
+    ),
+    **_section(
+        REF,
+        strategy=Option(_follows(ACTOR + "strategy"), (0, 4)),
+        ulysses_sequence_parallel_size=_follows(ACTOR + "ulysses_sequence_parallel_size"),
+        fsdp_config__ulysses_sequence_parallel_size=Option(1, (0, 6)),
+        fsdp_config__param_offload=False,
+        **_LOG_PROB,
+    ),
+    **_section(
+        ROLLOUT,
+        prompt_length=_follows("data.max_prompt_length"),
+        response_length=_follows("data.max_response_length"),
+        **_ENGINE,
+        **_LOG_PROB,
+    ),
+    **_section(
+        "critic.",
+        enable=Option(None, (0, 6)),
+        model__path="~/models/deepseek-llm-7b-chat",
+        model__lora_rank=Option(0, (0, 4)),
+        model__enable_gradient_checkpointing=True,
+        model__use_remove_padding=Option(True, earlier=(ENGINE_WORKERS, False)),
+        ppo_micro_batch_size=None,
+        ppo_micro_batch_size_per_gpu=None,
+        forward_micro_batch_size=_follows("critic.ppo_micro_batch_size"),
+        forward_micro_batch_size_per_gpu=_follows("critic.ppo_micro_batch_size_per_gpu"),
+        use_dynamic_bsz=_follows(ACTOR + "use_dynamic_bsz"),
+        ppo_max_token_len_per_gpu=32768,
+        forward_max_token_len_per_gpu=_follows("critic.ppo_max_token_len_per_gpu"),
+        ppo_infer_max_token_len_per_gpu=_added(32768, ENGINE_WORKERS),
+        ulysses_sequence_parallel_size=1,
+        **_OPTIMIZER,
+    ),
+    **_section(
+        OLD_CRITIC_FSDP,
+        param_offload=Option(False, unlisted=ENGINE_WORKERS),
+        optimizer_offload=Option(False, unlisted=ENGINE_WORKERS),
+        model_dtype=Option("fp32", (0, 6), ENGINE_WORKERS, works_since=()),
+    ),
+    **_section(
+        CRITIC_FSDP,
+        param_offload=Option(False, ENGINE_WORKERS),
+        optimizer_offload=Option(False, ENGINE_WORKERS),
+        model_dtype=Option("fp32", ENGINE_WORKERS),
+        ulysses_sequence_parallel_size=Option(1, ENGINE_WORKERS),
+        use_dynamic_bsz=_added(True, ENGINE_WORKERS),
+        micro_batch_size_per_gpu=_added(None, ENGINE_WORKERS),
+        infer_micro_batch_size_per_gpu=_added(None, ENGINE_WORKERS),
+    ),
+}
+
+# `main_generation`, which verl had until 0.6, takes its own configuration (`generation.yaml`).
+GENERATION_OPTIONS: dict[str, Option] = {
+    **_CLUSTER,
+    "model.path": Option("~/models/Qwen2-7B-Instruct"),
+    "data.n_samples": Option(5),
+    **_section(
+        "rollout.",
+        **_ENGINE
+        | {
+            "prompt_length": 1536,
+            "response_length": 512,
+            "tensor_model_parallel_size": 1,
+            "max_num_seqs": 1024,
+            "enforce_eager": True,
+            "load_format": "auto",
+            "name": "vllm",
+        },
+    ),
+}
+
+
+@cache
+def defaults_of(release: Release, generation_file: bool = False) -> dict[str, Any]:
+    """Each option's default in a release."""
+    return {
+        key: option.earlier[1] if option.earlier and release < option.earlier[0] else option.default
+        for key, option in (GENERATION_OPTIONS if generation_file else OPTIONS).items()
+    }
+
+
+def is_listed(key: str, release: Release) -> bool:
+    """Whether Hydra takes the key without a `+`."""
+    option = OPTIONS.get(key) or GENERATION_OPTIONS.get(key)
+    return option is None or option.listed <= release < option.unlisted
+
+
+def has_effect(key: str, release: Release) -> bool:
+    """Whether the release reads the key at all."""
+    option = OPTIONS.get(key)
+    if option is None:
+        return True
+    return (option.listed if option.works_since is None else option.works_since) <= release < option.unlisted

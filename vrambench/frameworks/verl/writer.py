@@ -1,0 +1,235 @@
+"""From a job to verl's options, in the spelling that a configuration already uses."""
+
+from typing import Any
+
+from vrambench.errors import InputError
+from vrambench.frameworks.fields import explicit
+from vrambench.frameworks.hydra_syntax import format_value
+from vrambench.frameworks.settings import Source
+from vrambench.frameworks.values import DTYPE_NAMES
+from vrambench.frameworks.verl import actor, rollout
+from vrambench.frameworks.verl.batches import size_key
+from vrambench.frameworks.verl.config import (
+    CRITIC_UPDATE,
+    LOGPROB,
+    REFERENCE,
+    ULYSSES,
+    UPDATE,
+    BatchKeys,
+    Config,
+    config_of,
+)
+from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, REF, ROLLOUT, has_effect, is_listed
+from vrambench.frameworks.verl.reader import NODES, PER_NODE
+from vrambench.spec import Critic, Job, Trainer
+
+Values = dict[str, Any]  # by option
+Written = dict[str, Values]  # by the path of a job's field
+
+_OPTIMIZERS = {"adamw": ("AdamW", "torch.optim"), "adamw_8bit": ("AdamW8bit", "bitsandbytes.optim")}
+
+
+def entry_point(job: Job) -> str:
+    """The module that `launch_arguments` are for."""
+    return "verl.trainer.main_ppo" if job.trainer else "verl.trainer.main_generation_server"
+
+
+def launch_arguments(job: Job) -> list[str]:
+    """Hydra overrides for the whole job in its version of verl, data paths and seeds aside."""
+    if job.trainer and job.trainer.strategy not in ("fsdp", "fsdp2"):
+        raise InputError(f"verl has no {job.trainer.strategy} strategy; it trains with fsdp or fsdp2.")
+    config = config_of(Source(), (), job.versions.verl)
+    values: Values = {MODEL + "path": job.model.name}
+    for part in options_for(job, config).values():
+        values |= part
+    defaults = config.options.defaults
+    return [
+        spelt(key, value, config) or f"+{key}={format_value(value)}"
+        for key, value in values.items()
+        if (is_listed(key, config.release) and value is not None) or value != defaults.get(key)
+    ]
+
+
+def spelt(key: str, value: Any, config: Config) -> str | None:
+    """One override; None if the release has no such option."""
+    given = key in config.options.given
+    if not given and not has_effect(key, config.release):
+        return None
+    added = config.options.given[key].prefix != "" if given else not is_listed(key, config.release)
+    return f"{'+' * (1 + given) if added else ''}{key}={format_value(value)}"
+
+
+def options_for(job: Job, config: Config) -> Written:
+    """For each field of the job, the options that set it."""
+    job = explicit(job)
+    cluster = {PER_NODE: job.gpus // job.nodes, NODES: job.nodes}
+    written = {"gpus": cluster, "nodes": cluster} | _lengths(job, config) | _rollout(job, config)
+    if job.trainer:
+        written |= _trainer(job.trainer, config) | _passes(job, job.trainer, config) | _schedule(job)
+        written |= _critic(job, job.trainer, job.trainer.critic, config) if job.trainer.critic else {}
+    return written
+
+
+def _also(config: Config, value: Any, *keys: str) -> Values:
+    """The same value for those of the keys that the user has set."""
+    return {key: value for key in keys if config.options.has(key)}
+
+
+def _lengths(job: Job, config: Config) -> Written:
+    options, section, lengths = config.options, config.rollout, job.lengths
+    prompt, response = options.origin(section + "prompt_length"), options.origin(section + "response_length")
+    forced: Values = {section + "ignore_eos": lengths.forced_response is not None}
+    if lengths.forced_response not in (None, lengths.max_response):
+        forced[section + "response_length"] = lengths.forced_response
+    return {
+        "lengths.max_prompt": {prompt: lengths.max_prompt}
+        | _also(config, lengths.max_prompt, "data.max_prompt_length"),
+        "lengths.max_response": {response: lengths.max_response}
+        | _also(config, lengths.max_response, "data.max_response_length"),
+        "lengths.forced_response": forced,
+    }
+
+
+def _rollout(job: Job, config: Config) -> Written:
+    engine, section = job.rollout, config.rollout
+    values = {name: getattr(engine, name) for name in rollout.PLAIN} | {"dtype": DTYPE_NAMES[engine.dtype]}
+    if config.release < (0, 6) and engine.load_format == "dummy":
+        values["load_format"] = "dummy_dtensor"
+    written = {
+        f"rollout.{name}": {config.engine_key(option, in_vllm): values[name]}
+        for name, (option, in_vllm, _) in rollout.PLAIN.items()
+    }
+    written["rollout.sleep"] |= _also(config, engine.sleep, section + "enable_sleep_mode")
+    written["rollout.samples"] = {config.samples_key: engine.samples}
+    written["rollout.engine"] = {section + "name": "vllm" if engine.engine == "vllm" else "hf"}
+    if config.release < (0, 5) and not engine.enforce_eager:
+        # These releases refuse CUDA graphs beside `free_cache_engine`, and sleep without it.
+        written["rollout.enforce_eager"][section + "free_cache_engine"] = False
+        del written["rollout.sleep"]
+    if not engine.colocated and job.trainer:
+        written["rollout.colocated"] = {"actor_rollout_ref.hybrid_engine": False}
+        if config.release >= (0, 9):
+            written["rollout.colocated"] |= _separate(job, job.trainer)
+    return written
+
+
+def _separate(job: Job, trainer: Trainer) -> Values:
+    """What `trainer_separate_async.py` insists on, with the smallest pool that holds one engine."""
+    return {
+        "trainer.v1.trainer_mode": "separate_async",
+        "trainer.v1.separate_async.parameter_sync_step": trainer.batch_size // (trainer.mini_batch_size or 1),
+        ROLLOUT + "nnodes": 1,
+        ROLLOUT + "n_gpus_per_node": job.rollout.tensor_parallel,
+        ROLLOUT + "checkpoint_engine.backend": "nccl",
+    }
+
+
+def _optimizer(section: str, name: str) -> Values:
+    return dict(
+        zip((section + "optim.optimizer", section + "optim.optimizer_impl"), _OPTIMIZERS[name], strict=True)
+    )
+
+
+def _trainer(trainer: Trainer, config: Config) -> Written:
+    written = {name: {key: getattr(trainer, name)} for name, (key, _) in actor.PLAIN.items()}
+    written |= {
+        name: {config.entropy_key(key): getattr(trainer, name)} for name, key in actor.ENTROPY.items()
+    }
+    entropy = {ACTOR + "entropy_coeff": 0.001 if trainer.entropy_in_update else 0}
+    written |= {
+        "algorithm": {"algorithm.adv_estimator": "gae" if trainer.algorithm == "ppo" else trainer.algorithm},
+        "reference": _reference(trainer),
+        "lora_targets": {MODEL + "target_modules": trainer.lora_targets or "all-linear"},
+        "strategy": {ACTOR + "strategy": trainer.strategy}
+        | _also(config, trainer.strategy, REF + "strategy"),
+        "shard_group_size": {FSDP + "fsdp_size": trainer.shard_group_size or -1},
+        "sequence_parallel": _sequence_parallel(trainer.sequence_parallel, config),
+        "optimizer": _optimizer(ACTOR, trainer.optimizer),
+        "entropy_in_update": entropy | _also(config, trainer.entropy_in_update, ACTOR + "calculate_entropy"),
+    }
+    if (trainer.algorithm == "ppo") != (trainer.critic is not None) or config.options.has("critic.enable"):
+        written["critic"] = {"critic.enable": trainer.critic is not None}
+    if trainer.critic:
+        written["strategy"]["critic.strategy"] = trainer.strategy
+        written["master_dtype"][config.critic_fsdp_key("model_dtype")] = trainer.master_dtype
+        written["remove_padding"]["critic.model.use_remove_padding"] = trainer.remove_padding
+    return {f"trainer.{name}": values for name, values in written.items()}
+
+
+def _reference(trainer: Trainer) -> Values:
+    """PPO takes its KL penalty in the reward, GRPO and its relatives in the loss."""
+    in_reward = trainer.reference and trainer.algorithm == "ppo"
+    return {
+        ACTOR + "use_kl_loss": trainer.reference and not in_reward,
+        "algorithm.use_kl_in_reward": in_reward,
+    }
+
+
+def _sequence_parallel(ways: int, config: Config) -> Values:
+    values = _also(
+        config, ways, ACTOR + ULYSSES, FSDP + ULYSSES, REF + ULYSSES, f"{REF}fsdp_config.{ULYSSES}"
+    )
+    in_fsdp = config.options.spelling.get("trainer.sequence_parallel") == FSDP + ULYSSES
+    return values | ({f"{REF}fsdp_config.{ULYSSES}": ways} if in_fsdp else {ACTOR + ULYSSES: ways})
+
+
+def _batching(
+    config: Config, keys: BatchKeys, stem: str, part: Trainer | Critic, job: Job, mini_batch: int = 0
+) -> Written:
+    """The options of one pass. An overall micro-batch stays one wherever verl's checks allow it."""
+    name = stem.rpartition(".")[2]
+    micro_batch, budget = getattr(part, name + "micro_batch"), getattr(part, name + "token_budget")
+    size: Values = {keys.per_gpu: micro_batch}
+    if keys.overall and config.options.has(keys.overall):
+        overall = micro_batch * max(1, job.gpus // part.sequence_parallel)
+        stays = size_key(config.options, keys) == keys.overall and mini_batch % overall == 0
+        size = {keys.overall: overall, keys.per_gpu: None} if stays else {keys.overall: None} | size
+    batching = {keys.dynamic: budget is not None} | (size if budget is None else {keys.budget: budget})
+    return {stem + "micro_batch": size, stem + "token_budget": batching}
+
+
+def _passes(job: Job, trainer: Trainer, config: Config) -> Written:
+    written = _batching(config, UPDATE, "trainer.", trainer, job, trainer.mini_batch_size or 0)
+    written |= _batching(config, LOGPROB, "trainer.logprob_", trainer, job)
+    if trainer.reference:
+        written |= _batching(config, REFERENCE, "trainer.reference_", trainer, job)
+    return written
+
+
+def _critic(job: Job, trainer: Trainer, critic: Critic, config: Config) -> Written:
+    path = "trainer.critic."
+    update, forward = config.critic_batch_keys
+    written = _batching(config, forward, path + "forward_", critic, job)
+    written |= _batching(config, update, path, critic, job, trainer.mini_batch_size or 0)
+    if update != CRITIC_UPDATE:
+        # verl still checks the options that its engine no longer reads.
+        checked = _batching(config, CRITIC_UPDATE, path, critic, job, 1)[path + "micro_batch"]
+        written[path + "micro_batch"] = checked | (
+            written[path + "micro_batch"] if critic.token_budget is None else {}
+        )
+    values = {
+        "model": {"critic.model.path": (critic.model or job.model).name},
+        "lora_rank": {"critic.model.lora_rank": critic.lora_rank},
+        "sequence_parallel": {config.critic_ulysses_key: critic.sequence_parallel},
+        "optimizer": _optimizer("critic.", critic.optimizer),
+        "param_offload": {config.critic_fsdp_key("param_offload"): critic.param_offload},
+        "optimizer_offload": {config.critic_fsdp_key("optimizer_offload"): critic.optimizer_offload},
+        "gradient_checkpointing": {
+            "critic.model.enable_gradient_checkpointing": critic.gradient_checkpointing
+        },
+    }
+    return written | {path + name: part for name, part in values.items()}
+
+
+def _schedule(job: Job) -> Written:
+    """verl validates and saves at the last step whenever the frequency is positive."""
+    schedule = job.schedule
+    every = schedule.steps or 1
+    return {
+        "schedule.steps": {"trainer.total_training_steps": schedule.steps},
+        "schedule.validation": {
+            "trainer.val_before_train": False,
+            "trainer.test_freq": every if schedule.validation else -1,
+        },
+        "schedule.checkpoint": {"trainer.save_freq": every if schedule.checkpoint else -1},
+    }

@@ -10,6 +10,7 @@ from vrambench.errors import VrambenchError
 _LAZY = {
     "stage": "vrambench.frameworks.marks",
     "predict": "vrambench.api.predict",
+    "plan": "vrambench.api.plan",
     "evaluate": "vrambench.api.evaluate",
     "load_dataset": "vrambench.api.load_dataset",
 }

@@ -16,6 +16,8 @@ from vrambench.spec.forecast import Verdict
 from vrambench.spec.validate import validate
 
 _NEAR = 0.6  # moments below this share of the peak cannot move the interval
+_DUST_MIB = 1e-6
+_STAGES = tuple(Stage)
 
 
 @dataclass(slots=True)
@@ -170,16 +172,21 @@ def _judge(job: Job, loads: list[_Load], checks_pass: bool) -> tuple[State, floa
 
 
 def _stages(loads: list[_Load], stack: Stack, capacity_mib: float) -> dict[Stage, StageForecast]:
-    fullest: dict[Stage, _Load] = {}
+    """A stage's terms are those of its neediest moment; the cache makes up the rest of its peak."""
+    neediest: dict[Stage, _Load] = {}
+    peaks: dict[Stage, float] = {}
     for load in loads:
-        stage = load.moment.stage
-        counts = not load.moment.only_asked or load.need_mib > capacity_mib
-        if counts and (stage not in fullest or load.peak_mib > fullest[stage].peak_mib):
-            fullest[stage] = load
+        if not load.moment.only_asked or load.need_mib > capacity_mib:
+            stage = load.moment.stage
+            peaks[stage] = max(load.peak_mib, peaks.get(stage, 0))
+            if stage not in neediest or load.need_mib > neediest[stage].need_mib:
+                neediest[stage] = load
     stages = {}
-    for stage in Stage:
-        if load := fullest.get(stage):
-            amounts = amounts_mib(load.moment.terms, stack.factors)
-            amounts[CACHE] = load.peak_mib - load.need_mib
-            stages[stage] = StageForecast(load.peak_mib, {name: mib for name, mib in amounts.items() if mib})
+    for stage in _STAGES:
+        if stage in peaks:
+            amounts = amounts_mib(neediest[stage].moment.terms, stack.factors)
+            amounts[CACHE] = peaks[stage] - neediest[stage].need_mib
+            stages[stage] = StageForecast(
+                peaks[stage], {name: mib for name, mib in amounts.items() if mib > _DUST_MIB}
+            )
     return stages

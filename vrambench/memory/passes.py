@@ -65,7 +65,7 @@ def update_moments(
         backward.append(gradients)
     if size.holes_mib and not part.param_offload:
         # Checkpoints are small enough to settle in the holes that wrapping left.
-        backward.append(("allocator_holes", -min(size.holes_mib, saved), "holes_reused"))
+        backward.append(("allocator_holes", -min(size.holes_mib, saved), "holes"))
     gathered = _gathered(network, size, 2)
     return [
         [

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from vrambench.memory.networks import footprint
 from vrambench.memory.passes import forward_terms, update_moments
 from vrambench.memory.residents import Learner, Residents
-from vrambench.memory.terms import CACHE, EXACT, MIB, Terms, as_cache, nominal_mib
+from vrambench.memory.terms import CACHE, EXACT, MIB, Terms
 from vrambench.memory.tokens import fullest_batch
 from vrambench.spec import Job, Stage, Trainer
 
-_STATE = "optimizer_state"
+_STATES = frozenset({"optimizer_state", "critic_optimizer_state"})
+_WORKING = frozenset({"saved_activations", "layer_activations", "logits", "optimizer_step"})
+_TRANSIENT = _WORKING | {"gathered_weights", "gradients", "unsharded_gradients"}
 # FSDP allocates gathered weights and gradients on streams of their own, whose pools are emptied.
-_ON_DEFAULT_STREAM = frozenset({"saved_activations", "layer_activations", "logits", "optimizer_step", _STATE})
+_ON_DEFAULT_STREAM = _WORKING | _STATES
 
 Size = tuple[int, int | None]  # a micro-batch, and the token budget that takes its place
 Pass = tuple[Stage, Terms, Terms]  # what is resident, and what the pass adds
@@ -31,12 +33,15 @@ def training_step(job: Job, trainer: Trainer, residents: Residents) -> Step:
     moments = [(stage, [*resident, *added]) for stage, resident, added in passes]
     actor, after = residents.actor, residents.after_update
     # The update inherits the cache of the fullest pass so far. Offloading empties it, where emptying works.
-    fullest = max(([term for term in added if term[0] != _STATE] for _, _, added in passes), key=nominal_mib)
-    inherited = [(CACHE, nominal_mib(fullest), "cache_kept")] if trainer.param_offload else as_cache(fullest)
-    cached = [*after, *actor.reloaded, *inherited]
+    fullest = max(_sum_mib(added, _TRANSIENT) for _, _, added in passes)
+    cached = [
+        *after,
+        *actor.reloaded,
+        (CACHE, fullest, "cache_kept" if trainer.param_offload else "cache_inherited"),
+    ]
     moments.append((Stage.ACTOR_UPDATE, cached))
     if job.schedule.steps != 1:
-        moments.append((passes[0][0], [*after, *actor.reloaded, (CACHE, nominal_mib(fullest), "cache_kept")]))
+        moments.append((passes[0][0], [*after, *actor.reloaded, (CACHE, fullest, "cache_kept")]))
     if job.schedule.checkpoint:
         moments.append((Stage.CHECKPOINT, cached))
         root = footprint(actor.network).root_parameters * actor.network.master_bytes / MIB
@@ -47,11 +52,13 @@ def training_step(job: Job, trainer: Trainer, residents: Residents) -> Step:
 
 def _freed_mib(passes: list[Pass], after: Terms) -> float:
     """The default stream's high-water mark, less the optimizer's state, which settles in it."""
-    highest = max(
-        sum(mib for name, mib, _ in (*resident, *added) if name.removeprefix("critic_") in _ON_DEFAULT_STREAM)
-        for _, resident, added in passes
-    )
-    return highest - sum(mib for name, mib, _ in after if name.endswith(_STATE))
+    highest = max(_sum_mib(resident + added, _ON_DEFAULT_STREAM) for _, resident, added in passes)
+    return highest - _sum_mib(after, _STATES)
+
+
+def _sum_mib(terms: Terms, names: frozenset[str]) -> float:
+    """Of terms whose constants are all near 1, so that passes can be compared before any fit."""
+    return sum([mib for name, mib, _ in terms if name in names])
 
 
 def _size(micro_batch: int | None, budget: int | None, fallback: Size) -> Size:

@@ -35,11 +35,6 @@ def as_cache(terms: Iterable[Term]) -> Terms:
     return [(CACHE, mib, constant) for _, mib, constant in terms]
 
 
-def nominal_mib(terms: Iterable[Term]) -> float:
-    """The tensors among a pass's terms, whose constants are all near 1: for comparing passes before any fit."""
-    return sum(mib for name, mib, _ in terms if name != CACHE)
-
-
 def amounts_mib(terms: Iterable[Term], constants: Mapping[str, float]) -> dict[str, float]:
     """MiB by name. `constants` maps `EXACT` to 1."""
     amounts: dict[str, float] = {}

@@ -77,18 +77,26 @@ def print_verdict(forecast: Forecast, out: Console) -> None:
     for check in forecast.checks:
         if not check.passed:
             out.print(check.message, style="red", soft_wrap=True)
-    if other := forecast.other_verdict:
-        said, tint = VERDICTS[other.state]
-        figures = f" ({other.peak_mib:,.0f} MiB in {other.limiting_stage.value})."
-        out.print(
-            Text.assemble(f"{_OTHER_LENGTHS[other.lengths]}: ", (said.lower(), tint), figures), soft_wrap=True
-        )
+    if other := other_verdict_text(forecast):
+        out.print(other, soft_wrap=True)
+    if forecast.constants != "shipped":
+        out.print(printable(f"Calibration: the local profile {forecast.constants}."), soft_wrap=True)
 
 
-def print_forecast(forecast: Forecast) -> None:
-    """The whole forecast."""
+def other_verdict_text(forecast: Forecast) -> Text | None:
+    """The verdict for the lengths that the forecast does not use, if it differs."""
+    if not (other := forecast.other_verdict):
+        return None
+    words, colour = VERDICTS[other.state]
+    figures = f" ({other.peak_mib:,.0f} MiB in {other.limiting_stage.value})."
+    return Text.assemble(f"{_OTHER_LENGTHS[other.lengths]}: ", (words.lower(), colour), figures)
+
+
+def print_forecast(forecast: Forecast, growth: Iterable[str] = ()) -> None:
+    """The whole forecast. `growth` says what happens as responses get longer."""
     out, job = console(), forecast.job
     print_verdict(forecast, out)
+    print_list("As responses grow", growth, out)
     out.print()
     _print_stages(forecast, out)
     out.print()
@@ -97,8 +105,6 @@ def print_forecast(forecast: Forecast) -> None:
     out.print(f"90% interval: {low:,.0f} to {high:,.0f} MiB. Failure probability: {chance}.", soft_wrap=True)
     reasons = f" ({'; '.join(forecast.evidence_notes)})" if forecast.evidence_notes else ""
     out.print(printable(f"Evidence: {forecast.evidence.value}{reasons}."), soft_wrap=True)
-    if forecast.constants != "shipped":
-        out.print(printable(f"Calibration: the local profile {forecast.constants}."), soft_wrap=True)
     room = f" of {job.host_memory_mib / 1024:,.0f}" if job.host_memory_mib else ""
     host = f"Host RAM: about {forecast.host_mib / 1024:,.0f} GiB{room} per node."
     out.print(host, style="" if forecast.host_fits else "red", soft_wrap=True)

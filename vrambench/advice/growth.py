@@ -1,0 +1,143 @@
+"""Lengths that a run logged: what they mean for the job, and when their growth stops it from fitting."""
+
+from bisect import bisect_left
+from dataclasses import asdict, dataclass, replace
+from statistics import linear_regression, median
+from typing import Any
+
+from vrambench.catalog.workloads import profile_of
+from vrambench.frameworks.lengths import ObservedLengths, StepLengths
+from vrambench.memory.constants import Constants
+from vrambench.memory.forecast import forecast_once
+from vrambench.spec import PREDICTABLE, Job, Profile, Reading, State
+from vrambench.spec.validate import validate
+
+_FEWEST_STEPS_FOR_A_TREND = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Crossing:
+    """Where the verdict becomes `state`. A field is `None` if that never happens."""
+
+    state: State
+    mean_response_tokens: int | None
+    step: int | None  # the first logged step that gets there
+    projected_step: int | None  # if none does: where a straight line through the log would
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """The crossing of the margin, and then of capacity."""
+
+    last_step: int
+    margin: Crossing
+    capacity: Crossing
+
+    def to_dict(self) -> dict[str, Any]:
+        """The growth as JSON values."""
+        return asdict(self)
+
+
+def with_lengths(reading: Reading, observed: ObservedLengths, constants: Constants) -> Reading:
+    """The job at its hardest logged step, since a run dies there and not at the average."""
+    job = reading.job
+    validate(job)
+    notes = list(observed.notes)
+    if observed.steps:
+        hardest = max(_records(observed), key=lambda step: _weight(_at(job, observed, step), constants))
+        job = _at(job, observed, hardest)
+        notes.append(f"Lengths are those of the log's hardest step, {hardest.step}.")
+        longest = max(step.longest_response or step.mean_response or 0 for step in observed.steps)
+        if longest > job.lengths.max_response:
+            notes.append(
+                f"The log has responses of {longest:,.0f} tokens, but this job cuts them off at "
+                f"{job.lengths.max_response:,}. Raise its response cap if it is to repeat that run."
+            )
+    else:
+        known = profile_of(job.lengths) or Profile(job.lengths.max_prompt, job.lengths.max_response)
+        profile = replace(
+            known,
+            mean_prompt=observed.mean_prompt or known.mean_prompt,
+            longest_prompt=observed.longest_prompt,
+        )
+        job = job.changed({"lengths.profile": profile})
+    assumed = {f"lengths.profile.{index}": note for index, note in enumerate(notes)}
+    return replace(reading, job=job, assumed=reading.assumed | assumed)
+
+
+def growth_of(job: Job, observed: ObservedLengths, constants: Constants) -> Growth | None:
+    """Where a job stops fitting as its responses grow; `None` if the lengths come with no steps."""
+    if not observed.steps:
+        return None
+    ratios = [
+        step.longest_response / step.mean_response
+        for step in observed.steps
+        if step.longest_response and step.mean_response
+    ]
+    tail = median(ratios) if ratios else None
+
+    def reaches(step: StepLengths, state: State) -> bool:
+        found = forecast_once(_at(job, observed, step), constants).state
+        return PREDICTABLE.index(found) >= PREDICTABLE.index(state)
+
+    def crossing(state: State) -> Crossing:
+        lengths = range(1, job.lengths.max_response + 1)
+        index = bisect_left(
+            lengths, True, key=lambda mean: reaches(StepLengths(0, mean, tail and round(mean * tail)), state)
+        )
+        tokens = lengths[index] if index < len(lengths) else None
+        first = next((step.step for step in _records(observed) if reaches(step, state)), None)
+        return Crossing(
+            state, tokens, first, _projected(observed, tokens) if tokens and first is None else None
+        )
+
+    return Growth(observed.steps[-1].step, crossing(State.ABOVE_MARGIN), crossing(State.MEMORY_FAILURE))
+
+
+def _at(job: Job, observed: ObservedLengths, step: StepLengths) -> Job:
+    known = profile_of(job.lengths) or Profile(job.lengths.max_prompt, job.lengths.max_response)
+    prompt = step.mean_prompt or observed.mean_prompt
+    profile = Profile(
+        mean_prompt=prompt or known.mean_prompt,
+        mean_response=step.mean_response or 1,
+        longest_prompt=(step.longest_prompt or observed.longest_prompt) if prompt else known.longest_prompt,
+        longest_response=step.longest_response,
+    )
+    return job.changed({"lengths.profile": profile})
+
+
+def _weight(job: Job, constants: Constants) -> tuple[float, float]:
+    """The peak, and where that does not depend on lengths, all stages together."""
+    result = forecast_once(job, constants)
+    return result.peak_mib, sum(stage.peak_mib for stage in result.stages.values())
+
+
+def _records(observed: ObservedLengths) -> list[StepLengths]:
+    """The steps that are longer in some respect than all before them."""
+    records, highest = [], [0.0] * 5
+    for step in observed.steps:
+        whole = (step.mean_response or 0) + (step.mean_prompt or 0)
+        values = [
+            value or 0
+            for value in (
+                whole,
+                step.mean_response,
+                step.longest_response,
+                step.mean_prompt,
+                step.longest_prompt,
+            )
+        ]
+        if not records or any(value > top for value, top in zip(values, highest, strict=True)):
+            records.append(step)
+            highest = list(map(max, values, highest))
+    return records
+
+
+def _projected(observed: ObservedLengths, tokens: int) -> int | None:
+    steps = observed.steps
+    if len(steps) < _FEWEST_STEPS_FOR_A_TREND:
+        return None
+    slope, intercept = linear_regression(
+        [step.step for step in steps], [step.mean_response or 0 for step in steps]
+    )
+    return max(steps[-1].step + 1, round((tokens - intercept) / slope)) if slope > 1e-6 else None

@@ -1,0 +1,163 @@
+"""What to change so that a job fits, or to use the room that it leaves."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from vrambench.advice.levers import Lever, saving_levers, spending_levers
+from vrambench.advice.options import Asker, Option, brief
+from vrambench.advice.pressure import Gauge
+from vrambench.advice.search import UNCHANGED, Search
+from vrambench.advice.sizing import Sizing, fewest_gpus
+from vrambench.memory.constants import Constants, shipped
+from vrambench.memory.forecast import forecast_reading
+from vrambench.spec import Device, Forecast, Job, Reading, Stage, State
+
+_OPTIONS, _OPTIONS_THAT_CHANGE_TRAINING = 3, 2
+_BEYOND_THE_CRASH = 1.1  # a crash shows only that the need was above capacity, not by how much
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Options come best first; those that change the training result come after all that do not."""
+
+    forecast: Forecast
+    fits: bool  # as it is; the options then use the room that is left
+    options: tuple[Option, ...]
+    min_gpus: Sizing | None = None
+    gpu_table: tuple[Sizing, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The plan as JSON values."""
+        return {
+            "format_version": 1,
+            **brief(self.forecast),
+            "fits": self.fits,
+            "options": [option.to_dict() for option in self.options],
+            "min_gpus": self.min_gpus and self.min_gpus.to_dict(),
+            "gpu_table": [sizing.to_dict() for sizing in self.gpu_table],
+            "notes": list(self.notes),
+            "forecast": self.forecast.to_dict(),
+        }
+
+
+def plan(
+    reading: Reading,
+    constants: Constants | None = None,
+    *,
+    worst_case: bool = False,
+    min_gpus: bool = False,
+    devices: Sequence[Device] = (),
+    failed_stage: Stage | None = None,
+    among: Collection[Job] | None = None,
+) -> Plan:
+    """Search a job's settings.
+
+    `devices` asks for a table across GPU types. `failed_stage` is where the job really ran out of memory,
+    whatever its forecast says. `among` limits the options to those jobs.
+    """
+    asker = Asker(reading, constants or shipped(), worst_case)
+    result = forecast_reading(reading, asker.constants, worst_case=worst_case)
+    corrections, notes = _corrections(result, failed_stage)
+    gauge = Gauge(asker.constants, corrections)
+    fits = result.safe and not corrections
+    if among is not None:
+        options = _among(asker, among)
+    else:
+        options = _spending(asker, gauge) if fits else _saving(asker, gauge)
+    needs_more = not fits and among is None and all(option.changes_training for option in options)
+    return Plan(
+        forecast=result,
+        fits=fits,
+        options=tuple(options),
+        min_gpus=fewest_gpus(asker, gauge, reading.job.device) if min_gpus or needs_more else None,
+        gpu_table=tuple(fewest_gpus(asker, Gauge(asker.constants, {}), device) for device in devices),
+        notes=notes,
+    )
+
+
+def _corrections(result: Forecast, failed: Stage | None) -> tuple[dict[Stage, float], tuple[str, ...]]:
+    if failed is None or result.state is State.MEMORY_FAILURE:
+        return {}, ()
+    stage = failed if failed in result.stages else result.limiting_stage
+    peak = result.stages[stage].peak_mib
+    note = (
+        f"The run died in {stage.value}, where {peak:,.0f} MiB were forecast, so something took more than "
+        "its forecast: another process, other lengths or versions, or a part that is not modelled. "
+        "The options cut that stage as if it had needed a tenth more than the GPU has."
+    )
+    return {stage: _BEYOND_THE_CRASH * result.job.device.capacity_mib / peak}, (note,)
+
+
+def _options(asker: Asker, search: Search, count: int) -> list[Option]:
+    found = (
+        asker.option(search.changes(choice), [lever for lever, _ in search.pulled(choice)])
+        for choice in search.cheapest(count)
+        if choice != search.start
+    )
+    return list(filter(None, found))
+
+
+def _saving(asker: Asker, gauge: Gauge) -> list[Option]:
+    levers = asker.expressible(saving_levers(asker.job))
+    harmless = [lever for lever in levers if not lever.changes_training]
+    options = _options(asker, Search(asker.job, harmless, gauge), _OPTIONS)
+    # Beside harmless options, a change to the training is worth listing only if it is enough alone.
+    search = Search(asker.job, [lever for lever in levers if lever.changes_training or not options], gauge)
+    return options + [
+        option for option in _options(asker, search, _OPTIONS_THAT_CHANGE_TRAINING) if option.changes_training
+    ]
+
+
+def _spending(asker: Asker, gauge: Gauge) -> list[Option]:
+    """Each lever as far as it goes: all together, then each alone."""
+    levers = asker.expressible(spending_levers(asker.job))
+    search = Search(asker.job, levers, gauge)
+    indices = range(len(levers))
+    together = reduce(search.furthest, indices, search.start)
+    choices = dict.fromkeys([together, *(search.furthest(search.start, index) for index in indices)])
+    found = (
+        asker.option(search.changes(choice), [lever for lever, _ in search.pulled(choice)])
+        for choice in choices
+        if choice != search.start
+    )
+    return list(filter(None, found))
+
+
+def _among(asker: Asker, jobs: Collection[Job]) -> list[Option]:
+    """The jobs that the levers reach, by the cost of getting there."""
+    own = asker.reading.job
+    levers = saving_levers(own)
+    paths = {path for lever in levers for step in lever.steps for path in step}
+    ranked = []
+    for job in dict.fromkeys(jobs):
+        changes = {
+            path: _value(job, path) for path in sorted(paths) if _value(job, path) != _value(own, path)
+        }
+        if changes and own.changed(changes) == job:
+            pulled = [(lever, _step_reaching(lever, own, job)) for lever in levers]
+            pulled = [(lever, step) for lever, step in pulled if step != UNCHANGED]
+            if option := asker.option(changes, [lever for lever, _ in pulled]):
+                ranked.append(
+                    (option.changes_training, sum(lever.cost(step) for lever, step in pulled), option)
+                )
+    return [option for *_, option in sorted(ranked, key=lambda entry: entry[:2])][:_OPTIONS]
+
+
+def _value(job: Job, path: str) -> Any:
+    return reduce(getattr, path.split("."), job)
+
+
+def _step_reaching(lever: Lever, own: Job, job: Job) -> int:
+    """The lever's step that comes nearest to what `job` has."""
+    path = next(iter(lever.steps[0]))
+    old, new = _value(own, path), _value(job, path)
+    values = [step[path] for step in lever.steps]
+    if new in values:
+        return values.index(new)
+    moves_its_way = (
+        isinstance(new, int | float) and isinstance(old, int | float) and (new - old) * (values[0] - old) > 0
+    )
+    return min(range(len(values)), key=lambda step: abs(values[step] - new)) if moves_its_way else UNCHANGED

@@ -1,0 +1,50 @@
+"""How far a job is from fitting safely: what the search for a plan drives to zero."""
+
+from dataclasses import dataclass
+
+from vrambench.errors import InputError
+from vrambench.memory.constants import Constants
+from vrambench.memory.forecast import forecast_once
+from vrambench.memory.host import host_mib
+from vrambench.memory.timeline import timeline
+from vrambench.spec import Job, Stage
+from vrambench.spec.validate import validate
+
+SAFE = 0.0
+IMPOSSIBLE = float("inf")
+_DOUBTFUL = 1.0  # every moment is within the margin, but the interval or the risk is not
+_CACHE_RESERVE_MIB = 1000  # a KV cache that holds just one sequence would start, and crawl
+
+
+@dataclass(frozen=True, slots=True)
+class Gauge:
+    """`corrections` scale the stages in which a real run took more than its forecast."""
+
+    constants: Constants
+    corrections: dict[Stage, float]
+
+    def pressure(self, job: Job) -> float:
+        """MiB over the limit, summed over all moments so that relieving any one of them counts."""
+        try:
+            validate(job)
+        except InputError:
+            return IMPOSSIBLE
+        factors, capacity = self.constants.stack(job.device).factors, job.device.capacity_mib
+        line, excess = timeline(job), 0.0
+        for stage, terms, only_asked in line.moments:
+            total = 0.0
+            for _, mib, constant in terms:
+                total += mib * factors[constant]
+            excess += max(
+                0.0, total * self.corrections.get(stage, 1) - (capacity if only_asked else job.limit_mib)
+            )
+        if engine := line.engine:
+            excess += max(0.0, engine.context_cache_mib + _CACHE_RESERVE_MIB - engine.cache_room_mib)
+        if job.host_memory_mib:
+            excess += max(0.0, host_mib(job) - job.host_memory_mib)
+        if excess:
+            return _DOUBTFUL + excess
+        result = forecast_once(job, self.constants)
+        if result.safe:
+            return SAFE
+        return _DOUBTFUL * (result.failure_probability + max(0.0, result.interval_mib[1] / capacity - 1)) / 2

@@ -1,0 +1,126 @@
+"""The cheapest sets of changes under which a job fits safely."""
+
+from collections.abc import Sequence
+
+from vrambench.advice.levers import Changes, Lever
+from vrambench.advice.pressure import IMPOSSIBLE, SAFE, Gauge
+from vrambench.spec import Job
+
+UNCHANGED = -1
+Choice = tuple[int, ...]  # the step taken on each lever
+
+_BEAM = 4
+_DEPTH = 8
+_MOST_TRIALS = 1500  # keeps a plan within its two seconds
+_RESERVATION = "rollout.utilization"
+
+
+class Search:
+    """One job, the levers that may be pulled, and the pressures found so far."""
+
+    def __init__(self, job: Job, levers: Sequence[Lever], gauge: Gauge) -> None:
+        self.job, self.levers, self._gauge = job, levers, gauge
+        self.start: Choice = (UNCHANGED,) * len(levers)
+        self._pressures: dict[Choice, float] = {}
+
+    def pulled(self, choice: Choice) -> list[tuple[Lever, int]]:
+        """The levers that a choice moves, each with its step."""
+        return [(lever, step) for lever, step in zip(self.levers, choice, strict=True) if step != UNCHANGED]
+
+    def changes(self, choice: Choice) -> Changes:
+        """What a choice sets."""
+        return {
+            path: value for lever, step in self.pulled(choice) for path, value in lever.steps[step].items()
+        }
+
+    def cost(self, choice: Choice) -> float:
+        """The order of choices that fit."""
+        return sum(lever.cost(step) for lever, step in self.pulled(choice))
+
+    def pressure(self, choice: Choice) -> float:
+        """Zero if the changed job fits safely."""
+        if choice not in self._pressures:
+            self._pressures[choice] = self._gauge.pressure(self.job.changed(self.changes(choice)))
+        return self._pressures[choice]
+
+    def cheapest(self, count: int) -> list[Choice]:
+        """Up to `count` choices that fit, none of which has a change that it could do without."""
+        fallback = self.any_that_fits()
+        if fallback is None:
+            return []
+        found, beam = {fallback}, [self.start]
+        for _ in range(_DEPTH):
+            children = set()
+            for choice in beam:
+                for index in range(len(self.levers)):
+                    if choice[index] == UNCHANGED and len(self._pressures) < _MOST_TRIALS:
+                        children.add(self._relieved(choice, index))
+            children -= set(beam)
+            fitting = sorted((child for child in children if self.pressure(child) == SAFE), key=self._rank)
+            found |= {self._relaxed(choice) for choice in fitting[: count + 1]}
+            beam = sorted(children - set(fitting), key=self._promise)[:_BEAM]
+            if len(found) > count:
+                break
+        return sorted(found, key=self._rank)[:count]
+
+    def any_that_fits(self) -> Choice | None:
+        """Pull every lever to its end, undo what does harm, and then give back all that is not needed."""
+        if self.pressure(self.start) == SAFE:
+            return self.start
+        ends = (
+            UNCHANGED if _RESERVATION in lever.steps[0] else len(lever.steps) - 1 for lever in self.levers
+        )
+        choice = tuple(ends)
+        # Reservation has a best value in the middle, and offloading can overfill the host.
+        order = sorted(range(len(choice)), key=lambda index: choice[index] != UNCHANGED)
+        for index in [*order, *(index for index in order if choice[index] == UNCHANGED)]:
+            if self.pressure(choice) == SAFE:
+                break
+            undone = _with(choice, index, UNCHANGED)
+            moved = self._relieved(undone, index) if _RESERVATION in self.levers[index].steps[0] else undone
+            choice = min(choice, moved, key=self.pressure)
+        return self._relaxed(choice) if self.pressure(choice) == SAFE else None
+
+    def furthest(self, choice: Choice, index: int) -> Choice:
+        """One lever moved on for as long as the job fits."""
+        for step in range(len(self.levers[index].steps)):
+            moved = _with(choice, index, step)
+            if self.pressure(moved) != SAFE:
+                break
+            choice = moved
+        return choice
+
+    def _relieved(self, choice: Choice, index: int) -> Choice:
+        """One lever at the mildest step that gives all the relief that it can."""
+        best = choice
+        for step in range(len(self.levers[index].steps)):
+            moved = _with(choice, index, step)
+            if self.pressure(moved) < self.pressure(best):
+                best = moved
+            elif self.pressure(moved) != IMPOSSIBLE and (best != choice or step > 0):
+                break
+            if self.pressure(best) == SAFE:
+                break
+        return best
+
+    def _relaxed(self, choice: Choice) -> Choice:
+        """A choice that fits, with each lever eased as far as it can be, the most costly first."""
+        while True:
+            before = choice
+            for index in sorted(range(len(choice)), key=lambda index: -self.levers[index].effort):
+                eased = (_with(choice, index, step) for step in range(UNCHANGED, choice[index]))
+                choice = next((milder for milder in eased if self.pressure(milder) == SAFE), choice)
+            if choice == before:
+                return choice
+
+    def _rank(self, choice: Choice) -> tuple[float, Choice]:
+        return self.cost(choice), choice
+
+    def _promise(self, choice: Choice) -> tuple[float, Choice]:
+        """The whole cost, were the rest of the relief to come at the same price."""
+        relief = 1 - self.pressure(choice) / self.pressure(self.start)
+        return self.cost(choice) / max(relief, 1e-9), choice
+
+
+def _with(choice: Choice, index: int, step: int) -> Choice:
+    return (*choice[:index], step, *choice[index + 1 :])

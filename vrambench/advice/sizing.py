@@ -1,0 +1,77 @@
+"""How few GPUs of a kind a job needs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+from vrambench.advice.levers import Changes, saving_levers
+from vrambench.advice.options import Asker, Option
+from vrambench.advice.pressure import SAFE, Gauge
+from vrambench.advice.search import Search
+from vrambench.spec import Device, Job
+
+_NODE_GPUS = 8
+_MOST_NODES = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Sizing:
+    """`None` where no count up to 64 nodes is enough."""
+
+    device: Device
+    gpus_unchanged: int | None  # with the job's settings as they are
+    option: Option | None  # the fewest GPUs, with changes that leave the training result as it is
+
+    def to_dict(self) -> dict[str, Any]:
+        """The sizing as JSON values."""
+        option = self.option
+        fewest = {"gpus": option.forecast.job.gpus, **option.to_dict()} if option else {"gpus": None}
+        return {"gpu": self.device.name, "gpus_unchanged": self.gpus_unchanged, **fewest}
+
+
+def fewest_gpus(asker: Asker, gauge: Gauge, device: Device) -> Sizing:
+    """The smallest cluster of a GPU on which the job fits safely, with changes and without."""
+    asker = replace(asker, reading=replace(asker.reading, job=replace(asker.reading.job, device=device)))
+    job = asker.job
+    clusters = list(_clusters(job))
+    as_it_is = (each for each in clusters if each.keys() <= {"gpus", "nodes"})
+    unchanged = next(
+        (job.changed(each).gpus for each in as_it_is if gauge.pressure(job.changed(each)) == SAFE), None
+    )
+    options = (_option(asker, gauge, cluster) for cluster in clusters)
+    return Sizing(device, unchanged, next(filter(None, options), None))
+
+
+def _option(asker: Asker, gauge: Gauge, cluster: Changes) -> Option | None:
+    resized = asker.job.changed(cluster)
+    levers = [lever for lever in saving_levers(resized) if not lever.changes_training]
+    search = Search(resized, asker.expressible(levers, cluster), gauge)
+    choice = search.any_that_fits()
+    if choice is None:
+        return None
+    return asker.option(cluster | search.changes(choice), [lever for lever, _ in search.pulled(choice)])
+
+
+def _clusters(job: Job) -> Iterator[Changes]:
+    """Powers of two and the job's own count, each with the parallel sizes lowered until they divide it."""
+    per_node = job.gpus // job.nodes if job.nodes > 1 else max(job.gpus, _NODE_GPUS)
+    within_node = {2**power for power in range(per_node.bit_length())}
+    counts = {*within_node, job.gpus, *(per_node * 2**power for power in range(_MOST_NODES.bit_length()))}
+    for gpus in sorted(counts):
+        wanted: Changes = {"gpus": gpus, "nodes": math.ceil(gpus / per_node)}
+        wanted["rollout.tensor_parallel"] = math.gcd(job.rollout.tensor_parallel, gpus)
+        if trainer := job.trainer:
+            ways = wanted["trainer.sequence_parallel"] = math.gcd(trainer.sequence_parallel, gpus)
+            if trainer.critic:
+                wanted["trainer.critic.sequence_parallel"] = math.gcd(trainer.critic.sequence_parallel, gpus)
+            # Every data-parallel rank takes the same number of a mini-batch's sequences.
+            sequences = (trainer.mini_batch_size or trainer.batch_size) * job.rollout.samples * ways
+            if sequences % gpus and gpus != job.gpus:
+                continue
+            if not trainer.token_budget and gpus != job.gpus:
+                wanted["trainer.micro_batch"] = math.gcd(trainer.micro_batch, sequences // gpus)
+        yield {
+            path: value for path, value in wanted.items() if value != reduce(getattr, path.split("."), job)
+        }

@@ -1,0 +1,46 @@
+"""`vrambench plan`."""
+
+from typing import Annotated
+
+import typer
+
+from vrambench.cli.common import JsonFlag, print_json
+from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.job_options import with_job_options
+from vrambench.frameworks.inputs import JobRequest
+
+_COMMON_GPUS = ("RTX 4090", "A100-40GB", "L40S", "A100-80GB", "H100-80GB", "H20", "H200", "B200")
+
+
+@with_job_options
+def command(
+    request: JobRequest,
+    lengths: LengthsOption = None,
+    worst_case: WorstCaseFlag = False,
+    profile: ProfileOption = None,
+    min_gpus: Annotated[
+        bool, typer.Option("--min-gpus", help="Find the fewest GPUs that would do, of this and common types.")
+    ] = False,
+    compare: Annotated[
+        list[str] | None,
+        typer.Option("--compare", metavar="GPU,GPU", help="The GPU types of that table.", show_default=False),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say what to change so that a job fits, or to use the room that it leaves."""
+    from vrambench.advice.plan import plan
+    from vrambench.api.question import ask
+    from vrambench.catalog.devices import resolve_device
+
+    question = ask(request, lengths, profile)
+    named = [name.strip() for names in compare or () for name in names.split(",") if name.strip()]
+    devices = [resolve_device(name)[0] for name in named or (_COMMON_GPUS if min_gpus else ())]
+    result = plan(
+        question.reading, question.constants, worst_case=worst_case, min_gpus=min_gpus, devices=devices
+    )
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        from vrambench.report.plan import print_plan
+
+        print_plan(result)

@@ -1,0 +1,80 @@
+"""`vrambench predict`."""
+
+from typing import Annotated
+
+import typer
+
+from vrambench.cli.common import JsonFlag, print_json
+from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.job_options import with_job_options
+from vrambench.errors import InputError
+from vrambench.frameworks.inputs import JobRequest
+
+
+@with_job_options
+def command(
+    request: JobRequest,
+    lengths: LengthsOption = None,
+    worst_case: WorstCaseFlag = False,
+    profile: ProfileOption = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 unless the job fits safely.")] = False,
+    table: Annotated[
+        str | None,
+        typer.Option("--table", metavar="FILE", help="Forecast each row of a run table.", show_default=False),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Forecast whether a job fits in GPU memory, stage by stage."""
+    if table is None:
+        safe = _one(request, lengths, worst_case, profile, as_json)
+    elif request != JobRequest() or lengths:
+        raise InputError(
+            "--table gives each job whole; it goes only with --worst-case, --profile and --check."
+        )
+    else:
+        safe = _table(table, worst_case, profile, as_json)
+    if check and not safe:
+        raise typer.Exit(1)
+
+
+def _one(
+    request: JobRequest, lengths: str | None, worst_case: bool, profile: str | None, as_json: bool
+) -> bool:
+    from vrambench.api.question import ask
+    from vrambench.memory.forecast import forecast_reading
+
+    question = ask(request, lengths, profile)
+    result = forecast_reading(question.reading, question.constants, worst_case=worst_case)
+    growth = None
+    if question.observed:
+        from vrambench.advice.growth import growth_of
+
+        growth = growth_of(question.reading.job, question.observed, question.constants)
+    if as_json:
+        print_json(result.to_dict() | {"growth": growth and growth.to_dict()})
+    else:
+        from vrambench.report.forecast import print_forecast
+        from vrambench.report.growth import growth_sentences
+
+        print_forecast(result, growth_sentences(growth, result.job) if growth else ())
+    return result.safe
+
+
+def _table(source: str, worst_case: bool, profile: str | None, as_json: bool) -> bool:
+    from vrambench.dataset.run_table import read_run_table
+    from vrambench.files.text import display_name
+    from vrambench.fitting.profiles import constants_for
+    from vrambench.memory.forecast import forecast_reading
+    from vrambench.report.forecast_rows import write_rows
+    from vrambench.spec.validate import validate
+
+    constants, rows = constants_for(profile), read_run_table(source)
+    for run_id, reading in rows:
+        try:
+            validate(reading.job)
+        except InputError as error:
+            raise InputError(f"{display_name(source)}, run {run_id}: {error}") from None
+    forecasts = (
+        (run_id, forecast_reading(reading, constants, worst_case=worst_case)) for run_id, reading in rows
+    )
+    return write_rows(forecasts, max(len(run_id) for run_id, _ in rows), as_json=as_json)

@@ -27,23 +27,8 @@ def fit_constants(runs: Iterable[Run], name: str = "fitted") -> Constants:
             folds = [
                 [each for each in own if each.job.model in models[n::_MOST_FOLDS]] for n in range(_MOST_FOLDS)
             ]
-            fitted.stacks[vendor] = _stack(
-                own, [fold for fold in folds if 0 < len(fold) < len(own)], fitted, cautious=False
-            )
+            fitted.stacks[vendor] = _stack(own, [fold for fold in folds if 0 < len(fold) < len(own)], fitted)
     return fitted
-
-
-def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -> Constants:
-    """`start`, adjusted for each kind of GPU that the runs were made on, and unchanged for the others."""
-    settings = settings_of(runs)
-    known = replace(start, coverage=extend_coverage(start.coverage, _completed(settings)))
-    stacks = dict(start.stacks)
-    for gpu in sorted({setting.job.device.name for setting in settings}):
-        own = [setting for setting in settings if setting.job.device.name == gpu]
-        stacks[gpu] = _stack(
-            own, [own[n::_MOST_FOLDS] for n in range(min(len(own), _MOST_FOLDS))], known, cautious=True
-        )
-    return Constants(name, stacks, known.coverage)
 
 
 def _completed(settings: Iterable[Setting]) -> list[Job]:
@@ -55,12 +40,10 @@ def _values(settings: Iterable[Setting], start: Stack) -> dict[str, float]:
     return solve([seen for setting in settings for seen in observations_of(setting)], start.factors)
 
 
-def _stack(
-    settings: Sequence[Setting], folds: Sequence[Sequence[Setting]], base: Constants, *, cautious: bool
-) -> Stack:
+def _stack(settings: Sequence[Setting], folds: Sequence[Sequence[Setting]], base: Constants) -> Stack:
     """The fit, and the scale at which its intervals hold 90% of the peaks of each fold that is left out.
 
-    Too few errors leave the scale as it was; with `cautious` they can still widen it.
+    Too few errors leave the scale as it was.
     """
     device = settings[0].job.device
     start, errors = base.stack(device), []
@@ -71,8 +54,6 @@ def _stack(
     scale = start.interval_scale
     if len(errors) >= _FEWEST_ERRORS:
         scale = float(np.quantile(errors, 0.9))
-    elif errors and cautious:
-        scale = max(scale, float(np.quantile(errors, 0.9)))
     return Stack(
         _values(settings, start),
         round(max(scale, _LEAST_SCALE), 2),

@@ -1,0 +1,171 @@
+"""Constants adjusted to a user's few runs, with an interval that does not pretend that they are many."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from vrambench.fitting.design import Observation, Setting, settings_of
+from vrambench.fitting.equations import crash_bound, equations_of, has_known_lengths, is_modelled
+from vrambench.fitting.realised import as_it_ran
+from vrambench.fitting.solve import solve
+from vrambench.memory.constants import Constants, Stack
+from vrambench.memory.evidence import extend_coverage
+from vrambench.memory.forecast import forecast_once
+from vrambench.spec import Device, Job, Run, State
+
+_MOST_FOLDS = 8
+_MANY_SETTINGS = 20  # for the 90th percentile of their errors to set the interval alone
+_FEW_SETTINGS = 3  # with fewer, a surprise may lie in any term, however uncertain the measured job was
+_USUAL_HALF_WIDTH_MIB = 400  # at a scale of 1
+_LEAST_SCALE = 0.5
+_FIRM_NOISES_MIB = (30, 3)  # a crash that the fit would outvote is given this much weight in turn
+_EVERYWHERE = "contexts"  # the constant that every moment has
+
+
+def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -> Constants:
+    """`start`, adjusted for each kind of GPU that the runs were made on.
+
+    Each job that ran out of memory is then forecast to do so. The peaks on other GPUs stay as they were.
+    """
+    usable = [run for run in runs if is_modelled(run)]
+    settings = settings_of(map(as_it_ran, usable))
+    completed = [setting.job for setting in settings if setting.peak_mib is not None]
+    known = replace(start, name=name, coverage=extend_coverage(start.coverage, completed))
+    stacks = dict(start.stacks) | _others(completed, start, known)
+    for gpu in sorted({setting.job.device.name for setting in settings}):
+        own = [setting for setting in settings if setting.job.device.name == gpu]
+        crashes = [run for run in usable if run.state is State.MEMORY_FAILURE and run.job.device.name == gpu]
+        values = _values(own, [*crashes, *map(as_it_ran, crashes)], start.stack(own[0].job.device))
+        stacks[gpu] = Stack(values, _scale(own, values, start, known), sum(len(each.runs) for each in own))
+    return replace(known, stacks=stacks)
+
+
+def calibrated_without_each(settings: Sequence[Setting], start: Constants) -> list[tuple[Setting, Constants]]:
+    """One GPU's settings, each with constants whose peaks did not see it. A single setting has none."""
+    device, pairs = settings[0].job.device, []
+    for held, kept in _folds(settings):
+        if kept:
+            crashes = [run for setting in kept for run in setting.runs if not run.completed]
+            constants = _with(start, device, _values(kept, crashes, start.stack(device)))
+            pairs += [(setting, constants) for setting in held]
+    return pairs
+
+
+def _folds(settings: Sequence[Setting]) -> list[tuple[list[Setting], list[Setting]]]:
+    """Pairs of settings to leave out and to keep: one at a time, or in eight groups if they are many.
+
+    Repeats that differ only in their lengths, or in what others held of the GPU, stay together.
+    """
+    groups: dict[Job, int] = {}
+    folds = [groups.setdefault(_planned(each.job), len(groups)) % _MOST_FOLDS for each in settings]
+    return [
+        (
+            [each for each, own in zip(settings, folds, strict=True) if own == fold],
+            [each for each, own in zip(settings, folds, strict=True) if own != fold],
+        )
+        for fold in sorted(set(folds))
+    ]
+
+
+def _planned(job: Job) -> Job:
+    return replace(job, lengths=replace(job.lengths, profile=None), already_used_mib=0)
+
+
+def _equations(settings: Iterable[Setting]) -> list[Observation]:
+    return [equation for setting in settings for equation in equations_of(setting)]
+
+
+def _with(base: Constants, device: Device, values: dict[str, float]) -> Constants:
+    return replace(base, stacks={device.name: Stack(values, 1.0)})
+
+
+def _values(settings: Sequence[Setting], crashes: Sequence[Run], start: Stack) -> dict[str, float]:
+    """The robust fit would take a surprising crash for an outlier, so it is held to each in the end."""
+
+    def missed(values: dict[str, float]) -> list[Run]:
+        constants = _with(Constants(), settings[0].job.device, values)
+        return [run for run in crashes if forecast_once(run.job, constants).state is not run.state]
+
+    equations = _equations(settings)
+    values = solve(equations, start.factors)
+    for noise_mib in _FIRM_NOISES_MIB:
+        if firm := [crash_bound(run, noise_mib) for run in missed(values)]:
+            equations += firm
+            values = solve(equations, start.factors)
+    step_mib = 50
+    while missed(values):
+        values[_EVERYWHERE] += step_mib
+        step_mib *= 2
+    return values
+
+
+def _scale(
+    settings: Sequence[Setting], values: dict[str, float], start: Constants, known: Constants
+) -> float:
+    """Wide enough for each run when it is left out of the fit, and for the doubts that few runs leave."""
+    device = settings[0].job.device
+    before = start.stack(device)
+    completed = [setting.job for setting in settings if setting.peak_mib is not None]
+    count = len(set(map(_planned, completed)))
+    # Inside the evidence an interval is in proportion to the scale.
+    inside = replace(known, coverage=extend_coverage(known.coverage, (each.job for each in settings)))
+    widest_mib = _USUAL_HALF_WIDTH_MIB if count < _FEW_SETTINGS else math.inf
+    errors = []
+    for held, kept in _folds(settings):
+        errors += _errors(held, _with(inside, device, solve(_equations(kept), before.factors)), widest_mib)
+    if min(count, len(errors)) >= _MANY_SETTINGS:
+        return round(max(float(np.quantile(errors, 0.9)), _LEAST_SCALE), 2)
+    # One run puts a GPU or a version inside the evidence. Its doubt is kept in the scale, and fades.
+    lifted = _scale_before(completed, start, known) ** 2 - before.interval_scale**2
+    scales = [math.sqrt(before.interval_scale**2 + max(lifted, 0) / max(count, 1))]
+    scales += _errors(settings, _with(inside, device, values), widest_mib)
+    if errors:
+        # The rank at which a new error falls below with 90% chance; with fewer than nine, the largest.
+        scales.append(sorted(errors)[min(math.ceil(0.9 * (len(errors) + 1)), len(errors)) - 1])
+    return round(max(scales), 2)
+
+
+def _half_width_mib(job: Job, constants: Constants) -> float:
+    result = forecast_once(job, constants)
+    return max(result.peak_mib - result.interval_mib[0], 1.0)
+
+
+def _scale_before(jobs: Iterable[Job], start: Constants, known: Constants) -> float:
+    """The scale at which these jobs' intervals, inside the evidence, are as wide as they were outside."""
+    return max(
+        (
+            _half_width_mib(job, start)
+            / _half_width_mib(job, _with(known, job.device, start.stack(job.device).values))
+            for job in jobs
+        ),
+        default=0.0,
+    )
+
+
+def _others(completed: Sequence[Job], start: Constants, known: Constants) -> dict[str, Stack]:
+    """A run with a new version or trait counts as evidence on all of its vendor's GPUs, whose constants it
+    has not corrected. Their intervals must not narrow for that."""
+    stacks = {}
+    for vendor in sorted({job.device.vendor for job in completed}):
+        jobs = [job.changed({"device.name": vendor}) for job in completed if job.device.vendor == vendor]
+        ratio = max(_half_width_mib(job, start) / _half_width_mib(job, known) for job in jobs)
+        stack = start.stack(jobs[0].device)
+        if ratio > 1:
+            stacks[vendor] = replace(stack, interval_scale=round(stack.interval_scale * ratio, 2))
+    return stacks
+
+
+def _errors(settings: Iterable[Setting], constants: Constants, widest_mib: float) -> list[float]:
+    """In half-widths of the interval. A bound has an error only when the forecast is on its wrong side."""
+    errors = []
+    for setting in settings:
+        job, peak_mib = setting.job, setting.peak_mib
+        result = forecast_once(job, constants)
+        measured_mib = job.device.capacity_mib if setting.failed or peak_mib is None else peak_mib
+        error_mib = measured_mib - min(result.peak_mib, job.device.capacity_mib)
+        exact = not setting.failed and has_known_lengths(job)
+        if exact or (error_mib > 0 and result.state is not State.MEMORY_FAILURE):
+            errors.append(abs(error_mib) / min(_half_width_mib(job, constants), widest_mib))
+    return errors

@@ -1,0 +1,179 @@
+"""Runs into a profile, and how much nearer its forecasts come for it."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from statistics import mean
+from typing import Any
+
+from vrambench.errors import InputError, first_few, suggest
+from vrambench.fitting.calibration import calibrated_without_each
+from vrambench.fitting.design import Setting, settings_of
+from vrambench.fitting.equations import has_known_lengths
+from vrambench.fitting.gather import LeftOut, distinct
+from vrambench.fitting.profiles import LocalProfile, fit_profile, load_profile, profile_path, save_profile
+from vrambench.fitting.realised import as_it_ran
+from vrambench.measure.isolation import locked
+from vrambench.memory.constants import Constants, shipped
+from vrambench.memory.forecast import forecast_once
+from vrambench.spec import Run, State
+
+_STRAINED_MIB = 2000  # a crash this far above its forecast is more than the constants' own errors explain
+
+
+@dataclass(frozen=True, slots=True)
+class Accuracy:
+    """The error is over the settings that completed with known lengths; None if there is none."""
+
+    mean_error_mib: float | None
+    crashes_missed: int
+
+
+@dataclass(frozen=True, slots=True)
+class GpuSummary:
+    """One GPU's runs under the shipped constants, the profile, and a profile made without each in turn."""
+
+    gpu: str
+    runs: int
+    settings: int
+    crashed_settings: int
+    before: Accuracy
+    after_on_fitted_runs: Accuracy
+    after_leaving_each_out: Accuracy | None  # None for a single setting
+
+
+@dataclass(frozen=True, slots=True)
+class Folded:
+    """A profile after a change, and what the change was."""
+
+    name: str
+    profile: LocalProfile
+    added: int = 0
+    already_there: int = 0
+    forgotten: int = 0
+    left_out: tuple[LeftOut, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The change, the profile's runs, and its errors, as JSON values."""
+        return {
+            "format_version": 1,
+            "profile": self.name,
+            "path": str(profile_path(self.name)),
+            "added": self.added,
+            "already_there": self.already_there,
+            "forgotten": self.forgotten,
+            "left_out": [asdict(each) for each in self.left_out],
+            "gpus": [asdict(summary) for summary in summarise(self.profile)],
+            "warnings": warnings_of(self.profile),
+            "runs": [_row(run, self.profile.constants) for run in self.profile.runs],
+        }
+
+
+def fold(
+    name: str, runs: Sequence[Run], left_out: Sequence[LeftOut] = (), forget: Collection[str] = ()
+) -> Folded:
+    """Add usable runs to a profile, made if need be, and take out those whose ids are in `forget`."""
+    path = profile_path(name)
+    with _alone():
+        old = load_profile(name) if forget or path.exists() else LocalProfile(shipped(), ())
+        ids = {run.run_id for run in old.runs}
+        for unknown in sorted(set(forget) - ids):
+            raise InputError(f"the profile {name!r} has no run {unknown!r}.{suggest(unknown, ids)}")
+        kept = [run for run in old.runs if run.run_id not in forget]
+        every = distinct([*kept, *runs])
+        if not every:
+            raise InputError(_nothing(name, left_out))
+        added, forgotten, profile = len(every) - len(kept), len(old.runs) - len(kept), old
+        if added or forgotten:
+            profile = fit_profile(name, every)
+            save_profile(name, profile)
+    return Folded(name, profile, added, len(runs) - added, forgotten, tuple(left_out))
+
+
+def _nothing(name: str, left_out: Sequence[LeftOut]) -> str:
+    if not left_out:
+        return f"that would leave the profile {name!r} without runs; delete it with --remove."
+    reasons = first_few(f"{each.run_id} ({each.reason})" for each in left_out)
+    return f"no run can calibrate a forecast, so no profile was made. Left out: {reasons}."
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    """Jobs that end together may fold their runs in together, and none may be lost."""
+    lock = profile_path("any").with_name(".lock")
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        lock.touch()
+    except OSError:
+        yield  # the profile may be elsewhere; if it is not, writing it says what is wrong
+        return
+    with locked(lock, lambda: None):
+        yield
+
+
+def summarise(profile: LocalProfile) -> list[GpuSummary]:
+    """The errors on each GPU that the profile has runs of."""
+    settings = settings_of(map(as_it_ran, profile.runs))
+    summaries = []
+    for gpu in sorted({setting.job.device.name for setting in settings}):
+        own = [setting for setting in settings if setting.job.device.name == gpu]
+        held_out = calibrated_without_each(own, shipped())
+        summaries.append(
+            GpuSummary(
+                gpu=gpu,
+                runs=sum(len(setting.runs) for setting in own),
+                settings=len(own),
+                crashed_settings=sum(setting.failed for setting in own),
+                before=_accuracy((setting, shipped()) for setting in own),
+                after_on_fitted_runs=_accuracy((setting, profile.constants) for setting in own),
+                after_leaving_each_out=_accuracy(held_out) if held_out else None,
+            )
+        )
+    return summaries
+
+
+def _accuracy(pairs: Iterable[tuple[Setting, Constants]]) -> Accuracy:
+    errors_mib, missed = [], 0
+    for setting, constants in pairs:
+        result = forecast_once(setting.job, constants)
+        if setting.failed:
+            missed += result.state is not State.MEMORY_FAILURE
+        elif setting.peak_mib is not None and has_known_lengths(setting.job):
+            errors_mib.append(abs(result.peak_mib - setting.peak_mib))
+    return Accuracy(mean(errors_mib) if errors_mib else None, missed)
+
+
+def warnings_of(profile: LocalProfile) -> list[str]:
+    """What the user should know of the runs that entered."""
+    runs = [as_it_ran(run) for run in profile.runs]
+    warnings = []
+    if vague := [run.run_id for run in runs if run.completed and not has_known_lengths(run.job)]:
+        warnings.append(
+            f"The real lengths of {first_few(vague)} are unknown, so their peaks count as bounds "
+            "and have no error."
+        )
+    if strained := [
+        run.run_id
+        for run in runs
+        if not run.completed
+        and (before := forecast_once(run.job, shipped())).state is not State.MEMORY_FAILURE
+        and before.interval_mib[1] < run.job.device.capacity_mib - _STRAINED_MIB
+    ]:
+        warnings.append(
+            f"{first_few(strained)} ran out of memory far above the shipped forecast, which raises the "
+            "forecasts of other jobs on that GPU. If the cause was not the job, take it out with --forget."
+        )
+    return warnings
+
+
+def _row(run: Run, constants: Constants) -> dict[str, Any]:
+    job = as_it_ran(run).job
+    return {
+        "run_id": run.run_id,
+        "gpu": job.device.name,
+        "model": job.model.name,
+        "state": run.state.value,
+        "peak_mib": run.observed_peak_mib if run.completed else None,
+        "shipped_forecast_mib": forecast_once(job, shipped()).peak_mib,
+        "forecast_mib": forecast_once(job, constants).peak_mib,
+    }

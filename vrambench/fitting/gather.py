@@ -1,0 +1,106 @@
+"""A user's runs from wherever they are kept, sorted into those that can teach a forecast and the rest."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from vrambench.dataset.load import load_dataset
+from vrambench.dataset.published import Published
+from vrambench.dataset.stored import INDEX
+from vrambench.errors import InputError
+from vrambench.files.schema import read_json
+from vrambench.fitting.equations import is_modelled
+from vrambench.fitting.realised import counted_profile, with_counts
+from vrambench.measure.layout import RECORD
+from vrambench.measure.record import Record
+from vrambench.measure.store import StoredRun, find_runs
+from vrambench.spec import Run, State
+from vrambench.spec.validate import validate
+
+_OVERSHOOT = 1.02  # a driver's count can pass the nominal capacity by a little
+_LEAST_PEAK_MIB = 256  # less than one context
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    """A run that does not enter, and why."""
+
+    run_id: str
+    reason: str
+
+
+def gather(places: Iterable[Path]) -> tuple[list[Run], list[LeftOut]]:
+    """The runs in run folders, `run.json` files, run tables and releases, each once."""
+    found = [each for place in places for each in _found(place)]
+    left_out = [each for each in found if isinstance(each, LeftOut)]
+    runs = []
+    for run in distinct(each for each in found if isinstance(each, Run)):
+        if reason := why_unusable(run):
+            left_out.append(LeftOut(run.run_id, reason))
+        else:
+            runs.append(run)
+    return runs, list(dict.fromkeys(left_out))
+
+
+def distinct(runs: Iterable[Run]) -> list[Run]:
+    """The first of each run. Two tables may well use one id for different runs, so the id is not enough."""
+    first: dict[object, Run] = {}
+    for run in runs:
+        first.setdefault((run.run_id, run.job.id, run.state, run.observed_peak_mib), run)
+    return list(first.values())
+
+
+def run_of(stored: StoredRun) -> Run | LeftOut:
+    """A measured run with its token counts, if it is a job's on a GPU and has ended."""
+    record = stored.record
+    if stored.running:
+        return LeftOut(record.run_id, "it is still running")
+    if record.rehearsal:
+        return LeftOut(record.run_id, "a rehearsal on the CPU says nothing about a GPU")
+    if (run := stored.run) is None:
+        return LeftOut(record.run_id, "a plain command has no job to forecast")
+    return with_counts(run, record.lengths)
+
+
+def why_unusable(run: Run) -> str | None:
+    """What keeps a run out of a calibration."""
+    peak_mib = run.observed_peak_mib
+    if run.job.device.vendor == "cpu":
+        return "a rehearsal on the CPU says nothing about a GPU"
+    if run.state is State.UNRESOLVED:
+        return f"it neither completed nor ran out of GPU memory ({run.failure_kind or 'no reason recorded'})"
+    if not is_modelled(run):
+        return "vLLM found its KV cache too small, a check that no fitted constant enters"
+    if run.completed and peak_mib is None:
+        return "it completed, but has no peak"
+    if run.completed and not _LEAST_PEAK_MIB <= (peak_mib or 0) <= _OVERSHOOT * run.job.device.capacity_mib:
+        return "its peak is not one that this GPU can have had; peaks are in MiB, for one device"
+    try:
+        validate(run.job)
+    except InputError as error:
+        return f"its job is impossible: {error}"
+    return None
+
+
+def _found(place: Path) -> Iterator[Run | LeftOut]:
+    if not place.exists():
+        raise InputError(f"{place}: no such file or folder.")
+    if place.is_file() and place.suffix.lower() == ".json" and place.name != RECORD:
+        yield run_of(StoredRun(place.parent, Record.from_dict(read_json(place, "run"), str(place))))
+    elif _is_dataset(place):
+        for run in load_dataset(place).runs:
+            counted_profile(run)  # refuses a count that is no number
+            yield run
+    elif stored := find_runs([place]):
+        yield from map(run_of, stored)
+    else:
+        raise InputError(
+            f"{place} holds no {RECORD} and is no release. `vrambench measure` makes runs; "
+            "name a run table by its file."
+        )
+
+
+def _is_dataset(place: Path) -> bool:
+    if place.is_dir():
+        return (place / INDEX).is_file() or Published.find(place) is not None
+    return place.name != RECORD

@@ -9,12 +9,12 @@ from typing import Any
 
 from vrambench.catalog.behaviour import release_of
 from vrambench.errors import InputError, MissingRequirementError
+from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
 from vrambench.measure import reward
 from vrambench.measure.layout import MARKS
 from vrambench.spec import Job
 
-VERL_ENTRY = "verl.trainer.main_ppo"
 _PLUGIN = "vrambench.frameworks.verl.plugin"
 _QUIET: dict[str, str | None] = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -56,7 +56,7 @@ class Launch:
 
 def verl_launch(job: Job, own: tuple[str, ...], ingredients: Ingredients, places: Places) -> Launch:
     """The user's own command, or one made from the job, with what a measurement changes at its end."""
-    from vrambench.frameworks.verl import launch_arguments
+    from vrambench.frameworks.verl import entry_point, launch_arguments
 
     release = release_of(job.versions.verl)
     if release < (0, 6, 1):
@@ -77,9 +77,9 @@ def verl_launch(job: Job, own: tuple[str, ...], ingredients: Ingredients, places
         # The workers of a running cluster do not inherit our environment.
         variables |= {"RAY_ADDRESS": os.environ.get("RAY_ADDRESS", "auto")}
         settings |= {f"ray_kwargs.ray_init.runtime_env.env_vars.{k}": v for k, v in shared.items()}
-    start = own or (sys.executable, "-m", VERL_ENTRY, *launch_arguments(job))
+    start = own or (sys.executable, "-m", entry_point(job), *launch_arguments(job))
     kept = (word for word in start if word.partition("=")[0].lstrip("+") not in settings)
-    ours = (f"++{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
+    ours = (f"++{key}={format_value(value)}" for key, value in settings.items())
     return Launch((*kept, *ours), {**variables, **shared})
 
 
@@ -111,6 +111,7 @@ def _verl_settings(
             "data.val_files": str(ingredients.prompts),
             "data.prompt_key": "prompt",
             "data.shuffle": False,
+            "data.dataloader_num_workers": 0,
             f"{section}custom_reward_function.path": reward.__file__,
             f"{section}custom_reward_function.name": reward.compute_score.__name__,
         }
@@ -153,9 +154,6 @@ def trl_launch(job: Job, ingredients: Ingredients, places: Places) -> Launch:
     }
     if ingredients.seed is not None:
         settings["seed"] = ingredients.seed
-    if forced := job.lengths.forced_response:
-        vllm = job.rollout.engine == "vllm"
-        settings["generation_kwargs"] = {"ignore_eos": True} if vllm else {"min_new_tokens": forced}
     ranks = ["-m", "torch.distributed.run", f"--nproc-per-node={job.gpus}", f"--master-port={places.port}"]
     command = (sys.executable, *(ranks if job.gpus > 1 else ()), "-m", "vrambench.frameworks.trl.train")
     variables = {

@@ -2,11 +2,11 @@
 
 import platform
 from collections.abc import Mapping
-from importlib import metadata
 
 import psutil
 
 from vrambench._version import __version__
+from vrambench.catalog.versions import installed_version
 from vrambench.measure.gpus.base import MIB
 from vrambench.measure.record import Environment
 
@@ -24,14 +24,6 @@ _VARIABLES = (
     "SLURM_JOB_PARTITION SLURM_MEM_PER_NODE TORCHDYNAMO_DISABLE TORCH_NCCL_AVOID_RECORD_STREAMS "
     "VLLM_ATTENTION_BACKEND VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS VLLM_USE_V1 VLLM_USE_V2_MODEL_RUNNER"
 )
-
-
-def installed_version(library: str) -> str | None:
-    """The version of a package, without importing it."""
-    try:
-        return metadata.version(library)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def describe_environment(variables: Mapping[str, str], drivers: dict[str, str]) -> Environment:

@@ -7,9 +7,9 @@ from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from vrambench.catalog.versions import installed_version
 from vrambench.errors import InputError, MissingRequirementError
 from vrambench.measure.commands import Ingredients, Launch, Places, trl_launch, verl_launch
-from vrambench.measure.environment import installed_version
 from vrambench.measure.machine import Machine
 from vrambench.measure.prompts import Prompts, write_prompts
 from vrambench.measure.random_model import model_folder, write_model
@@ -19,8 +19,12 @@ from vrambench.measure.sources import HUB_SOURCES
 from vrambench.spec import Job, Lengths, Profile, Versions
 
 
-def missing_requirements(request: Request) -> str | None:
-    """A sentence on what is not installed, and how to install it."""
+def missing_requirements(request: Request) -> list[str]:
+    """Sentences on what keeps a request from starting, devices aside, and how to supply it."""
+    return [*request.unknown, *filter(None, [_missing_software(request)])]
+
+
+def _missing_software(request: Request) -> str | None:
     job = request.job
     if job is None:
         path = (os.environ | request.variables).get("PATH")
@@ -41,9 +45,9 @@ def missing_requirements(request: Request) -> str | None:
 
 
 def check_requirements(request: Request) -> None:
-    """Refuse a request whose program is not there."""
+    """Refuse a request that cannot start."""
     if missing := missing_requirements(request):
-        raise MissingRequirementError(missing)
+        raise MissingRequirementError(" ".join(missing))
 
 
 def is_random(request: Request) -> bool:

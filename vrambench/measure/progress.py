@@ -21,6 +21,7 @@ class Progress:
     peak_mib: int
     capacity_mib: int
     new_log: str  # what the job has written since the last report
+    ended: bool  # this is the last report
 
 
 def _ignore(_: object) -> None:
@@ -49,7 +50,7 @@ class Follower:
         self._used_mib: dict[Path, int] = {}
         self._peak_mib = 0
 
-    def look(self) -> Progress | None:
+    def look(self, *, ended: bool) -> Progress | None:
         """Where the run is now; None until its first sample."""
         self._marks.feed(self._new_lines(self._folder / MARKS))
         for path in trace_paths(self._folder):
@@ -66,6 +67,7 @@ class Follower:
             peak_mib=self._peak_mib,
             capacity_mib=max(gpu.capacity_mib for trace in self._traces.values() for gpu in trace.gpus),
             new_log=b"".join(self._new_lines(self._folder / LOG)).decode(errors="replace"),
+            ended=ended,
         )
 
     def _new_lines(self, path: Path) -> list[bytes]:

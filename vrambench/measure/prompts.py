@@ -58,7 +58,7 @@ def write_prompts(prompts: Prompts, note: Callable[[str], object]) -> None:
     chats = list(islice(_chats(prompts, _counter(prompts.tokenizer)), prompts.rows))
     if not chats:
         raise InputError(
-            f"{prompts.data} has no prompt that fits in {prompts.max_tokens:,} tokens. Raise --prompt-length."
+            f"{prompts.data} has no prompt that fits in {prompts.max_tokens:,} tokens. Raise the job's cap."
         )
     rows = [
         {
@@ -93,7 +93,7 @@ def synthetic_chat(seed: int, length: int, tokens: Counter) -> Chat:
         if excess <= 0:
             return chat
         del words[-max(1, excess * len(words) // (length + excess)) :]
-    raise InputError(f"the model's chat template alone fills {length} tokens. Raise --prompt-length.")
+    raise InputError(f"the model's chat template alone fills {length} tokens. Raise the job's cap.")
 
 
 def _counter(model: str | None) -> Counter:

@@ -1,6 +1,6 @@
 """The small job that stands in for a real one on the CPU."""
 
-from vrambench.measure.environment import installed_version
+from vrambench.catalog.versions import installed_version
 from vrambench.spec import Device, Job, Lengths, ModelShape, Rollout, Trainer, Versions
 
 TINY_MODEL = ModelShape(

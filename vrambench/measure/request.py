@@ -39,6 +39,7 @@ class Request:
     gpus: int | None = None  # for a plain command; None: all that are visible
     margin_mib: int = DEFAULT_MARGIN_MIB  # for a plain command; a job has its own
     variables: dict[str, str] = field(default_factory=dict)  # added to the job's environment
+    unknown: tuple[str, ...] = ()  # sentences on values of the user's script that only running it would tell
     # Stored as it is. `study` and `configuration_id` also go into the `Run`.
     provenance: dict[str, Any] = field(default_factory=dict)
 
@@ -70,7 +71,7 @@ class Request:
         """The request that `to_json` wrote."""
         values = {item.name: None for item in fields(cls) if item.default is None} | json.loads(text)
         job = values["job"] and Job.from_dict(values["job"])
-        return cls(**values | {"job": job, "command": tuple(values["command"])})
+        return cls(**values | {"job": job, **{name: tuple(values[name]) for name in ("command", "unknown")}})
 
 
 def _within(flag: str, value: float | None, low: float, high: float) -> None:

@@ -14,9 +14,16 @@ from pathlib import Path
 from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
 from vrambench.measure.commands import Launch, Places
 from vrambench.measure.environment import describe_environment
+from vrambench.measure.gpus.base import DeviceError
 from vrambench.measure.gpus.visible import pinning_variables
 from vrambench.measure.isolation import gpu_lock_path, locked, own_port, scratch_folder
-from vrambench.measure.launch import check_requirements, job_to_run, plan_launch, prepare
+from vrambench.measure.launch import (
+    check_requirements,
+    job_to_run,
+    missing_requirements,
+    plan_launch,
+    prepare,
+)
 from vrambench.measure.layout import LOG, MARKS, RECORD, RESERVE
 from vrambench.measure.machine import Machine, find_machine
 from vrambench.measure.outcome import TORN
@@ -39,7 +46,10 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
     A job that fails is a result. An error is raised only for what keeps it from starting, and then no
     attempt is left. On Ctrl-C the job is stopped and recorded, and `KeyboardInterrupt` goes on.
     """
-    machine = find_machine(request)
+    try:
+        machine = find_machine(request)
+    except DeviceError as error:
+        raise DeviceError(" Also, ".join([str(error), *missing_requirements(request)])) from None
     check_requirements(request)
     job = job_to_run(request, machine)
     if job is not None:
@@ -166,10 +176,10 @@ def _supervise(plan: Plan, locks: list[int], follower: Follower, observer: Obser
         with supervisor.stdin as orders:
             orders.write((json.dumps(codec.encode(plan)) + "\n").encode())
             orders.flush()
-            while supervisor.poll() is None:
+            while supervisor.returncode is None:
                 with suppress(subprocess.TimeoutExpired):
                     supervisor.wait(_LOOK_S)
-                if progress := follower.look():
+                if progress := follower.look(ended=supervisor.returncode is not None):
                     observer.progress(progress)
     except KeyboardInterrupt:
         observer.note("Stopping the job")

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from itertools import count
 from os import PathLike
 from pathlib import Path
 
@@ -36,18 +36,21 @@ class StoredRun:
         return self.record.to_run()
 
 
+def next_attempt(output: Path) -> tuple[Path, int]:
+    """The folder and number that the next attempt would have."""
+    number = max((number for number, _ in _numbered(output)), default=0) + 1
+    return output / f"{_ATTEMPT}{number}", number
+
+
 def new_attempt(output: Path) -> tuple[Path, int]:
-    """A folder that no other runner has, and its number."""
+    """Make that folder, or the one after it if another runner was quicker."""
     try:
         output.mkdir(parents=True, exist_ok=True)
-        numbers = count(max((number for number, _ in _numbered(output)), default=0) + 1)
         while True:
-            number = next(numbers)
-            try:
-                (folder := output / f"{_ATTEMPT}{number}").mkdir()
-            except FileExistsError:
-                continue
-            return folder, number
+            folder, number = next_attempt(output)
+            with suppress(FileExistsError):
+                folder.mkdir()
+                return folder, number
     except OSError as error:
         raise unwritable(output, error) from None
 

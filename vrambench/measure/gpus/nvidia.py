@@ -89,5 +89,5 @@ def _words(error: Any) -> str:
 def _optional(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
-    except pynvml.NVMLError:
+    except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):
         return None

@@ -1,0 +1,1 @@
+"""Only a name, so that the runner finds vLLM installed. `verl_on_cpu` does the generating."""

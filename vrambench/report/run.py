@@ -1,0 +1,126 @@
+"""Measured runs in the terminal."""
+
+import shlex
+from collections.abc import Sequence
+
+from rich.table import Table
+from rich.text import Text
+
+from vrambench.measure.commands import Launch
+from vrambench.measure.layout import LOG, RECORD
+from vrambench.measure.preview import Preview
+from vrambench.measure.record import Record
+from vrambench.measure.store import StoredRun
+from vrambench.report.console import console, printable
+from vrambench.report.forecast import print_forecast, print_list
+from vrambench.spec import State
+
+_VERDICTS = {
+    State.WITHIN_MARGIN: ("Completed within the margin", "bold green"),
+    State.ABOVE_MARGIN: ("Completed, but above the margin", "bold yellow"),
+    State.MEMORY_FAILURE: ("Ran out of GPU memory", "bold red"),
+    State.UNRESOLVED: ("Unresolved", "bold yellow"),
+}
+_REHEARSAL = "CPU rehearsal: the figures are host memory, and say nothing about a GPU."
+
+
+def print_run(stored: StoredRun) -> None:
+    """The verdict, the peak of each stage, and where the evidence is."""
+    record, out = stored.record, console()
+    verdict, style = _VERDICTS[record.state]
+    cause = f" ({record.failure_kind}, in {record.terminal_stage})" if record.failure_kind else ""
+    out.print(Text.assemble((verdict, style), printable(cause), _peak(record)), soft_wrap=True)
+    lines = [
+        _REHEARSAL if record.rehearsal else None,
+        record.reason,
+        record.evidence and f"  {record.evidence}",
+    ]
+    for line in filter(None, lines):
+        out.print(printable(line), soft_wrap=True)
+    if record.stages:
+        out.print(_stage_table(record))
+    for line in [*_facts(record), *(f"Warning: {warning}" for warning in record.warnings), *_files(stored)]:
+        out.print(printable(line), soft_wrap=True)
+
+
+def _peak(record: Record) -> str:
+    if record.observed_peak_mib is None:
+        return ""
+    capacity_mib = min(gpu.capacity_mib for gpu in record.devices)
+    until = " before it ended" if record.failure_kind else ""
+    return f": peak {record.observed_peak_mib:,} of {capacity_mib:,} MiB{until}"
+
+
+def _stage_table(record: Record) -> Table:
+    table = _table("Stage", "Peak MiB", "On device", "Seconds")
+    for name, stage in record.stages.items():
+        peak, device = "not sampled", ""
+        if stage.peak_mib is not None:
+            gpu = record.devices[stage.device_peaks_mib.index(stage.peak_mib)]
+            node = f"node {gpu.node}, " if record.nodes > 1 else ""
+            peak, device = f"{stage.peak_mib:,}", "host" if record.rehearsal else f"{node}GPU {gpu.index}"
+        table.add_row(Text(printable(name)), peak, device, f"{stage.seconds:,.2f}")
+    return table
+
+
+def _facts(record: Record) -> list[str]:
+    facts = [f"{record.samples:,} samples, one every {record.interval_ms:g} ms."]
+    if record.steps:
+        facts.append(f"{record.last_step or 0} of {record.steps} steps done.")
+    if record.host_peak_mib is not None and not record.rehearsal:
+        facts.append(f"Host memory peaked at {record.host_peak_mib:,} MiB.")
+    if (lengths := record.lengths) and lengths.mean_prompt and lengths.mean_response:
+        facts.append(
+            f"Mean tokens: prompt {lengths.mean_prompt:,.0f}, response {lengths.mean_response:,.0f}."
+        )
+    return [" ".join(facts)]
+
+
+def _files(stored: StoredRun) -> list[str]:
+    more = [f"For the cause: vrambench diagnose {shlex.quote(str(stored.folder / LOG))}"]
+    return [f"Record: {stored.folder / RECORD}", *(more if stored.record.evidence else ())]
+
+
+def print_runs(runs: Sequence[StoredRun]) -> None:
+    """One line for each run."""
+    table = _table("Run", "State", "Peak MiB", "Failure")
+    for stored in runs:
+        record = stored.record
+        peak = "" if record.observed_peak_mib is None else f"{record.observed_peak_mib:,}"
+        state = Text(record.state.value, _VERDICTS[record.state][1])
+        table.add_row(Text(printable(str(stored.folder))), state, peak, Text(record.failure_kind or ""))
+    console().print(table)
+    if any(stored.record.rehearsal for stored in runs):
+        console().print(_REHEARSAL)
+
+
+def print_preview(preview: Preview) -> None:
+    """What would run, what is forecast for it, and what it still needs."""
+    out = console()
+    out.print(Text(printable(f"Would measure into {preview.folder}:"), "bold"), soft_wrap=True)
+    if preview.sbatch:
+        options = (f"--{name}={value}" if value else f"--{name}" for name, value in preview.sbatch.items())
+        out.print(printable(f"# under sbatch {shlex.join(options)}"), soft_wrap=True)
+    out.print(printable(_shell_lines(preview.launch)), end="\n\n", soft_wrap=True)
+    if preview.forecast:
+        print_forecast(preview.forecast)
+    print_list("Before it can run", preview.missing, out, "yellow")
+
+
+def _shell_lines(launch: Launch) -> str:
+    """A command as a shell would take it, with an option on each line."""
+    settings = [
+        f"{name}={shlex.quote(value)}" for name, value in launch.variables.items() if value is not None
+    ]
+    words = [shlex.quote(word) for word in launch.command]
+    options = next((at for at, word in enumerate(launch.command) if "=" in word), len(words))
+    lines = [" ".join(settings), " ".join(words[:options]), *words[options:]]
+    return " \\\n  ".join(filter(None, lines))
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(box=None, padding=(0, 1), header_style="bold")
+    table.add_column(first, overflow="fold")
+    for name in others:
+        table.add_column(name, justify="right", no_wrap=True)
+    return table

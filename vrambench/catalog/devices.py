@@ -121,6 +121,19 @@ def resolve_device(name: str | None, memory_mib: int | None = None) -> Resolved:
     return _usual_version(product) if memory_mib is None else _version(product, memory_mib)
 
 
+def device_with_total(usable_mib: int) -> Device:
+    """The known card for which torch prints about this total, or else a card made to measure."""
+    nearest = min(DEVICES.values(), key=lambda device: abs(device.usable_mib - usable_mib))
+    if abs(nearest.usable_mib - usable_mib) <= usable_mib / 150:
+        return nearest
+    return Device(f"{usable_mib / 1024:.4g} GiB GPU", usable_mib + _reserved_mib(usable_mib), usable_mib)
+
+
+def _reserved_mib(capacity_mib: int) -> int:
+    """The drivers of the known cards keep 430 to 490 MiB up to 48 GB, and 480 to 880 beyond."""
+    return 480 if capacity_mib <= 49152 else 720
+
+
 def _key(name: str) -> str:
     return _FILLER.sub("", name.lower())
 
@@ -164,8 +177,7 @@ def _version(product: str, memory_mib: int) -> Resolved:
 def _sized(name: str, capacity_mib: int) -> Resolved:
     if re.search(r"\b(?:amd|radeon|instinct|mi\d\d)", name, re.IGNORECASE):
         return Device(name, capacity_mib, capacity_mib, "amd"), ()
-    # The drivers of the cards above keep 430 to 490 MiB up to 48 GB, and 480 to 880 beyond.
-    reserved_mib = 480 if capacity_mib <= 49152 else 720
+    reserved_mib = _reserved_mib(capacity_mib)
     note = f"{name}: {capacity_mib:,} MiB as nvidia-smi shows it, of which the driver keeps {reserved_mib}."
     return Device(name, capacity_mib, capacity_mib - reserved_mib), (note,)
 

@@ -1,14 +1,10 @@
 """A diagnosis in the terminal: the verdict, the line that decides it, and what to change."""
 
-from collections.abc import Iterable
-
-from rich.console import Console
-from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from vrambench.frameworks.logs import Diagnosis, Outcome
 from vrambench.report.console import console, printable
+from vrambench.report.forecast import print_list
 
 _VERDICTS = {
     Outcome.RAN: ("The run completed", "green"),
@@ -34,17 +30,5 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         out.print(Text(f"Line {diagnosis.line:,}" if diagnosis.line else "Evidence", "bold"))
         # Left unwrapped, so that the line can be searched for.
         out.print(Text(f"  {printable(diagnosis.evidence)}"), soft_wrap=True)
-    _section(out, "What to do", diagnosis.advice)
-    _section(out, "Notes", diagnosis.notes)
-
-
-def _section(out: Console, title: str, sentences: Iterable[str]) -> None:
-    bullets = Table.grid(padding=(0, 1))
-    bullets.add_column()
-    bullets.add_column(overflow="fold")
-    for sentence in sentences:
-        bullets.add_row("-", Text(printable(sentence)))
-    if bullets.row_count:
-        out.print()
-        out.print(Text(title, "bold"))
-        out.print(Padding(bullets, (0, 0, 0, 2), expand=False))
+    print_list("What to do", diagnosis.advice, out)
+    print_list("Notes", diagnosis.notes, out)

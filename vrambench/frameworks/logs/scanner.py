@@ -22,6 +22,7 @@ _JOB_ENDED = re.compile(OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for"
 _FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrstuvwxyz")
 _REACH = 2048  # of a line, on either side of a trigger
 _HELD_BYTES = 4 * _REACH  # wait for this much of what follows, in case a message is wrapped or cut
+_LAUNCH_BYTES = 1 << 18  # verl's configuration takes about 90 KB behind Ray's prefixes
 _REMEMBERED_LINES = 4096
 
 
@@ -116,9 +117,9 @@ class LogScanner:
     def _keep_launches(self, text: bytes, start: int, end: int) -> None:
         for mark in MARKS:
             if (at := text.rfind(mark, start, end + len(mark) - 1)) >= 0:
-                self._launches[mark] = text[at : min(end, at + 2 * CONTEXT_BYTES)]
-            elif 0 < len(kept := self._launches.get(mark, b"")) < 2 * CONTEXT_BYTES:
-                self._launches[mark] = kept + text[start : min(end, start + 2 * CONTEXT_BYTES)]
+                self._launches[mark] = text[at : min(end, at + _LAUNCH_BYTES)]
+            elif 0 < len(kept := self._launches.get(mark, b"")) < _LAUNCH_BYTES:
+                self._launches[mark] = kept + text[start : min(end, start + _LAUNCH_BYTES)]
 
 
 def _candidates(folded: bytes, start: int, end: int) -> list[tuple[int, int]]:

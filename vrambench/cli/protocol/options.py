@@ -1,0 +1,33 @@
+"""What the subcommands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vrambench.errors import InputError
+from vrambench.report.console import console, printable
+
+StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
+DataOption = Annotated[
+    str | None, typer.Option("--data", metavar="DIR", help="Measurements in the place of the bundled ones.")
+]
+CertificateOption = Annotated[
+    Path | None,
+    typer.Option("--ca", metavar="FILE", help="The timestamp authority's root certificate, as PEM."),
+]
+
+
+def say(*lines: str) -> None:
+    """Lines on standard output, as text."""
+    for line in lines:
+        console().print(printable(line), soft_wrap=True)
+
+
+def pairs(flag: str, given: list[str] | None, *, bare: bool = False) -> list[tuple[str, str]]:
+    """The names and values of an option written NAME=VALUE. With `bare`, the value may be left out."""
+    split = [pair.partition("=") for pair in given or ()]
+    for name, equals, value in split:
+        if not name or not (bare or equals):
+            raise InputError(f"{flag} {name}{equals}{value}: write it as NAME=VALUE.")
+    return [(name, value) for name, _, value in split]

@@ -1,0 +1,76 @@
+"""The timestamps, offline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from vrambench.errors import InputError, MissingRequirementError
+from vrambench.files.text import read_bytes, read_text
+from vrambench.study.checks.findings import Finding, changed_files
+from vrambench.study.layout import TIMESTAMPS, files_under
+from vrambench.study.ledger import Entry, Stamp, attempts_in
+from vrambench.study.timestamps import stamped_at
+
+
+@dataclass(frozen=True, slots=True)
+class Stamped:
+    """A timestamp covers the seal, and the first `entries` of the ledger."""
+
+    authority: str
+    entries: int
+    time_utc: str | None  # None: unchecked, for want of openssl
+    trust: Literal["given", "stored", "system"]  # where the root certificate came from
+    before_all_runs: bool
+
+
+def check_stamps(
+    folder: Path, seal_sha256: str, entries: Sequence[Entry], roots: str | None
+) -> tuple[list[Stamped], list[Finding]]:
+    """`roots` are the checker's own certificates, which take the place of those in the study."""
+    stamps = [entry.stamp for entry in entries if entry.stamp]
+    covered = {seal_sha256: 0} | {entry.sha256: entry.number for entry in entries}
+    known = {name for stamp in stamps for name in stamp.files_sha256}
+    findings = [
+        Finding("added_file", name, f"{name} is not in the ledger.")
+        for name in files_under(folder, TIMESTAMPS)
+        if name not in known
+    ]
+    stamped = []
+    for stamp in stamps:
+        if changed := list(changed_files(folder, stamp.files_sha256, "bad_timestamp", "it was recorded")):
+            findings += changed
+        elif stamp.stamped_sha256 not in covered:
+            findings.append(
+                Finding("bad_timestamp", stamp.reply, f"{stamp.reply} is of another seal or ledger.")
+            )
+        else:
+            try:
+                stamped.append(_stamped(folder, stamp, covered[stamp.stamped_sha256], entries, roots))
+            except InputError as error:
+                findings.append(
+                    Finding("bad_timestamp", stamp.reply, f"{stamp.reply} does not hold: {error}")
+                )
+    return stamped, findings
+
+
+def _stamped(
+    folder: Path, stamp: Stamp, covered: int, entries: Sequence[Entry], roots: str | None
+) -> Stamped:
+    stored = read_text(folder / stamp.certificate) if stamp.certificate else None
+    try:
+        time = stamped_at(read_bytes(folder / stamp.reply), stamp.stamped_sha256, roots or stored)
+    except MissingRequirementError:
+        if roots:
+            raise
+        time = None
+    starts = (datetime.fromisoformat(attempt.started_at) for attempt in attempts_in(entries))
+    unlaunched = not any(entry.launch for entry in entries[:covered])
+    return Stamped(
+        stamp.authority,
+        covered,
+        time.isoformat() if time else None,
+        "given" if roots else "stored" if stored else "system",
+        time is not None and unlaunched and all(time <= start for start in starts),
+    )

@@ -1,0 +1,108 @@
+"""`protocol.json`: what a study will run, who predicts it, and when it stops."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vrambench.files.schema import check, read_json
+from vrambench.measure.request import DEFAULT_GRACE_S, DEFAULT_INTERVAL_MS, DEFAULT_STEPS
+from vrambench.spec import DEFAULT_MARGIN_MIB, Job, Versions
+from vrambench.study.hashing import document_of, from_document
+
+# Failures that say nothing about the job, so that running it again cannot choose between outcomes.
+SETUP_FAILURES = ("broken_evidence", "gpu_lost", "not_started", "other_process", "sampler_failed")
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    """Every combination, under the RLVRAMBench launcher's settings. Several GPU counts are paired."""
+
+    models: tuple[str, ...]
+    workloads: tuple[str, ...]
+    levels: tuple[str, ...]
+    gpus: tuple[int, ...]
+    gpu: str
+    versions: Versions
+
+
+@dataclass(frozen=True, slots=True)
+class NamedJob:
+    """A job written out in full. Jobs of one name are the arms of a pair."""
+
+    name: str
+    job: Job
+    arm: str | None = None
+    command: tuple[str, ...] = ()  # the user's own launch, which the job describes
+
+
+@dataclass(frozen=True, slots=True)
+class Measuring:
+    """As in `measure.request.Request`."""
+
+    steps: int = DEFAULT_STEPS
+    interval_ms: float = DEFAULT_INTERVAL_MS
+    data: str | None = None
+    random_weights: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    """When a run, or the whole study, is stopped. An unset limit is no limit."""
+
+    timeout_s: float | None = None
+    grace_s: float = DEFAULT_GRACE_S
+    max_gpu_hours: float | None = None
+    max_unresolved_in_a_row: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Replacing:
+    """When an unresolved attempt is followed by another. One with a label never is."""
+
+    per_slot: int = 1
+    in_all: int = 8
+    reasons: tuple[str, ...] = SETUP_FAILURES  # failure kinds
+    resume_interrupted: bool = True  # an attempt cut short from outside runs again, and is not counted
+
+
+@dataclass(frozen=True, slots=True)
+class Imported:
+    """A study that others designed and ran. Its runs are those of a release."""
+
+    study: str  # its name in the release
+    credit: str
+
+
+@dataclass(frozen=True, slots=True)
+class Protocol:
+    """A design. Its `name` begins every slot id."""
+
+    name: str
+    seeds: tuple[int, ...]
+    description: str = ""
+    imported: Imported | None = None
+    screen_seeds: tuple[int, ...] = ()  # run too, but kept out of the labels
+    margin_mib: int = DEFAULT_MARGIN_MIB
+    predictors: tuple[str, ...] = ()
+    measuring: Measuring = Measuring()
+    stopping: Stopping = Stopping()
+    replacing: Replacing = Replacing()
+    grid: Grid | None = None
+    jobs: tuple[NamedJob, ...] = ()
+    arm_order: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by pair id; else they take turns
+
+    def to_dict(self) -> dict[str, Any]:
+        """The design as JSON values, checked against its schema."""
+        document = {key: value for key, value in document_of(self).items() if value not in ([], {}, "")}
+        if self.imported:  # what its runs do not show is unknown, and not at our defaults
+            del document["stopping"]
+            document["measuring"] = {"steps": self.measuring.steps}
+            if self.replacing == Replacing():
+                del document["replacing"]
+        check(document, "protocol", "the design")
+        return document
+
+
+def read_protocol(path: Path) -> Protocol:
+    """A `protocol.json`, however it was saved."""
+    return from_document(Protocol, read_json(path), "protocol", str(path))

@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vrambench.bench.benchmark import Benchmark, open_benchmark
+from vrambench.bench.benchmark import Benchmark, configurations_of, open_benchmark
 from vrambench.bench.leaderboard import Entrant, rank
 from vrambench.bench.predictions import (
     Submission,
@@ -30,11 +30,11 @@ _TOLERANCE_MIB = 1.0
 _TOLERANCE = 2e-3
 
 
-def computed(benchmark: Benchmark, rules: Iterable[str] = RULES) -> list[Entrant]:
+def computed(benchmark: Benchmark) -> list[Entrant]:
     """The reference rules, run now. Their figures are rounded as they are stored."""
     return [
         Entrant(Submission(rule, tuple(map(_rounded, run_rule(rule, benchmark)))), "reference")
-        for rule in rules
+        for rule in RULES
     ]
 
 
@@ -52,7 +52,7 @@ def is_bundled(benchmark: Benchmark) -> bool:
     """Whether the selected tasks and their measurements are those that the stored predictions are for."""
     ours = open_benchmark(None, benchmark.selection)
     theirs = benchmark.dataset.by_id
-    used = {key for task in benchmark.tasks for key in (*task.sources, *(q.target for q in task.queries))}
+    used = configurations_of(benchmark.tasks)
     return set(benchmark.tasks) <= set(ours.tasks) and all(theirs[k] == ours.dataset.by_id[k] for k in used)
 
 

@@ -3,13 +3,15 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from vrambench.bench.figures import published_figures
 from vrambench.bench.predictor import Query, TaskView
 from vrambench.bench.suite import Suite, read_suite, suite_of
-from vrambench.bench.tasks import ALL, Question, Task, selection_named, tracks_of
+from vrambench.bench.tasks import ALL, PUBLISHED_TRACKS, Question, Task, selection_named, tracks_of
+from vrambench.bench.tracks import published_tasks
 from vrambench.dataset.load import Source, load_dataset, locate
 from vrambench.dataset.margin import with_margin
 from vrambench.dataset.model import Dataset
-from vrambench.dataset.published import Published, read_published
+from vrambench.dataset.published import Published, read_benchmark, read_published
 from vrambench.errors import InputError, first_few
 from vrambench.files.locations import bundled
 from vrambench.spec import State
@@ -53,10 +55,22 @@ def open_suite(source: Source, selection: str | None = None) -> tuple[Dataset, S
     """
     path = locate(source)
     if published := Published.find(path):
+        if selection in (ALL, *PUBLISHED_TRACKS):
+            return _published_tracks(published)
         dataset = read_published(published)
         return dataset, suite_of(published, dataset)
     suite = read_suite(path / "tasks" if (path / "tasks").is_dir() else bundled("tasks"))
-    return load_dataset(source, only=_needed(_selected(suite, selection)) if selection else None), suite
+    return load_dataset(
+        source, only=configurations_of(_selected(suite, selection)) if selection else None
+    ), suite
+
+
+def _published_tracks(published: Published) -> tuple[Dataset, Suite]:
+    """These need no panel. The bundled harder tasks come along so that their query ids are recognised."""
+    dataset = read_benchmark(published)
+    harder = [task for task in read_suite(bundled("tasks")).tasks if task.track not in PUBLISHED_TRACKS]
+    tasks = sorted(published_tasks(published, dataset) + harder, key=lambda task: task.task_id)
+    return dataset, Suite(tuple(tasks), figures=published_figures(published))
 
 
 def open_benchmark(source: Source = None, track: str = ALL, margin_mib: int | None = None) -> Benchmark:
@@ -70,7 +84,7 @@ def open_benchmark(source: Source = None, track: str = ALL, margin_mib: int | No
     if not benchmark.tasks:
         raise InputError(f"{place} has no queries for the track {selection}: it lacks the runs behind it.")
     labelled = {each.id for each in dataset.configurations if each.state is not State.UNRESOLVED}
-    if lacking := sorted(_needed(benchmark.tasks) - labelled):
+    if lacking := sorted(configurations_of(benchmark.tasks) - labelled):
         raise InputError(
             f"{place} has no label for {len(lacking)} configurations that the tasks need: "
             f"{first_few(lacking)}. Give a whole release, or leave out --data."
@@ -82,5 +96,6 @@ def _selected(suite: Suite, selection: str) -> tuple[Task, ...]:
     return tuple(task for task in suite.tasks if task.track in tracks_of(selection) and task.queries)
 
 
-def _needed(tasks: Iterable[Task]) -> set[str]:
+def configurations_of(tasks: Iterable[Task]) -> set[str]:
+    """The ids of the tasks' sources and targets."""
     return {key for task in tasks for key in (*task.sources, *(each.target for each in task.queries))}

@@ -8,7 +8,7 @@ from traceback import extract_tb
 from vrambench.bench.benchmark import Benchmark
 from vrambench.bench.predictions import checked
 from vrambench.bench.predictor import Prediction, Predictor, TaskView
-from vrambench.bench.rules import SAW_TARGETS, load_rule
+from vrambench.bench.rules import load_rule
 from vrambench.errors import InputError, VrambenchError, first_few
 
 
@@ -21,7 +21,7 @@ def run_rule(rule: str | type[Predictor], benchmark: Benchmark) -> list[Predicti
         kind = load_rule(rule) if isinstance(rule, str) else rule
         for task in benchmark.tasks:
             predictions += _answers(kind, name, benchmark.view(task))
-    if name.lower() in SAW_TARGETS or getattr(kind, "saw_targets", False):
+    if getattr(kind, "saw_targets", False):
         predictions = [replace(prediction, saw_targets=True) for prediction in predictions]
     return sorted(predictions, key=lambda prediction: prediction.query_id)
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from vrambench.bench.figures import Figures, published_figures
 from vrambench.bench.replay.design import Design, published_design
 from vrambench.bench.tasks import TRACKS, Task
+from vrambench.bench.tracks import harder_tasks, published_tasks
 from vrambench.dataset.model import Dataset
 from vrambench.dataset.published import Published
 from vrambench.errors import InputError, first_few
@@ -38,8 +39,6 @@ class Suite:
 
 def suite_of(published: Published, dataset: Dataset) -> Suite:
     """The definition that a published folder gives."""
-    from vrambench.bench.tracks import harder_tasks, published_tasks
-
     tasks = sorted(published_tasks(published, dataset) + harder_tasks(dataset), key=lambda task: task.task_id)
     return Suite(tuple(tasks), published_design(published), published_figures(published))
 

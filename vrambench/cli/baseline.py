@@ -63,6 +63,6 @@ def _notes(summary: dict[str, Any]) -> list[str]:
 
     fallback = (
         f"In {summary['fallback_tasks']} of {summary['tasks']} tasks ({summary['fallback_queries']} queries) "
-        "it had too few sources and gave its fallback: the source label, or with no source a rejection."
+        "it lacked the sources it needs, and copied the source label, or with no source rejected."
     )
     return [fallback] * bool(summary["fallback_queries"]) + [SAW_TARGETS] * summary["saw_targets"]

@@ -13,6 +13,7 @@ from vrambench.files.locations import bundled
 
 if TYPE_CHECKING:
     from vrambench.bench.benchmark import Benchmark
+    from vrambench.bench.leaderboard import Entrant
 
 
 def command(
@@ -63,7 +64,7 @@ def command(
         Entrant(Submission(rule, tuple(run_rule(rule, benchmark))), "plugin") for rule in rules or ()
     ]
     usable = not recompute and margin is None and (data is None or baselines.is_bundled(benchmark))
-    board = rank(entrants + (baselines.stored() if usable else baselines.computed(benchmark)), benchmark)
+    board = rank(entrants + (baselines.stored() if usable else _computed(benchmark)), benchmark)
     if output is not None:
         write_json(output, board)
     if as_json:
@@ -72,10 +73,18 @@ def command(
         print_leaderboard(board)
 
 
-def _references(benchmark: "Benchmark", folder: Path, check: bool, as_json: bool) -> None:
-    from vrambench.bench.baselines import baseline_files, computed, stale
+def _computed(benchmark: "Benchmark") -> list["Entrant"]:
+    from vrambench.bench.baselines import computed
+    from vrambench.report.console import console
 
-    files = baseline_files(computed(benchmark), benchmark)
+    with console(stderr=True).status("Fitting the reference rules to each task"):
+        return computed(benchmark)
+
+
+def _references(benchmark: "Benchmark", folder: Path, check: bool, as_json: bool) -> None:
+    from vrambench.bench.baselines import baseline_files, stale
+
+    files = baseline_files(_computed(benchmark), benchmark)
     problems = stale(files, folder) if check else []
     if not check:
         for name, text in files.items():

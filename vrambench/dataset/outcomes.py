@@ -82,7 +82,8 @@ def read_panel(source: str | PathLike[str]) -> Dataset:
     if "observed_state" not in table.columns:
         table.require("state")
     stage_columns = [match for column in table.columns if (match := _STAGE_COLUMN.fullmatch(column))]
-    runs, described = [], {}
+    runs = []
+    described: dict[str, Configuration] = {}
     for place, row in table.records():
         try:
             configuration = _configuration(row, Path(source).stem)

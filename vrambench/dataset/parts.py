@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, TypeVar
+from unicodedata import normalize
 
 from vrambench.catalog.devices import resolve_device
 from vrambench.catalog.models import resolve_model
@@ -12,12 +13,14 @@ from vrambench.catalog.study import DEFAULT_WORKLOAD
 from vrambench.catalog.workloads import WORKLOADS, Workload, resolve_workload
 from vrambench.dataset import cells as parse
 from vrambench.errors import InputError
+from vrambench.files.tables import snake_case
 from vrambench.spec import DEFAULT_MARGIN_MIB, Critic, Device, Lengths, Rollout, Schedule, Trainer, Versions
 
 T = TypeVar("T")
 
 _GPUS_PER_NODE = 8
 _FULL = ("full", "fullft", "fft", "fullfinetuning", "fullfinetune", "fullparameter")
+_CRITIC_FREE = ("grpo", "rloo", "reinforce", "remax", "dapo", "gspo", "opo", "gpg")
 _whole = lru_cache(maxsize=1 << 16)(parse.whole)
 
 
@@ -148,8 +151,20 @@ def _lora_rank(cells: Cells) -> int:
     return 0 if kind in _FULL else cells.given(rank, "lora_rank", "trainer.lora_rank", 64)
 
 
+def _algorithm(cells: Cells) -> str:
+    name = cells.given(cells.text("algorithm"), "algorithm", "trainer.algorithm", "GRPO")
+    algorithm = snake_case(normalize("NFKC", name).replace("++", "_plus_plus"))
+    if algorithm in ("ppo", "gae"):
+        return "ppo"
+    if not any(family in algorithm for family in _CRITIC_FREE):
+        cells.assumed["trainer.algorithm"] = (
+            f"The algorithm {name!r} is unknown; it is taken to have no critic."
+        )
+    return algorithm
+
+
 def _trainer(cells: Cells) -> dict[str, Any]:
-    algorithm = cells.given(cells.text("algorithm"), "algorithm", "trainer.algorithm", "GRPO").lower()
+    algorithm = _algorithm(cells)
     usual = _batching(cells)
     batch = cells.count("train_batch_size", "trainer.batch_size", usual.batch_size)
     micro_batch = _needed(cells.whole("actor_micro_batch"), "actor_micro_batch")
@@ -159,7 +174,7 @@ def _trainer(cells: Cells) -> dict[str, Any]:
     param_offload = cells.flag("parameter_offload", "trainer.param_offload", False)
     optimizer_offload = cells.flag("optimizer_offload", "trainer.optimizer_offload", False)
     critic = None
-    if algorithm in ("ppo", "gae"):
+    if algorithm == "ppo":
         critic = Critic(
             micro_batch=micro_batch, param_offload=param_offload, optimizer_offload=optimizer_offload
         )
@@ -168,7 +183,7 @@ def _trainer(cells: Cells) -> dict[str, Any]:
             "and offload, as in the RLVRAMBench launcher."
         )
     trainer = Trainer(
-        algorithm="ppo" if critic else algorithm,
+        algorithm=algorithm,
         batch_size=batch,
         mini_batch_size=batch,
         micro_batch=micro_batch,

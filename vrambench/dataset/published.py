@@ -63,13 +63,19 @@ class Published:
         return read_table(extract, columns).require(*columns) if extract.is_file() else None
 
 
-def read_published(published: Published) -> Dataset:
-    """The benchmark's configurations with their published labels and their runs, and every panel."""
+def read_benchmark(published: Published) -> Dataset:
+    """The configurations of `benchmark/`, with their published labels and their runs."""
     configurations = _configurations(published)
     runs = _runs(published, configurations)
-    benchmark = [replace(each, runs=tuple(runs[each.id])) for each in configurations.values()]
+    return Dataset(
+        tuple(replace(configurations[key], runs=tuple(runs[key])) for key in sorted(configurations))
+    )
+
+
+def read_published(published: Published) -> Dataset:
+    """The benchmark's configurations and every panel."""
     panels = [read_panel(path) for path in sorted((published.root / "panels").glob("*.csv"))]
-    return joined([Dataset(tuple(benchmark)), *panels])
+    return joined([read_benchmark(published), *panels])
 
 
 def joined(datasets: list[Dataset]) -> Dataset:

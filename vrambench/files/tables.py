@@ -4,8 +4,10 @@ import csv
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from os import PathLike
 from typing import Any
@@ -44,6 +46,7 @@ class Table:
         return self
 
 
+@lru_cache(maxsize=1024)
 def snake_case(text: str) -> str:
     """`Query ID`, `queryId` and `query-id` as `query_id`."""
     return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-zD])", "_", text)).strip("_").lower()
@@ -60,12 +63,13 @@ def parse_table(data: bytes, name: str, known: Collection[str]) -> Table:
         return _from_objects(name, enumerate(parquet_rows(data, name), 1))
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{name} is a workbook or an archive. Save the table as CSV, or unpack it.")
-    text = _INVISIBLE.sub("", decode(data, name)).rstrip("\x1a")
-    if not text.strip():
+    text = decode(data, name).rstrip("\x1a")
+    text = text if text.isascii() else _INVISIBLE.sub("", text)
+    if not text or text.isspace():
         raise InputError(f"{name} is empty.")
     head = text.split("\n", _HEADER_SEARCH_LINES)[:_HEADER_SEARCH_LINES]
     if start := _JSON_START.search("\n".join(head)):
-        return _from_objects(name, _json_objects(text, start.start(), name))
+        return _from_objects(name, _json_objects(text, start.start(), name, known))
     return _from_csv(text, name, *_find_header(head, name, known))
 
 
@@ -102,14 +106,14 @@ def _find_header(head: list[str], name: str, known: Collection[str]) -> tuple[in
 
 
 def _from_csv(text: str, name: str, skipped: int, delimiter: str) -> Table:
-    stream = islice(io.StringIO(text), skipped, None)
+    stream = islice((f"{line}\n" for line in text.split("\n")), skipped, None)
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=delimiter != "\t")
     rows, lines, line = [], [], skipped + 1
     try:
         header = [cell.strip() for cell in next(reader)]
         line = skipped + reader.line_num + 1
         for cells in reader:
-            row = list(map(str.strip, cells))
+            row = list(map(sys.intern, map(str.strip, cells)))  # most cells repeat, so this saves memory
             if any(row) and row != header and not _is_decoration(row, len(header)):
                 rows.append(row if len(row) == len(header) else _fitted(row, len(header), name, line))
                 lines.append(line)
@@ -140,7 +144,9 @@ def _fitted(row: list[str], width: int, name: str, line: int) -> list[str]:
     return (row + [""] * width)[:width]
 
 
-def _json_objects(text: str, position: int, name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _json_objects(
+    text: str, position: int, name: str, known: Collection[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
     """Objects with their lines, whether they stand one to a line, in an array or under one key."""
     decoder = json.JSONDecoder()
     line, counted = 1, 0
@@ -154,9 +160,14 @@ def _json_objects(text: str, position: int, name: str) -> Iterator[tuple[int, di
             raise InputError(f"{name}, line {line}: JSON nested too deeply, or too long a number.") from None
         if not isinstance(value, dict):
             raise InputError(f"{name}, line {line}: expected an object in braces, not {value!r:.40}.")
-        inner = next(iter(value.values())) if len(value) == 1 else None
-        wrapped = isinstance(inner, list) and all(isinstance(item, dict) for item in inner)
-        yield from ((line, item) for item in (inner if isinstance(inner, list) and wrapped else [value]))
+        yield from ((line, item) for item in _unwrapped(value, known))
+
+
+def _unwrapped(value: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]]:
+    """The rows in an object such as `{"predictions": [...]}`, or the object itself if it is a row."""
+    lists = [item for item in value.values() if isinstance(item, list) and item]
+    tables = [item for item in lists if all(isinstance(row, dict) for row in item)]
+    return tables[0] if len(tables) == 1 and not any(snake_case(key) in known for key in value) else [value]
 
 
 def _from_objects(name: str, objects: Iterator[tuple[int, dict[str, Any]]]) -> Table:
@@ -174,7 +185,7 @@ def _from_objects(name: str, objects: Iterator[tuple[int, dict[str, Any]]]) -> T
     return Table(name, columns, rows, [line for line, _ in numbered])
 
 
-def csv_text(columns: Collection[str], rows: Iterator[dict[str, Any]] | list[dict[str, Any]]) -> str:
+def csv_text(columns: Collection[str], rows: Iterable[dict[str, Any]]) -> str:
     """CSV in which no text can be taken for a formula by a spreadsheet."""
     stream = io.StringIO()
     writer = csv.writer(stream, lineterminator="\n")

@@ -7,11 +7,11 @@ from rich.text import Text
 from vrambench.report.console import console, printable
 from vrambench.report.scores import alarming, amount, figure_table, percent
 
-_HEADERS = ("Method", "Approved\nfailures", "Approved\nabove", "Accuracy", "Usable\nfound", "Error\nMiB")
+_HEADERS = ("", "Method", "Approved\nfailures", "Approved\nabove", "Accuracy", "Usable\nfound", "Error\nMiB")
 _MARKS = {
     "*": "saw the targets: its constants were fitted to them, so its score is not a test of it",
     "p": "figures published by the RLVRAMBench study, not recomputed; ds2, ds3: DeepSpeed's ZeRO formulas",
-    "f": "fallback on some queries: too few sources, so it copied their label, or with none rejected",
+    "f": "fallback on some queries: it lacked sources, and copied the matched one or rejected",
 }
 
 
@@ -20,7 +20,7 @@ def print_leaderboard(board: dict[str, Any]) -> None:
     out = console()
     for track, rows in board["tracks"].items():
         if rows:
-            out.print(figure_table(f"{track}: {rows[0]['queries']} queries", _HEADERS, map(_cells, rows)))
+            out.print(figure_table(f"{track}: {rows[0]['queries']} queries", _HEADERS, map(_cells, rows), 1))
             out.print()
     out.print(
         "Ranked by fewest approved failures, then by accuracy. Error is the peak's mean absolute error."
@@ -34,16 +34,16 @@ def print_leaderboard(board: dict[str, Any]) -> None:
 
 
 def _marks(row: dict[str, Any]) -> str:
-    return (
-        "*" * bool(row["saw_targets"]) + "p" * (row["origin"] == "published") + "f" * bool(row["fallbacks"])
-    )
+    earned = {"*": row["saw_targets"], "p": row["origin"] == "published", "f": row["fallbacks"]}
+    return "".join(mark for mark, applies in earned.items() if applies)
 
 
 def _cells(row: dict[str, Any]) -> tuple[str | Text, ...]:
     marks = f" ({_marks(row)})" if _marks(row) else ""
     style = {"published": "dim", "reference": ""}.get(row["origin"], "bold")
     return (
-        Text(f"{row['rank']:>2} {printable(row['method'])}{marks}", style=style),
+        str(row["rank"]),
+        Text(printable(row["method"]) + marks, style=style),
         alarming(row["approved_memory_failure"]),
         str(row["approved_above_margin"]),
         percent(row["three_state_accuracy"]),

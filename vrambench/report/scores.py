@@ -36,8 +36,10 @@ def alarming(count: int, text: str | None = None) -> Text:
     return Text(text or str(count), style="bold red" if count else "green")
 
 
-def figure_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str | Text]]) -> Table:
-    """Names on the left and figures on the right, narrow enough for 80 columns."""
+def figure_table(
+    title: str, headers: Sequence[str], rows: Iterable[Sequence[str | Text]], names_at: int = 0
+) -> Table:
+    """A column of names, which alone may wrap, among columns of figures."""
     table = Table(
         title=Text(title, style="bold") if title else None,
         title_justify="left",
@@ -47,7 +49,8 @@ def figure_table(title: str, headers: Sequence[str], rows: Iterable[Sequence[str
         pad_edge=False,
     )
     for index, header in enumerate(headers):
-        table.add_column(header, justify="right" if index else "left", overflow="fold", no_wrap=index > 0)
+        names = index == names_at
+        table.add_column(header, justify="left" if names else "right", overflow="fold", no_wrap=not names)
     for row in rows:
         table.add_row(*row)
     return table
@@ -171,6 +174,8 @@ def _notes(report: dict[str, Any]) -> list[str]:
         notes.append(f"The targets are relabelled for a margin of {report['margin_mib']:,} MiB.")
     if count := report["fallbacks"]["overall"]:
         notes.append(f"On {count} queries the method could not be applied and gave its fallback.")
+    if (report["peaks"]["overall"]["mean_relative_error"] or 0) > 0.9:
+        notes.append("The peaks are far off. They are read as MiB; are they in another unit?")
     if report["saw_targets"]:
         notes.append(SAW_TARGETS)
     if report.get("comparison", {}).get("other_saw_targets"):

@@ -14,7 +14,6 @@ RULES = {
     "timeline": "vrambench.bench.rules.timeline:Timeline",
     "shipped": "vrambench.bench.rules.timeline:Shipped",
 }
-SAW_TARGETS = frozenset({"shipped"})  # fitted to every run, so to every track's targets
 
 
 def load_rule(name: str) -> type[Predictor]:

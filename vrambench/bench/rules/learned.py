@@ -73,11 +73,9 @@ class Logistic:
         from sklearn.linear_model import LogisticRegression
         from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import StandardScaler
-        from threadpoolctl import threadpool_limits
 
         regression = LogisticRegression(class_weight="balanced", max_iter=10_000, random_state=_SEED)
-        with threadpool_limits(1):  # on so few rows, threads only wait for each other
-            model = make_pipeline(StandardScaler(), regression).fit(_features(task.sources), classes)
+        model = make_pipeline(StandardScaler(), regression).fit(_features(task.sources), classes)
         return _by_probability(task.queries, model.predict_proba(_features(task.queries)))
 
 

@@ -82,7 +82,7 @@ def load_yaml(text: str, name: str) -> tuple[Any, dict[str, int]]:
     try:
         _check_size(yaml.parse(text, Loader), name)
         loader = Loader(text)
-        root = loader.get_node()
+        root = loader.get_node() if loader.check_node() else None
         return (None, {}) if root is None else (loader.construct_document(root), _lines(root, ""))
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)

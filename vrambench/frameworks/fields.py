@@ -40,7 +40,7 @@ def _or_else(micro_batch: int | None, budget: int | None, inherited: Batching) -
 
 
 def explicit(job: Job) -> Job:
-    """The same job, with a value in each field whose None stands for another field's value."""
+    """The same job, with a value in each field whose None stands for another's, and none that is idle."""
     trainer = job.trainer
     if trainer is None:
         return job
@@ -54,6 +54,7 @@ def explicit(job: Job) -> Job:
     trainer = replace(
         trainer,
         mini_batch_size=trainer.mini_batch_size or trainer.batch_size,
+        lora_targets=trainer.lora_targets if trainer.lora_rank else None,
         logprob_micro_batch=logprob[0],
         logprob_token_budget=logprob[1],
         reference_micro_batch=reference[0] if trainer.reference else None,

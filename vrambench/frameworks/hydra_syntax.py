@@ -8,7 +8,7 @@ MAX_DEPTH = 32
 _MAX_GRAMMAR_LENGTH = 2000  # Hydra's parser needs a second for some thousands of characters
 
 _OVERRIDE = re.compile(r"(\+\+|\+|~|)([A-Za-z_][\w./@:-]*)(?:=(.*))?", re.DOTALL | re.ASCII)
-_ITEM = re.compile(r"""'([^'\\]*)'|"([^"\\]*)"|((?:[\w/:+.%*@?|~-]|\$\{[\w.:,]+\})+)""", re.ASCII)
+_ITEM = re.compile(r"""'([^'\\]*)'|"([^"\\]*)"|((?:[\w/:+.%*@?|-]|\$\{[\w.:,]+\})+)""", re.ASCII)
 _KEY = re.compile(r"([A-Za-z_]\w*) *:", re.ASCII)
 _DIGITS = r"\d(?:_?\d)*"
 _UNSIGNED = r"(?:0|[1-9](?:_?\d)*)"
@@ -73,7 +73,7 @@ def format_value(value: Any) -> str:
         return "{" + ",".join(f"{key}:{format_value(item)}" for key, item in value.items()) + "}"
     if not isinstance(value, str):
         return "null" if value is None else str(value)
-    if re.fullmatch(r"[\w/.+-]+", value, re.ASCII) and _primitive(value) is value:
+    if re.fullmatch(r"[\w/.+-]+", value, re.ASCII) and isinstance(_primitive(value), str):
         return value
     # Backslashes are doubled only before a quote, the closing one included.
     return "'" + re.sub(r"(\\+)(?='|\Z)", r"\1\1", value).replace("'", r"\'") + "'"

@@ -1,4 +1,4 @@
-"""A framework's options as a job sees them: the user's settings over the defaults, with references resolved."""
+"""A framework's options: the user's settings over the defaults, with references resolved."""
 
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -17,7 +17,7 @@ _MAX_LENGTH = 10_000
 
 
 class Options:
-    """Reads values, and keeps the record that a `Reading` needs: defaults used, spellings, what is left out."""
+    """Reads values, and records for a `Reading` the defaults used, the spellings and what is left out."""
 
     def __init__(
         self,

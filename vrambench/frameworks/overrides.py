@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from vrambench.errors import InputError
@@ -11,7 +12,7 @@ from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.inputs import Inputs, SourcedReading
 from vrambench.frameworks.request import parse_overrides
 from vrambench.frameworks.settings import Source, flatten
-from vrambench.frameworks.trl import launch_config
+from vrambench.frameworks.trl import launch_config, launch_shape
 from vrambench.frameworks.verl import launch_arguments
 from vrambench.spec import Job, Reading
 
@@ -29,8 +30,8 @@ def overrides_for(reading: Reading, changes: dict[str, Any]) -> list[str] | None
     inputs, dialect = inputs_of(reading), DIALECTS[reading.job.framework]
     job, config = dialect.read(inputs)
     target = job.changed(changes)
-    settable = option_fields(target).keys() - dialect.derived
-    if any(_differ(job, target, path) for path in changes.keys() - settable):
+    settable = option_fields(target).keys() - set(dialect.derived)
+    if any(_at(reading.job, path) != changes[path] for path in changes.keys() - settable):
         return None
     if dialect.refusals(target, config).keys() - dialect.refusals(job, config).keys():
         return None
@@ -44,13 +45,12 @@ def job_with(reading: Reading, overrides: Sequence[str]) -> Job:
     """The reading's job once these overrides are appended to its input."""
     inputs, dialect = inputs_of(reading), DIALECTS[reading.job.framework]
     before = option_fields(dialect.read(inputs)[0])
-    job = dialect.read(_appended(inputs, overrides))[0]
-    # What was put into the reading's job afterwards, such as real lengths, stays.
-    kept = {path: value for path, value in option_fields(reading.job).items() if before.get(path) != value}
-    kept = {path: value for path, value in kept.items() if option_fields(job).get(path) == before.get(path)}
-    lengths = replace(job.lengths, workload=reading.job.lengths.workload, profile=reading.job.lengths.profile)
-    parts = {name: getattr(job, name) for name in ("gpus", "nodes", "rollout", "trainer", "schedule")}
-    return reading.job.changed(parts | {"lengths": lengths}).changed(kept)
+    after = dialect.read(_appended(inputs, overrides))[0]
+    moved = {path for path, value in option_fields(after).items() if before.get(path, _UNKNOWN) != value}
+    moved |= before.keys() - option_fields(after).keys()
+    # Only what the overrides moved is taken over, so that real lengths put in afterwards stay.
+    outermost = (path for path in moved if path.rpartition(".")[0] not in moved)
+    return reading.job.changed({path: _at(after, path) for path in outermost})
 
 
 def inputs_of(reading: Reading) -> Inputs:
@@ -59,7 +59,7 @@ def inputs_of(reading: Reading) -> Inputs:
     if isinstance(reading, SourcedReading) and reading.inputs:
         return reading.inputs
     if job.framework == "trl":
-        settings = tuple(flatten(launch_config(job), "the job"))
+        settings = tuple(flatten(launch_config(job) | launch_shape(job), "the job"))
     else:
         settings = tuple(
             replace(setting, place="the job") for setting in parse_overrides(launch_arguments(job))
@@ -68,12 +68,8 @@ def inputs_of(reading: Reading) -> Inputs:
     return Inputs(source, job.model, job.device, job.versions, generation_only=job.trainer is None)
 
 
-def _differ(job: Job, target: Job, path: str) -> bool:
-    first: Any = job
-    second: Any = target
-    for name in path.split("."):
-        first, second = getattr(first, name, None), getattr(second, name, None)
-    return bool(first != second)
+def _at(job: Job, path: str) -> Any:
+    return reduce(lambda part, name: getattr(part, name, None), path.split("."), job)
 
 
 def _appended(inputs: Inputs, overrides: Sequence[str]) -> Inputs:
@@ -95,7 +91,7 @@ def _settle(dialect: Dialect[Any], inputs: Inputs, job: Job, config: Any, target
         leading = [path for path in wrong if stated.get(path) == wanted[path] and path in written]
         for path in leading or wrong:
             for key, value in written.get(path, {}).items():
-                if _is_needed(key, value, present, path, inputs):
+                if _is_needed(key, value, present, inputs):
                     if (override := dialect.spelt(key, value, config)) is None:
                         return None
                     chosen[key] = override
@@ -103,15 +99,13 @@ def _settle(dialect: Dialect[Any], inputs: Inputs, job: Job, config: Any, target
     return None
 
 
-def _is_needed(key: str, value: Any, config: Any, path: str, inputs: Inputs) -> bool:
+def _is_needed(key: str, value: Any, config: Any, inputs: Inputs) -> bool:
     """Whether the option has another value so far. The GPUs are set in full, to win over `--gpus`."""
-    if path in ("gpus", "nodes") and key in (
-        config.options.spelling["gpus"],
-        config.options.spelling["nodes"],
-    ):
-        if inputs.gpus is not None or (inputs.local_gpus and not config.options.has(key)):
-            return True
-    present = config.options.peek(key, lambda same: same, _UNKNOWN)
+    options = config.options
+    counts_gpus = key in (options.spelling["gpus"], options.spelling["nodes"])
+    if counts_gpus and (inputs.gpus is not None or (inputs.local_gpus and not options.has(key))):
+        return True
+    present = options.peek(key, lambda same: same, _UNKNOWN)
     return (
         present is _UNKNOWN
         or format_value(present).strip("'").lower() != format_value(value).strip("'").lower()

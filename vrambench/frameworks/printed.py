@@ -58,7 +58,8 @@ def _find(pattern: re.Pattern[str], text: str) -> tuple[re.Match[str], str, int]
 def _listed(text: str, name: str) -> tuple[list[Setting], bool]:
     if (hit := _find(_OVERRIDES, text)) is None:
         return [], False
-    at, settings = hit[0].end(), []
+    at = hit[0].end()
+    settings: list[Setting] = []
     while (item := _LISTED.match(text, at)) and len(settings) < _MAX_DUMP_LINES:
         at = item.end()
         if setting := setting_from(str(_evaluated(item[1])), f"{name}, line {hit[2]}"):

@@ -14,7 +14,7 @@ from vrambench.frameworks.shell import Command
 Framework = Literal["verl", "trl"]
 
 COMMAND_LINE = "the command line"
-MAX_SETTINGS = 20_000
+MAX_SETTINGS = 5000
 
 
 class Unparsed(str):

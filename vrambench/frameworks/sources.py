@@ -13,14 +13,17 @@ from vrambench.frameworks.printed import read_log, traced_launch
 from vrambench.frameworks.scripts import VERL_KEY, read_script
 from vrambench.frameworks.settings import MAX_SETTINGS, Framework, Setting, Source, flatten, setting_from
 from vrambench.frameworks.trl.arguments import python_settings
-from vrambench.frameworks.trl.config import name_of
+from vrambench.frameworks.trl.config import DEFAULTS, name_of
 
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*+([^#\s].{0,300})")
-_YAML_START = re.compile(r"""---|%YAML|- |["']?[\w.+/@<-]+["']?[ \t]*:(?:\s|$)""")
-_JSON_START = re.compile(r"""\{\s*(?:["'}]|//)|\[\s*["'\[{\]]""")
+_YAML_START = re.compile(r"""---|%YAML|- |\{? ?["']?[\w.+/@<-]+["']?[ \t]*:(?:\s|$)""")
+_JSON_START = re.compile(r"""\{\s*(?:["'}]|//)|\[\s*(?:["'][\w+~]|[{\]]|\[\s*\[)""")
 _JSON_MEMBER = re.compile(r""""[^"]+"\s*:.*,\s*$""")
 _OVERRIDE_LINE = re.compile(r"[a-z_][\w.]*=\S*")
-_NOT_TELLING = ("model_name_or_path", "dtype", "temperature", "max_steps", "num_machines")
+_TRL_KEY = re.compile(
+    r"(?:.*\.)?(?:per_device_\w*batch_size|num_generations|max_completion_length|use_vllm|vllm_\w+|use_peft)"
+)
+_NOT_TELLING = ("dtype", "temperature", "max_steps", "max_prompt_length")
 
 
 def read_source(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source:
@@ -51,13 +54,11 @@ def read_source(text: str, name: str, env: Mapping[str, str], folder: Path) -> S
 def framework_of(settings: Iterable[Setting]) -> Framework | None:
     """Whose options these are, if any of them tells."""
     keys = [setting.key for setting in settings]
-    if any(VERL_KEY.match(key) for key in keys):
+    if any(key.lstrip("+").startswith("actor_rollout_ref.") for key in keys):
         return "verl"
-    sections = ("data.", "trainer.", "algorithm.", "critic.", "rollout.")
-    names = {name_of(key) for key in keys if not key.startswith(sections)}
-    if names - {None, *_NOT_TELLING} or "model_name_or_path" in keys:
+    if any(_TRL_KEY.fullmatch(key) or (key in DEFAULTS and key not in _NOT_TELLING) for key in keys):
         return "trl"
-    return "verl" if any(key.startswith(sections) for key in keys) else None
+    return "verl" if any(VERL_KEY.match(key) for key in keys) else None
 
 
 def _read_plain(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
@@ -120,7 +121,9 @@ def _document(document: Any, lines: dict[str, int], name: str) -> Source:
         settings = [_placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
     else:
         settings = []
-    framework = framework_of(settings)
+    # A run configuration of the user's own may have TRL's settings under other names alone.
+    flat = len({name_of(setting.key) for setting in settings} - {None}) >= 3
+    framework = framework_of(settings) or ("trl" if flat else None)
     if framework == "verl":
         settings = [
             replace(s, key=s.key.lstrip("+"), prefix="+") if s.key.startswith("+") else s for s in settings

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import SequenceMatcher, get_close_matches
 
 _ALIKE = 0.86
+_SAME_SECTION = 0.88
 _DISTINCTIVE_LENGTH = 9  # shorter names, such as `path` or `dtype`, recur in unrelated sections
 
 
@@ -18,8 +19,11 @@ def near_miss(key: str, known: Iterable[str]) -> str | None:
         candidate
         for near in names
         for candidate in by_name[near]
-        if len(near) >= _DISTINCTIVE_LENGTH or _likeness(section, candidate.rpartition(".")[0]) >= 0.92
+        if len(near) >= _DISTINCTIVE_LENGTH
+        or _likeness(section, candidate.rpartition(".")[0]) >= _SAME_SECTION
     ]
+    if not section and name in by_name:
+        return next(iter(candidates), None)
     return max(candidates, key=lambda candidate: _likeness(key[:200], candidate), default=None)
 
 

@@ -127,7 +127,10 @@ def _printed(text: str, name: str) -> list[Setting]:
         return []
     place = f"{name}, from line {text.count(chr(10), 0, start) + 1}"
     lines = _PRINTED.findall(text, start, min(end, start + 100_000))
-    return [
-        Setting(key, value.rpartition("Strategy.")[2].removeprefix("OptimizerNames."), place)
-        for key, value in lines
-    ]
+    return [Setting(key, _printed_value(value), place) for key, value in lines]
+
+
+def _printed_value(text: str) -> Any:
+    if text.startswith(("{", "[")) and (tree := parse_python(text)) and isinstance(tree.body[0], ast.Expr):
+        return literal(tree.body[0].value)
+    return re.sub(r"^\w*(?:Strategy|Names)\.", "", text)

@@ -1,4 +1,4 @@
-"""TRL's options on which memory depends: their defaults by release, and their names in other run configurations."""
+"""TRL's options on which memory depends: their defaults by release, and their other names."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -87,12 +87,11 @@ _FOREIGN = (
     "ref_",
     "teacher",
 )
-_NOTED = frozenset(
-    {"lengths.max_response", "rollout.samples", "rollout.utilization", "rollout.sleep", "rollout.colocated"}
-    | {
-        f"trainer.{name}"
-        for name in "micro_batch batch_size lora_rank gradient_checkpointing reference".split()
-    }
+_NOTED = (
+    "lengths.max_response",
+    *(f"rollout.{name}" for name in ("samples", "utilization", "sleep", "colocated")),
+    *(f"trainer.{name}" for name in ("micro_batch", "batch_size", "lora_rank", "reference", "optimizer")),
+    "trainer.gradient_checkpointing",
 )
 
 
@@ -101,6 +100,7 @@ class Config:
     options: Options
     release: Release
     keys: dict[str, str]  # by TRL's name, the key under which the user gave an option
+    filed: frozenset[str]  # the keys that come from an accelerate or DeepSpeed file
 
     def key(self, name: str) -> str:
         """The user's key for one of TRL's options, else TRL's own."""
@@ -128,16 +128,22 @@ def keys_by_name(keys: Iterable[str]) -> dict[str, str]:
     return {name: key for key in ordered if (name := name_of(key))}
 
 
+def _is_idle(setting: Setting) -> bool:
+    """Null, or DeepSpeed's `auto`, which takes the trainer's value."""
+    return is_unset(setting.value) or (setting.value == "auto" and "dtype" not in setting.key)
+
+
 def config_of(source: Source, overrides: tuple[Setting, ...], version: str | None) -> Config:
     """A source's settings with overrides on top, over those of the launch files that they name."""
     release = release_of(version)
-    given = {k: s for k, s in merged((*source.settings, *overrides)).items() if not is_unset(s.value)}
+    own = {k: s for k, s in merged((*source.settings, *overrides)).items() if not _is_idle(s)}
+    given = own
     notes: list[str] = []
     unread: list[str] = []
     for name in ("accelerate_config", "deepspeed"):
         if key := keys_by_name(given).get(name):
             found = merged(launch_settings(name, given[key], source.folder, notes, unread))
-            given = {k: s for k, s in found.items() if name_of(k) and not is_unset(s.value)} | given
+            given = {k: s for k, s in found.items() if name_of(k) and not _is_idle(s)} | given
     defaults = dict(DEFAULTS)
     for until, earlier in _EARLIER:
         defaults |= earlier if release < until else {}
@@ -145,4 +151,4 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
     options.unmodelled += unread
     if notes:
         options.assumed["launch_files"] = " ".join(notes)
-    return Config(options, release, keys_by_name(given))
+    return Config(options, release, keys_by_name(given), frozenset(given.keys() - own))

@@ -18,12 +18,11 @@ def read_cluster(config: Config, inputs: Inputs) -> tuple[int, int]:
         nodes = options.peek(config.key("num_machines"), count, 1)
         return inputs.gpus, nodes if nodes > 1 and inputs.gpus % nodes == 0 else nodes_for(inputs.gpus, None)
     nodes = options.get(config.key("num_machines"), count)
+    if total in config.filed and _kind(config) in ("no", "false"):
+        return 1, 1
     if config.has("num_processes"):
         return options.get(total, count), nodes
-    if config.has("nproc_per_node") and options.given[config.key("nproc_per_node")].value not in (
-        "gpu",
-        "auto",
-    ):
+    if config.has("nproc_per_node") and options.given[config.key("nproc_per_node")].value != "gpu":
         return options.get(config.key("nproc_per_node"), count) * nodes, nodes
     visible = inputs.source.environment.get("CUDA_VISIBLE_DEVICES", "").strip(", ")
     if visible:
@@ -37,11 +36,16 @@ def read_cluster(config: Config, inputs: Inputs) -> tuple[int, int]:
     return per_node * nodes, nodes
 
 
+def _kind(config: Config) -> str:
+    """accelerate's `distributed_type`; YAML reads an unquoted `NO` as false."""
+    return config.options.get(config.key("distributed_type"), str).lower()
+
+
 def read_sharding(config: Config) -> dict[str, Any]:
     """The trainer's strategy and offloads."""
     options = config.options
     options.spelling["trainer.strategy"] = config.key("accelerate_config")
-    kind = options.get(config.key("distributed_type"), lambda value: str(value).lower())
+    kind = _kind(config)
     if kind not in ("none", "no", "false", "multi_gpu", "deepspeed", "fsdp"):
         raise options.error(config.key("distributed_type"), "is not modelled; DDP, DeepSpeed and FSDP are.")
     stated = config.has("zero_stage") and (kind == "none" or config.has("deepspeed"))
@@ -83,6 +87,9 @@ def _fsdp(config: Config, argument: str) -> dict[str, Any]:
     """`argument` is `TrainingArguments.fsdp`: true, or words such as `full_shard offload`."""
     options = config.options
     version = options.get(config.key("fsdp_version"), optional(whole))
+    if version is None and argument not in ("none", "false", "") and config.release >= (1,):
+        version = 2
+        options.assumed["trainer.strategy"] = "No FSDP version is given; today's transformers takes 2."
     reshard = options.take("trainer.reshard_after_forward", config.key("fsdp_reshard_after_forward"), str)
     words = f"{argument} {reshard} {options.get(config.key('fsdp_sharding_strategy'), str)}".lower()
     if "no_shard" in words:

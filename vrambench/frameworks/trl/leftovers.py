@@ -5,7 +5,7 @@ import re
 from vrambench.errors import first_few
 from vrambench.frameworks.settings import COMMAND_LINE
 from vrambench.frameworks.spelling import near_miss
-from vrambench.frameworks.trl.config import DEFAULTS, Config, name_of
+from vrambench.frameworks.trl.config import DEFAULTS, NAMES, Config, name_of
 from vrambench.frameworks.values import count, is_set
 from vrambench.spec import Job
 
@@ -35,12 +35,13 @@ _LEFT_OUT = {
     "parallelism_config": "only data parallelism is modelled for TRL.",
     "fast_inference": "Unsloth's savings are not modelled; the job is forecast as plain TRL.",
 }
+_SPELLINGS = [*DEFAULTS, *(name for name in NAMES if len(name) > 8 and not re.search(r"^model|\.", name))]
 _ABOUT_MEMORY = re.compile(r"offload|micro_batch|token_len|gpu_memory|parallel_size|fp8|max_num_|max_seq_len")
 # TRL's and transformers' own options that resemble a memory option.
 _GENUINE = re.compile(
     r"per_(?:device|gpu)_eval_batch_size|num_generations_eval|eval_accumulation_steps|\w+_kwargs|hub_\w+"
     r"|entropy_coef_\w+|fsdp_config|liger_kernel_config|vllm_model_impl|(?:reward|ref)_model\w*|num_proc"
-    r"|deepspeed_config|(?:bf|fp)16_\w+|\w+_temperature\w*|temperature_\w+|min_\w+|model_init_kwargs"
+    r"|deepspeed_config|accelerator_config|(?:bf|fp)16_\w+|\w+_temperature\w*|temperature_\w+|min_\w+|model_init_kwargs"
 )
 
 
@@ -58,7 +59,8 @@ def name_leftovers(job: Job, config: Config, ran: bool) -> None:
             if options.peek(key, str, "") == "eager":
                 options.leave_out(key, "the attention matrices of eager attention are not counted.")
         elif not name_of(key) and not _GENUINE.fullmatch(last):
-            if not ran and key == last and (meant := near_miss(key, DEFAULTS)):
+            typed = setting.place == COMMAND_LINE or not ran
+            if typed and key == last and (meant := near_miss(key, _SPELLINGS)):
                 raise options.error(key, f"is not an option of TRL. Did you mean {meant}?")
             if setting.place == COMMAND_LINE and key.startswith(("actor_rollout_ref.", "data.", "trainer.")):
                 raise options.error(key, "is an option of verl, but this job is TRL's.")

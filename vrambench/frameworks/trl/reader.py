@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 from vrambench.frameworks.fields import length_cap, lora_targets
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.settings import COMMAND_LINE
 from vrambench.frameworks.trl.config import Config, config_of
 from vrambench.frameworks.trl.distribution import read_cluster, read_sharding
 from vrambench.frameworks.values import count, dtype, flag, number, optional, whole, word
@@ -75,27 +74,24 @@ def _lengths(config: Config, inputs: Inputs) -> Lengths:
         if not room and options.defaults[key]:
             why = f"the default of {options.owner}"
         options.assumed["lengths.max_prompt"] = (
-            f"Prompts are taken to be at most {prompt:,} tokens, {why}; give max_prompt_length=N or --lengths."
+            f"Prompts are at most {prompt:,} tokens, {why}; give max_prompt_length=N or --lengths."
         )
     least = options.peek("generation_kwargs.min_new_tokens", whole, 0) or options.peek(
         "generation_kwargs.min_tokens", whole, 0
     )
     forced = least >= response or options.peek("generation_kwargs.ignore_eos", flag, False)
-    return Lengths(prompt, response, workload and workload.name, forced_response=response if forced else None)
+    return Lengths(
+        prompt, response, workload.name if workload else None, forced_response=response if forced else None
+    )
 
 
 def _prompt_room(config: Config, inputs: Inputs) -> int:
     """By the file alone: an override of either length does not change the data."""
-    names = (config.key("vllm_max_model_length"), config.key("max_completion_length"))
-    if any(
-        name in config.options.given and config.options.given[name].place == COMMAND_LINE for name in names
-    ):
-        config = config_of(inputs.source, (), inputs.versions.trl)
-    context, response = (
-        config.options.peek(config.key(n), count, 0)
-        for n in ("vllm_max_model_length", "max_completion_length")
-    )
-    return max(0, context - response) if not config.options.defaults["max_prompt_length"] else 0
+    if config.options.defaults["max_prompt_length"]:
+        return 0
+    filed = config_of(inputs.source, (), inputs.versions.trl) if inputs.overrides else config
+    context = filed.options.peek(filed.key("vllm_max_model_length"), count, 0)
+    return max(0, context - filed.options.peek(filed.key("max_completion_length"), count, context))
 
 
 def _rollout(config: Config, batch: Batch, lengths: Lengths) -> Rollout:

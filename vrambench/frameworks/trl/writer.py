@@ -15,23 +15,54 @@ Written = dict[str, Values]  # by the path of a job's field
 
 # TRL works these out from other options, so they follow a change and cannot be set.
 DERIVED = ("rollout.max_num_seqs", "rollout.max_batched_tokens")
+_ACCELERATE = (
+    "accelerate_config",
+    "offload_optimizer_device",
+    "offload_param_device",
+    "fsdp_reshard_after_forward",
+    "fsdp_offload_params",
+)
+_CHOOSE_STRATEGY = ("deepspeed", "use_deepspeed", "zero_stage", "fsdp", "use_fsdp", "fsdp_version")
 _PRESETS = {"ddp": "multi_gpu", "fsdp": "fsdp1"}
 
 
 def launch_config(job: Job) -> dict[str, Any]:
-    """The job as a flat configuration: `GRPOConfig`'s and `ModelConfig`'s arguments, then accelerate's.
-
-    `max_prompt_length` is no argument of today's TRL; it says how long the data's prompts are.
-    """
+    """The job as arguments of `GRPOConfig` and `ModelConfig`, flat, as `trl grpo --config` takes them."""
     if job.trainer is None:
         raise InputError("TRL has no job that only generates; use verl for that.")
-    config = config_of(Source(), (), job.versions.trl)
     values: Values = {"model_name_or_path": job.model.name}
-    for part in options_for(job, config).values():
+    for part in options_for(job, config_of(Source(), (), job.versions.trl)).values():
         values |= part
-    if job.trainer.strategy == "ddp":
-        del values["accelerate_config"]
-    return {key: value for key, value in values.items() if value is not None}
+    elsewhere = {*launch_shape(job), *_ACCELERATE}
+    own = {key: value for key, value in values.items() if value is not None and key not in elsewhere}
+    return own | _strategy_arguments(job.trainer)
+
+
+def launch_shape(job: Job) -> dict[str, Any]:
+    """What `launch_config` cannot hold, because the launcher and the data decide it."""
+    return {"num_processes": job.gpus, "num_machines": job.nodes, "max_prompt_length": job.lengths.max_prompt}
+
+
+def _strategy_arguments(trainer: Trainer) -> Values:
+    """Sharding as `TrainingArguments` takes it, with no accelerate file."""
+    if trainer.strategy.startswith("fsdp"):
+        version = 2 if trainer.strategy == "fsdp2" else 1
+        options = {"reshard_after_forward": _reshard(trainer), "cpu_offload": trainer.cpu_offload}
+        return {"fsdp": True, "fsdp_config": {"version": version} | options}
+    if trainer.strategy == "ddp":
+        return {}
+    offloads = {"offload_optimizer": trainer.optimizer_offload, "offload_param": trainer.cpu_offload}
+    zero = {"stage": int(trainer.strategy[-1])} | {
+        name: {"device": "cpu"} for name, on in offloads.items() if on
+    }
+    automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    return {"deepspeed": {"zero_optimization": zero, "bf16": {"enabled": "auto"}} | automatic}
+
+
+def _reshard(trainer: Trainer) -> bool | str:
+    if trainer.strategy == "fsdp2":
+        return trainer.reshard_after_forward
+    return "full_shard" if trainer.reshard_after_forward else "shard_grad_op"
 
 
 def spelt(key: str, value: Any, config: Config) -> str | None:
@@ -116,15 +147,14 @@ def _trainer(trainer: Trainer, config: Config) -> Written:
 def _sharding(trainer: Trainer, config: Config) -> Written:
     """A strategy is one of TRL's own accelerate files, in the place of whatever chose the present one."""
     strategy: Values = {"accelerate_config": _PRESETS.get(trainer.strategy, trainer.strategy)}
-    written = {"strategy": strategy | {name: None for name in ("deepspeed", "fsdp") if config.has(name)}}
+    stated = [name for name in _CHOOSE_STRATEGY if config.has(name) and config.key(name) not in config.filed]
+    written = {"strategy": strategy | dict.fromkeys(stated)}
     if trainer.strategy.startswith("zero"):
         written["optimizer_offload"] = {
             "offload_optimizer_device": "cpu" if trainer.optimizer_offload else "none"
         }
         written["cpu_offload"] = {"offload_param_device": "cpu" if trainer.cpu_offload else "none"}
     elif trainer.strategy.startswith("fsdp"):
-        first = "FULL_SHARD" if trainer.reshard_after_forward else "SHARD_GRAD_OP"
-        reshard = first if trainer.strategy == "fsdp" else trainer.reshard_after_forward
-        written["reshard_after_forward"] = {"fsdp_reshard_after_forward": reshard}
+        written["reshard_after_forward"] = {"fsdp_reshard_after_forward": _reshard(trainer)}
         written["cpu_offload"] = {"fsdp_offload_params": trainer.cpu_offload}
     return written

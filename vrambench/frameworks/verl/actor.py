@@ -71,9 +71,12 @@ def _no_effect(options: Options, path: str, key: str, instead: str) -> None:
 
 def _strategy(options: Options) -> Literal["fsdp", "fsdp2"]:
     strategy = options.take("trainer.strategy", ACTOR + "strategy", word)
-    if strategy not in ("fsdp", "fsdp2"):
-        problem = f"is {strategy!r:.40}; only fsdp and fsdp2 are modelled, and other engines differ too much."
-        raise options.error(ACTOR + "strategy", problem)
+    engines = {ACTOR + "strategy": strategy, "model_engine": options.get("model_engine", optional(word))}
+    if not options.has(ACTOR + "strategy"):
+        engines |= {key: "megatron" for key in options.given if key.startswith(ACTOR + "megatron.")}
+    for key, engine in engines.items():
+        if engine not in (None, "dp", "fsdp", "fsdp2"):
+            raise options.error(key, f"trains with {engine:.40}; only verl's fsdp and fsdp2 are modelled.")
     return "fsdp2" if strategy == "fsdp2" else "fsdp"
 
 

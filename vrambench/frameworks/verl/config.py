@@ -1,10 +1,11 @@
 """One verl configuration, and which of several keys decides a setting in its release."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from vrambench.catalog.behaviour import Release, release_of
 from vrambench.frameworks.options import Options
-from vrambench.frameworks.settings import Setting, Source, merged
+from vrambench.frameworks.settings import Setting, Source, Unparsed, merged
 from vrambench.frameworks.values import flag
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
@@ -24,18 +25,18 @@ ULYSSES = "ulysses_sequence_parallel_size"
 # The fields whose defaults move the forecast by gigabytes.
 _NOTED = frozenset(
     {"gpus", "lengths.max_prompt", "lengths.max_response"}
-    | {
-        f"rollout.{name}"
-        for name in "samples utilization tensor_parallel max_num_seqs max_batched_tokens enforce_eager".split()
-    }
-    | {"rollout.sleep", "trainer.critic.token_budget", "trainer.critic.optimizer_offload"}
+    | {f"rollout.{name}" for name in ("samples", "utilization", "tensor_parallel", "enforce_eager", "sleep")}
+    | {"rollout.max_num_seqs", "rollout.max_batched_tokens"}
     | {
         f"trainer.{name}"
-        for name in (
-            "algorithm batch_size mini_batch_size token_budget lora_rank strategy master_dtype param_offload "
-            "optimizer_offload gradient_checkpointing remove_padding fused_head reference"
-        ).split()
+        for name in ("algorithm", "batch_size", "mini_batch_size", "token_budget", "reference")
     }
+    | {
+        f"trainer.{name}"
+        for name in ("lora_rank", "strategy", "master_dtype", "remove_padding", "fused_head")
+    }
+    | {f"trainer.{name}" for name in ("param_offload", "optimizer_offload", "gradient_checkpointing")}
+    | {f"trainer.critic.{name}" for name in ("token_budget", "param_offload", "optimizer_offload")}
 )
 
 
@@ -123,10 +124,26 @@ class Config:
 
 def config_of(source: Source, overrides: tuple[Setting, ...], version: str | None) -> Config:
     """A source's settings with overrides on top."""
-    given = merged((*source.settings, *overrides))
+    release = release_of(version)
+    own = _unresolved(source.settings, defaults_of(release)) if source.ran else source.settings
+    given = merged((*own, *overrides))
     unnested = "model.path" in given and not any(key.startswith("actor_rollout_ref.") for key in given)
     generation_file = source.entry.endswith("main_generation") or unnested
-    release = release_of(version)
     defaults = defaults_of(release, generation_file)
     options = Options(given, defaults, f"verl {version}", _NOTED, source.environment)
     return Config(options, release, generation_file)
+
+
+def _unresolved(settings: tuple[Setting, ...], defaults: dict[str, Any]) -> list[Setting]:
+    """A printed configuration has its references filled in. Without those copies, overrides carry over."""
+    values = {setting.key: setting.value for setting in settings if not isinstance(setting.value, Unparsed)}
+
+    def is_copy(setting: Setting) -> bool:
+        default = defaults.get(setting.key)
+        if isinstance(setting.value, Unparsed) or not (isinstance(default, str) and default.startswith("${")):
+            return False
+        followed = default[2:-1]
+        refers = str(setting.value).startswith("${") and followed.rpartition(".")[2] in setting.value
+        return refers or (followed in values and values[followed] == setting.value)
+
+    return [setting for setting in settings if not is_copy(setting)]

@@ -8,7 +8,7 @@ from vrambench.errors import first_few
 from vrambench.frameworks.options import Options
 from vrambench.frameworks.settings import COMMAND_LINE, Setting
 from vrambench.frameworks.spelling import near_miss
-from vrambench.frameworks.values import count, dtype, flag, is_set
+from vrambench.frameworks.values import count, dtype, flag, is_set, whole
 from vrambench.frameworks.verl.config import ULYSSES, Config
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
@@ -83,19 +83,20 @@ _HARMLESS_ENGINE_ARGUMENTS = re.compile(
 )
 _HARMLESS_MODEL_CHANGES = re.compile(r".*(?:dropout|pdrop|token_id)|(?:.*\.)?_?attn_implementation")
 _ABOUT_MEMORY = re.compile(
-    r"offload|micro_batch|token_len|memory|parallel_size|fp8|quantiz|lora_rank|max_num_|checkpointing|dynamic_bsz"
+    r"offload|micro_batch|token_len|memory|parallel_size|fp8|quantiz|lora_rank|max_num_(?:seq|batched)|checkpointing|dynamic_bsz"
 )
-_SECTIONS = (
-    "actor_rollout_ref algorithm async_training critic custom_reward_function data distillation global_profiler "
-    "hydra model_engine ray_init ray_kwargs reward reward_model rollout sandbox_fusion skip trainer transfer_queue"
-).split()
+_SECTIONS = re.compile(
+    r"(?:actor_rollout_ref|algorithm|async_training|critic|custom_reward_function|data|distillation|hydra|skip"
+    r"|global_profiler|model_engine|ray_\w+|reward\w*|sandbox_fusion|trainer|transfer_queue)\b"
+)
 # verl's own options that resemble a memory option, or whose section copies the actor's.
 _GENUINE = re.compile(
-    r"(?:reward|reward_model|distillation|global_profiler|hydra|ray_\w+|transfer_queue|skip|async_training)\..*"
-    r"|rollout\..*|.*\.(?:profiler|turbo_config|megatron|veomni|torchtitan|qat|mtp|val_kwargs|multi_turn|agent"
+    r"(?:reward\w*|distillation|global_profiler|hydra|ray_\w+|transfer_queue|skip|async_training)\..*"
+    r"|rollout\.(?:nnodes|n_gpus_per_node|total_\w+|log_prob_\w+)|.*\.optim\.total_training_steps"
+    r"|.*\.(?:\w+_nsight_options|npu_profile|profiler|turbo_config|megatron|veomni|torchtitan|qat|mtp|val_kwargs|multi_turn|agent"
     r"|disaggregation|prometheus|router_replay|override_config|engine_kwargs|trace|lora|tiled_mlp)\..*"
     r"|(?:actor_rollout_ref\.ref|critic|critic\.model)\.(?:fsdp_config\.|fsdp\.)?"
-    r"(?:entropy_\w+|\w+_offload|offload_policy|fsdp_size|strategy|(?:model_)?dtype|reshard_after_forward"
+    r"(?:entropy_\w+|(?:param|optimizer|grad)_offload|offload_policy|fsdp_size|strategy|(?:model_)?dtype|reshard_after_forward"
     r"|ulysses_sequence_parallel_size|mixed_precision\.\w+)"
     r"|critic\.(?:ppo_mini_batch_size|ppo_infer_\w+|model\.(?:use_fused_kernels|target_modules))"
     r"|actor_rollout_ref\.actor\.(?:use_fused_kernels|use_remove_padding|sum_pi_squared_checkpointing"
@@ -145,12 +146,18 @@ def _model_change(options: Options, key: str, name: str) -> None:
 def _unknown(config: Config, setting: Setting, ran: bool) -> bool:
     """Refuse a misspelt name, and name one that sounds as if memory depended on it."""
     options, key = config.options, setting.key
-    if not ran and (meant := near_miss(key, options.defaults)):
-        if not (setting.prefix and meant.rpartition(".")[2] == key.rpartition(".")[2]):
-            raise options.error(key, f"is not an option of verl. Did you mean {meant}?")
-    elif setting.place == COMMAND_LINE and not setting.prefix and not config.generation_file:
-        if re.split("[.@/]", key)[0] not in _SECTIONS:
-            raise options.error(key, "is not an option of verl. To add a key of your own, write + before it.")
+    typed = setting.place == COMMAND_LINE
+    in_section = _SECTIONS.match(key) is not None
+    if (typed or not ran) and (meant := near_miss(key, options.defaults)):
+        # A recipe may reuse one of verl's names in a section of its own, or add it with a `+`.
+        reused = meant.rpartition(".")[2] == key.rpartition(".")[2]
+        if not (reused and (setting.prefix or not (typed or in_section or key.startswith("act")))):
+            remedy = (
+                "" if typed else f" If your fork of verl has it, leave it out with the override '~{key}'."
+            )
+            raise options.error(key, f"is not an option of verl. Did you mean {meant}?{remedy}")
+    elif typed and not (setting.prefix or in_section or config.generation_file):
+        raise options.error(key, "is not an option of verl. To add a key of your own, write + before it.")
     if options.has(key) and _ABOUT_MEMORY.search(key.rpartition(".")[2]):
         options.leave_out(key, "not an option that is known here, so it is ignored.")
         return True
@@ -173,6 +180,9 @@ def _differences(trainer: Trainer, config: Config) -> None:
     key = config.critic_fsdp_key("model_dtype")
     if options.peek(key, dtype, "fp32") != trainer.master_dtype:
         options.leave_out(key, f"the critic is counted in the actor's {trainer.master_dtype}.")
+    key = config.critic_fsdp_key("fsdp_size")
+    if max(0, options.peek(key, whole, 0)) != (trainer.shard_group_size or 0):
+        options.unmodelled.append(f"The critic is counted with the actor's shard group, not its own {key}.")
     key = "critic.model.use_remove_padding"
     if options.peek(key, flag, False) != trainer.remove_padding:
         options.leave_out(key, "the critic is counted with the actor's padding.")

@@ -95,7 +95,7 @@ def _engine_name(config: Config) -> str:
 def _max_model_len(config: Config, inputs: Inputs, lengths: Lengths, given: int | None) -> int | None:
     """`vllm_rollout_spmd.py` fitted it to the caps. The server of 0.7.0 ignores the option."""
     options, key = config.options, config.rollout + "max_model_len"
-    if given is not None and (config.release + (0,))[:3] != (0, 7, 0):
+    if given is not None and (*config.release, 0)[:3] != (0, 7, 0):
         return given
     caps = lengths.max_prompt + lengths.max_response
     if inputs.study and key not in options.given:

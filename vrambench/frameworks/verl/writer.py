@@ -207,7 +207,7 @@ def _critic(job: Job, trainer: Trainer, critic: Critic, config: Config) -> Writt
         written[path + "micro_batch"] = checked | (
             written[path + "micro_batch"] if critic.token_budget is None else {}
         )
-    values = {
+    values: Written = {
         "model": {"critic.model.path": (critic.model or job.model).name},
         "lora_rank": {"critic.model.lora_rank": critic.lora_rank},
         "sequence_parallel": {config.critic_ulysses_key: critic.sequence_parallel},

@@ -1,0 +1,93 @@
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from vrambench.frameworks.hydra_syntax import (
+    NotOrdinaryError,
+    format_value,
+    parse_ordinary,
+    parse_value,
+    parse_with_hydra,
+    split_override,
+)
+
+PIECES = [
+    *"[]{},:'\" \\0019_.-+eE/~@$=(|?*%",
+    "True",
+    "false",
+    "NULL",
+    "inf",
+    "a",
+    "q_proj",
+    "${a.b}",
+    "1e-6",
+]
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False)
+    | st.text("ab01 ,'\"\\/.-=[e_", max_size=8),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["a", "b_1"]), inner),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=1500)
+@given(st.lists(st.sampled_from(PIECES), max_size=7).map("".join))
+@example("{a: 1, b:[1, 'x' ]}")
+@example("007")
+@example("1_000")
+def test_the_fast_path_agrees_with_hydra_or_defers_to_it(text):
+    try:
+        value = parse_ordinary(text)
+    except NotOrdinaryError:
+        return
+    assert repr(value) == repr(parse_with_hydra(text))
+
+
+@settings(max_examples=200)
+@given(VALUES)
+def test_a_formatted_value_reads_back(value):
+    text = format_value(value)
+    assert repr(parse_value(text)) == repr(parse_with_hydra(text)) == repr(value)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("True", True),
+        ("true", True),
+        ("1e-6", 1e-6),
+        ('["console","wandb"]', ["console", "wandb"]),
+        ("[q_proj, v_proj]", ["q_proj", "v_proj"]),
+        ("/models/Qwen2.5-7B", "/models/Qwen2.5-7B"),
+        ("${data.max_prompt_length}", "${data.max_prompt_length}"),
+    ],
+)
+def test_ordinary_values_need_no_hydra(text, value):
+    assert parse_ordinary(text) == value
+
+
+def test_the_rest_goes_to_hydra():
+    assert parse_value("int(4.0)") == 4
+    assert parse_value(r"two\ words") == "two words"
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"), [("1,2", "sweep"), ("[1,", "cannot parse"), ("[" * 5000, "nested")]
+)
+def test_what_has_no_single_value_is_refused(text, reason):
+    with pytest.raises(ValueError, match=reason):
+        parse_value(text)
+
+
+def test_prefixes():
+    assert [split_override(text) for text in ("a.b=c=d", "+a=1", "++a=", "~a", "a", "--a=1")] == [
+        ("", "a.b", "c=d"),
+        ("+", "a", "1"),
+        ("++", "a", ""),
+        ("~", "a", ""),
+        None,
+        None,
+    ]

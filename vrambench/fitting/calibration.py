@@ -147,7 +147,7 @@ def _scale_before(jobs: Iterable[Job], start: Constants, known: Constants) -> fl
 def _others(completed: Sequence[Job], start: Constants, known: Constants) -> dict[str, Stack]:
     """A run with a new version or trait counts as evidence on all of its vendor's GPUs, whose constants it
     has not corrected. Their intervals must not narrow for that."""
-    stacks = {}
+    stacks: dict[str, Stack] = {}
     for vendor in sorted({job.device.vendor for job in completed}):
         jobs = [job.changed({"device.name": vendor}) for job in completed if job.device.vendor == vendor]
         ratio = max(_half_width_mib(job, start) / _half_width_mib(job, known) for job in jobs)

@@ -10,7 +10,7 @@ from vrambench.spec import Job, Profile, Run, State
 
 NO_CACHE_ROOM = "vllm_kv_too_small"
 
-_SHORTEST = Profile(1, 1, 1, None, 1)
+SHORTEST = Profile(1, 1, 1, None, 1)
 _BEYOND_CAPACITY_MIB = 200
 _STAGE_NOISE_MIB = 300
 
@@ -33,7 +33,7 @@ def equations_of(setting: Setting) -> list[Observation]:
     """
     found = observations_of(setting)
     if not has_known_lengths(setting.job):
-        shortest = observations_of(replace(setting, job=with_profile(setting.job, _SHORTEST)))
+        shortest = observations_of(replace(setting, job=with_profile(setting.job, SHORTEST)))
         found = [
             *(_bounded(each, Bound.AT_LEAST) for each in found if each.bound is not Bound.AT_MOST),
             *(_bounded(each, Bound.AT_MOST) for each in shortest if each.bound is not Bound.AT_LEAST),

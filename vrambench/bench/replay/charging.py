@@ -1,12 +1,12 @@
 """The walk through one case: each screen is paid for before the rule sees it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from vrambench.bench.replay.cases import Case
+from vrambench.bench.replay.cases import Case, Option
 from vrambench.bench.replay.rules import Decision, Rule
 from vrambench.dataset.model import Configuration
-from vrambench.errors import InputError
+from vrambench.errors import InputError, first_few
 from vrambench.spec import Run
 
 
@@ -24,13 +24,14 @@ def walk(case: Case, rule: Rule, budget: int) -> Walk:
 
     A replacement is read next and charged too. A screen that never started is free and ends the walk.
     """
-    options = [
-        each.option if rule.uses_donors else replace(each.option, donor=None) for each in case.candidates
-    ]
+    uses_donors = getattr(rule, "uses_donors", False)
+    options = tuple(
+        each.option if uses_donors else replace(each.option, donor=None) for each in case.candidates
+    )
     waiting = {each.option.candidate_id: each.screen for each in case.candidates}
     screens: dict[str, Run | None] = {}
     paid: list[Run] = []
-    while waiting and len(paid) < budget and (chosen := rule.next_screen(options, screens)) is not None:
+    while waiting and len(paid) < budget and (chosen := rule.next_screen(options, {**screens})) is not None:
         if chosen not in waiting:
             raise InputError(f"the rule asked to screen {chosen!r}, which is unknown or already screened.")
         attempts = waiting.pop(chosen)[: budget - len(paid)]
@@ -39,4 +40,12 @@ def walk(case: Case, rule: Rule, budget: int) -> Walk:
         if not attempts:
             break
     donors = {option.donor.id: option.donor for option in options if option.donor}
-    return Walk(rule.decide(options, screens), tuple(paid), tuple(donors.values()))
+    return Walk(_checked(rule.decide(options, screens), options), tuple(paid), tuple(donors.values()))
+
+
+def _checked(decisions: Mapping[str, Decision], options: Sequence[Option]) -> dict[str, Decision]:
+    """A plug-in may answer in plain words."""
+    ids = [option.candidate_id for option in options]
+    if wrong := [key for key in ids if decisions.get(key) not in tuple(Decision)]:
+        raise InputError(f"the rule's decision on {first_few(wrong)} is not one of {', '.join(Decision)}.")
+    return {key: Decision(decisions[key]) for key in ids}

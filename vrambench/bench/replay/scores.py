@@ -13,7 +13,8 @@ from vrambench.bench.scoring.labels import ratio
 from vrambench.spec import PREDICTABLE, State
 
 _WITHIN, _ABOVE, _FAILURE = PREDICTABLE
-_BUDGET = "budget_target_attempts_per_case"
+BUDGET = "budget_target_attempts_per_case"
+GPU_SECONDS = ("spent_gpu_seconds", "donor_gpu_seconds", "screen_all_gpu_seconds")
 _SUMMED = (
     *("approved", "approved_within_margin", "within_margin_targets", "approved_memory_failure"),
     *("approved_above_margin", "approved_unresolved", "unresolved_targets", "abstentions"),
@@ -29,7 +30,7 @@ def replay(
     """Every rule at every budget: summed over the cases, case by case, and beside two free references."""
     summary, per_case = [], []
     for (name, rule), budget in product(rules.items(), budgets):
-        head = {"rule": name, _BUDGET: budget}
+        head = {"rule": name, BUDGET: budget}
         rows = [head | case_scores(case, walk(case, rule(), budget)) for case in cases]
         summary.append(head | summarise(rows))
         per_case += rows
@@ -79,6 +80,19 @@ def case_scores(case: Case, walked: Walk) -> dict[str, Any]:
         "spent_target_attempts": len(walked.attempts),
         "donor_attempts": donor_attempts,
         "cold_start_attributed_attempts": donor_attempts + len(walked.attempts),
+        **_gpu_seconds(case, walked),
+    }
+
+
+def _gpu_seconds(case: Case, walked: Walk) -> dict[str, int]:
+    """A run costs its duration on each of its GPUs; one that recorded none, the mean of its case's."""
+    screens = [run for each in case.candidates for run in each.screen]
+    hidden = [run for each in case.candidates for slot in each.evaluation for run in slot]
+    usual_s = mean([run.elapsed_seconds for run in (*screens, *hidden) if run.elapsed_seconds] or [0.0])
+    charged = (walked.attempts, [run for donor in walked.donors for run in donor.runs], screens)
+    return {
+        name: round(sum((run.elapsed_seconds or usual_s) * run.job.gpus for run in runs))
+        for name, runs in zip(GPU_SECONDS, charged, strict=True)
     }
 
 

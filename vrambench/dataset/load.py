@@ -16,9 +16,13 @@ BUNDLED_RELEASE = "rlvrambench"
 
 
 def locate(source: Source) -> Path:
-    """The folder or file that a source stands for."""
+    """The folder or file that a source stands for: a path, or else a pulled repository's name."""
     path = bundled("releases", BUNDLED_RELEASE) if source is None else Path(source).expanduser()
     if not path.exists():
+        from vrambench.dataset.hub import pulled_release
+
+        if pulled := pulled_release(str(source)):
+            return pulled
         raise InputError(f"{path}: no such folder. Leave out --data to use the bundled measurements.")
     return path
 

@@ -22,9 +22,11 @@ def command(
 ) -> None:
     """Check the published RLVRAMBench tables and convert them to a release, for use with --data."""
     from vrambench.bench.importing import import_published
+    from vrambench.release.describe import Contents, describe_import
 
     imported = import_published(folder, output, tasks)
     dataset = imported.dataset
+    describe_import(output, Contents(dataset, imported.suite), tasks)
     counts = {
         "configurations": len(dataset.configurations),
         "labelled_configurations": len(dataset.labelled),

@@ -1,0 +1,187 @@
+"""The original study's `release.json` and tables, checked as far as the files at hand allow."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from vrambench.bench.benchmark import open_suite
+from vrambench.bench.suite import Suite
+from vrambench.dataset.model import BENCHMARK, Dataset
+from vrambench.dataset.published import Published
+from vrambench.errors import InputError, first_few
+from vrambench.files.schema import read_json
+from vrambench.release.archive import Reader
+from vrambench.release.checks import Check, Verification, differences, judged
+from vrambench.release.counts import release_counts
+from vrambench.release.document import RELEASE
+from vrambench.release.manifest import Entry
+from vrambench.release.scores import FIXED_RULES, SCORE_KEYS, baseline_scores, label_checks
+
+_BUNDLED = "submission-20260915-6a7606f"  # the release that the bundled tables were converted from
+_EXPANSION = 1000  # its manifest gives no unpacked size; logs and traces shrink far less than this
+
+
+def verify_original(path: Path) -> Verification:
+    """`path` is the `release.json`, its folder, the folder of the tables, or the one above either."""
+    folder = path.parent if path.is_file() else path
+    near = [folder, *_inner(folder)]
+    named = [path] if path.is_file() else []
+    file = next((each for each in (*named, *(one / RELEASE for one in near)) if each.is_file()), None)
+    if file and file.parent == folder:
+        near += _inner(folder.resolve().parent, BENCHMARK)
+    tables = next((one for one in near if (one / "configurations.csv").is_file()), None)
+    if file is None and tables is None:
+        raise InputError(
+            f"{path} is not a release: it has neither a {RELEASE} nor the published configurations.csv. "
+            "With no folder, the bundled release is verified."
+        )
+    document, checks = {}, []
+    step = RELEASE
+    try:
+        if file is None:
+            checks.append(Check(RELEASE, "skipped", "there is none here, nor the archive that it names"))
+        else:
+            document = read_json(file, "original_release")
+            checks.append(Check(RELEASE, "passed", "it fits the schema of the original study's"))
+            step = "archive"
+            checks += _archive_checks(document, file)
+        step = "tables"
+        for check in _table_checks(document, file, tables):
+            checks.append(check)
+    except (InputError, OSError) as error:
+        checks.append(Check(step, "failed", str(error)))
+    return Verification(str(path), "published", document.get("release"), tuple(checks))
+
+
+def _inner(folder: Path, *names: str) -> list[Path]:
+    return [folder / name for name in names or (BENCHMARK, "published")]
+
+
+def _archive_checks(document: dict[str, Any], file: Path) -> Iterator[Check]:
+    stated = document["archive"]
+    hashes = {key: value for key, value in document.items() if key.endswith("_sha256")}
+    name = PurePosixPath(stated["path"])
+    places = (file.parent / name, file.parent / name.name, file.resolve().parent.parent / name)
+    archive = next((place for place in places if place.is_file()), None)
+    if archive is None:
+        absent = f"the archive {name.name} ({stated['size_bytes'] / 1e6:,.0f} MB) is not here"
+        yield Check("archive", "skipped", f"{absent}, so not checked: its SHA-256, size and archive_members")
+        if hashes:
+            yield Check("protocol and seal hashes", "skipped", f"they need the archive: {', '.join(hashes)}")
+        return
+    if not Entry.of(archive).matches(Entry(stated["sha256"], stated["size_bytes"])):
+        yield Check("archive", "failed", f"{archive} does not match its SHA-256 and size in {RELEASE}")
+        return
+    with archive.open("rb") as stream:
+        reader = Reader(stream, _EXPANSION * stated["size_bytes"] + (1 << 20))
+        members = [(header.isdir(), header.isreg() and reader.content(header)) for header in reader.headers()]
+    # Whether the study counted folders as members is not documented.
+    counts = (len(members), sum(not is_folder for is_folder, _ in members))
+    wrong = document["archive_members"] not in counts
+    problems = [f"it has {counts[0]:,} members, not {document['archive_members']:,}"] * wrong
+    yield judged("archive", problems, "its SHA-256, size and number of members are as stated")
+    held = {entry.sha256 for _, entry in members if entry}
+    if found := [key for key, value in hashes.items() if value in held]:
+        yield Check("protocol and seal hashes", "passed", f"the archive has the files of {', '.join(found)}")
+    if others := [key for key in hashes if key not in found]:
+        yield Check("other hashes", "skipped", f"they are of no file in the archive: {', '.join(others)}")
+
+
+def _table_checks(document: dict[str, Any], file: Path | None, tables: Path | None) -> Iterator[Check]:
+    if tables is None and document.get("release") != _BUNDLED:
+        yield Check("counts, labels and scores", "skipped", "the tables are not beside it")
+        return
+    if tables is None:
+        yield Check("file hashes", "skipped", "its tables are not beside it; the bundled copy stands in")
+    elif published := Published.find(tables):
+        hashed = list(_hash_checks(published))
+        yield from hashed
+        if any(check.status == "failed" for check in hashed):
+            return
+    dataset, suite = open_suite(tables)
+    yield from _count_checks(document, tables, dataset, suite)
+    yield from label_checks(dataset)
+    yield _score_check(file, dataset, suite)
+
+
+def _hash_checks(published: Published) -> Iterator[Check]:
+    manifest = published.manifest
+    paths = {name: manifest.path.parent / name for name in manifest.hashes}
+    here = {name: path for name, path in paths.items() if path.is_file()}
+    problems = (
+        f"{name} does not match its SHA-256"
+        for name, path in here.items()
+        if Entry.of(path).sha256 != manifest.hashes[name]
+    )
+    yield judged("file hashes", problems, f"{len(here)} files match {manifest.path.name}")
+    if absent := [name for name in paths if name not in here]:
+        yield Check("absent files", "skipped", f"the manifest also lists {first_few(absent)}")
+    if unlisted := [f"{name}/" for name in ("extracts", "panels") if (published.root / name).is_dir()]:
+        yield Check("unlisted files", "skipped", f"no manifest has hashes for {' and '.join(unlisted)}")
+
+
+def _count_checks(
+    document: dict[str, Any], tables: Path | None, dataset: Dataset, suite: Suite
+) -> Iterator[Check]:
+    computed = release_counts(dataset, suite)
+    counts = {
+        key: value
+        for key, value in document.items()
+        if type(value) is int or (key.endswith("_counts") and isinstance(value, dict))
+    }
+    stated = {key: value for key, value in counts.items() if key in computed}
+    problems = list(differences(stated, computed))
+    summary = _summary_counts(tables)
+    problems += differences(summary, _summary_of(computed, dataset), "summary.json")
+    yield judged("counts", problems, f"{len(stated) + len(summary)} counts were computed again, and agree")
+    if others := [key for key in counts if key not in computed and key != "archive_members"]:
+        why = "they count files of the archive, or runs that these tables lack"
+        yield Check("other counts", "skipped", f"{why}: {', '.join(others)}")
+
+
+def _summary_of(computed: dict[str, Any], dataset: Dataset) -> dict[str, int]:
+    return {
+        "configurations": sum(each.panel == BENCHMARK for each in dataset.configurations),
+        "eligible_processes": computed["curated_eligible_processes"],
+        "recorded_attempts": computed["curated_recorded_attempts"],
+        "distinct_target_configurations": computed["distinct_benchmark_target_configurations"],
+        "queries": computed["benchmark_queries"],
+        "tasks": computed["benchmark_tasks"],
+    }
+
+
+def _summary_counts(tables: Path | None) -> dict[str, Any]:
+    summary = read_json(tables / "summary.json") if tables and (tables / "summary.json").is_file() else {}
+    keys = ("configurations", "eligible_processes", "recorded_attempts", "distinct_target_configurations")
+    return {
+        key: summary[key]
+        for key in (*keys, "queries", "tasks")
+        if isinstance(summary, dict) and key in summary
+    }
+
+
+def _score_check(file: Path | None, dataset: Dataset, suite: Suite) -> Check:
+    computed = baseline_scores(dataset, suite)
+    path = file and file.with_name("scores.json")
+    if path is None or not path.is_file():
+        overall = computed["source_label"]["overall"]
+        right = f"source_label gets {overall['correct_three_state']} of {overall['queries']} right"
+        return Check("baseline scores", "skipped", f"{right}; there is no scores.json to compare that with")
+    try:
+        published = read_json(path)["reference_scores"]
+        stated = {
+            rule: {
+                "overall": _scored(published[rule]["overall"]),
+                "per_track": {track: _scored(part) for track, part in published[rule]["per_track"].items()},
+            }
+            for rule in FIXED_RULES
+        }
+    except (AttributeError, KeyError, TypeError) as error:
+        return Check("baseline scores", "failed", f"{path} does not hold the reference scores ({error!r})")
+    return judged(
+        "baseline scores", differences(stated, computed), f"{', '.join(FIXED_RULES)} score as stated"
+    )
+
+
+def _scored(block: dict[str, Any]) -> dict[str, Any]:
+    return {key: block[key] for key in SCORE_KEYS}

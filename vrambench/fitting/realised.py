@@ -57,13 +57,22 @@ def as_it_ran(run: Run) -> Run:
     return replace(run, job=with_profile(run.job, counted_profile(run)))
 
 
-def longest_profile(runs: Iterable[Run]) -> Profile | None:
-    """The greatest means that any of the runs counted. A few steps do not show the longest response."""
-    profiles = [profile for run in runs if (profile := counted_profile(run))]
-    if not profiles:
-        return None
+def longest_profile(runs: Iterable[Run], expected: Profile | None) -> Profile | None:
+    """The expected lengths, raised to the greatest means that the runs counted.
+
+    A few steps do not show the longest response of a whole job, so that is left open.
+    """
+    counted = [
+        found for run in runs if not run.job.lengths.forced_response and (found := counted_profile(run))
+    ]
+    if not counted:
+        return expected
+    profiles = [*counted, *filter(None, [expected])]
+    response = max(profile.mean_response for profile in profiles)
+    spread = expected and expected.response_spread and expected.response_spread / expected.mean_response
     return Profile(
         mean_prompt=max(profile.mean_prompt for profile in profiles),
-        mean_response=max(profile.mean_response for profile in profiles),
+        mean_response=response,
         longest_prompt=max(profile.longest_prompt or 0 for profile in profiles) or None,
+        response_spread=spread * response if spread else None,
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 
-from vrambench.advice.tuning.sizes import at_most
+from vrambench.advice.tuning.sizes import at_most, sizes_of
 from vrambench.fitting.equations import SHORTEST, has_known_lengths, is_modelled
 from vrambench.fitting.realised import as_it_ran, with_profile
 from vrambench.memory.constants import Constants
@@ -53,7 +53,7 @@ class Belief:
 def belief_about(job: Job, family: Sequence[Run], constants: Constants, *, confirm: bool) -> Belief:
     """`family` are the runs of the job's family. With `confirm`, a forecast alone never says it fits."""
     result = forecast_once(job, constants)
-    own = [run for run in family if at_most(job, run.job) and at_most(run.job, job)]
+    own = [run for run in family if sizes_of(run.job) == sizes_of(job)]
     belief = partial(Belief, result, bool(own))
     starts = all(check.passed for check in result.checks if check.name == "kv_cache_room")
     proofs = [run for run in family if at_most(job, run.job) and _proves(run, result, constants)]

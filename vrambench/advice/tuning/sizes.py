@@ -17,6 +17,27 @@ def batch_of(job: Job) -> int:
     return (job.trainer.token_budget or job.trainer.micro_batch) if job.trainer else 1
 
 
+def sizes_of(job: Job) -> tuple[int, float]:
+    """What a search varies."""
+    return batch_of(job), job.rollout.utilization
+
+
+def reserves(job: Job) -> bool:
+    """Whether the reservation decides how much of these GPUs vLLM takes."""
+    return job.rollout.engine == "vllm" and job.rollout.colocated and job.rollout.kv_cache_bytes is None
+
+
+def batch_name(job: Job) -> str:
+    """What `batch_of` counts."""
+    return "token budget" if job.trainer and job.trainer.token_budget else "micro-batch"
+
+
+def describe(job: Job) -> str:
+    """Such as `micro-batch 8, reservation 0.6`."""
+    reservation = f", reservation {job.rollout.utilization:g}" if reserves(job) else ""
+    return f"{batch_name(job)} {batch_of(job):,}{reservation}"
+
+
 def size_of(job: Job) -> tuple[float, int, bool]:
     """Micro-batch times reservation, so that neither is starved for the other. Ties go to the larger
     micro-batch, and then to the job that offloads nothing."""

@@ -1,24 +1,45 @@
 """Will this RL training job fit on my GPUs? Forecast it, measure it, and score the forecasters."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vrambench._version import __version__
-from vrambench.errors import VrambenchError
+from vrambench.errors import InputError, MissingRequirementError, VrambenchError
 
 # Resolved on first use, so that importing the package inside a trainer costs nothing.
 _LAZY = {
-    "stage": "vrambench.frameworks.marks",
-    "predict": "vrambench.api.predict",
-    "plan": "vrambench.api.plan",
     "evaluate": "vrambench.api.evaluate",
     "load_dataset": "vrambench.api.load_dataset",
+    "plan": "vrambench.api.plan",
+    "predict": "vrambench.api.predict",
+    "stage": "vrambench.frameworks.marks",
 }
 
-__all__ = ["VrambenchError", "__version__"]
+__all__ = [
+    "InputError",
+    "MissingRequirementError",
+    "VrambenchError",
+    "__version__",
+    "evaluate",
+    "load_dataset",
+    "plan",
+    "predict",
+    "stage",
+]
+
+if TYPE_CHECKING:
+    from vrambench.api.evaluate import evaluate
+    from vrambench.api.load_dataset import load_dataset
+    from vrambench.api.plan import plan
+    from vrambench.api.predict import predict
+    from vrambench.frameworks.marks import stage
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'vrambench' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

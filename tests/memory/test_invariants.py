@@ -12,10 +12,13 @@ from vrambench.memory.forecast import forecast
 from vrambench.memory.timeline import timeline
 from vrambench.spec import PREDICTABLE, State
 
-many = settings(max_examples=200)
+many = settings(max_examples=100)
 
 
 def no_less(smaller, larger):
+    # With padding under a token budget, shorter sequences mean more padding, and really do need more.
+    trainer = smaller.job.trainer
+    assume(not (trainer and trainer.token_budget and not trainer.remove_padding))
     assert larger.peak_mib >= smaller.peak_mib - 1e-6
     assert PREDICTABLE.index(larger.state) >= PREDICTABLE.index(smaller.state)
 

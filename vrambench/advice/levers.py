@@ -228,6 +228,13 @@ def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
         ),
     ):
         yield _switch(name, not getattr(trainer, field), {f"trainer.{field}": True}, effort, effect)
+    yield _switch(
+        "sharding",
+        trainer.strategy in ("ddp", "zero1", "zero2") and job.gpus > 1,
+        {"trainer.strategy": "fsdp2" if trainer.strategy == "ddp" else "zero3"},
+        2,
+        "weights are sharded over the GPUs; more traffic between them",
+    )
     replicated = (trainer.shard_group_size or job.gpus) < job.gpus
     yield _switch(
         "whole shard group", replicated, {"trainer.shard_group_size": None}, 2, "more traffic between GPUs"

@@ -7,7 +7,7 @@ from typing import Any
 from vrambench.advice.levers import Changes, Lever
 from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.memory.constants import Constants
-from vrambench.memory.forecast import at_caps, forecast
+from vrambench.memory.forecast import at_caps, forecast_reading
 from vrambench.spec import Forecast, Job, Reading
 
 
@@ -70,7 +70,8 @@ class Asker:
         if overrides is None:
             return None
         # The forecast is of what the user's input says once the overrides are pasted, not of what was meant.
-        result = forecast(job_with(self.reading, overrides), self.constants, worst_case=self.worst_case)
+        changed = Reading(job_with(self.reading, overrides), unmodelled=self.reading.unmodelled)
+        result = forecast_reading(changed, self.constants, worst_case=self.worst_case)
         if not result.safe:
             return None
         costs = tuple(dict.fromkeys(lever.effect for lever in levers))

@@ -1,13 +1,13 @@
 """What to change so that a job fits, or to use the room that it leaves."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 from vrambench.advice.levers import Lever, saving_levers, spending_levers
 from vrambench.advice.options import Asker, Option, brief
-from vrambench.advice.pressure import Gauge
+from vrambench.advice.pressure import SAFE, Gauge
 from vrambench.advice.search import UNCHANGED, Search
 from vrambench.advice.sizing import Sizing, fewest_gpus
 from vrambench.memory.constants import Constants, shipped
@@ -61,10 +61,10 @@ def plan(
     asker = Asker(reading, constants or shipped(), worst_case)
     result = forecast_reading(reading, asker.constants, worst_case=worst_case)
     corrections, notes = _corrections(result, failed_stage)
-    gauge = Gauge(asker.constants, corrections)
+    gauge = Gauge(asker.constants, corrections, reading.unmodelled)
     fits = result.safe and not corrections
     if among is not None:
-        options = _among(asker, among)
+        options = _among(asker, gauge, among)
     else:
         options = _spending(asker, gauge) if fits else _saving(asker, gauge)
     needs_more = not fits and among is None and all(option.changes_training for option in options)
@@ -73,7 +73,7 @@ def plan(
         fits=fits,
         options=tuple(options),
         min_gpus=fewest_gpus(asker, gauge, reading.job.device) if min_gpus or needs_more else None,
-        gpu_table=tuple(fewest_gpus(asker, Gauge(asker.constants, {}), device) for device in devices),
+        gpu_table=tuple(fewest_gpus(asker, replace(gauge, corrections={}), device) for device in devices),
         notes=notes,
     )
 
@@ -126,7 +126,7 @@ def _spending(asker: Asker, gauge: Gauge) -> list[Option]:
     return list(filter(None, found))
 
 
-def _among(asker: Asker, jobs: Collection[Job]) -> list[Option]:
+def _among(asker: Asker, gauge: Gauge, jobs: Collection[Job]) -> list[Option]:
     """The jobs that the levers reach, by the cost of getting there."""
     own = asker.reading.job
     levers = saving_levers(own)
@@ -136,7 +136,7 @@ def _among(asker: Asker, jobs: Collection[Job]) -> list[Option]:
         changes = {
             path: _value(job, path) for path in sorted(paths) if _value(job, path) != _value(own, path)
         }
-        if changes and own.changed(changes) == job:
+        if changes and own.changed(changes) == job and gauge.pressure(asker.job.changed(changes)) == SAFE:
             pulled = [(lever, _step_reaching(lever, own, job)) for lever in levers]
             pulled = [(lever, step) for lever, step in pulled if step != UNCHANGED]
             if option := asker.option(changes, [lever for lever, _ in pulled]):
@@ -147,7 +147,7 @@ def _among(asker: Asker, jobs: Collection[Job]) -> list[Option]:
 
 
 def _value(job: Job, path: str) -> Any:
-    return reduce(getattr, path.split("."), job)
+    return reduce(lambda part, name: getattr(part, name, None), path.split("."), job)
 
 
 def _step_reaching(lever: Lever, own: Job, job: Job) -> int:

@@ -13,6 +13,7 @@ from vrambench.spec.validate import validate
 SAFE = 0.0
 IMPOSSIBLE = float("inf")
 _DOUBTFUL = 1.0  # every moment is within the margin, but the interval or the risk is not
+_CUSHION_MIB = 512  # advice aims this far inside the margin, so that an ordinary error leaves it inside
 _CACHE_RESERVE_MIB = 1000  # a KV cache that holds just one sequence would start, and crawl
 
 
@@ -22,6 +23,13 @@ class Gauge:
 
     constants: Constants
     corrections: dict[Stage, float]
+    unmodelled: tuple[str, ...] = ()
+
+    def safe(self, job: Job) -> bool:
+        """Whether a job may stay as it is. A changed one is held to `pressure`, which asks a little more."""
+        if self.corrections:
+            return self.pressure(job) == SAFE
+        return self.pressure(job) != IMPOSSIBLE and forecast_once(job, self.constants, self.unmodelled).safe
 
     def pressure(self, job: Job) -> float:
         """MiB over the limit, summed over all moments so that relieving any one of them counts."""
@@ -36,7 +44,9 @@ class Gauge:
             for _, mib, constant in terms:
                 total += mib * factors[constant]
             excess += max(
-                0.0, total * self.corrections.get(stage, 1) - (capacity if only_asked else job.limit_mib)
+                0.0,
+                total * self.corrections.get(stage, 1)
+                - (capacity if only_asked else job.limit_mib - _CUSHION_MIB),
             )
         if engine := line.engine:
             excess += max(0.0, engine.context_cache_mib + _CACHE_RESERVE_MIB - engine.cache_room_mib)
@@ -44,7 +54,7 @@ class Gauge:
             excess += max(0.0, host_mib(job) - job.host_memory_mib)
         if excess:
             return _DOUBTFUL + excess
-        result = forecast_once(job, self.constants)
+        result = forecast_once(job, self.constants, self.unmodelled)
         if result.safe:
             return SAFE
         return _DOUBTFUL * (result.failure_probability + max(0.0, result.interval_mib[1] / capacity - 1)) / 2

@@ -8,7 +8,7 @@ from typing import Any
 
 from vrambench.advice.levers import Changes, saving_levers
 from vrambench.advice.options import Asker, Option
-from vrambench.advice.pressure import SAFE, Gauge
+from vrambench.advice.pressure import Gauge
 from vrambench.advice.search import Search
 from vrambench.spec import Device, Job
 
@@ -34,18 +34,17 @@ class Sizing:
 def fewest_gpus(asker: Asker, gauge: Gauge, device: Device) -> Sizing:
     """The smallest cluster of a GPU on which the job fits safely, with changes and without."""
     asker = replace(asker, reading=replace(asker.reading, job=replace(asker.reading.job, device=device)))
-    job = asker.job
-    clusters = list(_clusters(job))
-    as_it_is = (each for each in clusters if each.keys() <= {"gpus", "nodes"})
-    unchanged = next(
-        (job.changed(each).gpus for each in as_it_is if gauge.pressure(job.changed(each)) == SAFE), None
-    )
+    clusters = list(_clusters(asker.job))
+    as_it_is = (asker.job.changed(cluster) for cluster in clusters if cluster.keys() <= {"gpus", "nodes"})
+    unchanged = next((job.gpus for job in as_it_is if gauge.safe(job)), None)
     options = (_option(asker, gauge, cluster) for cluster in clusters)
     return Sizing(device, unchanged, next(filter(None, options), None))
 
 
 def _option(asker: Asker, gauge: Gauge, cluster: Changes) -> Option | None:
     resized = asker.job.changed(cluster)
+    if gauge.safe(resized):
+        return asker.option(cluster, [])
     levers = [lever for lever in saving_levers(resized) if not lever.changes_training]
     search = Search(resized, asker.expressible(levers, cluster), gauge)
     choice = search.any_that_fits()

@@ -82,7 +82,7 @@ def stage_peaks_mib(setting: Setting) -> dict[tuple[Stage, ...], float]:
             covered: tuple[Stage, ...] = (stage,)
             if stage is Stage.REFERENCE_LOGPROB and Stage.OLD_LOGPROB not in run.stage_peaks_mib:
                 covered = (Stage.OLD_LOGPROB, stage)
-            # A stage that follows an awake engine begins with its memory, and the MI250X marks miss the wake-up.
+            # A stage after an awake engine begins with its memory, and the MI250X marks miss the wake-up.
             blurred = stage is Stage.OLD_LOGPROB or (
                 stage is Stage.WEIGHT_SYNC and run.job.device.vendor == "amd"
             )

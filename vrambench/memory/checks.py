@@ -28,8 +28,8 @@ def cache_room_check(job: Job, engine: Engine) -> Check:
     message = f"The KV cache gets {room:,.0f} MiB; {sequence}."
     if room <= 0:
         message = (
-            f"vLLM refuses to start: its weights and activations exceed its budget of {engine.budget_mib:,.0f} "
-            f"MiB by {-room:,.0f} MiB, which leaves nothing for the KV cache."
+            f"vLLM refuses to start: its weights and activations exceed its budget of "
+            f"{engine.budget_mib:,.0f} MiB by {-room:,.0f} MiB, which leaves nothing for the KV cache."
         )
     elif needed > room:
         unset = (

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 from vrambench.catalog.behaviour import release_of
 from vrambench.memory.tokens import longest_sequence
-from vrambench.spec import Evidence, Job, Trainer
+from vrambench.spec import Evidence, Job, Trainer, Versions
 
 
 class Doubt(NamedTuple):
@@ -71,7 +72,9 @@ _TRAITS = {
     "chunked_entropy": _Trait("chunked entropy", lambda _, part: part.chunked_entropy, 200),
     "whole_summon": _Trait(
         "a LoRA sync that gathers the whole model",
-        lambda job, part: part.lora_rank and (part.lora_merge or not job.rollout.layered_summon),
+        lambda job, part: (
+            job.framework == "verl" and part.lora_rank and (part.lora_merge or not job.rollout.layered_summon)
+        ),
         200,
         0.03,
     ),
@@ -89,8 +92,9 @@ _SIZES = {
     "batched_tokens": _Size("batched tokens", lambda job, _: job.rollout.max_batched_tokens, 1, 300, 0),
 }
 _OTHER_GPU = (400, 0.01)
-_OTHER_VENDOR = (1000, 0.10)
+_OTHER_VENDOR = (2000, 0.30)  # about what separates the MI250X runs from their forecasts on A100 constants
 _OTHER_VERSIONS = (300, 0.02)
+_UNMODELLED = (500, 0.05)
 _NO_TRAINER = Trainer()
 
 
@@ -105,8 +109,9 @@ class Coverage:
     setups: tuple[str, ...] = ()  # model size, GPU count and adaptation
 
 
-def _versions(job: Job) -> str:
-    found = {"verl": job.versions.verl, "TRL": job.versions.trl, "vLLM": job.versions.vllm}
+@cache
+def _versions(versions: Versions) -> str:
+    found = {"verl": versions.verl, "TRL": versions.trl, "vLLM": versions.vllm}
     return " and ".join(
         f"{name} {'.'.join(map(str, release_of(version)[:2]))}" for name, version in found.items() if version
     )
@@ -130,7 +135,7 @@ def extend_coverage(coverage: dict[str, Coverage], jobs: Iterable[Job]) -> dict[
         trainer = job.trainer or _NO_TRAINER
         extended[job.device.name] = Coverage(
             vendor=old.vendor,
-            versions=tuple(sorted({*old.versions, _versions(job)})),
+            versions=tuple(sorted({*old.versions, _versions(job.versions)})),
             traits=tuple(sorted({*old.traits, *_traits(job)})),
             largest={
                 name: max(old.largest.get(name, 0), size.of(job, trainer)) for name, size in _SIZES.items()
@@ -140,16 +145,19 @@ def extend_coverage(coverage: dict[str, Coverage], jobs: Iterable[Job]) -> dict[
     return dict(sorted(extended.items()))
 
 
-def weigh_evidence(job: Job, coverage: dict[str, Coverage]) -> tuple[Evidence, list[Doubt]]:
+def weigh_evidence(
+    job: Job, coverage: dict[str, Coverage], *, unmodelled: bool
+) -> tuple[Evidence, list[Doubt]]:
     """The kind of evidence behind a forecast, and each way in which the job goes beyond it."""
-    doubts = []
+    doubts = [Doubt("a part that is not modelled", *_UNMODELLED)] if unmodelled else []
     device, trainer = job.device, job.trainer or _NO_TRAINER
     kin = [known for known in coverage.values() if known.vendor == device.vendor]
     if device.name not in coverage:
         doubts.append(Doubt(f"no run on {device.name}", *(_OTHER_GPU if kin else _OTHER_VENDOR)))
     kin = kin or list(coverage.values())
-    if not any(_versions(job) in known.versions for known in kin):
-        doubts.append(Doubt(f"no run with {_versions(job) or 'unknown versions'}", *_OTHER_VERSIONS))
+    versions = _versions(job.versions)
+    if not any(versions in known.versions for known in kin):
+        doubts.append(Doubt(f"no run with {versions or 'unknown versions'}", *_OTHER_VERSIONS))
     for name in _traits(job):
         if not any(name in known.traits for known in kin):
             trait = _TRAITS[name]

@@ -65,7 +65,7 @@ def _working_mib(job: Job, trainer: Trainer, whole_mib: float) -> float:
         total += (
             shape.parameters * ELEMENT_BYTES[rollout.dtype] / rollout.tensor_parallel / MIB * _PINNED_ROUNDING
         )
-    # The LoRA sync's fallback, and the first sync after dummy loading, copy the whole model to every rank's host.
+    # The LoRA sync's fallback, and the first sync after dummy loading, copy the whole model on every rank.
     falls_back = verl.layered_summon_falls_back and rollout.layered_summon and trainer.strategy == "fsdp"
     if adapters_only and (falls_back or rollout.load_format.startswith("dummy")):
         total += whole_mib

@@ -31,11 +31,8 @@ _BY_LENGTH = ("logits", "saved_activations", "layer_activations")
 _KNOWN_LENGTH_SHARE, _TYPICAL_LENGTH_SHARE = 0.03, 0.10
 _BUDGETED = ("kv_cache", "vllm_weights", "vllm_reservation", "driver", "other_processes")
 
-# In 3 of 839 completed A100 runs the peak was one transfer bucket higher than in their repeats.
-SPIKE_PROBABILITY = 0.004
 
-
-def base_spread_mib(amounts: Mapping[str, float], typical_lengths: bool) -> float:
+def base_spread_mib(amounts: Mapping[str, float], lengths_vary: bool) -> float:
     """The standard deviation inside the evidence, up to a stack's scale."""
     variance, by_length = float(_BASE_MIB**2), 0.0
     for name, mib in amounts.items():
@@ -44,15 +41,15 @@ def base_spread_mib(amounts: Mapping[str, float], typical_lengths: bool) -> floa
         elif name in _BY_LENGTH:
             by_length += mib
     return math.sqrt(
-        variance + (by_length * (_TYPICAL_LENGTH_SHARE if typical_lengths else _KNOWN_LENGTH_SHARE)) ** 2
+        variance + (by_length * (_TYPICAL_LENGTH_SHARE if lengths_vary else _KNOWN_LENGTH_SHARE)) ** 2
     )
 
 
 def spread_mib(
-    amounts: Mapping[str, float], typical_lengths: bool, scale: float, doubts: Sequence[Doubt]
+    amounts: Mapping[str, float], lengths_vary: bool, scale: float, doubts: Sequence[Doubt]
 ) -> float:
     """The standard deviation of a moment, widened for each way in which the job leaves the evidence."""
-    variance = (scale * base_spread_mib(amounts, typical_lengths)) ** 2
+    variance = (scale * base_spread_mib(amounts, lengths_vary)) ** 2
     if doubts:
         modelled = sum(mib for name, mib in amounts.items() if name not in _BUDGETED)
         variance += sum(doubt.mib**2 + (doubt.share * modelled) ** 2 for doubt in doubts)

@@ -12,6 +12,7 @@ from vrambench.spec import Job, Lengths, Profile
 _NORMAL = NormalDist()
 _DEFAULT_SPREAD = 0.5  # of the mean, when only the mean response length is known
 _PROMPT_RANGE = 4  # standard deviations from the mean prompt to the longest
+_RESPONSE_SCALE = 120  # tokens: about how much responses vary, against which a prompt's variation counts
 _MANY_STEPS = 100  # the longest measured runs; the fullest micro-batch hardly grows after that
 _STEP_EXPONENT = 1 / 3
 
@@ -62,6 +63,9 @@ def fullest_batch(
     if budget:
         # The budget counts real tokens, and a sequence is never split between micro-batches.
         real = sum(_top_lengths(lengths, profile, reach))
+        if padded and profile is None:
+            # Here the caps are the best case: the shorter the sequences, the more of them are padded.
+            real /= 2
         longest = sum(_longest_lengths(lengths, profile, reach / sequences))
         total = sequences * real / sequence_parallel
         tokens = max(min(total, budget) * max(1.0, (prompt + response) / real), longest / sequence_parallel)
@@ -87,17 +91,19 @@ def _top_lengths(lengths: Lengths, profile: Profile | None, share: float) -> tup
     share = min(share, 1 - 1e-9)
     threshold = _NORMAL.inv_cdf(1 - share)
     response_spread = profile.response_spread or _DEFAULT_SPREAD * profile.mean_response
-    if lengths.forced_response or profile.mean_response >= cap:
+    if lengths.forced_response:
         response = float(cap)
     else:
-        response = _capped_tail_mean(profile.mean_response, response_spread, cap, threshold)
+        tail = _capped_tail_mean(profile.mean_response, response_spread, cap, threshold)
+        # A logged mean is that of responses already cut off, so the cap cannot lower it again.
+        response = max(tail, min(profile.mean_response, cap))
         if profile.longest_response:
             response = min(response, max(profile.longest_response, profile.mean_response))
 
     # Sequences rank by their whole length, so the prompt reaches into its tail as far as it decides the rank.
     longest = max(profile.longest_prompt or 2 * profile.mean_prompt, profile.mean_prompt)
     spread = (longest - profile.mean_prompt) / _PROMPT_RANGE
-    excess = spread**2 / math.hypot(spread, response_spread, 1) * _NORMAL.pdf(threshold) / share
+    excess = spread**2 / math.hypot(spread, _RESPONSE_SCALE) * _NORMAL.pdf(threshold) / share
     return min(profile.mean_prompt + excess, longest, lengths.max_prompt), response
 
 

@@ -39,4 +39,5 @@ def _line(run_id: str, result: Forecast, width: int) -> str:
     interval = "{:,.0f} to {:,.0f}".format(*result.interval_mib)
     refused = "".join(f" ({check.name})" for check in result.checks if not check.passed)
     name = " ".join(printable(run_id).split())
-    return f"{name:{width}}  {result.state.value:14}  {result.peak_mib:8,.0f}  {interval:>16}  {result.limiting_stage.value}{refused}\n"
+    figures = f"{result.state.value:14}  {result.peak_mib:8,.0f}  {interval:>16}"
+    return f"{name:{width}}  {figures}  {result.limiting_stage.value}{refused}\n"

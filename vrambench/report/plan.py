@@ -53,7 +53,8 @@ def _print_option(label: str, option: Option, out: Console) -> None:
     result = option.forecast
     out.print(
         f"\n{label} Peak {result.peak_mib:,.0f} MiB in {result.limiting_stage.value}, up to "
-        f"{result.interval_mib[1]:,.0f} ({result.evidence.value}); host RAM about {result.host_mib / 1024:,.0f} GiB.",
+        f"{result.interval_mib[1]:,.0f} ({result.evidence.value}); "
+        f"host RAM about {result.host_mib / 1024:,.0f} GiB.",
         soft_wrap=True,
     )
     if option.overrides:

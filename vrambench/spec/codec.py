@@ -1,7 +1,8 @@
 """Frozen dataclasses to JSON values and back."""
 
 import math
-from dataclasses import MISSING, fields, is_dataclass
+from collections.abc import Callable
+from dataclasses import MISSING, Field, fields, is_dataclass
 from enum import Enum
 from functools import cache
 from types import NoneType, UnionType
@@ -13,16 +14,21 @@ T = TypeVar("T")
 
 NOT_IN_ID = {"identity": False}
 
+_PLAIN = frozenset({bool, int, float, str})
+_fields: Callable[[Any], tuple[Field[Any], ...]] = cache(fields)
+
 
 def encode(value: Any, *, identity: bool = False) -> Any:
     """A JSON value, without unset fields. With `identity`, also without names, paths and defaults."""
+    if type(value) in _PLAIN:
+        return value
     if is_dataclass(value):
         document = {}
-        for field in fields(value):
+        for field in _fields(type(value)):
             item = getattr(value, field.name)
             if item is None or (identity and (item == field.default or field.metadata == NOT_IN_ID)):
                 continue
-            document[field.name] = encode(item, identity=identity)
+            document[field.name] = item if type(item) in _PLAIN else encode(item, identity=identity)
         return document
     if isinstance(value, tuple | list):
         return [encode(item, identity=identity) for item in value]

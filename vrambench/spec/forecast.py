@@ -119,6 +119,5 @@ class Forecast:
             "assumptions": list(self.assumptions),
             "unmodelled": list(self.unmodelled),
             "constants": self.constants,
-            "job_id": self.job.id,
             "job": self.job.to_dict(),
         }

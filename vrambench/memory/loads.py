@@ -1,0 +1,66 @@
+"""Moments in MiB, and the verdict and stages that follow from them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from vrambench.memory.terms import CACHE, Moment, amounts_mib
+from vrambench.spec import Job, Stage, StageForecast, State, state_of_peak
+
+_DUST_MIB = 1e-6
+_STAGES = tuple(Stage)
+
+
+class Load(NamedTuple):
+    """A moment, once the constants are known."""
+
+    moment: Moment
+    need_mib: float  # without the allocator's cache
+    peak_mib: float  # as NVML would count it
+    counts: bool  # False for an admission check that passes, which takes nothing
+
+
+def loads_of(moments: list[Moment], factors: Mapping[str, float], capacity_mib: float) -> list[Load]:
+    """The cache fills what room there is, and no more."""
+    loads = []
+    for moment in moments:
+        need = cache = 0.0
+        for name, mib, constant in moment.terms:
+            if name == CACHE:
+                cache += mib * factors[constant]
+            else:
+                need += mib * factors[constant] if constant else mib
+        peak = need if need > capacity_mib or not cache else min(need + cache, capacity_mib)
+        loads.append(Load(moment, need, peak, need > capacity_mib or not moment.only_asked))
+    return loads
+
+
+def judge(job: Job, loads: list[Load], cache_has_room: bool) -> tuple[State, float, Stage]:
+    """The state, the peak, and the stage that fails first or else is the largest."""
+    capacity = job.device.capacity_mib
+    top = max((load for load in loads if load.counts), key=lambda load: load.peak_mib)
+    if not cache_has_room:
+        return State.MEMORY_FAILURE, top.peak_mib, Stage.INITIALIZING
+    limiting = next(load for load in loads if load.need_mib > capacity) if top.peak_mib > capacity else top
+    return state_of_peak(top.peak_mib, capacity, job.margin_mib), top.peak_mib, limiting.moment.stage
+
+
+def stages_of(loads: list[Load], factors: Mapping[str, float]) -> dict[Stage, StageForecast]:
+    """A stage's terms are those of its neediest moment; the cache makes up the rest of its peak."""
+    neediest: dict[Stage, Load] = {}
+    peaks: dict[Stage, float] = {}
+    for load in loads:
+        if load.counts:
+            stage = load.moment.stage
+            if load.peak_mib > peaks.get(stage, 0):
+                peaks[stage] = load.peak_mib
+            if stage not in neediest or load.need_mib > neediest[stage].need_mib:
+                neediest[stage] = load
+    stages = {}
+    for stage in _STAGES:
+        if stage in peaks:
+            amounts = amounts_mib(neediest[stage].moment.terms, factors)
+            amounts[CACHE] = peaks[stage] - neediest[stage].need_mib
+            stages[stage] = StageForecast(
+                peaks[stage], {name: mib for name, mib in amounts.items() if mib > _DUST_MIB}
+            )
+    return stages

@@ -78,9 +78,7 @@ def imported_slots(protocol: Protocol, matrix: Matrix, dataset: Dataset) -> Iter
     assert protocol.imported
     runs = {run.run_id: run for run in dataset.runs if run.study == protocol.imported.study}
     if strays := sorted(runs.keys() ^ matrix.slot.keys()):
-        raise InputError(
-            f"the design and the release disagree on the runs of {protocol.imported.study}: {first_few(strays)}."
-        )
+        raise InputError(f"the design and the release disagree on these runs: {first_few(strays)}.")
     for slot in matrix.slots:
         run = runs[slot.slot_id]
         seconds = float(run.details.get("invocation_elapsed_seconds") or run.elapsed_seconds or 0)

@@ -4,13 +4,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vrambench.files.schema import check, read_json
+from vrambench.files.schema import check, parse_json
+from vrambench.files.text import decode, read_bytes
 from vrambench.measure.request import DEFAULT_GRACE_S, DEFAULT_INTERVAL_MS, DEFAULT_STEPS
 from vrambench.spec import DEFAULT_MARGIN_MIB, Job, Versions
 from vrambench.study.hashing import document_of, from_document
 
 # Failures that say nothing about the job, so that running it again cannot choose between outcomes.
-SETUP_FAILURES = ("broken_evidence", "gpu_lost", "not_started", "other_process", "sampler_failed")
+SETUP_FAILURES = (
+    "broken_evidence",
+    "gpu_lost",
+    "not_started",
+    "other_process",
+    "port_in_use",
+    "sampler_failed",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +40,8 @@ class NamedJob:
     name: str
     job: Job
     arm: str | None = None
-    command: tuple[str, ...] = ()  # the user's own launch, which the job describes
+    command: tuple[str, ...] = ()  # what follows `python` in the user's own launch, which the job describes
+    variables: dict[str, str] | None = None  # what that launch exports
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,4 +114,10 @@ class Protocol:
 
 def read_protocol(path: Path) -> Protocol:
     """A `protocol.json`, however it was saved."""
-    return from_document(Protocol, read_json(path), "protocol", str(path))
+    return parse_protocol(read_bytes(path), str(path))[0]
+
+
+def parse_protocol(data: bytes, name: str) -> tuple[Protocol, Any]:
+    """The design in a file's bytes, and its JSON value. `name` is for messages."""
+    document = parse_json(decode(data, name), name)
+    return from_document(Protocol, document, "protocol", name), document

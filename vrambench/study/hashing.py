@@ -1,4 +1,4 @@
-"""SHA-256 of JSON values in their canonical form (RFC 8785), of files, and of documents that carry their own."""
+"""SHA-256 of JSON values in canonical form (RFC 8785), of files, and of documents that carry their own."""
 
 import hashlib
 import json

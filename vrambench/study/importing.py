@@ -20,7 +20,7 @@ _CREDIT = (
 )
 _ABOUT = {
     "decision": "Twelve candidate settings, each with a screening run and three hidden evaluation runs.",
-    "estimation": "Qwen2.5-7B on two and on four GPUs, in pairs, to test estimators fitted to smaller models.",
+    "estimation": "Qwen2.5-7B on two and four GPUs, in pairs, to test estimators fitted to smaller models.",
     "host_capacity": "The c2 pairs of the estimation study again, with new seeds.",
 }
 _RUN_ID = re.compile(r"(?P<prefix>[a-z]+)-(?P<name>.+)-s\d+(?:-(?P<arm>\d+gpu))?")

@@ -19,6 +19,7 @@ HEAD = "head.json"
 RUNS = "runs"
 TIMESTAMPS = "timestamps"
 RESULTS = "results.json"
+LOCK = ".lock"  # held while the study is sealed or run
 AFTER_SEALING = (SEAL, SEALED, LEDGER, HEAD, TIMESTAMPS, RESULTS)
 
 Place = str | PathLike[str]
@@ -53,7 +54,7 @@ def locate(place: Place) -> Path:
 
 
 def own_study(place: Place) -> Path:
-    """A study that may be written to. A shipped one never may, unless it is named by its path in a checkout."""
+    """A study that may be written to. A shipped one is that only when named by its path in a checkout."""
     folder = locate(place)
     if not os.path.lexists(Path(place).expanduser()) or _in_package(folder):
         raise InputError(

@@ -223,7 +223,7 @@ def attempts_in(entries: Sequence[Entry]) -> list[Attempt]:
 
 
 def open_launches(entries: Sequence[Entry]) -> dict[str, Launch]:
-    """By slot: the launches whose end is not on record, since they are going on or their runner was killed."""
+    """By slot: the launches whose end is not on record, as they are going on or their runner was killed."""
     launches: dict[str, Launch] = {}
     for entry in entries:
         if entry.launch:

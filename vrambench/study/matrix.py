@@ -1,18 +1,21 @@
 """A design, spelt out: its configurations, and one slot for each planned run."""
 
 import re
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import product
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from vrambench.catalog.devices import resolve_device
 from vrambench.catalog.models import resolve_model
 from vrambench.catalog.study import study_job
 from vrambench.catalog.workloads import resolve_workload
 from vrambench.errors import InputError, first_few
+from vrambench.measure.launch import job_to_run
+from vrambench.measure.request import Request
 from vrambench.spec import Job
 from vrambench.spec.validate import validate
 from vrambench.study.design import Grid, NamedJob, Protocol
@@ -25,6 +28,7 @@ class Target:
     configuration_id: str
     job: Job
     command: tuple[str, ...] = ()
+    variables: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,16 +113,32 @@ def _refuse_repeats(ids: Iterable[str]) -> None:
 def _target(protocol: Protocol, named: NamedJob) -> Target:
     key = _id(protocol.name, named.name, named.arm)
     job = named.job.changed({"margin_mib": protocol.margin_mib, "schedule.steps": protocol.measuring.steps})
+    target = Target(key, job, named.command, named.variables)
     try:
         validate(job)
+        # Predictions are for the lengths that the run will have, which synthetic prompts change.
+        as_run = None if protocol.imported else job_to_run(request_of(target, protocol, Path()), None)
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-    return Target(key, job, named.command)
+    return replace(target, job=replace(job, lengths=(as_run or job).lengths))
+
+
+def request_of(target: Target, protocol: Protocol, output: Path) -> Request:
+    """What the runner is asked for, but for the seed and the device."""
+    return Request(
+        output,
+        target.job,
+        (sys.executable, *target.command) if target.command else (),
+        variables=target.variables or {},
+        timeout_s=protocol.stopping.timeout_s,
+        grace_s=protocol.stopping.grace_s,
+        **asdict(protocol.measuring),
+    )
 
 
 def _slots(protocol: Protocol, name: str, arms: list[str | None], seed: int, turn: int) -> Iterator[Slot]:
     pair_id, first, paired = _id(protocol.name, name, f"s{seed}"), turn % len(arms), len(arms) > 1
-    order = protocol.arm_order.get(pair_id) or (*arms[first:], *arms[:first])
+    order = [*protocol.arm_order.get(pair_id, ())] or arms[first:] + arms[:first]
     if Counter(order) != Counter(arms):
         raise InputError(f"arm_order of {pair_id} must name each of its arms once: {first_few(arms)}.")
     for period, arm in enumerate(order, 1):

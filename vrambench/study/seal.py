@@ -35,4 +35,5 @@ class Seal:
     code: Code
     numerical_environment: dict[str, str]
     sources_sha256: str | None = None  # of the measurements that the rules were given
+    prompts_sha256: str | None = None  # of the bytes of the prompts' file, if the design names one
     sha256: str = ""  # of all the above; every run and ledger entry leads back to it

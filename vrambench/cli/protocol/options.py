@@ -1,5 +1,6 @@
 """What the subcommands share."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -31,3 +32,8 @@ def pairs(flag: str, given: list[str] | None, *, bare: bool = False) -> list[tup
         if not name or not (bare or equals):
             raise InputError(f"{flag} {name}{equals}{value}: write it as NAME=VALUE.")
     return [(name, value) for name, _, value in split]
+
+
+def next_step(subcommand: str, folder: Path, before: str = "") -> None:
+    """The command to type next."""
+    say(f"{before} Next: vrambench protocol {subcommand} {shlex.quote(str(folder))}".lstrip())

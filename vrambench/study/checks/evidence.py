@@ -26,7 +26,7 @@ def evidence_files(folder: Path) -> dict[str, list[str]]:
 def check_evidence(
     folder: Path, seal: Seal, entries: Sequence[Entry], files: dict[str, list[str]]
 ) -> Iterator[Finding]:
-    """`files` were listed before the ledger was read, so that a run which starts meanwhile is not among them."""
+    """`files` were listed before the ledger was read, so a run that starts meanwhile is not among them."""
     recorded = {attempt.place: attempt for attempt in attempts_in(entries)}
     for place, attempt in recorded.items():
         yield from _recorded(folder, attempt, files.get(place, ()))

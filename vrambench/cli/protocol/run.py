@@ -1,0 +1,72 @@
+"""`vrambench protocol run`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from vrambench.cli.common import JsonFlag, print_json
+from vrambench.cli.protocol.options import StudyArgument, next_step, pairs
+from vrambench.errors import InputError
+
+_SLURM_AT_ONCE = 8
+
+
+class _Device(StrEnum):
+    GPU = "gpu"
+    CPU = "cpu"
+
+
+class _Where(StrEnum):
+    LOCAL = "local"
+    SLURM = "slurm"
+
+
+def command(
+    folder: StudyArgument,
+    device: Annotated[_Device, typer.Option(help="cpu rehearses with TRL and a tiny model.")] = _Device.GPU,
+    executor: Annotated[_Where, typer.Option(help="Where the runs go.")] = _Where.LOCAL,
+    slurm: Annotated[list[str] | None, typer.Option(help="An sbatch option, such as partition=gpu.")] = None,
+    at_once: Annotated[
+        int | None, typer.Option(min=1, help=f"Slurm jobs to submit together; else {_SLURM_AT_ONCE}.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Make at most so many attempts now.")] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(help="Run the slots whose id holds this, such as c2.")
+    ] = None,
+    show_log: Annotated[bool, typer.Option("--show-log", help="Show the jobs' output as they run.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Run a sealed study's slots, going on from where it stopped. Exits with 1 if a stopping rule ends it."""
+    from vrambench.measure.slurm import Slurm
+    from vrambench.report.progress import live_progress
+    from vrambench.report.study import print_status
+    from vrambench.study.layout import own_study
+    from vrambench.study.opening import read_study
+    from vrambench.study.running import Orders, run_study
+    from vrambench.study.status import status_of
+    from vrambench.study.verifying import check_study
+
+    on_slurm = executor is _Where.SLURM
+    if (slurm or at_once) and not on_slurm:
+        raise InputError("--slurm and --at-once have no effect without --executor slurm.")
+    orders = Orders(
+        "cpu" if device is _Device.CPU else "gpu",
+        Slurm(dict(pairs("--slurm", slurm, bare=True))) if on_slurm else None,
+        at_once or (_SLURM_AT_ONCE if on_slurm else 1),
+        limit,
+        tuple(only or ()),
+    )
+    folder = own_study(folder)
+    with live_progress(show_log=show_log) as observer:
+        campaign = run_study(folder, orders, observer)
+    status = status_of(read_study(check_study(folder).without_results()))
+    if campaign.stopped and campaign.stopped not in status["notes"]:
+        status["notes"].append(campaign.stopped)
+    if as_json:
+        print_json(status | {"new_attempts": len(campaign.attempts), "stopped": campaign.stopped})
+    else:
+        print_status(status)
+        next_step("collect" if status["progress"]["done"] == len(status["slots"]) else "run", folder)
+    if campaign.stopped:
+        raise typer.Exit(1)

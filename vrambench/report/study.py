@@ -1,0 +1,202 @@
+"""A study in the terminal: its plan, its seal, its results and its audit."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from vrambench.report.console import console, printable
+from vrambench.report.scores import alarming, amount, figure_table
+from vrambench.study.opening import Study
+
+Json = dict[str, Any]
+
+REHEARSAL = (
+    "CPU rehearsal: a tiny model ran in the place of each job. Its outcomes and scores show that the study "
+    "works, and say nothing about a GPU or a predictor."
+)
+_KINDS = {"sealed": "sealed", "unsealed": "not sealed", "imported": "imported, and not sealed by vrambench"}
+
+
+def _say(lines: Iterable[str], style: str | None = None) -> None:
+    for line in lines:
+        console().print(printable(line), style=style, soft_wrap=True)
+
+
+def _show(table: Table) -> None:
+    out = console()
+    out.print()
+    out.print(table)
+    out.print()
+
+
+def _many(count: int, one: str, ending: str = "s") -> str:
+    return f"{count:,} {one}{'' if count == 1 else ending}"
+
+
+def _heading(document: Json) -> None:
+    _say([f"Study {document['name']}: {_KINDS[document['kind']]}"], "bold")
+    _say([REHEARSAL] if document["rehearsal"] else [], "yellow")
+
+
+def _hashes(document: Json) -> Iterator[str]:
+    for title, key in (("Seal:  ", "seal_sha256"), ("Ledger:", "ledger_sha256")):
+        if document.get(key):
+            yield f"{title} {document[key]}"
+
+
+def _plan(status: Json) -> Iterator[str]:
+    counts, estimate, progress = status["counts"], status["estimate"], status["progress"]
+    pairs = f", in {_many(counts['planned_pairs'], 'pair')}" if counts["planned_pairs"] else ""
+    yield (
+        f"Planned: {_many(counts['planned_processes'], 'process', 'es')} of "
+        f"{_many(counts['planned_configurations'], 'configuration')}{pairs}."
+    )
+    if progress["pending"] < counts["planned_processes"]:
+        parts = (f"{count} {name.replace('_', ' ')}" for name, count in progress.items() if count)
+        yield f"Progress: {', '.join(parts)}. {status['gpu_hours']:,.2f} GPU-hours spent."
+    if estimate:
+        yield (
+            "Still to run: about {gpu_hours:,.1f} GPU-hours ({low_gpu_hours:,.1f} to {high_gpu_hours:,.1f}), "
+            "or {hours_in_turn:,.1f} hours one after another."
+        ).format(**estimate)
+        yield estimate["basis"]
+
+
+def amendment_line(row: Json) -> str:
+    """When, why and what."""
+    when = (
+        "before any run"
+        if row["before_any_run"]
+        else f"after {_many(row['launches_before'], 'launch', 'es')}"
+    )
+    return f"Amended {when}: {row['reason']}" + "".join(f"\n  {change}" for change in row["changes"])
+
+
+def _slot_word(row: Json) -> str:
+    word: str = row["state"] if row["progress"] == "done" else row["progress"].replace("_", " ")
+    return word
+
+
+def print_status(status: Json, *, by_slot: bool = False) -> None:
+    """The slots, by configuration unless `by_slot`, then the totals."""
+    _heading(status)
+    _show(_slot_table(status["slots"]) if by_slot else _progress_table(status["slots"]))
+    _say(_plan(status))
+    _say([f"Predictors: {', '.join(status['predictors'])}"] if status["predictors"] else [])
+    _say([*map(amendment_line, status["amendments"]), *_hashes(status)])
+    _say(status["notes"], "yellow")
+
+
+def _progress_table(slots: list[Json]) -> Table:
+    words: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in slots:
+        words[row["configuration_id"]][_slot_word(row)] += 1
+    rows = ((key, "\n".join(f"{n} {word}" for word, n in words[key].items())) for key in sorted(words))
+    return figure_table("", ("Configuration", "Slots"), rows)
+
+
+def _slot_table(slots: list[Json]) -> Table:
+    rows = (
+        (
+            row["slot_id"],
+            Text(printable("\n".join(filter(None, (_slot_word(row), row["failure_kind"]))))),
+            amount(row["observed_peak_mib"]),
+            str(row["attempts"]),
+        )
+        for row in slots
+    )
+    return figure_table("", ("Slot", "State", "Peak MiB", "Tries"), rows)
+
+
+def print_seal(study: Study, status: Json) -> None:
+    """What was predicted, and the hash to publish."""
+    _heading(status)
+    rows = (
+        (
+            "" if place else key,
+            name,
+            own[key].state.value + ("*" if own[key].saw_targets else ""),
+            amount(own[key].peak_mib),
+        )
+        for key in study.matrix.target
+        for place, (name, own) in enumerate(study.predictions.items())
+    )
+    _show(figure_table("", ("Configuration", "Predictor", "Predicted", "Peak MiB"), rows))
+    if any(each.saw_targets for own in study.predictions.values() for each in own.values()):
+        _say(["* The predictor was given runs of this very setting, so this is a repeat and no test of it."])
+    _say([*_plan(status), *_hashes(status)])
+    _say(status["notes"], "yellow")
+
+
+def print_results(results: Json) -> None:
+    """The scores, approved failures first; then each label, and the account of every slot."""
+    _heading(results)
+    if results["scores"]:
+        _show(_score_table(results["scores"]))
+    rows = (
+        (row["configuration_id"], row["state"], f"{_eligible(row)}", amount(row["peak_mib"]))
+        for row in results["configurations"]
+    )
+    console().print(figure_table("", ("Configuration", "Label", "Eligible\nruns", "Peak\nMiB"), rows))
+    totals = {**results["counts"], "recorded_attempts": results["recorded_attempts"]}
+    counts = [(name, f"{count:,}") for name, count in totals.items()]
+    _show(figure_table("", ("Count", ""), [*counts, ("gpu_hours", f"{results['gpu_hours']:,.2f}")]))
+    _say(map(amendment_line, results["amendments"]))
+    _say(result_notes(results), "yellow")
+
+
+def _eligible(row: Json) -> int:
+    return sum(count for state, count in row["run_states"].items() if state != "unresolved")
+
+
+def _score_table(scores: Json) -> Table:
+    headers = ("Predictor", "Approved\nfailures", "Approved\nabove", "Correct", "Approved,\nunresolved")
+    rows = (
+        (
+            name,
+            alarming(score["approved_memory_failure"]),
+            str(score["approved_above_margin"]),
+            f"{score['correct_three_state']}/{score['queries']}",
+            f"{score['approved_unresolved']}/{score['unresolved_targets']}",
+            amount(score["peaks"]["mean_absolute_error_mib"]),
+        )
+        for name, score in scores.items()
+    )
+    return figure_table("", (*headers, "Peak error\nMiB"), rows)
+
+
+def result_notes(results: Json) -> Iterator[str]:
+    """What a reader of the scores must also know."""
+    if results["credit"]:
+        yield results["credit"]
+    for name, score in results["scores"].items():
+        if count := score["approved_unresolved"]:
+            failed = score["approved_unresolved_known_memory_failure"]
+            known = f" A run of {failed} of them ran out of GPU memory." if failed else ""
+            yield f"{name} approved {_many(count, 'unresolved configuration')}, which is not scored.{known}"
+        if count := score["saw_targets"]:
+            yield f"{name} was given runs of {_many(count, 'configuration')} here: no test of it."
+        if count := score["fallbacks"]:
+            yield f"{name} could not be applied to {_many(count, 'configuration')}, and gave its fallback."
+    slots = results["slots"]
+    for deviation, count in Counter(each for row in slots for each in row["deviations"]).items():
+        yield f"{_many(count, 'run')} differed from the job that was predicted: {deviation}."
+    for row in slots:
+        if row["recorded_state"] not in (None, row["state"]):
+            yield f"{row['slot_id']} was recorded as {row['recorded_state']}; it is now {row['state']}."
+
+
+def print_audit(audit: Json) -> None:
+    """Every change, or else what was checked."""
+    if findings := audit["findings"]:
+        _say([f"Not verified: {_many(len(findings), 'finding')}."], "bold red")
+        _say(f"- {finding['message']}" for finding in findings)
+    elif audit["kind"] == "imported":
+        _say(["Imported, and not sealed by vrambench. The design agrees with its runs."], "bold")
+    else:
+        recorded = f"{_many(audit['attempts'], 'attempt')} and {_many(audit['amendments'], 'amendment')}"
+        _say([f"Verified: the seal, {recorded} are as they were recorded."], "bold green")
+    _say([*_hashes(audit), *audit["notes"]])

@@ -1,0 +1,159 @@
+"""Running a sealed study's slots, from wherever an earlier call stopped."""
+
+from collections.abc import Collection, Generator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from vrambench.errors import InputError, VrambenchError
+from vrambench.measure.campaign import Executor, Local, measure_all
+from vrambench.measure.launch import check_requirements, job_to_run
+from vrambench.measure.machine import find_machine
+from vrambench.measure.progress import SILENT, Observer
+from vrambench.measure.request import SYNTHETIC, Request
+from vrambench.study.code import this_code
+from vrambench.study.design import Protocol, read_protocol
+from vrambench.study.layout import LOCK, PROTOCOL, RUNS
+from vrambench.study.ledger import (
+    Attempt,
+    Launch,
+    Ledger,
+    NoRun,
+    amended,
+    attempts_in,
+    holding,
+    open_launches,
+)
+from vrambench.study.matrix import Matrix, Slot, request_of
+from vrambench.study.opening import sealed_matrix
+from vrambench.study.policy import CUT_SHORT, due_slots, reason_to_stop
+from vrambench.study.recording import record_ended, record_slot
+from vrambench.study.sealing import prompts_digest
+from vrambench.study.verifying import check_study
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    """How one call runs a study. None of this is part of the design."""
+
+    device: Literal["gpu", "cpu"] = "gpu"
+    slurm: Executor | None = None  # None: here
+    at_once: int = 1  # the stopping rules are applied between such batches
+    limit: int | None = None  # on the attempts of this call
+    only: tuple[str, ...] = ()  # patterns of slot ids
+
+
+@dataclass(frozen=True, slots=True)
+class Campaign:
+    """What one call did. `stopped` says why a stopping rule ended it."""
+
+    attempts: tuple[Attempt, ...]
+    stopped: str | None = None
+
+
+def run_study(folder: Path, orders: Orders, observer: Observer = SILENT) -> Campaign:
+    """Run every slot that is due. An unsealed or altered study is refused."""
+    verification = check_study(folder).without_results()
+    seal, ledger = verification.sealed(), verification.ledger()
+    design, matrix = read_protocol(folder / PROTOCOL), sealed_matrix(folder)
+    if orders.device == "gpu" and prompts_digest(design) != seal.prompts_sha256:
+        raise InputError(f"the prompts in {design.measuring.data} were changed after the seal. Restore them.")
+    chosen = _chosen(matrix, orders.only)
+    with holding(folder / LOCK, f"{folder} is being run by another process. See: vrambench protocol status"):
+        passed = record_ended(ledger)
+        for slot_id in sorted(passed):
+            observer.note(f"{slot_id} is still running from an earlier call; the next call will record it.")
+        _refuse_mixing(ledger, orders.device)
+        earlier = len(attempts_in(ledger.entries()))
+        while True:
+            entries = ledger.entries()
+            protocol, attempts = amended(design, entries), attempts_in(entries)
+            latest = attempts[earlier:]
+            # What was cut short in this call waits for the next, or a full disk would be tried without end.
+            passed |= {attempt.slot_id for attempt in latest if attempt.failure_kind in CUT_SHORT}
+            due = [
+                s
+                for s in due_slots(matrix.slots, attempts, protocol.replacing)
+                if s.slot_id in chosen - passed
+            ]
+            room = orders.at_once if orders.limit is None else min(orders.at_once, orders.limit - len(latest))
+            if not due or room <= 0:
+                return Campaign(tuple(latest))
+            if stopped := reason_to_stop(attempts, latest, protocol.stopping):
+                return Campaign(tuple(latest), stopped)
+            requests = {slot.slot_id: _request(ledger, protocol, matrix, slot, orders) for slot in due[:room]}
+            observer.note(f"{len(due)} to run; next {', '.join(requests)}")
+            passed |= _run_batch(ledger, requests, orders, observer)
+
+
+def _chosen(matrix: Matrix, patterns: Sequence[str]) -> set[str]:
+    chosen: set[str] = set()
+    for pattern in patterns or ("*",):
+        if not (found := {key for key in matrix.slot if fnmatchcase(key, f"*{pattern}*")}):
+            raise InputError(f"--only {pattern} matches no slot. They read like {matrix.slots[0].slot_id}.")
+        chosen |= found
+    return chosen
+
+
+def _refuse_mixing(ledger: Ledger, device: str) -> None:
+    entries = ledger.entries()
+    devices = {entry.launch.slot_id: entry.launch.device for entry in entries if entry.launch}
+    if any(devices.get(attempt.slot_id) != device for attempt in attempts_in(entries)):
+        so_far = "was rehearsed on the CPU" if device == "gpu" else "has runs on GPUs"
+        raise InputError(
+            f"{ledger.folder} {so_far}, and a study never mixes the two. "
+            f"Seal a copy: vrambench protocol new NEW_DIR --from {ledger.folder}"
+        )
+
+
+def _request(ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, orders: Orders) -> Request:
+    """What would keep it from starting is raised here, before the ledger hears of it."""
+    code, target = this_code(), matrix.target[slot.configuration_id]
+    provenance = {
+        "study": protocol.name,
+        "configuration_id": slot.configuration_id + ("-screen" if slot.screen else ""),
+        "slot_id": slot.slot_id,
+        "seal_sha256": ledger.seal_sha256,
+        "execution_commit": code.commit,
+        "execution_commit_modified": code.modified,
+        "implementation_sha256": code.implementation_sha256,
+    }
+    request = request_of(target, protocol, ledger.folder / RUNS / slot.slot_id)
+    request = replace(request, seed=slot.seed, device=orders.device, provenance=provenance)
+    if orders.device == "cpu":
+        request = replace(request, command=(), data=SYNTHETIC)
+    job_to_run(request, None if orders.slurm else find_machine(request))
+    check_requirements(request)
+    return request
+
+
+def _run_batch(ledger: Ledger, requests: dict[str, Request], orders: Orders, observer: Observer) -> set[str]:
+    """The slots that were left without an attempt on record."""
+    for slot_id in open_launches(ledger.entries()).keys() & requests.keys():
+        ledger.append(NoRun(slot_id, False, "Its runner was killed, and no run of it was found."))
+    results, why = None, "The runner was stopped before it began."
+    try:
+        for slot_id in requests:
+            ledger.append(Launch(slot_id, orders.device, "slurm" if orders.slurm else "local", this_code()))
+        results = measure_all(list(requests.values()), orders.slurm or Local(), observer=observer)
+        for slot_id, result in zip(requests, results, strict=True):
+            record_slot(ledger, slot_id)
+            kind = result.stored.record.failure_kind
+            observer.note(f"{slot_id}: {result.stored.record.state}" + (f" ({kind})" if kind else ""))
+    except VrambenchError as error:
+        why = str(error).encode(errors="replace").decode()
+        raise
+    finally:
+        if isinstance(results, Generator):
+            results.close()  # cancels the Slurm jobs that are left
+        unfinished = _close_launches(ledger, requests, why)
+    return unfinished
+
+
+def _close_launches(ledger: Ledger, slot_ids: Collection[str], why: str) -> set[str]:
+    running = {slot_id for slot_id in slot_ids if record_slot(ledger, slot_id)}
+    empty = open_launches(ledger.entries()).keys() & set(slot_ids) - running
+    for slot_id in sorted(empty):
+        ledger.append(NoRun(slot_id, True, why))
+    return running | empty

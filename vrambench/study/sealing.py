@@ -1,0 +1,161 @@
+"""Making a seal: predict, hash, and write everything or nothing."""
+
+import platform
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from vrambench.bench.predictions import prediction_row, predictions_text
+from vrambench.catalog.versions import installed_version
+from vrambench.dataset.load import Source, load_dataset
+from vrambench.dataset.margin import with_margin
+from vrambench.dataset.model import Dataset
+from vrambench.errors import InputError, first_few
+from vrambench.files.atomic import json_text, replacing, write_json
+from vrambench.files.text import read_bytes
+from vrambench.measure.request import SYNTHETIC
+from vrambench.measure.sources import HUB_SOURCES
+from vrambench.spec import DEFAULT_MARGIN_MIB
+from vrambench.study import layout
+from vrambench.study.checks.evidence import evidence_files
+from vrambench.study.code import this_code
+from vrambench.study.design import Protocol, parse_protocol
+from vrambench.study.hashing import bytes_digest, digest, document_of, file_digest, from_document, signed
+from vrambench.study.ledger import holding, start_ledger
+from vrambench.study.matrix import Matrix
+from vrambench.study.opening import planned_matrix
+from vrambench.study.predicting import Predicted, by_rule, check_predictors, from_file, predictor_name
+from vrambench.study.seal import Seal, SealedPredictor
+from vrambench.study.verifying import imported_refusal
+
+_LIBRARIES = ("numpy", "scipy", "scikit-learn", "lightgbm")
+
+Files = Sequence[tuple[str, Path]]  # each with its predictor's name
+
+
+def seal_study(folder: Path, predictions: Files = (), models: Files = (), data: Source = None) -> Seal:
+    """Seal the design's rules, given the measurements `data`, and the files of predictions and models."""
+    design = read_bytes(folder / layout.PROTOCOL)
+    protocol, document = parse_protocol(design, str(folder / layout.PROTOCOL))
+    if protocol.imported:
+        raise InputError(imported_refusal(folder))
+    _refuse_if_begun(folder)
+    matrix = planned_matrix(folder, protocol)
+    predicted, sources = _predict(protocol, matrix, predictions, data)
+    for name, path in models:
+        _add_model(predicted, predictor_name(name), path)
+    files = {layout.SEALED_PROTOCOL: design, layout.MATRIX: json_text(document_of(matrix)).encode()}
+    for name, own in predicted.items():
+        files[layout.predictions_file(name)] = predictions_text(own.predictions).encode()
+        files |= _model_files(name, own)
+    seal = Seal(
+        frozen_at_utc=layout.now_utc(),
+        protocol_sha256=digest(document),
+        matrix_sha256=digest(document_of(matrix)),
+        target_configurations=len(matrix.targets),
+        planned_processes=len(matrix.slots),
+        predictors={name: _sealed(name, own) for name, own in predicted.items()},
+        files_sha256={name: bytes_digest(data) for name, data in ({layout.PROTOCOL: design} | files).items()},
+        code=this_code(),
+        numerical_environment=_numerical_environment(),
+        sources_sha256=_sources_digest(sources) if sources else None,
+        prompts_sha256=prompts_digest(protocol),
+    )
+    return _write(folder, seal, files)
+
+
+def prompts_digest(protocol: Protocol) -> str | None:
+    """The hash of the user's own prompts, if the design names a file of them."""
+    data = protocol.measuring.data
+    if data is None or data == SYNTHETIC or data in HUB_SOURCES:
+        return None
+    if sha256 := file_digest(Path(data)):
+        return sha256
+    raise InputError(f"the design's prompts, {data}, are neither a file, a workload nor {SYNTHETIC}.")
+
+
+def _refuse_if_begun(folder: Path) -> None:
+    again = f"To start anew: vrambench protocol new NEW_DIR --from {folder}"
+    if (folder / layout.SEAL).exists():
+        raise InputError(f"{folder} is already sealed, and a seal is never overwritten. {again}")
+    if ran := evidence_files(folder):
+        raise InputError(
+            f"{folder} already has runs ({first_few(ran, 3)}), and a seal must precede them all."
+        )
+    if left := [name for name in layout.AFTER_SEALING if (folder / name).exists()]:
+        raise InputError(
+            f"{folder} holds {first_few(left)} of an earlier seal, which stay as they are. {again}"
+        )
+
+
+def _predict(
+    protocol: Protocol, matrix: Matrix, files: Files, data: Source
+) -> tuple[dict[str, Predicted], Dataset | None]:
+    if not protocol.predictors and not files:
+        raise InputError(
+            "there is nothing to seal. Name predictors in the design, or give --predictions FILE."
+        )
+    check_predictors([*protocol.predictors, *(f":{name}" for name, _ in files)])
+    given = {predictor_name(name): from_file(path, matrix) for name, path in files}
+    if not protocol.predictors:
+        return given, None
+    dataset = load_dataset(data)
+    if protocol.margin_mib != DEFAULT_MARGIN_MIB:
+        dataset = with_margin(dataset, protocol.margin_mib)
+    sources = Dataset(dataset.labelled)
+    return {
+        predictor_name(rule): by_rule(rule, matrix, sources) for rule in protocol.predictors
+    } | given, sources
+
+
+def _add_model(predicted: dict[str, Predicted], name: str, path: Path) -> None:
+    if name not in predicted:
+        raise InputError(f"--model-file: there is no predictor {name}; they are {first_few(predicted)}.")
+    own, file = predicted[name], path.name.lstrip(".")
+    if file in own.models:
+        raise InputError(f"--model-file: {name} already has a file named {file}. Rename {path}.")
+    predicted[name] = replace(own, models=own.models | {file: read_bytes(path)})
+
+
+def _model_files(name: str, predicted: Predicted) -> dict[str, bytes]:
+    return {f"{layout.SEALED}/models/{name}/{file}": data for file, data in predicted.models.items()}
+
+
+def _sealed(name: str, predicted: Predicted) -> SealedPredictor:
+    return SealedPredictor(
+        predicted.origin,
+        predicted.source,
+        {each.query_id: digest(prediction_row(each)) for each in predicted.predictions},
+        {file: bytes_digest(data) for file, data in _model_files(name, predicted).items()},
+    )
+
+
+def _sources_digest(sources: Dataset) -> str:
+    return digest(
+        [[run.run_id, run.configuration_id, run.state, run.observed_peak_mib] for run in sources.runs]
+    )
+
+
+def _numerical_environment() -> dict[str, str]:
+    versions = {name: version for name in _LIBRARIES if (version := installed_version(name))}
+    return {"python": platform.python_version(), "machine": platform.machine(), **versions}
+
+
+def _write(folder: Path, seal: Seal, files: Mapping[str, bytes]) -> Seal:
+    """`seal.json` comes last, so that a folder which has it is whole."""
+    document = signed(seal)
+    seal = from_document(Seal, document, "seal", "the new seal")
+    with holding(folder / layout.LOCK, f"{folder} is being sealed or run by another process."):
+        _refuse_if_begun(folder)
+        try:
+            for name, data in files.items():
+                with replacing(folder / name) as stream:
+                    stream.write(data)
+            start_ledger(folder, seal.sha256)
+            write_json(folder / layout.SEAL, document)
+        finally:
+            if not (folder / layout.SEAL).exists():
+                shutil.rmtree(folder / layout.SEALED, ignore_errors=True)
+                (folder / layout.HEAD).unlink(missing_ok=True)
+    return seal

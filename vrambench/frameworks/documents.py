@@ -14,6 +14,7 @@ from vrambench.frameworks.hydra_syntax import MAX_DEPTH
 
 MAX_BYTES = 10_000_000
 _MAX_VALUES = 50_000
+_MAX_SCALAR_LENGTH = 100_000
 _MAX_PYTHON_LENGTH = 500_000
 
 
@@ -84,6 +85,8 @@ def load_yaml(text: str, name: str) -> tuple[Any, dict[str, int]]:
         loader = Loader(text)
         root = loader.get_node() if loader.check_node() else None
         return (None, {}) if root is None else (loader.construct_document(root), _lines(root, ""))
+    except InputError:
+        raise
     except (yaml.YAMLError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         place = f"{name}, line {mark.line + 1}" if mark else name
@@ -113,6 +116,10 @@ def _check_size(events: Any, name: str) -> None:
             size, levels = anchors.get(event.anchor, (1, 0))
             total += size
             deepest[-1] = max(deepest[-1], len(open_nodes) + levels)
+        elif len(getattr(event, "value", "")) > _MAX_SCALAR_LENGTH:
+            raise InputError(
+                f"{name}, line {event.start_mark.line + 1}: the value is too long for a setting."
+            )
         total += 1
         if deepest[-1] > MAX_DEPTH:
             raise _too_deep(name)

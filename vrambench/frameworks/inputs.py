@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
+from typing import Any
 
 from vrambench.catalog.workloads import Workload
 from vrambench.frameworks.settings import Setting, Source
-from vrambench.spec import Device, ModelShape, Reading, Versions
+from vrambench.spec import Device, Job, ModelShape, Reading, Versions
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,11 @@ class Inputs:
     study: bool = False
     generation_only: bool = False
     named_model: str | None = None  # by --model, as it was typed
+
+    def job(self, gpus: int, nodes: int, **parts: Any) -> Job:
+        """The job of this model, GPU and versions, with the parts that a reader made."""
+        framework = self.source.framework or "verl"
+        return Job(framework, self.model, self.device, gpus, versions=self.versions, nodes=nodes, **parts)
 
 
 @dataclass(frozen=True, slots=True)

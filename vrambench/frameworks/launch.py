@@ -70,6 +70,8 @@ def _by_flags(inputs: Inputs, job: Job) -> list[Setting]:
     ]
     paths += ["rollout.max_model_len"] if inputs.study else []
     paths += [path for path in options.assumed if path.endswith(("micro_batch", "critic.model"))]
+    if inputs.named_model and job.trainer and job.trainer.critic and job.trainer.critic.model is None:
+        paths.append("trainer.critic.model")
     values: dict[str, Any] = {key: value for path in paths for key, value in written.get(path, {}).items()}
     if inputs.named_model or not options.has(config.model_key):
         values[config.model_key] = inputs.named_model or job.model.name

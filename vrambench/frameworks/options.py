@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from vrambench.errors import InputError
 from vrambench.frameworks.hydra_syntax import format_value, parse_value
-from vrambench.frameworks.settings import Setting, Unparsed
+from vrambench.frameworks.settings import COMMAND_LINE, Setting, Unparsed
 from vrambench.frameworks.values import is_unset
 
 T = TypeVar("T")
@@ -40,6 +40,10 @@ class Options:
     def has(self, key: str) -> bool:
         """Whether the user gave the option a value other than null."""
         return key in self.given and not is_unset(self.given[key].value)
+
+    def overridden(self, key: str) -> bool:
+        """Whether the option's value comes from the command line, not from the file."""
+        return self.has(key) and self.given[key].place == COMMAND_LINE
 
     def latest(self, *keys: str) -> str | None:
         """Of several spellings, the one that the user gave last."""

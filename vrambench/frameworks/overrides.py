@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from vrambench.errors import InputError
@@ -11,9 +10,7 @@ from vrambench.frameworks.fields import explicit, option_fields
 from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.inputs import Inputs, SourcedReading
 from vrambench.frameworks.request import parse_overrides
-from vrambench.frameworks.settings import Source, flatten
-from vrambench.frameworks.trl import launch_config, launch_shape
-from vrambench.frameworks.verl import launch_arguments
+from vrambench.frameworks.stored import source_of
 from vrambench.spec import Job, Reading
 
 _ROUNDS = 4
@@ -58,18 +55,14 @@ def inputs_of(reading: Reading) -> Inputs:
     job = reading.job
     if isinstance(reading, SourcedReading) and reading.inputs:
         return reading.inputs
-    if job.framework == "trl":
-        settings = tuple(flatten(launch_config(job) | launch_shape(job), "the job"))
-    else:
-        settings = tuple(
-            replace(setting, place="the job") for setting in parse_overrides(launch_arguments(job))
-        )
-    source = Source(job.framework, settings)
-    return Inputs(source, job.model, job.device, job.versions, generation_only=job.trainer is None)
+    return Inputs(source_of(job, "the job"), job.model, job.device, job.versions)
 
 
 def _at(job: Job, path: str) -> Any:
-    return reduce(lambda part, name: getattr(part, name, None), path.split("."), job)
+    part: Any = job
+    for name in path.split("."):
+        part = getattr(part, name, None)
+    return part
 
 
 def _appended(inputs: Inputs, overrides: Sequence[str]) -> Inputs:

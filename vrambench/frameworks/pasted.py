@@ -8,6 +8,8 @@ _NUMBERED = re.compile(r"[ \t]{0,8}(\d{1,6})(?:[ ]?[:|│→][ ]?|\t| |(?!\d))")
 _PROMPT = re.compile(r"(?m)^(?:\([\w.-]{1,40}\) )?(?:[\w.-]{1,40}@[\w.-]{1,60}:\S{0,200}[$#]|\$) (?=\S)")
 _LOOKALIKES = {"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": "", "\x1a": ""}
 _CURLY = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"}
+_COMMAND = re.compile(r"(?m)^[ \t]*+(?:python[\d.]* |trl grpo |accelerate launch )(?:.*\\[ \t]*\n)*+.*")
+_ASSIGNMENT = re.compile(r"(?m)^[ \t]*+(?:export )?\w++=")
 _MAX_BLOCKS = 20
 
 
@@ -17,6 +19,14 @@ def plain_texts(text: str) -> list[str]:
     for odd, plain in (_LOOKALIKES if "'" in text or '"' in text else _LOOKALIKES | _CURLY).items():
         text = text.replace(odd, plain)
     return [_without_prompts(_without_numbers(block)) for block in _blocks(_without_numbers(text))]
+
+
+def command_in_prose(text: str) -> str | None:
+    """The first command, under its own line number, unless variables before it may give it values."""
+    found = _COMMAND.search(text)
+    if found is None or ("$" in found[0] and _ASSIGNMENT.search(text, 0, found.start())):
+        return None
+    return "\n" * text.count("\n", 0, found.start()) + found[0]
 
 
 def _without_prompts(text: str) -> str:

@@ -12,12 +12,13 @@ _STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""
 _LISTED = re.compile(rf"\s*({_STRING})\s*,?")
 _DUMP = re.compile(r"\{'actor_rollout_ref': ")
 _WORKER = re.compile(r"\([\w.:-]{1,80} pid=\d+[^)]{0,80}\) ?")
-_TOKEN = re.compile(rf"{_STRING}|[\[\]{{}}()]")
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\[\]{}()]""")
 _CONTINUATION = re.compile(r"""\s*(?:['"\[{]|(?:-?[\d.]+|None|True|False)[,\]}]+$)""")
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _TRACE = re.compile(r"(?m)^\+{1,9} .{0,2000}?(?:actor_rollout_ref\.|\btrl grpo\b).*")
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _MAX_DUMP_LINES = 10_000
+_MAX_DUMP_LENGTH = 1_000_000
 _MAX_MATCHES = 20
 
 
@@ -72,7 +73,9 @@ def _dump(text: str, name: str) -> tuple[list[Setting], bool]:
         return [], False
     found, before, number = hit
     worker = _WORKER.search(before)
-    first, *rest = text[found.start() :].split("\n", _MAX_DUMP_LINES)[:_MAX_DUMP_LINES]
+    first, *rest = text[found.start() : found.start() + _MAX_DUMP_LENGTH].split("\n", _MAX_DUMP_LINES)[
+        :_MAX_DUMP_LINES
+    ]
     kept: list[str] = []
     closers: list[str] = []
     # Other workers write between the lines of the dump.

@@ -41,7 +41,9 @@ def read_job(request: JobRequest) -> Reading:
     critic = job.trainer and job.trainer.critic and job.trainer.critic.model
     left_out = (*inputs.source.unmodelled, *config.options.unmodelled, *job.model.unmodelled)
     unmodelled = tuple(dict.fromkeys((*left_out, *(critic.unmodelled if critic else ()))))
-    return SourcedReading(_with_machine(job, request), assumed, unmodelled, config.options.spelling, inputs)
+    return SourcedReading(
+        _with_machine(_as_stored(job, inputs), request), assumed, unmodelled, config.options.spelling, inputs
+    )
 
 
 def parse_overrides(overrides: Iterable[str]) -> tuple[Setting, ...]:
@@ -67,11 +69,21 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     source = _source(request)
     framework = _framework(request, source, overrides)
     source = replace(source, framework=framework)
-    named = Versions(request.verl_version, request.trl_version, request.vllm_version)
+    stored = source.stored
+    before = stored.versions if stored else Versions()
+    named = Versions(
+        request.verl_version or before.verl,
+        request.trl_version or before.trl,
+        request.vllm_version or before.vllm,
+    )
     versions, notes = resolve_versions(framework, named, study.A100_STACK if request.config else None)
     config = DIALECTS[framework].config_of(source, overrides, getattr(versions, framework))
-    model, model_notes = _model(request, config)
-    device, device_notes = resolve_device(request.gpu, _mib("--gpu-memory", request.gpu_memory))
+    model, model_notes = _model(request, config, stored)
+    is_local = request.gpu is None and request.gpu_memory is None
+    memory_mib = _mib("--gpu-memory", request.gpu_memory)
+    device, device_notes = (
+        (stored.device, ()) if stored and is_local else resolve_device(request.gpu, memory_mib)
+    )
     workload = resolve_workload(request.workload) if request.workload else None
     if request.config and workload:
         level = study.study_job(request.config, model, device, study.DEFAULT_GPUS, workload)
@@ -79,7 +91,7 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     assumed |= {
         key: " ".join(part) for key, part in (("model", model_notes), ("device", device_notes)) if part
     }
-    local = local_gpu_count() if request.gpu is None and request.gpu_memory is None else 0
+    local = local_gpu_count() if is_local and not stored else 0
     flags = (request.gpus, local, workload, bool(request.config), request.generation_only, request.model)
     return Inputs(source, model, device, versions, overrides, *flags), assumed | notes
 
@@ -116,9 +128,11 @@ def _framework(request: JobRequest, source: Source, overrides: tuple[Setting, ..
     return "trl" if (source.framework or named or framework_of(overrides) or by_version) == "trl" else "verl"
 
 
-def _model(request: JobRequest, config: Any) -> tuple[ModelShape, tuple[str, ...]]:
+def _model(request: JobRequest, config: Any, stored: Job | None) -> tuple[ModelShape, tuple[str, ...]]:
     if request.model:
         return resolve_model(request.model)
+    if stored and not config.options.overridden(config.model_key):
+        return stored.model, ()
     if config.options.has(config.model_key):
         return model_at(config.options, config.model_key)
     if request.config:
@@ -134,6 +148,16 @@ def _mib(flag: str, size: str | int | None, gib_below: float = 1024) -> int | No
         return parse_memory_mib(size, gib_below=gib_below)
     except InputError as error:
         raise InputError(f"{flag}: {error}") from None
+
+
+def _as_stored(job: Job, inputs: Inputs) -> Job:
+    """What a stored job says and no option of its framework does."""
+    if (stored := inputs.source.stored) is None:
+        return job
+    kept = {name: getattr(stored, name) for name in ("host_memory_mib", "already_used_mib", "margin_mib")}
+    if inputs.workload is None:
+        kept |= {"lengths.workload": stored.lengths.workload, "lengths.profile": stored.lengths.profile}
+    return job.changed(kept)
 
 
 def _with_machine(job: Job, request: JobRequest) -> Job:

@@ -17,7 +17,9 @@ VERL_KEY = re.compile(
     r"|data\.(?:train_batch_size|max_response_length|train_files|n_samples)|trainer\.(?:n_gpus_per_node|nnodes))"
 )
 _VERL_ENTRY = re.compile(r"main_(?:ppo|dapo|generation)|fully_async_main")
-_OTHER_TRAINER = re.compile(r"sft_trainer|^trl (?:sft|dpo|kto|reward|ppo|rloo)$")
+_OTHER_TRAINER = re.compile(
+    r"sft_trainer|openrlhf|^swift$|^axolotl|^llamafactory|^trl (?:sft|dpo|kto|reward|ppo|rloo)$"
+)
 _TRL_ENTRY = re.compile(r"^trl grpo$|grpo", re.IGNORECASE)
 _TRL_FLAG = re.compile(
     r"--(?:num.generations|max.completion.length|use.vllm|vllm.\w+|per.device.train.batch.size)"
@@ -63,6 +65,8 @@ def _split(command: Command) -> tuple[str, Sequence[Word]]:
     program = words[0].text.rpartition("/")[2]
     if program == "trl" and len(words) > 1:
         return f"trl {words[1].text}", words[2:]
+    if _OTHER_TRAINER.search(program):
+        return program, words[1:]
     for index, word in enumerate(words[:6]):
         if word.text.endswith((".py", ".sh")) or (index and words[index - 1].text == "-m"):
             return word.text, words[index + 1 :]

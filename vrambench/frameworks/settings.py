@@ -10,6 +10,7 @@ from typing import Any, Literal
 from vrambench.errors import InputError
 from vrambench.frameworks.hydra_syntax import MAX_DEPTH, parse_value, split_override
 from vrambench.frameworks.shell import Command
+from vrambench.spec import Job
 
 Framework = Literal["verl", "trl"]
 
@@ -45,6 +46,7 @@ class Source:
     unmodelled: tuple[str, ...] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
     folder: Path = Path()  # where the files that it names are looked for, after the working folder
+    stored: Job | None = None  # where the file is a forecast or a run: its model, GPU and versions hold too
 
 
 def setting_from(text: str, place: str, unknown: str = "") -> Setting | None:

@@ -8,14 +8,17 @@ from typing import Any
 
 from vrambench.errors import InputError
 from vrambench.frameworks.documents import MAX_BYTES, load_json, load_yaml
-from vrambench.frameworks.pasted import plain_texts
+from vrambench.frameworks.pasted import command_in_prose, plain_texts
 from vrambench.frameworks.printed import read_log, traced_launch
 from vrambench.frameworks.scripts import VERL_KEY, read_script
 from vrambench.frameworks.settings import MAX_SETTINGS, Framework, Setting, Source, flatten, setting_from
+from vrambench.frameworks.shell.cursor import ShellSyntaxError
+from vrambench.frameworks.stored import source_of
 from vrambench.frameworks.trl.arguments import python_settings
 from vrambench.frameworks.trl.config import DEFAULTS, name_of
+from vrambench.spec import Job
 
-_FIRST_LINE = re.compile(r"(?m)^[ \t]*+([^#\s].{0,300})")
+_FIRST_LINE = re.compile(r"(?m)^[ \t]*+(?!//)([^#\s].{0,300})")
 _YAML_START = re.compile(r"""---|%YAML|- |\{? ?["']?[\w.+/@<-]+["']?[ \t]*:(?:\s|$)""")
 _JSON_START = re.compile(r"""\{\s*(?:["'}]|//)|\[\s*(?:["'][\w+~]|[{\]]|\[\s*\[)""")
 _JSON_MEMBER = re.compile(r""""[^"]+"\s*:.*,\s*$""")
@@ -23,6 +26,7 @@ _OVERRIDE_LINE = re.compile(r"[a-z_][\w.]*=\S*")
 _TRL_KEY = re.compile(
     r"(?:.*\.)?(?:per_device_\w*batch_size|num_generations|max_completion_length|use_vllm|vllm_\w+|use_peft)"
 )
+_JOB_FIELDS = {"framework", "model", "device", "lengths", "rollout"}
 _NOT_TELLING = ("dtype", "temperature", "max_steps", "max_prompt_length")
 
 
@@ -82,7 +86,19 @@ def _read_plain(text: str, name: str, env: Mapping[str, str], folder: Path) -> S
         return read_script(traced, name, env, folder)
     if _YAML_START.match(first[1]):
         return _yaml_or_script(text, name, env, folder)
-    return read_script(text, name, env, folder) or _assignments(text, name)
+    return _script_or_prose(text, name, env, folder) or _assignments(text, name)
+
+
+def _script_or_prose(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
+    """The sentences around a pasted command are no bash, and their apostrophes may swallow it."""
+    command = command_in_prose(text)
+    try:
+        source = read_script(text, name, env, folder)
+    except ShellSyntaxError:
+        if command is None:
+            raise
+        source = None
+    return read_script(command, name, env, folder) if command and source is None else source
 
 
 def _yaml_or_script(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
@@ -91,7 +107,7 @@ def _yaml_or_script(text: str, name: str, env: Mapping[str, str], folder: Path) 
     try:
         document, lines = load_yaml(text, name)
     except InputError:
-        if has_command and (source := read_script(text, name, env, folder)):
+        if has_command and (source := _script_or_prose(text, name, env, folder)):
             return source
         raise
     source = _document(document, lines, name)
@@ -116,6 +132,8 @@ def _document(document: Any, lines: dict[str, int], name: str) -> Source:
     elif isinstance(document, dict):
         if {"hidden_size", "model_type"} <= document.keys() and "num_generations" not in document:
             raise InputError(f"{name} describes a model, not a job; give it with --model.")
+        if isinstance(job := document.get("job", document), dict) and job.keys() >= _JOB_FIELDS:
+            return source_of(Job.from_dict(job, f"{name}: job"), name)
         if "log_history" in document:
             raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")
         settings = [_placed(setting, lines) for setting in flatten(_unwrapped(document), name)]

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from tests.frameworks.readers.inputs import ACTOR, EXAMPLES, FIXED, QWEN, ROLLOUT, job_of, read, said, script
 from vrambench.errors import InputError, VrambenchError
+from vrambench.frameworks.fields import explicit
 from vrambench.frameworks.hydra_syntax import format_value, parse_value
+from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.forecast import forecast
 
 SCRIPT, LINE = script(*FIXED), " ".join(FIXED)
@@ -40,7 +42,9 @@ def dump(flat, prefix="\x1b[36m(TaskRunner pid=71)\x1b[0m "):
 
 
 FORMS = {
-    "fenced": f"It's failing, here's my script:\n\n```sh\npip install verl\n```\nand\n```bash\n{SCRIPT}```\nThanks",
+    "fenced": f"It's failing:\n\n```sh\npip install verl\n```\nand\n```bash\n{SCRIPT}```\nThanks",
+    "in prose": f"Hi, it doesn't start (again). I ran:\n\n{SCRIPT}\nWhat's wrong? It (the job\n",
+    "fence and log": f"```\nTraceback (most recent call last):\n```\n\n```\n{SCRIPT}```\n",
     "closing fence alone": f"{SCRIPT}```\n",
     "numbered": numbered(SCRIPT, "{} {}"),
     "cat -n": numbered(SCRIPT, "{:6}\t{}"),
@@ -61,7 +65,7 @@ FORMS = {
     "yaml": yaml.safe_dump(nested(FLAT)),
     "flat yaml": yaml.safe_dump(FLAT),
     "json": json.dumps(nested(FLAT), indent=1),
-    "json with a comment": "{ // mine\n" + json.dumps(FLAT)[1:-1] + ",\n}",
+    "json with a comment": "// mine\n{ // too\n" + json.dumps(FLAT)[1:-1] + ",\n}",
     "json without braces": json.dumps(FLAT, indent=1)[1:-1],
     "wandb": yaml.safe_dump({key: {"value": value} for key, value in nested(FLAT).items()}),
     "job file": "name: mine\nrun: |\n" + "".join(f"  {line}\n" for line in SCRIPT.splitlines()),
@@ -114,12 +118,17 @@ def aliases(levels, pattern):
         pytest.param('{"a":' * 100_000, "levels deep", id="deep json"),
         pytest.param('{"a":' * 100 + "1" + "}" * 100, "levels deep", id="less deep json"),
         pytest.param("#" * 10_000_001, "larger than 10 MB", id="large"),
+        pytest.param("{'actor_rollout_ref': '" + '\\"' * 500_000, "not valid JSON", id="open string"),
         (" \n", "is empty"),
         ("hello world\n", "no verl or TRL settings"),
         ('{"num_generations": 4,\n "beta": ', "line 2: not valid JSON"),
         ("num_generations: 4\n\tbeta: [", "line 2: not valid YAML"),
         ('{"hidden_size": 8, "model_type": "llama"}', "--model"),
         ('{"log_history": []}', "--lengths"),
+        ("python -m openrlhf.cli.train_ppo_ray --vllm_num_engines 2", "not modelled"),
+        ("swift rlhf --num_generations 8", "not modelled"),
+        (script(*FIXED, "worker.actor.global_batch_size=8"), "a fork of verl"),
+        (f"N=8\nit (is\n{script(*FIXED, ROLLOUT + 'n=${N:-1}')}", "not valid bash"),
         ("bash examples/other.sh\n", "Give that script"),
         ("torchrun -m verl.trainer.sft_trainer data.train_batch_size=8", "not modelled"),
     ],
@@ -154,6 +163,14 @@ def test_the_examples_end_as_they_say():
     readings = [read(source=EXAMPLES / name) for name in ("train.sh", "too_big.sh", "grpo.yaml")]
     assert [forecast(reading.job).safe for reading in readings] == [True, False, True]
     assert not any(reading.unmodelled or "would stop" in said(reading) for reading in readings)
+
+
+@pytest.mark.parametrize("example", ["train.sh", "grpo.yaml"])
+def test_a_stored_forecast_gives_its_job_back(example):
+    job = job_of(source=EXAMPLES / example, workload="math", margin="1GB", vllm_version="0.23.0")
+    text = json.dumps(forecast(job).to_dict())
+    assert explicit(read_job(JobRequest(text=text)).job) == explicit(job)
+    assert job_of(text, gpu="H200", gpus=4).device.name == "H200"
 
 
 def test_a_published_command(shared):

@@ -34,7 +34,7 @@ FORMS = {
     "beside a server": f"trl vllm-serve --model {QWEN} --max_model_len 9 &\ntrl grpo {FLAGS}",
     "assignments": "\n".join(f"{key}={value}" for key, value in SETTINGS.items()),
     "python": PYTHON,
-    "printed": "Training parameters GRPOConfig(\nhub_token=<HUB_TOKEN>,\nfsdp=[],\neval_strategy=IntervalStrategy.NO,\n"
+    "printed": "args GRPOConfig(\nhub_token=<HUB_TOKEN>,\nfsdp=[],\neval_strategy=IntervalStrategy.NO,\n"
     + "".join(f"{key}={value},\n" for key, value in SETTINGS.items())
     + ")\n",
 }
@@ -119,6 +119,8 @@ def test_the_launcher_gives_the_gpus_and_the_strategy(tmp_path, launch, gpus, st
     "override",
     [
         "load_in_4bit=true",
+        "max_completion_length=null",
+        "reward_funcs=org/judge",
         "use_dora=true",
         "optim=paged_adamw_8bit",
         "deepspeed=absent.json",

@@ -136,10 +136,15 @@ def _is_idle(setting: Setting) -> bool:
 def config_of(source: Source, overrides: tuple[Setting, ...], version: str | None) -> Config:
     """A source's settings with overrides on top, over those of the launch files that they name."""
     release = release_of(version)
-    own = {k: s for k, s in merged((*source.settings, *overrides)).items() if not _is_idle(s)}
+    stated = merged((*source.settings, *overrides))
+    own = {k: s for k, s in stated.items() if not _is_idle(s)}
     given = own
     notes: list[str] = []
     unread: list[str] = []
+    if "max_completion_length" in stated.keys() - own.keys():
+        unread.append(
+            "max_completion_length=null: completions without a cap are forecast at the default cap."
+        )
     for name in ("accelerate_config", "deepspeed"):
         if key := keys_by_name(given).get(name):
             found = merged(launch_settings(name, given[key], source.folder, notes, unread))

@@ -4,7 +4,6 @@ from typing import Any
 
 from vrambench.frameworks.fields import nodes_for
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.settings import COMMAND_LINE
 from vrambench.frameworks.trl.config import Config
 from vrambench.frameworks.values import count, flag, optional, whole, word
 
@@ -13,8 +12,7 @@ def read_cluster(config: Config, inputs: Inputs) -> tuple[int, int]:
     """The GPUs and the nodes. `--gpus` wins over the file; an override of the processes wins over both."""
     options, total = config.options, config.key("num_processes")
     options.spelling |= {"gpus": total, "nodes": config.key("num_machines")}
-    overridden = config.has("num_processes") and options.given[total].place == COMMAND_LINE
-    if inputs.gpus is not None and not overridden:
+    if inputs.gpus is not None and not options.overridden(total):
         nodes = options.peek(config.key("num_machines"), count, 1)
         return inputs.gpus, nodes if nodes > 1 and inputs.gpus % nodes == 0 else nodes_for(inputs.gpus, None)
     nodes = options.get(config.key("num_machines"), count)

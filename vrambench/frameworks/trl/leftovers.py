@@ -55,9 +55,8 @@ def name_leftovers(job: Job, config: Config, ran: bool) -> None:
         if listed:
             if options.peek(key, is_set, True):
                 options.leave_out(key, _LEFT_OUT[listed])
-        elif last == "attn_implementation":
-            if options.peek(key, str, "") == "eager":
-                options.leave_out(key, "the attention matrices of eager attention are not counted.")
+        elif what := _by_value(job, config, key, last):
+            options.leave_out(key, what)
         elif not name_of(key) and not _GENUINE.fullmatch(last):
             typed = setting.place == COMMAND_LINE or not ran
             if typed and key == last and (meant := near_miss(key, _SPELLINGS)):
@@ -70,6 +69,19 @@ def name_leftovers(job: Job, config: Config, ran: bool) -> None:
                 ignored.append(key)
     if ignored:
         options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
+
+
+def _by_value(job: Job, config: Config, key: str, name: str) -> str | None:
+    """What is left out by an option that is harmless at most of its values."""
+    options = config.options
+    if name == "attn_implementation" and options.peek(key, str, "") == "eager":
+        return "the attention matrices of eager attention are not counted."
+    if name == "reward_funcs" and "/" in options.peek(key, str, ""):
+        return _LEFT_OUT["reward_model_name_or_path"]
+    if name == "per_device_eval_batch_size" and job.trainer and job.schedule.validation:
+        larger = options.peek(key, count, 1) > job.trainer.micro_batch
+        return "evaluation is counted at the training's smaller batch." if larger else None
+    return None
 
 
 def refusals(job: Job, config: Config) -> dict[str, str]:

@@ -29,14 +29,10 @@ def read(inputs: Inputs) -> tuple[Job, Config]:
     config = config_of(inputs.source, inputs.overrides, inputs.versions.trl)
     gpus, nodes = read_cluster(config, inputs)
     batch, lengths = _batch(config, gpus), _lengths(config, inputs)
-    job = Job(
-        framework="trl",
-        model=inputs.model,
-        device=inputs.device,
-        gpus=gpus,
-        nodes=nodes,
+    job = inputs.job(
+        gpus,
+        nodes,
         lengths=lengths,
-        versions=inputs.versions,
         rollout=_rollout(config, batch, lengths),
         trainer=None if inputs.generation_only else _trainer(config, inputs.model, batch, gpus),
         schedule=Schedule() if inputs.generation_only else _schedule(config),

@@ -176,6 +176,8 @@ def _critic_model(config: Config, actor: ModelShape) -> ModelShape | None:
         return None
     own, actors = options.given[key], options.given.get(MODEL + "path")
     if own.value == f"${{{MODEL}path}}" or (actors and str(own.value) == str(actors.value)):
+        if own.unknown:
+            options.assumed["trainer.critic.model"] = "The critic's path is taken to be the actor's."
         return None
     model, notes = model_at(options, key)
     if notes:

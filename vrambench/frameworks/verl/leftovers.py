@@ -113,6 +113,8 @@ def name_leftovers(job: Job, config: Config, ran: bool) -> None:
     for key, setting in options.given.items():
         if key in options.defaults:
             continue
+        if key.startswith(("worker.actor.", "worker.rollout.")):
+            raise options.error(key, "belongs to a fork of verl with other options, which is not read.")
         if key in _LEFT_OUT:
             matters, what = _LEFT_OUT[key]
             if options.peek(key, matters, options.has(key)) and (job.trainer or key.startswith(ROLLOUT)):

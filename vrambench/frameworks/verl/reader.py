@@ -3,7 +3,6 @@
 from vrambench.frameworks.fields import nodes_for
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.options import Options
-from vrambench.frameworks.settings import COMMAND_LINE
 from vrambench.frameworks.values import count, flag, optional, whole
 from vrambench.frameworks.verl.actor import read_trainer
 from vrambench.frameworks.verl.config import Config, config_of
@@ -21,14 +20,10 @@ def read(inputs: Inputs) -> tuple[Job, Config]:
     trains = not (
         inputs.generation_only or config.generation_file or "main_generation" in inputs.source.entry
     )
-    job = Job(
-        framework="verl",
-        model=inputs.model,
-        device=inputs.device,
-        gpus=gpus,
-        nodes=nodes,
+    job = inputs.job(
+        gpus,
+        nodes,
         lengths=lengths,
-        versions=inputs.versions,
         rollout=read_rollout(config, inputs, lengths, gpus),
         trainer=read_trainer(config, inputs.model, gpus) if trains else None,
         schedule=_schedule(config.options) if trains else Schedule(),
@@ -39,9 +34,7 @@ def read(inputs: Inputs) -> tuple[Job, Config]:
 def _cluster(options: Options, inputs: Inputs) -> tuple[int, int]:
     """The total and the nodes. `--gpus` wins over the file; overrides of both factors win over `--gpus`."""
     options.spelling |= {"gpus": PER_NODE, "nodes": NODES}
-    overridden = [
-        key for key in (PER_NODE, NODES) if options.has(key) and options.given[key].place == COMMAND_LINE
-    ]
+    overridden = [key for key in (PER_NODE, NODES) if options.overridden(key)]
     total = inputs.gpus
     if total is None and inputs.local_gpus and not inputs.source.settings and not overridden:
         total = inputs.local_gpus

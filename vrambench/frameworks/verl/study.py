@@ -1,8 +1,10 @@
 """A job of the RLVRAMBench study as verl's settings, so that overrides apply to it as to a script."""
 
-from vrambench.frameworks.settings import Setting, Source, setting_from
+from dataclasses import replace
+
+from vrambench.frameworks.settings import Setting, Source
+from vrambench.frameworks.stored import source_of
 from vrambench.frameworks.verl.defaults import ACTOR, MODEL, ROLLOUT
-from vrambench.frameworks.verl.writer import launch_arguments
 from vrambench.spec import Job
 
 _PLACE = "the study's settings"
@@ -12,9 +14,7 @@ _DERIVED = (ROLLOUT + "max_model_len", ACTOR + "ppo_mini_batch_size", MODEL + "p
 
 def study_source(job: Job) -> Source:
     """The settings that the study launched the job with."""
-    written = filter(None, (setting_from(argument, _PLACE) for argument in launch_arguments(job)))
+    source = source_of(job, _PLACE)
+    kept = (s for s in source.settings if s.key not in _DERIVED and "use_dynamic_bsz" not in s.key)
     following = Setting(ACTOR + "ppo_mini_batch_size", "${data.train_batch_size}", _PLACE)
-    kept = (
-        setting for setting in written if setting.key not in _DERIVED and "use_dynamic_bsz" not in setting.key
-    )
-    return Source("verl", (*kept, following))
+    return replace(source, settings=(*kept, following), stored=None)

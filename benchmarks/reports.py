@@ -46,7 +46,7 @@ def main(path: str) -> None:
             result = vrambench.predict(None, settings, profile="shipped", **_options(report))
             fails = result.state is State.MEMORY_FAILURE
             tally = f"{report['outcome']}, forecast to {'fail' if fails else 'run'}"
-            detail = f"{result.state.value}, {result.peak_mib:,.0f} MiB in {result.limiting_stage.value} ({result.lengths})"
+            detail = f"{result.state.value}, {result.peak_mib:,.0f} MiB in {result.limiting_stage.value}"
         counts[tally] += 1
         print(f"{report['id']:28} {tally:34} {detail}")
     print("; ".join(f"{tally}: {count}" for tally, count in sorted(counts.items())))

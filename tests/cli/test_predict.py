@@ -129,7 +129,7 @@ def test_a_plan_can_be_pasted(cli):
 
 
 def test_predict_imports_nothing_heavy():
-    code = "import sys; from vrambench.cli.main import main; main(['predict', '--config', 'c2']); print(*sys.modules)"
+    code = "import sys, vrambench.cli.main as m; m.main(['predict', '--config', 'c2']); print(*sys.modules)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -14,6 +14,7 @@ _GRAPH_WIDTH = 4096  # the hidden size at which `graph_buffers` is stated
 _RAMP_SEQUENCES = (
     256  # the largest measured batch; the sampler's cache per sequence is held constant above it
 )
+_SAMPLER_COPIES = 3.5  # in fp32: the logits, their half-precision original, probabilities and noise
 _NON_TORCH_MIB = 100  # growth outside PyTorch during profiling, which vLLM takes from its budget
 _EXTENSIBLE_MARGIN_MIB = 512
 
@@ -81,9 +82,12 @@ def build_engine(job: Job, beside_mib: float) -> Engine:
         if behaviour.extensible_cache:
             spare = min(spare, job.device.capacity_mib - beside_mib - weights - _EXTENSIBLE_MARGIN_MIB)
         # The profile's peak is the forward pass or the sampler, whichever is larger.
-        taken = max(profiled, 4 * warm_up)
+        taken = max(profiled, _SAMPLER_COPIES * warm_up)
         room = spare - taken - _NON_TORCH_MIB - (captured if behaviour.graphs_in_budget else 0)
-        cache = [("kv_cache", spare, EXACT), ("kv_cache", -profiled, "profiled_activations")]
+        cache = [
+            ("kv_cache", spare - (taken - profiled), EXACT),
+            ("kv_cache", -profiled, "profiled_activations"),
+        ]
         if behaviour.graphs_in_budget:
             cache += [("kv_cache", -mib, constant) for _, mib, constant in graphs]
 
@@ -122,7 +126,7 @@ def _generating(job: Job, sequences: float, mib_per_token: float, logits_mib: fl
     ramp = min(running, _RAMP_SEQUENCES) / _RAMP_SEQUENCES
     return [
         ("prefill_activations", prefilled * mib_per_token, "prefill_activations"),
-        ("sampler", running * logits_mib, "sampler"),
+        ("sampler", max(0.0, _SAMPLER_COPIES * running * logits_mib - prefilled * mib_per_token), EXACT),
         (CACHE, running * logits_mib * ramp, "sampler_cache"),
     ]
 

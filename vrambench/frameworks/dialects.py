@@ -2,15 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Generic, TypeVar
 
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.settings import Setting, Source
-from vrambench.frameworks.trl import config as trl_config
-from vrambench.frameworks.trl import leftovers as trl_leftovers
-from vrambench.frameworks.trl import reader as trl_reader
-from vrambench.frameworks.trl import writer as trl_writer
-from vrambench.frameworks.verl import config, leftovers, reader, refusals, writer
 from vrambench.spec import Job
 
 C = TypeVar("C")  # the framework's view of the settings; it has `options` and `model_key`
@@ -27,22 +23,21 @@ class Dialect(Generic[C]):
     derived: tuple[str, ...] = ()  # fields that follow from others and have no option of their own
 
 
-DIALECTS: dict[str, Dialect[Any]] = {
-    "verl": Dialect(
-        config.config_of,
-        reader.read,
-        leftovers.name_leftovers,
-        refusals.refusals,
-        writer.options_for,
-        writer.spelt,
-    ),
-    "trl": Dialect(
-        trl_config.config_of,
-        trl_reader.read,
-        trl_leftovers.name_leftovers,
-        trl_leftovers.refusals,
-        trl_writer.options_for,
-        trl_writer.spelt,
-        trl_writer.DERIVED,
-    ),
-}
+@cache
+def dialect_of(framework: str) -> Dialect[Any]:
+    """The dialect of `verl` or `trl`. The other one is not imported."""
+    return _verl() if framework == "verl" else _trl()
+
+
+def _verl() -> Dialect[Any]:
+    from vrambench.frameworks.verl import config, leftovers, reader, refusals, writer
+
+    reading = (config.config_of, reader.read, leftovers.name_leftovers, refusals.refusals)
+    return Dialect(*reading, writer.options_for, writer.spelt)
+
+
+def _trl() -> Dialect[Any]:
+    from vrambench.frameworks.trl import config, leftovers, reader, writer
+
+    reading = (config.config_of, reader.read, leftovers.name_leftovers, leftovers.refusals)
+    return Dialect(*reading, writer.options_for, writer.spelt, writer.DERIVED)

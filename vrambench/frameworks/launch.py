@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from vrambench.frameworks.dialects import DIALECTS
+from vrambench.frameworks.dialects import dialect_of
 from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.overrides import inputs_of
@@ -58,7 +58,7 @@ def launch_of(reading: Reading) -> Launch:
 
 def _by_flags(inputs: Inputs, job: Job) -> list[Setting]:
     """The settings that flags, or the reader's assumptions, put in the place of the file's."""
-    dialect = DIALECTS[job.framework]
+    dialect = dialect_of(job.framework)
     config = dialect.read(inputs)[1]
     options, written = config.options, dialect.options_for(job, config)
     paths = [

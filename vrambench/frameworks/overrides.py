@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from vrambench.errors import InputError
-from vrambench.frameworks.dialects import DIALECTS, Dialect
+from vrambench.frameworks.dialects import Dialect, dialect_of
 from vrambench.frameworks.fields import explicit, option_fields
 from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.inputs import Inputs, SourcedReading
@@ -24,7 +24,7 @@ def overrides_for(reading: Reading, changes: dict[str, Any]) -> list[str] | None
     does not share. TRL works out `rollout.max_num_seqs` and `max_batched_tokens` itself, so those follow
     the change; `job_with` gives the job as it then is.
     """
-    inputs, dialect = inputs_of(reading), DIALECTS[reading.job.framework]
+    inputs, dialect = inputs_of(reading), dialect_of(reading.job.framework)
     job, config = dialect.read(inputs)
     target = job.changed(changes)
     settable = option_fields(target).keys() - set(dialect.derived)
@@ -40,7 +40,7 @@ def overrides_for(reading: Reading, changes: dict[str, Any]) -> list[str] | None
 
 def job_with(reading: Reading, overrides: Sequence[str]) -> Job:
     """The reading's job once these overrides are appended to its input."""
-    inputs, dialect = inputs_of(reading), DIALECTS[reading.job.framework]
+    inputs, dialect = inputs_of(reading), dialect_of(reading.job.framework)
     before = option_fields(dialect.read(inputs)[0])
     after = dialect.read(_appended(inputs, overrides))[0]
     moved = {path for path, value in option_fields(after).items() if before.get(path, _UNKNOWN) != value}

@@ -11,6 +11,7 @@ _CURLY = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"}
 _COMMAND = re.compile(r"(?m)^[ \t]*+(?:python[\d.]* |trl grpo |accelerate launch )(?:.*\\[ \t]*\n)*+.*")
 _ASSIGNMENT = re.compile(r"(?m)^[ \t]*+(?:export )?\w++=")
 _MAX_BLOCKS = 20
+_MAX_PASTED_LINES = 100_000
 
 
 def plain_texts(text: str) -> list[str]:
@@ -18,6 +19,8 @@ def plain_texts(text: str) -> list[str]:
     text = _COLOUR.sub("", text.replace("\r\n", "\n"))
     for odd, plain in (_LOOKALIKES if "'" in text or '"' in text else _LOOKALIKES | _CURLY).items():
         text = text.replace(odd, plain)
+    if text.count("\n") > _MAX_PASTED_LINES:
+        return [text]
     return [_without_prompts(_without_numbers(block)) for block in _blocks(_without_numbers(text))]
 
 

@@ -13,13 +13,12 @@ from vrambench.catalog.versions import TITLES, resolve_versions
 from vrambench.catalog.workloads import resolve_workload
 from vrambench.errors import InputError
 from vrambench.files.text import display_name, read_text
-from vrambench.frameworks.dialects import DIALECTS
+from vrambench.frameworks.dialects import dialect_of
 from vrambench.frameworks.documents import MAX_BYTES
 from vrambench.frameworks.fields import model_at
 from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
 from vrambench.frameworks.settings import COMMAND_LINE, Framework, Setting, Source, setting_from
 from vrambench.frameworks.sources import framework_of, read_source
-from vrambench.frameworks.verl.study import study_source
 from vrambench.spec import Job, ModelShape, Reading, Versions
 
 __all__ = ["JobRequest", "parse_overrides", "read_job"]
@@ -31,7 +30,7 @@ def read_job(request: JobRequest) -> Reading:
     """The job that a request describes, with what was assumed and what is left out."""
     inputs, assumed = _inputs(request)
     framework = inputs.source.framework or "verl"
-    dialect = DIALECTS[framework]
+    dialect = dialect_of(framework)
     job, config = dialect.read(inputs)
     dialect.name_leftovers(job, config, inputs.source.ran)
     assumed |= config.options.assumed
@@ -77,7 +76,7 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
         request.vllm_version or before.vllm,
     )
     versions, notes = resolve_versions(framework, named, study.A100_STACK if request.config else None)
-    config = DIALECTS[framework].config_of(source, overrides, getattr(versions, framework))
+    config = dialect_of(framework).config_of(source, overrides, getattr(versions, framework))
     model, model_notes = _model(request, config, stored)
     is_local = request.gpu is None and request.gpu_memory is None
     memory_mib = _mib("--gpu-memory", request.gpu_memory)
@@ -86,6 +85,8 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     )
     workload = resolve_workload(request.workload) if request.workload else None
     if request.config and workload:
+        from vrambench.frameworks.verl.study import study_source
+
         level = study.study_job(request.config, model, device, study.DEFAULT_GPUS, workload)
         source = study_source(level)
     assumed |= {
@@ -120,7 +121,7 @@ def _source(request: JobRequest) -> Source:
 
 def _framework(request: JobRequest, source: Source, overrides: tuple[Setting, ...]) -> Framework:
     named = request.framework and request.framework.strip().lower()
-    if named and named not in DIALECTS:
+    if named and named not in ("verl", "trl"):
         raise InputError(f"--framework is {request.framework!r:.40}; it must be verl or trl.")
     if named and source.framework not in (None, named):
         raise InputError(f"--framework is {named}, but the settings are {TITLES[source.framework or '']}'s.")

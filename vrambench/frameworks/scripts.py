@@ -7,15 +7,11 @@ from pathlib import Path
 
 from vrambench.errors import InputError, first_few
 from vrambench.frameworks.documents import load_mapping, nearby_file
-from vrambench.frameworks.settings import Framework, Setting, Source, flatten, setting_from
+from vrambench.frameworks.pasted import command_in_prose
+from vrambench.frameworks.settings import VERL_KEY, Framework, Setting, Source, flatten, setting_from
 from vrambench.frameworks.shell import Command, UnknownKind, Word, evaluate_script, unwrap
-from vrambench.frameworks.trl.arguments import flag_settings
-from vrambench.frameworks.verl.hydra_files import hydra_file_settings
+from vrambench.frameworks.shell.cursor import ShellSyntaxError
 
-VERL_KEY = re.compile(
-    r"[+~]{0,2}(?:actor_rollout_ref\.|algorithm\.adv_estimator|critic\.(?:ppo_|model\.)"
-    r"|data\.(?:train_batch_size|max_response_length|train_files|n_samples)|trainer\.(?:n_gpus_per_node|nnodes))"
-)
 _VERL_ENTRY = re.compile(r"main_(?:ppo|dapo|generation)|fully_async_main")
 _OTHER_TRAINER = re.compile(
     r"sft_trainer|openrlhf|^swift$|^axolotl|^llamafactory|^trl (?:sft|dpo|kto|reward|ppo|rloo)$"
@@ -29,7 +25,21 @@ _ALLOCATOR = re.compile(r"PYTORCH_\w*ALLOC_CONF|PYTORCH_NO_CUDA_MEMORY_CACHING")
 
 
 def read_script(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
-    """The settings of the first job that the script starts; None if it starts none."""
+    """The settings of the first job that the script starts; None if it starts none.
+
+    The sentences around a pasted command are no bash, and their apostrophes may swallow it.
+    """
+    command = None if text.lstrip().startswith("#!") else command_in_prose(text)
+    try:
+        source = _first_job(text, name, env, folder)
+    except ShellSyntaxError:
+        if command is None:
+            raise
+        source = None
+    return _first_job(command, name, env, folder) if command and source is None else source
+
+
+def _first_job(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
     script = evaluate_script(text, name, env)
     commands = [unwrap(command) for command in script.commands if command.words]
     jobs = [(command, framework) for command in commands if (framework := _framework(command))]
@@ -103,6 +113,8 @@ def _explain(commands: list[Command], notes: tuple[str, ...], name: str) -> None
 
 
 def _verl(source: Source, arguments: Sequence[Word], name: str) -> Source:
+    from vrambench.frameworks.verl.hydra_files import hydra_file_settings
+
     settings: list[Setting] = []
     notes, unmodelled = list(source.notes), []
     for word in arguments:
@@ -126,6 +138,8 @@ def _verl(source: Source, arguments: Sequence[Word], name: str) -> Source:
 
 
 def _trl(source: Source, command: Command, arguments: Sequence[Word], name: str) -> Source:
+    from vrambench.frameworks.trl.arguments import flag_settings
+
     launchers = [launcher for launcher in command.launchers if launcher.name in _DISTRIBUTING]
     settings = [setting for launcher in launchers for setting in flag_settings(launcher.arguments, name)]
     flags = flag_settings(arguments, name)

@@ -1,21 +1,28 @@
 """Settings as a user wrote them, each with its place, and what a file holds besides them."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from vrambench.errors import InputError
 from vrambench.frameworks.hydra_syntax import MAX_DEPTH, parse_value, split_override
-from vrambench.frameworks.shell import Command
 from vrambench.spec import Job
+
+if TYPE_CHECKING:
+    from vrambench.frameworks.shell import Command
 
 Framework = Literal["verl", "trl"]
 
 COMMAND_LINE = "the command line"
 MAX_SETTINGS = 5000
+VERL_KEY = re.compile(
+    r"[+~]{0,2}(?:actor_rollout_ref\.|algorithm\.adv_estimator|critic\.(?:ppo_|model\.)"
+    r"|data\.(?:train_batch_size|max_response_length|train_files|n_samples)|trainer\.(?:n_gpus_per_node|nnodes))"
+)
 
 
 class Unparsed(str):
@@ -40,7 +47,7 @@ class Source:
     framework: Framework | None = None
     settings: tuple[Setting, ...] = ()
     entry: str = ""  # the module or script that it starts
-    command: Command | None = None
+    command: "Command | None" = None
     ran: bool = False  # it comes from a log, so the framework accepted every name in it
     notes: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()

@@ -1,4 +1,7 @@
-"""Tells by its content what a file is, and takes the settings from it."""
+"""Tells by its content what a file is, and takes the settings from it.
+
+Importing every reader would take longer than a forecast, so each is imported when a file needs it.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,14 +11,17 @@ from typing import Any
 
 from vrambench.errors import InputError
 from vrambench.frameworks.documents import MAX_BYTES, load_json, load_yaml
-from vrambench.frameworks.pasted import command_in_prose, plain_texts
+from vrambench.frameworks.pasted import plain_texts
 from vrambench.frameworks.printed import read_log, traced_launch
-from vrambench.frameworks.scripts import VERL_KEY, read_script
-from vrambench.frameworks.settings import MAX_SETTINGS, Framework, Setting, Source, flatten, setting_from
-from vrambench.frameworks.shell.cursor import ShellSyntaxError
-from vrambench.frameworks.stored import source_of
-from vrambench.frameworks.trl.arguments import python_settings
-from vrambench.frameworks.trl.config import DEFAULTS, name_of
+from vrambench.frameworks.settings import (
+    MAX_SETTINGS,
+    VERL_KEY,
+    Framework,
+    Setting,
+    Source,
+    flatten,
+    setting_from,
+)
 from vrambench.spec import Job
 
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*+(?!//)([^#\s].{0,300})")
@@ -60,6 +66,8 @@ def framework_of(settings: Iterable[Setting]) -> Framework | None:
     keys = [setting.key for setting in settings]
     if any(key.lstrip("+").startswith("actor_rollout_ref.") for key in keys):
         return "verl"
+    from vrambench.frameworks.trl.config import DEFAULTS
+
     if any(_TRL_KEY.fullmatch(key) or (key in DEFAULTS and key not in _NOT_TELLING) for key in keys):
         return "trl"
     return "verl" if any(VERL_KEY.match(key) for key in keys) else None
@@ -70,11 +78,11 @@ def _read_plain(text: str, name: str, env: Mapping[str, str], folder: Path) -> S
     if first is None:
         return None
     if text.lstrip().startswith("#!") and "python" not in text.lstrip().partition("\n")[0]:
-        return read_script(text, name, env, folder)
+        return _script(text, name, env, folder)
     if logged := read_log(text, name):
         return logged
-    if "GRPOConfig(" in text and (settings := python_settings(text, name)):
-        return _python(settings, name)
+    if "GRPOConfig(" in text and (written := _python(text, name)):
+        return written
     if _JSON_START.match(text, first.start(1)):
         body = "\n" * text.count("\n", 0, first.start(1)) + text[first.start(1) :]
         return _document(load_json(body, name), {}, name)
@@ -83,22 +91,16 @@ def _read_plain(text: str, name: str, env: Mapping[str, str], folder: Path) -> S
             load_json("{" + text.rstrip().removesuffix("}").rstrip(",\n ") + "}", name), {}, name
         )
     if traced := traced_launch(text):
-        return read_script(traced, name, env, folder)
+        return _script(traced, name, env, folder)
     if _YAML_START.match(first[1]):
         return _yaml_or_script(text, name, env, folder)
-    return _script_or_prose(text, name, env, folder) or _assignments(text, name)
+    return _script(text, name, env, folder) or _assignments(text, name)
 
 
-def _script_or_prose(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
-    """The sentences around a pasted command are no bash, and their apostrophes may swallow it."""
-    command = command_in_prose(text)
-    try:
-        source = read_script(text, name, env, folder)
-    except ShellSyntaxError:
-        if command is None:
-            raise
-        source = None
-    return read_script(command, name, env, folder) if command and source is None else source
+def _script(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
+    from vrambench.frameworks.scripts import read_script
+
+    return read_script(text, name, env, folder)
 
 
 def _yaml_or_script(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
@@ -107,14 +109,18 @@ def _yaml_or_script(text: str, name: str, env: Mapping[str, str], folder: Path) 
     try:
         document, lines = load_yaml(text, name)
     except InputError:
-        if has_command and (source := _script_or_prose(text, name, env, folder)):
+        if has_command and (source := _script(text, name, env, folder)):
             return source
         raise
     source = _document(document, lines, name)
-    return read_script(text, name, env, folder) if has_command and source.framework != "verl" else source
+    return _script(text, name, env, folder) if has_command and source.framework != "verl" else source
 
 
-def _python(settings: list[Setting], name: str) -> Source:
+def _python(text: str, name: str) -> Source | None:
+    from vrambench.frameworks.trl.arguments import python_settings
+
+    if not (settings := python_settings(text, name)):
+        return None
     unpacked = [
         f"{setting.place}: the arguments behind ** are not read."
         for setting in settings
@@ -133,21 +139,28 @@ def _document(document: Any, lines: dict[str, int], name: str) -> Source:
         if {"hidden_size", "model_type"} <= document.keys() and "num_generations" not in document:
             raise InputError(f"{name} describes a model, not a job; give it with --model.")
         if isinstance(job := document.get("job", document), dict) and job.keys() >= _JOB_FIELDS:
+            from vrambench.frameworks.stored import source_of
+
             return source_of(Job.from_dict(job, f"{name}: job"), name)
         if "log_history" in document:
             raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")
         settings = [_placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
     else:
         settings = []
-    # A run configuration of the user's own may have TRL's settings under other names alone.
-    flat = len({name_of(setting.key) for setting in settings} - {None}) >= 3
-    framework = framework_of(settings) or ("trl" if flat else None)
+    framework = framework_of(settings) or _by_other_names(settings)
     if framework == "verl":
         settings = [
             replace(s, key=s.key.lstrip("+"), prefix="+") if s.key.startswith("+") else s for s in settings
         ]
     # Only a configuration that verl wrote out has its `_target_`s.
     return Source(framework, tuple(settings), ran=any(s.key.endswith("._target_") for s in settings))
+
+
+def _by_other_names(settings: list[Setting]) -> Framework | None:
+    """A run configuration of the user's own may have TRL's settings under other names alone."""
+    from vrambench.frameworks.trl.config import name_of
+
+    return "trl" if len({name_of(setting.key) for setting in settings} - {None}) >= 3 else None
 
 
 def _unwrapped(document: dict[Any, Any]) -> dict[Any, Any]:

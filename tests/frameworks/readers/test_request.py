@@ -160,6 +160,6 @@ def test_a_script_is_read_without_hydra_or_yaml():
     code = (
         "import sys; from vrambench.frameworks.request import *;"
         f"read_job(JobRequest({str(EXAMPLES / 'train.sh')!r}, gpu='H100'));"
-        "print({'hydra', 'omegaconf', 'yaml', 'numpy'} & set(sys.modules))"
+        "print({'hydra', 'yaml', 'numpy', 'vrambench.frameworks.trl'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

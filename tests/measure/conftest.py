@@ -42,6 +42,7 @@ class Bench:
             "NVML_STANDIN_STATE": str(self.board.path),
             "PYTHONPATH": str(HERE),
             "COLUMNS": "160",
+            "HOME": str(folder),
         }
         self.started = []
 

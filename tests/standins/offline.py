@@ -33,7 +33,7 @@ def isolated(*command):
 
 def ray_variables():
     """The environment in which Ray may be started, inside `isolated`."""
-    return os.environ | {
+    return {
         "PYTHONPATH": os.pathsep.join(map(str, (HERE / "site", HERE / "packages", HERE))),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",

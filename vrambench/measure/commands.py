@@ -12,7 +12,7 @@ from vrambench.errors import InputError, MissingRequirementError
 from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
 from vrambench.measure import reward
-from vrambench.measure.layout import MARKS
+from vrambench.measure.layout import MARKS, WORK
 from vrambench.spec import Job
 
 _PLUGIN = "vrambench.frameworks.verl.plugin"
@@ -90,8 +90,9 @@ def _verl_settings(
     settings: dict[str, Any] = {
         "trainer.total_training_steps": ingredients.steps,
         "trainer.total_epochs": ingredients.steps,
+        "trainer.critic_warmup": 0,  # or the actor would not be updated in so few steps
         "trainer.resume_mode": "disable",
-        "trainer.default_local_dir": str(places.scratch / "checkpoints"),
+        "trainer.default_local_dir": str(places.folder / WORK / "checkpoints"),
         "trainer.default_hdfs_dir": None,
         "trainer.rollout_data_dir": None,
         "trainer.validation_data_dir": None,
@@ -137,16 +138,17 @@ def trl_launch(job: Job, ingredients: Ingredients, places: Places) -> Launch:
 
     if job.nodes > 1:
         raise InputError("a TRL job is launched on one node only. Give --gpus for one node, or use verl.")
-    on_cpu = job.device.vendor == "cpu"
+    on_cpu, samples = job.device.vendor == "cpu", job.rollout.samples
     settings = dict(launch_config(job)) | {
         "model_name_or_path": str(ingredients.model or job.model.name),
         "dataset_name": str(ingredients.prompts),
-        "output_dir": str(places.scratch / "output"),
+        "output_dir": str(places.folder / WORK),
         "max_steps": ingredients.steps,
         "save_strategy": "steps" if job.schedule.checkpoint else "no",
         "eval_strategy": "steps" if job.schedule.validation else "no",
         "save_steps": ingredients.steps,
         "eval_steps": ingredients.steps,
+        "per_device_eval_batch_size": samples * max(1, 8 // samples),  # TRL's 8, in whole groups
         "logging_steps": 1,
         "report_to": "none",
         "shuffle_dataset": False,
@@ -161,4 +163,6 @@ def trl_launch(job: Job, ingredients: Ingredients, places: Places) -> Launch:
         "MASTER_PORT": str(places.port),
         "TRITON_CACHE_DIR": str(places.scratch / "triton"),
     }
+    if on_cpu:
+        variables["OMP_NUM_THREADS"] = "1"  # on so little work, threads mostly wait for each other
     return Launch((*command, json.dumps(settings)), variables)

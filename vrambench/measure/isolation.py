@@ -6,7 +6,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from vrambench.errors import InputError
@@ -17,24 +17,25 @@ _LONGEST_TEMPORARY = 20
 
 
 @contextmanager
-def locked(path: Path, waiting: Callable[[], object]) -> Iterator[int]:
-    """Hold a lock, after `waiting` if another has it. It ends with the last process that has the descriptor,
-    however that process ends. Where the file system has no locks, the block runs without one."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o644)
-    except PermissionError:  # another user's, which can still be locked
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            waiting()
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        except OSError:
-            pass
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def locked(path: Path, waiting: Callable[[], object]) -> Iterator[list[int]]:
+    """Hold a lock, after `waiting` if another has it. It ends with the last process that has the descriptor
+    given, however that process ends. Where no lock can be had, the block runs without one."""
+    descriptors = []
+    # Another user's file cannot be written, and can still be locked.
+    for flags in (os.O_RDWR | os.O_CREAT, os.O_RDONLY):
+        with suppress(OSError):
+            descriptors.append(os.open(path, flags | os.O_NOFOLLOW, 0o644))
+            break
+    with ExitStack() as stack:
+        for descriptor in descriptors:
+            stack.callback(os.close, descriptor)
+            with suppress(OSError):
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    waiting()
+                    fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield descriptors
 
 
 def is_locked(path: Path) -> bool:

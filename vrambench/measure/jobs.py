@@ -25,6 +25,10 @@ from vrambench.spec import Reading, Versions
 DEFAULT_LEVEL = "c2"
 # A measurement sets these itself, or they only label it, so a script may leave them to the shell.
 _NOT_NEEDED = ("experiment_name", "project_name", "default_local_dir", "default_hdfs_dir", "trainer.logger")
+_TRL_NOTE = (
+    "TRL's trainer is run with the job's settings, on prepared prompts and an arbitrary reward. "
+    "For a script's own data and rewards, measure it as a command, after --."
+)
 _OF_DATA = ("data.train_files", "data.val_files")
 
 
@@ -76,7 +80,9 @@ def request_for(reading: Reading, output: Path, **settings: Any) -> Request:
     data and exported variables. `settings` are further fields of `Request`."""
     job, inputs, launch = reading.job, inputs_of(reading), launch_of(reading)
     secrets = secret_values({**os.environ, **launch.environment}, launch.command)
-    notes = {"assumptions": reading.assumed.values(), "unmodelled": reading.unmodelled}
+    notes = {"assumptions": list(reading.assumed.values()), "unmodelled": list(reading.unmodelled)}
+    if job.framework == "trl":
+        notes["assumptions"].append(_TRL_NOTE)
     provenance = {name: [hide(line, secrets) for line in lines] for name, lines in notes.items()}
     request = Request(output, job, **settings | {"provenance": provenance | settings.get("provenance", {})})
     if request.device == "cpu":

@@ -6,7 +6,7 @@ RECORD = "run.json"
 LOG = "log.txt"
 MARKS = "marks.jsonl"
 ENDING = "exit.json"
-RESERVE = ".reserve"  # only while it runs
+WORK = ".work"  # only while it runs: what is too large for a temporary folder, such as a checkpoint
 
 
 def trace_path(folder: Path, node: int = 0) -> Path:

@@ -66,7 +66,7 @@ def end_processes(
     """
     seen: set[psutil.Process] = set()
     started = time.monotonic()
-    while alive := {process for process in seen.union(find()) if _alive(process)}:
+    while alive := {process for process in seen.union(find()) if is_alive(process)}:
         waited_s = time.monotonic() - started
         if waited_s > _TERM_WAIT_S + _KILL_WAIT_S:
             break
@@ -81,7 +81,8 @@ def end_processes(
     return len(seen), len(alive)
 
 
-def _alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
+    """Whether a process can still hold memory."""
     with suppress(psutil.Error):
         # A process whose first thread has gone shows as a zombie while its other threads run on.
         return process.is_running() and (

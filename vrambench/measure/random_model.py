@@ -13,6 +13,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from vrambench.catalog import registry
+from vrambench.catalog.models import local_file
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json, write_text
 from vrambench.files.locations import cache_dir
@@ -52,7 +54,11 @@ def write_model(shape: ModelShape, note: Callable[[str], object], *, weights: bo
             command = [*own_module("measure.random_model"), str(draft), str(shape.parameters)]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
-                why = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+                lines = [line for line in done.stderr.splitlines() if line.strip()]
+                why = (
+                    next((line for line in lines if "Error: " in line), "".join(lines[-1:]))
+                    or f"status {done.returncode}"
+                )
                 raise InputError(f"random weights cannot be made for {shape.name}: {why}")
         try:
             draft.rename(folder)
@@ -65,8 +71,10 @@ def write_model(shape: ModelShape, note: Callable[[str], object], *, weights: bo
 
 def _configuration(shape: ModelShape) -> dict[str, Any]:
     tokens = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
-    if (own := Path(shape.name) / "config.json").is_file():
+    if own := local_file(shape.name, "config.json"):
         return dict(read_json(own), **tokens)
+    if bundled := registry.entries().get(shape.name):
+        return bundled | tokens
     experts = {
         "num_experts": shape.experts,
         "num_local_experts": shape.experts,
@@ -84,7 +92,6 @@ def _configuration(shape: ModelShape) -> dict[str, Any]:
         "vocab_size": shape.vocab_size,
         "tie_word_embeddings": shape.tied_embeddings,
         "max_position_embeddings": shape.max_positions,
-        "dtype": "bfloat16",
         **(experts if shape.experts else {}),
         **tokens,
     }
@@ -113,13 +120,16 @@ def main(folder: str, parameters: str) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
-    if abs(model.num_parameters() / int(parameters) - 1) > _SHAPE_TOLERANCE:
+    configuration = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(configuration).num_parameters()
+    if abs(built / int(parameters) - 1) > _SHAPE_TOLERANCE:
         sys.exit(
-            f"its shape builds {model.num_parameters():,} parameters, not {int(parameters):,}. "
-            "Give --model a folder that holds its config.json."
+            f"its shape builds {built:,} parameters, not {int(parameters):,}. "
+            "Give --model a folder that holds its config.json, or leave out --random-weights."
         )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(configuration, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="4GB")
 
 

@@ -1,6 +1,7 @@
 """A Ray cluster over the nodes of one Slurm allocation, for as long as one run takes."""
 
 import os
+import secrets
 import subprocess
 import sys
 import time
@@ -16,17 +17,19 @@ from vrambench.measure.isolation import own_port, scratch_folder
 from vrambench.measure.processes import end_processes, tagged
 
 _ADDRESS = "ray-address"
+_TOKEN = "ray-token"
 _DONE = "ray-done"
 _POLL_S = 0.2
 
 
 @contextmanager
 def head_node(meeting: Path, host: str, gpus: int) -> Iterator[None]:
-    """Be the head while the block runs, with `RAY_ADDRESS` set. All nodes share the folder `meeting`."""
+    """Be the head while the block runs, with `RAY_ADDRESS` set. `meeting` is a private, shared folder."""
     try:
+        write_text(meeting / _TOKEN, secrets.token_hex(32))
         with own_port() as port, scratch_folder() as scratch:
             options = ["--head", f"--port={port}", f"--temp-dir={scratch}", "--include-dashboard=false"]
-            with _ray_node(gpus, "--disable-usage-stats", *options):
+            with _ray_node(meeting, gpus, "--disable-usage-stats", *options):
                 os.environ["RAY_ADDRESS"] = f"{host}:{port}"
                 write_text(meeting / _ADDRESS, os.environ["RAY_ADDRESS"])
                 yield
@@ -40,14 +43,16 @@ def worker_node(meeting: Path, gpus: int) -> None:
         time.sleep(_POLL_S)
     if (meeting / _DONE).exists():
         return
-    with _ray_node(gpus, f"--address={(meeting / _ADDRESS).read_text()}"):
+    with _ray_node(meeting, gpus, f"--address={(meeting / _ADDRESS).read_text()}"):
         while not (meeting / _DONE).exists():
             time.sleep(_POLL_S)
 
 
 @contextmanager
-def _ray_node(gpus: int, *options: str) -> Iterator[None]:
+def _ray_node(meeting: Path, gpus: int, *options: str) -> Iterator[None]:
     """`ray stop` would end every Ray process of the user's on the node, so ours carry a tag."""
+    # Ray refuses to start a cluster without a token that all its nodes and clients hold.
+    os.environ["RAY_AUTH_TOKEN_PATH"] = str((meeting / _TOKEN).resolve())
     tag = f"ray-{os.urandom(8).hex()}"
     command = [sys.executable, "-m", "ray.scripts.scripts", "start", f"--num-gpus={gpus}", *options]
     try:

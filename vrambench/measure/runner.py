@@ -24,7 +24,7 @@ from vrambench.measure.launch import (
     plan_launch,
     prepare,
 )
-from vrambench.measure.layout import LOG, MARKS, RECORD, RESERVE
+from vrambench.measure.layout import LOG, MARKS, RECORD, WORK
 from vrambench.measure.machine import Machine, find_machine
 from vrambench.measure.outcome import TORN
 from vrambench.measure.processes import end_processes, own_module, tagged
@@ -55,7 +55,7 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
     if job is not None:
         prepare(request, job, observer.note)
     with ExitStack() as stack:
-        locks = [stack.enter_context(lock) for lock in _gpu_locks(machine, observer)]
+        locks = [held for lock in _gpu_locks(machine, observer) for held in stack.enter_context(lock)]
         scratch, port = stack.enter_context(scratch_folder()), stack.enter_context(own_port())
         folder, attempt = new_attempt(request.output)
         places = Places(f"run-{os.urandom(8).hex()}", folder.resolve(), scratch, port)
@@ -81,7 +81,7 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
     return load_run(folder)
 
 
-def _gpu_locks(machine: Machine, observer: Observer) -> Iterator[AbstractContextManager[int]]:
+def _gpu_locks(machine: Machine, observer: Observer) -> Iterator[AbstractContextManager[list[int]]]:
     """In one order for all runners, so that none waits for another that waits for it."""
     if RUN_VARIABLE in os.environ:  # inside another measurement, which holds them
         return
@@ -116,7 +116,7 @@ def _job_variables(request: Request, launch: Launch, machine: Machine, places: P
         "TMPDIR": str(places.scratch),
         "PYTHONUNBUFFERED": "1",  # a job that hangs must still have printed why
     }
-    defaults = {"MASTER_PORT": str(places.port)}
+    defaults = dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(places.port))  # the second is torchrun's
     chosen = {**defaults, **os.environ, **request.variables, **ours, **pinning_variables(machine.gpus)}
     return {name: value for name, value in (chosen | launch.variables).items() if value is not None}
 
@@ -187,4 +187,4 @@ def _supervise(plan: Plan, locks: list[int], follower: Follower, observer: Obser
     finally:
         if supervisor.wait():  # it was killed, and could not end the job
             end_processes(partial(tagged, plan.run_id))
-            Path(plan.sampling.folder, RESERVE).unlink(missing_ok=True)
+            shutil.rmtree(Path(plan.sampling.folder, WORK), ignore_errors=True)

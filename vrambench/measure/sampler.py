@@ -27,6 +27,7 @@ from vrambench.measure.trace import TraceWriter
 from vrambench.spec import codec
 
 READY = "ready"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)  # the last is submitit's
 # The shortest pause between surveys, and the share of a core that they may take: on a machine with many
 # processes they become rarer. A rehearsal measures the processes themselves, so it looks more often.
 _GPU_SURVEYS = (0.25, 0.005)
@@ -134,7 +135,7 @@ def sample(orders: Orders, moments: Iterator[None], clock: Callable[[], float] =
 
 def ignore_stop_signals() -> None:
     """A scheduler signals every process of a job at once; the trace should still reach the job's end."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 

@@ -113,7 +113,10 @@ class _Submitted:
                 asked_s = time.monotonic()
                 if not _in_queue(self.job.job_id) and not answer.exists():
                     return self._cut_short()
-        self.ended, said = True, read_json(answer)
+        said, asked_s = read_json(answer), time.monotonic()
+        while not self.ended and time.monotonic() - asked_s < _ASK_QUEUE_S:  # its tasks still use the folder
+            time.sleep(_POLL_S)
+            self.ended = not _in_queue(self.job.job_id)
         if "error" in said:
             raise VrambenchError(f"in Slurm job {self.job.job_id}: {said['error']}")
         return Result(self.request, load_run(self.request.output / said["attempt"]), said["fresh"])

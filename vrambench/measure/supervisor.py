@@ -22,9 +22,16 @@ import psutil
 from vrambench.errors import InputError
 from vrambench.measure.ending import Cause, Ending, write_ending
 from vrambench.measure.job_log import JobLog, Watchdog
-from vrambench.measure.layout import MARKS, RESERVE
-from vrambench.measure.processes import adopt_orphans, descendants, end_processes, own_module, tagged
-from vrambench.measure.sampler import READY, Orders
+from vrambench.measure.layout import MARKS, WORK
+from vrambench.measure.processes import (
+    adopt_orphans,
+    descendants,
+    end_processes,
+    is_alive,
+    own_module,
+    tagged,
+)
+from vrambench.measure.sampler import READY, STOP_SIGNALS, Orders
 from vrambench.measure.secrets import secret_values
 from vrambench.measure.store import concluded, write_record
 from vrambench.spec import codec
@@ -32,6 +39,7 @@ from vrambench.spec import codec
 _RESERVE_BYTES = 256 * 1024  # given back at the end, so that the outcome can be written on a full disk
 _SAMPLER_START_S = 120.0
 _SAMPLER_END_S = 15.0
+_LINGER_S = 2.0  # for helpers that end by themselves just after the job, such as `tee` and Ray's
 _TICK_S = 0.05
 
 
@@ -134,9 +142,14 @@ class Supervisor:
                 "not_started", start_s, start_s, detail=f"{self._plan.command[0]}: {error.strerror}"
             )
         try:
-            cause = self._watch(job)
+            cause, end_s = self._watch(job), time.time()
+            while (
+                cause == "exited"
+                and time.time() - end_s < _LINGER_S
+                and any(map(is_alive, self._own_processes()))
+            ):
+                self._log.pump(_TICK_S)
         finally:
-            end_s = time.time()
             ended, survivors = end_processes(self._own_processes, self._log.pump)
             self._log.finish()
         if self._log.error:
@@ -184,15 +197,16 @@ def main() -> None:
     folder = Path(plan.sampling.folder)
     adopt_orphans()
     with suppress(OSError):
-        (folder / RESERVE).write_bytes(os.urandom(_RESERVE_BYTES))
+        (folder / WORK).mkdir()
+        (folder / WORK / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
     supervisor = Supervisor(plan)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in STOP_SIGNALS:
         signal.signal(number, supervisor.interrupt)
     try:
         ending = supervisor.run()
     finally:
-        shutil.rmtree(plan.scratch, ignore_errors=True)
-        (folder / RESERVE).unlink(missing_ok=True)
+        for temporary in (plan.scratch, folder / WORK):
+            shutil.rmtree(temporary, ignore_errors=True)
     # If even this fails, the record written at the start stands, and it says that the run was torn.
     with suppress(InputError):
         write_ending(folder, ending)

@@ -30,6 +30,8 @@ class NoDevice:
         return torch.get_rng_state()
 
     def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
         return getattr(torch.cpu, name, lambda *_, **__: 0)
 
 

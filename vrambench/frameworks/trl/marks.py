@@ -11,6 +11,8 @@ from typing import Any
 from vrambench.frameworks.marks import stage, step_done
 from vrambench.spec import Stage
 
+StageOf = Callable[..., Stage | None]
+
 
 def mark_trainer(trainer: Any) -> None:
     """Make one `GRPOTrainer` mark its stages and steps."""
@@ -20,8 +22,9 @@ def mark_trainer(trainer: Any) -> None:
     responses: list[int] = []
 
     def generated(result: Any) -> None:
-        prompts.extend(map(len, result[0]))
-        responses.extend(map(len, result[1]))
+        if trainer.model.training:
+            prompts.extend(map(len, result[0]))
+            responses.extend(map(len, result[1]))
 
     class Steps(TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
@@ -29,15 +32,24 @@ def mark_trainer(trainer: Any) -> None:
             prompts.clear()
             responses.clear()
 
-    _wrap(trainer, "_generate", lambda *_: Stage.ROLLOUT, generated)
-    _wrap(trainer, "_get_per_token_logps_and_entropies", lambda model, *_: _pass_of(trainer, model))
-    _wrap(trainer, "compute_loss", lambda *_: Stage.ACTOR_UPDATE)
+    def in_training(stage_of: StageOf) -> StageOf:
+        """Evaluation goes through the same methods, and is one stage."""
+        return lambda *arguments: stage_of(*arguments) if trainer.model.training else Stage.VALIDATION
+
+    def syncing() -> Stage:
+        """As under verl, the first sync belongs to the start-up."""
+        return Stage.WEIGHT_SYNC if trainer.state.global_step else Stage.INITIALIZING
+
+    rollout = in_training(lambda *_: Stage.ROLLOUT)
+    _wrap(trainer, "_generate", rollout, generated)
+    _wrap(
+        trainer, "_get_per_token_logps_and_entropies", in_training(lambda model, *_: _pass_of(trainer, model))
+    )
+    _wrap(trainer, "compute_loss", in_training(lambda *_: Stage.ACTOR_UPDATE))
     _wrap(trainer, "_save_checkpoint", lambda *_: Stage.CHECKPOINT)
-    _wrap(trainer, "prediction_step", lambda *_: Stage.VALIDATION)
     if engine := getattr(trainer, "vllm_generation", None):
-        # As under verl, the first sync belongs to the start-up.
-        sync = lambda: Stage.WEIGHT_SYNC if trainer.state.global_step else Stage.INITIALIZING  # noqa: E731
-        _wrap(engine, "sync_weights", sync, lambda _: stage(Stage.ROLLOUT))
+        _wrap(engine, "sync_weights", syncing)
+        _wrap(engine, "generate", rollout)
     trainer.add_callback(Steps())
 
 
@@ -64,9 +76,7 @@ def _lengths(prompts: list[int], responses: list[int]) -> dict[str, float]:
     }
 
 
-def _wrap(
-    owner: Any, name: str, stage_of: Callable[..., Stage | None], after: Callable[[Any], object] | None = None
-) -> None:
+def _wrap(owner: Any, name: str, stage_of: StageOf, after: Callable[[Any], object] | None = None) -> None:
     method = getattr(owner, name)
 
     def marked(*arguments: Any, **keywords: Any) -> Any:

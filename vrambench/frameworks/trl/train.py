@@ -4,6 +4,7 @@ SETTINGS is a JSON object with the options of `GRPOConfig` and `ModelConfig`, an
 file of prompts. A model folder without weights gets random ones.
 """
 
+import gc
 import json
 import sys
 from dataclasses import fields
@@ -21,11 +22,14 @@ def arbitrary_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 def train(settings: dict[str, Any]) -> None:
     """Build the trainer as TRL's own GRPO script does, mark it, and run it."""
+    gc.disable()  # collecting among the libraries' lasting objects is a quarter of a rehearsal's time
     import pyarrow.parquet as pq
     from datasets import Dataset
     from transformers import set_seed
     from trl import GRPOConfig, GRPOTrainer, ModelConfig, get_peft_config
 
+    gc.freeze()
+    gc.enable()
     prompts = Dataset(pq.read_table(settings.pop("dataset_name"), columns=["prompt"]))
     of_model = {item.name for item in fields(ModelConfig)} - {item.name for item in fields(GRPOConfig)}
     model = ModelConfig(**{name: value for name, value in settings.items() if name in of_model})

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import wraps
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from vrambench.frameworks.marks import RUN_VARIABLE, stage, step_done
@@ -45,6 +47,7 @@ def install() -> None:
     _before(Tracking, "__init__", _training_begins)
     _before(Tracking, "log", _step_logged)
     RuntimeContext.get_job_id = _unique_for_sockets(RuntimeContext.get_job_id)
+    _overlook_newer_trl()
 
 
 def _before(owner: Any, name: str, listener: Callable[..., object]) -> None:
@@ -86,3 +89,14 @@ def _unique_for_sockets(get_job_id: Callable[[Any], str]) -> Callable[[Any], str
         return f"{get_job_id(context)}-{suffix}" if suffix else get_job_id(context)
 
     return job_id
+
+
+def _overlook_newer_trl() -> None:
+    """If TRL is installed, verl imports its value head for every model, and dies now that TRL has none.
+    Without this, one environment could not measure both."""
+    from verl.utils import import_utils
+
+    trl = find_spec("trl")
+    homes = ("experimental/ppo", "models/modeling_value_head.py")
+    if trl and trl.origin and not any((Path(trl.origin).parent / home).exists() for home in homes):
+        import_utils.is_trl_available = lambda: False

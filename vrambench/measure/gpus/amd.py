@@ -1,7 +1,7 @@
 """AMD devices, through amdsmi or the kernel's own files."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ class AmdSmi:
 
     def __init__(self) -> None:
         try:
-            import amdsmi
+            with redirect_stdout(None):  # it prints its complaints, which would spoil --json
+                import amdsmi
         except (ImportError, OSError, KeyError) as error:  # it loads ROCm's library as it is imported
             raise DeviceError(f"amdsmi cannot be loaded: {error}") from None
         self._library = amdsmi

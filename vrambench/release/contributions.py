@@ -13,7 +13,7 @@ from vrambench.release.archive import Member
 from vrambench.release.counts import CONTRIBUTED
 from vrambench.release.document import RELEASE
 from vrambench.release.evidence import is_binary, names_in_files, run_files, scrubbed_files
-from vrambench.release.manifest import EVIDENCE, RUNS, stays_inside
+from vrambench.release.manifest import EVIDENCE, RUNS
 from vrambench.release.names import names_in_document
 from vrambench.release.opened import open_release
 from vrambench.release.scrub import Scrubber, Wishes
@@ -57,8 +57,6 @@ def from_run(stored: StoredRun, intake: Intake) -> Contribution:
     if stored.running or stored.record.rehearsal or run is None or run.job.device.vendor == "cpu":
         why = "is still running" if stored.running else "is a CPU rehearsal" if run else "ran a plain command"
         return Contribution(folder, notes=(f"{folder} {why}, and was left out.",))
-    if "/" in run.run_id or not stays_inside(run.run_id):
-        raise InputError(f"{folder}: the run id {run.run_id!r:.80} cannot name a folder.")
     files = run_files(folder)
     scrubber = Scrubber(names_in_files(folder, files), intake.wishes)
     scrubber.require_clean(run.run_id, str(folder))

@@ -25,10 +25,16 @@ class Merged:
     notes: list[str] = field(default_factory=list)
     duplicates: int = 0
     _runs: dict[str, tuple[Run, Path]] = field(default_factory=dict)
+    _added: dict[str, list[Run]] = field(default_factory=dict)
 
     @property
     def dataset(self) -> Dataset:
-        return Dataset(tuple(self.configurations[key] for key in sorted(self.configurations)))
+        """Configurations that gained runs are labelled anew."""
+        joined = (
+            each.with_runs([*each.runs, *self._added[key]]) if key in self._added else each
+            for key, each in sorted(self.configurations.items())
+        )
+        return Dataset(tuple(joined))
 
     @property
     def members(self) -> dict[str, Member]:
@@ -53,16 +59,16 @@ class Merged:
         if known is None and len(fresh) == len(new.runs):
             self.configurations[new.id] = new
         elif fresh:
-            known = known or replace(new, runs=(), recorded_attempts=0)
-            if (known.job.id, known.study) != (new.job.id, new.study):
+            known = self.configurations.setdefault(new.id, replace(new, runs=(), recorded_attempts=0))
+            if known.study != new.study or (known.job != new.job and known.job.id != new.job.id):
                 raise InputError(f"{origin} has another job under the configuration id {new.id}.")
-            joined = known.with_runs(replace(run, job=known.job) for run in (*known.runs, *fresh))
-            self.configurations[new.id] = joined
+            self._added.setdefault(new.id, []).extend(replace(run, job=known.job) for run in fresh)
 
     def _is_fresh(self, run: Run, origin: Path) -> bool:
-        known, first = self._runs.setdefault(run.run_id, (run, origin))
-        if known is run:
+        if run.run_id not in self._runs:
+            self._runs[run.run_id] = run, origin
             return True
+        known, first = self._runs[run.run_id]
         if _outcome(known) != _outcome(run):
             raise _conflict(f"the run {run.run_id}, with another job or outcome", first, origin)
         self.duplicates += 1

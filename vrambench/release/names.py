@@ -37,13 +37,14 @@ HOST_KEYS = frozenset({"host", "hostname", "host_name", "node", "node_name", "no
 # They identify nobody, and logs and records need them. They are still removed from paths and addresses.
 _COMMON = frozenset(
     b"""
-    actor admin app bin cache checkpoint checkpoints code colab conda config cpu critic cuda data dataset
-    datasets default dev device docker end env error event false gpu gpus grpo head home host id idle in
-    info init initializing ip is it jovyan lengths lib llama local localhost log login logprob logs lora
-    main master max mean memory mib min model models no node none null nvidia of old on or prompt python
-    qwen rank ray reference removed response rollout root rows run runner runs sample samples scratch server
-    shared src stage start step sync test time tmp to torch train trainer training trl true ubuntu until
-    update user users validation values venv verl vllm weight work worker workspace
+    actor admin amdsmi app bin cache checkpoint checkpoints code colab conda config cpu critic cuda data
+    dataset datasets default dev device docker end env error event false file gpu gpus grpo head home host
+    id idle in info init initializing ip is it jovyan lengths lib llama local localhost log login logprob
+    logs lora main master max mean memory mib min model models no node none null nvidia nvml of old on or
+    prompt python qwen rank ray reference removed response rollout root rows rule run runner runs sample
+    samples scratch server shared src stage start step sync sysfs test time tmp to torch train trainer
+    training trl true ubuntu until update user users validation values venv verl vllm weight work worker
+    workspace
     """.split()
 )
 

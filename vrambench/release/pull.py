@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vrambench.bench.importing import import_published
-from vrambench.dataset.hub import Repository
+from vrambench.dataset.hub import COMMIT, Repository
 from vrambench.dataset.hub_client import Remote, open_remote
 from vrambench.dataset.manifest import Manifest
 from vrambench.dataset.model import BENCHMARK
@@ -54,19 +54,29 @@ def pull_release(
 
     `within` names a folder of the repository, for one that holds several versions of the tables.
     """
-    remote = open_remote(repository)
-    snapshot = repository.snapshot(remote.commit)
+    commit = repository.revision or ""
+    remote = None if COMMIT.fullmatch(commit) else _remote(repository)  # a commit never changes
+    commit = remote.commit if remote else commit
+    snapshot = repository.snapshot(commit)
     verification = None if within else _cached(snapshot, archive)
     downloaded = verification is None
     if verification is None:
-        note(f"Downloading {repository.name} at {remote.commit}")
+        remote = remote or _remote(repository)
+        note(f"Downloading {repository.name} at {commit}")
         with replacing_folder(snapshot) as draft:
             verification = _fill(_Download(remote, draft), archive, within)
-    repository.record(remote.commit)
+    repository.record(commit)
     verification = replace(verification, place=str(_as_downloaded(snapshot)))
-    return Pulled(
-        repository, remote.commit, snapshot / "release", _archive(snapshot), downloaded, verification
-    )
+    return Pulled(repository, commit, snapshot / "release", _archive(snapshot), downloaded, verification)
+
+
+def _remote(repository: Repository) -> Remote:
+    try:
+        return open_remote(repository)
+    except InputError as error:
+        if repository.pulled_commit() is None:
+            raise
+        raise InputError(f"{error} The copy pulled earlier still serves --data {repository}.") from None
 
 
 def _as_downloaded(snapshot: Path) -> Path:

@@ -30,14 +30,16 @@ _BLANKED = dict.fromkeys(USER_KEYS, _USER.decode()) | dict.fromkeys(HOST_KEYS, _
 _CHOICES = frozenset(
     {
         *("algorithm", "cause", "engine", "failure_kind", "framework", "load_format", "model_type"),
-        *("optimizer", "predicted_state", "source", "state", "strategy", "terminal_stage", "vendor"),
+        *("optimizer", "predicted_state", "state", "strategy", "terminal_stage", "vendor"),
         *("workload", "origin", "executor"),
     }
 )
 _PATH_BEFORE = re.compile(rb"(?:/[\w.+@-]*)*$")
 _ROOT = re.compile(rb"/root(?![\w.-])")
 _OCTET = rb"\.\d{1,3}"
-_PRIVATE_IP = re.compile(rb"1(?:0%b|72\.(?:1[6-9]|2\d|3[01])|92\.168)%b%b(?!\.?\d)" % ((_OCTET,) * 3))
+_PRIVATE_IP = re.compile(
+    rb"1(?<![\d.]1)(?:0%b|72\.(?:1[6-9]|2\d|3[01])|92\.168)%b%b(?!\.?\d)" % ((_OCTET,) * 3)
+)
 _NAMED_IP = re.compile(rb"ip=\d{1,3}(?:%b){3}" % _OCTET)
 # A name may also follow a colour code, an escaped line end or an escaped slash.
 _INSIDE_WORD = re.compile(rb"(?<=[A-Za-z0-9])(?<![\d\[]m)(?<!\\[nt])(?<!%2F)")
@@ -115,8 +117,7 @@ class Scrubber:
             return [self.document(item, place, key) for item in value]
         if isinstance(value, dict):
             return {
-                self.document(name, place) if "/" in name else name: self.document(item, place, name)
-                for name, item in value.items()
+                self._key(name, place, key): self.document(item, place, name) for name, item in value.items()
             }
         if not isinstance(value, str) or not value or (key in _CHOICES and "/" not in value):
             return value
@@ -124,17 +125,24 @@ class Scrubber:
             return _BLANKED[key.lower()]
         return self.text(encoded(value), place).decode(errors="surrogatepass")
 
+    def _key(self, name: str, place: str, within: str) -> str:
+        """The formats' own keys stay, even if a user has such a name. Stages may be named by the user."""
+        own = name.isidentifier() and name.islower() and within not in ("stages", "other_peaks_mib")
+        return name if own else str(self.document(name, place))
+
     def file(self, path: Path, copy: Path) -> Member:
         """A text file of any size: itself if it shows none, else a scrubbed `copy`."""
-        if all(self.text(block, str(path)) == block for block in blocks(path)):
-            return Member(path)
-        original = sha256()
+        original, changed = sha256(), False
         copy.parent.mkdir(parents=True, exist_ok=True)
         with copy.open("wb") as stream:
             for block in blocks(path):
                 original.update(block)
-                stream.write(self.text(block, str(path)))
-        return Member(copy, original.hexdigest())
+                stream.write(clean := self.text(block, str(path)))
+                changed = changed or clean != block
+        if changed:
+            return Member(copy, original.hexdigest())
+        copy.unlink()
+        return Member(path)
 
 
 def _literal(word: bytes) -> re.Pattern[bytes]:

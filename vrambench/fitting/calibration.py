@@ -21,6 +21,7 @@ _FEW_SETTINGS = 3  # with fewer, a surprise may lie in any term, however uncerta
 _USUAL_HALF_WIDTH_MIB = 400  # at a scale of 1
 _LEAST_SCALE = 0.5
 _FIRM_NOISES_MIB = (30, 3)  # a crash that the fit would outvote is given this much weight in turn
+_UNEXPECTED = 0.01  # a failure probability
 _EVERYWHERE = "contexts"  # the constant that every moment has
 
 
@@ -37,7 +38,7 @@ def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -
     for gpu in sorted({setting.job.device.name for setting in settings}):
         own = [setting for setting in settings if setting.job.device.name == gpu]
         crashes = [run for run in usable if run.state is State.MEMORY_FAILURE and run.job.device.name == gpu]
-        values = _values(own, [*crashes, *map(as_it_ran, crashes)], start.stack(own[0].job.device))
+        values = _values(own, [*crashes, *map(as_it_ran, crashes)], start)
         stacks[gpu] = Stack(values, _scale(own, values, start, known), sum(len(each.runs) for each in own))
     return replace(known, stacks=stacks)
 
@@ -48,7 +49,7 @@ def calibrated_without_each(settings: Sequence[Setting], start: Constants) -> li
     for held, kept in _folds(settings):
         if kept:
             crashes = [run for setting in kept for run in setting.runs if not run.completed]
-            constants = _with(start, device, _values(kept, crashes, start.stack(device)))
+            constants = _with(start, device, _values(kept, crashes, start))
             pairs += [(setting, constants) for setting in held]
     return pairs
 
@@ -81,12 +82,13 @@ def _with(base: Constants, device: Device, values: dict[str, float]) -> Constant
     return replace(base, stacks={device.name: Stack(values, 1.0)})
 
 
-def _values(settings: Sequence[Setting], crashes: Sequence[Run], start: Stack) -> dict[str, float]:
+def _values(settings: Sequence[Setting], crashes: Sequence[Run], base: Constants) -> dict[str, float]:
     """The robust fit would take a surprising crash for an outlier, so it is held to each in the end."""
+    device = settings[0].job.device
+    start, bounds = base.stack(device), [_blamed(run, base) for run in crashes]
 
     def missed(values: dict[str, float]) -> list[Run]:
-        constants = _with(Constants(), settings[0].job.device, values)
-        return [run for run in crashes if forecast_once(run.job, constants).state is not run.state]
+        return [run for run in bounds if not _is_foreseen(run, _with(base, device, values))]
 
     equations = _equations(settings)
     values = solve(equations, start.factors)
@@ -99,6 +101,20 @@ def _values(settings: Sequence[Setting], crashes: Sequence[Run], start: Stack) -
         values[_EVERYWHERE] += step_mib
         step_mib *= 2
     return values
+
+
+def _blamed(crash: Run, base: Constants) -> Run:
+    """Stage marks blur at their edges, so a crash is pinned on its stage only if nothing else explains it."""
+    result = forecast_once(crash.job, base)
+    surprise = result.failure_probability < _UNEXPECTED and crash.terminal_stage in result.stages
+    return crash if surprise else replace(crash, terminal_stage=None)
+
+
+def _is_foreseen(crash: Run, constants: Constants) -> bool:
+    result = forecast_once(crash.job, constants)
+    if crash.terminal_stage is None:
+        return result.state is State.MEMORY_FAILURE
+    return result.stages[crash.terminal_stage].peak_mib > crash.job.device.capacity_mib
 
 
 def _scale(
@@ -118,8 +134,8 @@ def _scale(
     if min(count, len(errors)) >= _MANY_SETTINGS:
         return round(max(float(np.quantile(errors, 0.9)), _LEAST_SCALE), 2)
     # One run puts a GPU or a version inside the evidence. Its doubt is kept in the scale, and fades.
-    lifted = _scale_before(completed, start, known) ** 2 - before.interval_scale**2
-    scales = [math.sqrt(before.interval_scale**2 + max(lifted, 0) / max(count, 1))]
+    lifted = max((_lifted(job, start, known, device.name) for job in completed), default=0.0)
+    scales = [math.sqrt(before.interval_scale**2 + lifted / max(count, 1))]
     scales += _errors(settings, _with(inside, device, values), widest_mib)
     if errors:
         # The rank at which a new error falls below with 90% chance; with fewer than nine, the largest.
@@ -132,16 +148,12 @@ def _half_width_mib(job: Job, constants: Constants) -> float:
     return max(result.peak_mib - result.interval_mib[0], 1.0)
 
 
-def _scale_before(jobs: Iterable[Job], start: Constants, known: Constants) -> float:
-    """The scale at which these jobs' intervals, inside the evidence, are as wide as they were outside."""
-    return max(
-        (
-            _half_width_mib(job, start)
-            / _half_width_mib(job, _with(known, job.device, start.stack(job.device).values))
-            for job in jobs
-        ),
-        default=0.0,
-    )
+def _lifted(job: Job, start: Constants, known: Constants, gpu: str) -> float:
+    """What the square of the scale must gain for a measured job's interval, on the GPU of that name, to stay
+    as wide as it was before the runs put the job inside the evidence."""
+    there = job.changed({"device.name": gpu})
+    unit_mib = _half_width_mib(job, _with(known, job.device, start.stack(there.device).values))
+    return max(_half_width_mib(there, start) ** 2 - _half_width_mib(there, known) ** 2, 0) / unit_mib**2
 
 
 def _others(completed: Sequence[Job], start: Constants, known: Constants) -> dict[str, Stack]:
@@ -149,11 +161,12 @@ def _others(completed: Sequence[Job], start: Constants, known: Constants) -> dic
     has not corrected. Their intervals must not narrow for that."""
     stacks: dict[str, Stack] = {}
     for vendor in sorted({job.device.vendor for job in completed}):
-        jobs = [job.changed({"device.name": vendor}) for job in completed if job.device.vendor == vendor]
-        ratio = max(_half_width_mib(job, start) / _half_width_mib(job, known) for job in jobs)
-        stack = start.stack(jobs[0].device)
-        if ratio > 1:
-            stacks[vendor] = replace(stack, interval_scale=round(stack.interval_scale * ratio, 2))
+        jobs = [job for job in completed if job.device.vendor == vendor]
+        stack = start.stack(replace(jobs[0].device, name=vendor))
+        if lifted := max(_lifted(job, start, known, vendor) for job in jobs):
+            stacks[vendor] = replace(
+                stack, interval_scale=round(math.sqrt(stack.interval_scale**2 + lifted), 2)
+            )
     return stacks
 
 

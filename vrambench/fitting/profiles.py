@@ -71,7 +71,8 @@ def fit_profile(name: str, runs: Iterable[Run]) -> LocalProfile:
     """The shipped constants, calibrated on these runs, whatever their order."""
     from vrambench.fitting.calibration import calibrate
 
-    ordered = tuple(sorted(runs, key=lambda run: (run.run_id, run.job.id, run.state)))
+    encoded = codec.encode(sorted(runs, key=lambda run: (run.run_id, run.job.id, run.state)))
+    ordered = codec.decode(tuple[Run, ...], encoded, "runs")  # as they will be when the profile is opened
     return LocalProfile(calibrate(ordered, shipped(), name), ordered)
 
 

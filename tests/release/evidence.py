@@ -6,7 +6,6 @@ import time
 from dataclasses import replace
 
 from tests.jobs import level
-from vrambench.files.atomic import write_json
 from vrambench.measure.ending import Ending, write_ending
 from vrambench.measure.gpus.base import Gpu
 from vrambench.measure.record import Environment, Record
@@ -79,12 +78,14 @@ def tree(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def write_study(folder, *, slots=3, name="trial", model="Qwen/Qwen2.5-3B-Instruct", models=(), **fields):
+def write_study(
+    folder, *, slots=3, name="trial", model="Qwen/Qwen2.5-3B-Instruct", models=(), saved_as="utf-8", **fields
+):
     """A sealed study of one job and three seeds, of which the first `slots` have run."""
     folder.mkdir(parents=True)
     job = level(changes={"model.name": model})
     design = Protocol(name, (1, 2, 3), jobs=(NamedJob("c2", job),), measuring=Measuring(steps=1))
-    write_json(folder / "protocol.json", design.to_dict())
+    (folder / "protocol.json").write_text(json.dumps(design.to_dict()), encoding=saved_as)
     guess = folder.with_name(f"{folder.name}-guess.csv")
     guess.write_text(f"query_id,predicted_state\n{name}-c2,within_margin\n")
     seal_study(folder, [("guess", guess)], [("guess", path) for path in models])

@@ -49,12 +49,14 @@ def test_a_study_keeps_its_seal_and_its_original_hashes(build, cli, tmp_path):
         assert data == original[name] or name.startswith("runs/")
 
 
-def test_a_home_path_in_the_design_is_removed_too(build, cli, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_home_path_in_the_design_is_removed_too(build, cli, tmp_path, encoding):
     (model := tmp_path / "fitted.bin").write_bytes(b"\0/home/adalove")
-    built = build(write_study(tmp_path / "study", model="/home/adalove/qwen", models=[model])).json
+    folder = write_study(tmp_path / "s", slots=1, model="/home/adalove/q", models=[model], saved_as=encoding)
+    built = build(folder).json
     assert built["trial_withheld_files"] == ["sealed/models/guess/fitted.bin"]
     assert statuses(tmp_path / "out")["study trial"] == "passed"
-    assert b"adalove" not in b"".join(tree(unpacked(cli, tmp_path)).values())
+    assert b"adalove" not in b"".join(tree(unpacked(cli, tmp_path)).values()).replace(b"\0", b"")
 
 
 def test_a_name_in_the_ledger_costs_the_chain_and_verify_says_so(build, cli, tmp_path):

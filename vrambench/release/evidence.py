@@ -4,7 +4,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from vrambench.errors import InputError
 from vrambench.files.atomic import json_text
+from vrambench.files.schema import read_json
 from vrambench.measure.layout import ENDING, LOG, MARKS, RECORD, trace_paths
 from vrambench.release.archive import Member
 from vrambench.release.manifest import Entry
@@ -23,15 +25,16 @@ def run_files(folder: Path) -> list[str]:
 def is_binary(path: Path) -> bool:
     """Whether a file cannot be searched for names. A log is text even if a crash left zeros in it."""
     with path.open("rb") as stream:
-        return path.name != LOG and b"\0" in stream.read(8192)
+        zeros = b"\0" in stream.read(8192)
+    return zeros and path.name != LOG and _document(path) is None  # JSON may have been saved as UTF-16
 
 
 def _document(path: Path) -> object:
     if path.suffix != ".json" or path.stat().st_size > _DOCUMENT_BYTES:
         return None
     try:
-        return json.loads(path.read_bytes())
-    except (ValueError, RecursionError):
+        return read_json(path)
+    except InputError:
         return None
 
 

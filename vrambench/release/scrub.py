@@ -119,7 +119,9 @@ class Scrubber:
             return {
                 self._key(name, place, key): self.document(item, place, name) for name, item in value.items()
             }
-        if not isinstance(value, str) or not value or (key in _CHOICES and "/" not in value):
+        if not isinstance(value, str) or not value:
+            return value
+        if (key in _CHOICES or key.endswith("dtype")) and "/" not in value:
             return value
         if key.lower() in _BLANKED and not value.isdecimal():
             return _BLANKED[key.lower()]

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from vrambench.bench.suite import Suite, read_suite
+from vrambench.dataset.hub import Repository
 from vrambench.dataset.load import locate
 from vrambench.dataset.model import Dataset
 from vrambench.dataset.stored import INDEX, read_stored
@@ -30,7 +31,7 @@ _RECORDED = ("state", "seed", "observed_peak_mib")
 
 def release_place(source: str | PathLike[str] | None) -> Path:
     """A release's folder, from the folder, a pulled name or its archive; or a JSON file that was named."""
-    if source is not None and not Path(source).expanduser().exists() and "/" not in str(source):
+    if source is not None and not Path(source).expanduser().exists() and not Repository.parse(str(source)):
         raise InputError(f"{source}: no such folder.")
     path = locate(source)
     return path.parent if path.is_file() and (path.name == RELEASE or path.name.endswith(SUFFIX)) else path
@@ -168,4 +169,4 @@ def _record_checks(dataset: Dataset, unpacked: Path) -> Iterator[Check]:
             row.run_id,
         )
     if count:
-        yield judged("run records", problems, f"{count:,} contributed rows agree with their {RECORD}")
+        yield judged("run records", problems, f"each agrees with its row in the tables ({count:,})")

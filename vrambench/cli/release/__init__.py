@@ -2,12 +2,12 @@
 
 import typer
 
-from vrambench.cli.release import build, export, extract, import_, pull, verify
+from vrambench.cli.release import build, extract, import_, pull, verify
 
 app = typer.Typer(no_args_is_help=True, help="Import, build, verify and share releases of measured runs.")
 app.command("import")(import_.command)
 app.command("pull")(pull.command)
-app.command("build")(build.command)
+app.command("build")(build.build)
 app.command("verify")(verify.command)
 app.command("extract")(extract.command)
-app.command("export")(export.command)
+app.command("export")(build.export)

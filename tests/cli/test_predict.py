@@ -98,6 +98,13 @@ def test_what_is_not_modelled_qualifies_the_verdict(cli):
     assert "as far as it is modelled" in cli(*arguments).out
 
 
+def test_a_setting_that_verl_refuses_is_shown_with_the_verdict(cli):
+    lines = cli(
+        "predict", "--config", "c2", "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=5"
+    ).out.splitlines()
+    assert "do not divide" in lines[2]
+
+
 def test_a_table_gives_a_line_for_each_row_and_reads_no_outcome(cli, shared, tmp_path):
     source = shared / "rlvrambench/panels/adaptation.csv"
     rows = list(csv.DictReader(source.open()))

@@ -19,6 +19,7 @@ from vrambench.spec import DEFAULT_MARGIN_MIB, Critic, Device, Lengths, Rollout,
 T = TypeVar("T")
 
 _GPUS_PER_NODE = 8
+_CRITIC_TOKENS = 32768  # verl's default; its critic ignores the micro-batch (trainer/ppo/ray_trainer.py)
 _FULL = ("full", "fullft", "fft", "fullfinetuning", "fullfinetune", "fullparameter")
 _CRITIC_FREE = ("grpo", "rloo", "reinforce", "remax", "dapo", "gspo", "opo", "gpg")
 _whole = lru_cache(maxsize=1 << 16)(parse.whole)
@@ -176,11 +177,14 @@ def _trainer(cells: Cells) -> dict[str, Any]:
     critic = None
     if algorithm == "ppo":
         critic = Critic(
-            micro_batch=micro_batch, param_offload=param_offload, optimizer_offload=optimizer_offload
+            micro_batch=micro_batch,
+            token_budget=_CRITIC_TOKENS,
+            param_offload=param_offload,
+            optimizer_offload=optimizer_offload,
         )
         cells.assumed["trainer.critic"] = (
-            "PPO's critic is taken to be a fully trained copy of the model, with the actor's micro-batch "
-            "and offload, as in the RLVRAMBench launcher."
+            "PPO's critic is taken to be a fully trained copy of the model, with the actor's offload, as in "
+            f"the RLVRAMBench launcher. verl from 0.8 batches it by {_CRITIC_TOKENS:,} tokens."
         )
     trainer = Trainer(
         algorithm=algorithm,

@@ -20,6 +20,7 @@ from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
 from vrambench.frameworks.settings import COMMAND_LINE, Framework, Setting, Source, setting_from
 from vrambench.frameworks.sources import framework_of, read_source
 from vrambench.spec import Job, ModelShape, Reading, Versions
+from vrambench.spec.reading import REFUSED
 
 __all__ = ["JobRequest", "parse_overrides", "read_job"]
 
@@ -36,7 +37,7 @@ def read_job(request: JobRequest) -> Reading:
     assumed |= config.options.assumed
     assumed |= {f"source.{index}": note for index, note in enumerate(inputs.source.notes)}
     for path, reason in dialect.refusals(job, config).items():
-        assumed[f"refused.{path}"] = f"{TITLES[framework]} itself would stop, whatever the memory: {reason}."
+        assumed[REFUSED + path] = f"{TITLES[framework]} itself would stop, whatever the memory: {reason}."
     critic = job.trainer and job.trainer.critic and job.trainer.critic.model
     left_out = (*inputs.source.unmodelled, *config.options.unmodelled, *job.model.unmodelled)
     unmodelled = tuple(dict.fromkeys((*left_out, *(critic.unmodelled if critic else ()))))

@@ -9,8 +9,7 @@ from vrambench.errors import InputError, first_few
 from vrambench.frameworks.documents import load_mapping, nearby_file
 from vrambench.frameworks.pasted import command_in_prose
 from vrambench.frameworks.settings import VERL_KEY, Framework, Setting, Source, flatten, setting_from
-from vrambench.frameworks.shell import Command, UnknownKind, Word, evaluate_script, unwrap
-from vrambench.frameworks.shell.cursor import ShellSyntaxError
+from vrambench.frameworks.shell import Command, ShellSyntaxError, UnknownKind, Word, evaluate_script, unwrap
 
 _VERL_ENTRY = re.compile(r"main_(?:ppo|dapo|generation)|fully_async_main")
 _OTHER_TRAINER = re.compile(

@@ -52,7 +52,9 @@ def token_bytes(network: Network) -> TokenBytes:
     )
 
 
-def head_bytes(job: Job, trainer: Trainer, network: Network, batch: Batch, *, training: bool) -> float:
+def head_bytes(
+    job: Job, trainer: Trainer, network: Network, batch: Batch, *, training: bool, entropy: bool
+) -> float:
     """The logits, and what is computed from them, for a whole micro-batch."""
     if network.value_head:
         return 0.0
@@ -68,16 +70,16 @@ def head_bytes(job: Job, trainer: Trainer, network: Network, batch: Batch, *, tr
     )
     copies = max(copies, _RESCALED_COPIES.get(network.shape.model_type, 1))
     chunk = 0.0
-    if training and trainer.entropy_in_update:
+    if entropy and training:
         # The logits must survive, beside a gradient from each of their two uses and the sum of those.
-        copies = 4 if not trainer.chunked_entropy or trainer.entropy_checkpointing else 6
+        copies = 6 if trainer.chunked_entropy and not trainer.entropy_checkpointing else 4
     if not trainer.remove_padding:
         # The real rows are copied out again, and this path's entropy is neither compiled nor chunked.
-        copies += 1 if training and not trainer.entropy_in_update else 6
-    elif not training:
-        # The old log-probabilities always come with the entropy.
-        copies = 2 if not trainer.chunked_entropy else copies
-        chunk = min(batch.tokens, _ENTROPY_CHUNK_TOKENS) * vocabulary * 12 if trainer.chunked_entropy else 0
+        copies += 6 if entropy else 1
+    elif entropy and not training and trainer.chunked_entropy:
+        chunk = min(batch.tokens, _ENTROPY_CHUNK_TOKENS) * vocabulary * 12
+    elif entropy:
+        copies = max(copies, 2)
     return batch.tokens * vocabulary * element * copies + chunk
 
 

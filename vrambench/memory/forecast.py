@@ -36,6 +36,7 @@ def forecast_reading(
         job=job,
         other_verdict=_other_verdict(job, result, constants),
         assumptions=tuple(dict.fromkeys([*reading.assumed.values(), *result.assumptions])),
+        refusals=reading.refusals,
     )
 
 

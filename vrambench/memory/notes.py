@@ -1,13 +1,12 @@
 """What a forecast assumes, and what it knows that it leaves out."""
 
 from vrambench.catalog.workloads import profile_of
-from vrambench.memory.tokens import longest_sequence
 from vrambench.spec import Job
 
 
 def assumptions_of(job: Job) -> tuple[str, ...]:
-    """Sentences on the lengths used, and on settings that stop a job for a reason other than memory."""
-    lengths, trainer, rollout = job.lengths, job.trainer, job.rollout
+    """Sentences on the lengths used."""
+    lengths, trainer = job.lengths, job.trainer
     profile = profile_of(lengths)
     if profile is None:
         notes = [
@@ -22,17 +21,8 @@ def assumptions_of(job: Job) -> tuple[str, ...]:
             f"Prompts average {min(profile.mean_prompt, lengths.max_prompt):,.0f} tokens and responses "
             f"{response:,.0f}{source}; the fullest micro-batch holds the longest of them."
         ]
-    if trainer is None or job.framework != "verl":
-        return tuple(notes)
-    if trainer.token_budget and trainer.token_budget * trainer.sequence_parallel < longest_sequence(lengths):
-        notes.append(
-            f"The token budget of {trainer.token_budget:,} is below the longest sequence allowed; "
-            "verl stops with an assertion if one exceeds it."
-        )
-    if trainer.lora_rank and rollout.layered_summon and rollout.load_format.startswith("dummy"):
-        notes.append(
-            "layered_summon needs load_format=safetensors; with dummy loading the sync gathers everything."
-        )
+    if profile is None and trainer and trainer.token_budget and not trainer.remove_padding:
+        notes.append("Padding is taken to double the token budget; with short sequences it adds far more.")
     return tuple(notes)
 
 

@@ -20,10 +20,12 @@ class _InFlight(NamedTuple):
     at_embedding: float
 
 
-def forward_terms(job: Job, trainer: Trainer, network: Network, batch: Batch) -> Terms:
+def forward_terms(
+    job: Job, trainer: Trainer, network: Network, batch: Batch, *, entropy: bool = False
+) -> Terms:
     """A pass without gradients: a layer or the head, whichever takes more."""
     size = footprint(network)
-    head = head_bytes(job, trainer, network, batch, training=False) / MIB
+    head = head_bytes(job, trainer, network, batch, training=False, entropy=entropy) / MIB
     layer = batch.tokens * token_bytes(network).layer_forward / MIB
     # FSDP2 gathers into a buffer and copies out of it, so the root exists twice as the pass begins.
     copied_out = max(0.0, size.root_mib - max(head, layer)) if network.strategy == "fsdp2" else 0
@@ -52,7 +54,7 @@ def update_moments(
     )
     saved = tokens * layers * (per_token.boundary if checkpointing else per_token.layer_saved)
     layer = tokens * (per_token.layer_saved * checkpointing + per_token.layer_backward)
-    head = head_bytes(job, trainer, network, batch, training=True) / MIB
+    head = head_bytes(job, trainer, network, batch, training=True, entropy=trainer.entropy_in_update) / MIB
     in_flight = _gradients_in_flight(network, size)
     cast_at_head, cast_in_layers = _autocast_mib(network, size, checkpointing)
 

@@ -75,13 +75,13 @@ def _forward_passes(job: Job, trainer: Trainer, residents: Residents) -> list[Pa
         trainer.logprob_micro_batch, trainer.logprob_token_budget, (trainer.micro_batch, trainer.token_budget)
     )
     batch = fullest_batch(job, trainer.batch_size, *old, trainer.sequence_parallel)
-    added = forward_terms(job, trainer, actor.network, batch)
-    passes = [(Stage.OLD_LOGPROB, loaded, added)]
+    # The old log-probabilities always come with the entropy.
+    passes = [(Stage.OLD_LOGPROB, loaded, forward_terms(job, trainer, actor.network, batch, entropy=True))]
     if trainer.reference:
         size = _size(trainer.reference_micro_batch, trainer.reference_token_budget, old)
-        if size != old or residents.reference:
+        if size != old:
             batch = fullest_batch(job, trainer.batch_size, *size, trainer.sequence_parallel)
-            added = forward_terms(job, trainer, residents.reference or actor.network, batch)
+        added = forward_terms(job, trainer, residents.reference or actor.network, batch)
         passes.append((Stage.REFERENCE_LOGPROB, resident if residents.reference else loaded, added))
     if (critic := residents.critic) and (part := trainer.critic):
         size = _size(

@@ -77,6 +77,8 @@ def print_verdict(forecast: Forecast, out: Console) -> None:
     for check in forecast.checks:
         if not check.passed:
             out.print(check.message, style="red", soft_wrap=True)
+    for refusal in forecast.refusals:
+        out.print(printable(refusal), style="red", soft_wrap=True)
     if other := other_verdict_text(forecast):
         out.print(other, soft_wrap=True)
     if forecast.constants != "shipped":
@@ -108,8 +110,15 @@ def print_forecast(forecast: Forecast, growth: Iterable[str] = ()) -> None:
     room = f" of {job.host_memory_mib / 1024:,.0f}" if job.host_memory_mib else ""
     host = f"Host RAM: about {forecast.host_mib / 1024:,.0f} GiB{room} per node."
     out.print(host, style="" if forecast.host_fits else "red", soft_wrap=True)
+    print_small_print(forecast, out)
+
+
+def print_small_print(forecast: Forecast, out: Console) -> None:
+    """What is left out, and what is assumed."""
     print_list("Not modelled", forecast.unmodelled, out, "yellow")
-    print_list("Assumptions", forecast.assumptions, out, "dim")
+    print_list(
+        "Assumptions", [each for each in forecast.assumptions if each not in forecast.refusals], out, "dim"
+    )
 
 
 def print_list(title: str, sentences: Iterable[str], out: Console, style: str = "") -> None:

@@ -11,7 +11,7 @@ from vrambench.advice.options import Option
 from vrambench.advice.plan import Plan
 from vrambench.advice.sizing import Sizing
 from vrambench.report.console import console, printable
-from vrambench.report.forecast import other_verdict_text, print_list, print_verdict
+from vrambench.report.forecast import other_verdict_text, print_small_print, print_verdict
 
 
 def print_plan(plan: Plan) -> None:
@@ -38,8 +38,7 @@ def print_plan(plan: Plan) -> None:
         _print_fewest(plan.min_gpus, out)
     if plan.gpu_table:
         _print_table(plan.gpu_table, out)
-    print_list("Not modelled", plan.forecast.unmodelled, out, "yellow")
-    print_list("Assumptions", plan.forecast.assumptions, out, "dim")
+    print_small_print(plan.forecast, out)
 
 
 def _print_options(title: str, options: Sequence[Option], first: int, out: Console) -> None:

@@ -78,6 +78,7 @@ class Forecast:
     evidence_notes: tuple[str, ...] = ()
     assumptions: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()
+    refusals: tuple[str, ...] = ()  # the assumptions that say why the framework would not start at all
     constants: str = "shipped"  # or the name of a local profile
 
     @property
@@ -118,6 +119,7 @@ class Forecast:
             "evidence_notes": list(self.evidence_notes),
             "assumptions": list(self.assumptions),
             "unmodelled": list(self.unmodelled),
+            "refusals": list(self.refusals),
             "constants": self.constants,
             "job": self.job.to_dict(),
         }

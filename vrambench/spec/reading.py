@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from vrambench.spec.job import Job
 
+REFUSED = "refused."  # before a path in `assumed`: the framework would stop at that setting
+
 
 @dataclass(frozen=True, slots=True)
 class Reading:
@@ -13,3 +15,8 @@ class Reading:
     assumed: dict[str, str] = field(default_factory=dict)  # path: a sentence on what was assumed, and why
     unmodelled: tuple[str, ...] = ()  # options that affect memory and that the job cannot express
     spelling: dict[str, str] = field(default_factory=dict)  # path: the user's own option name
+
+    @property
+    def refusals(self) -> tuple[str, ...]:
+        """Why the framework itself would not run the job, whatever the memory."""
+        return tuple(sentence for path, sentence in self.assumed.items() if path.startswith(REFUSED))

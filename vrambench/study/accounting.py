@@ -87,12 +87,21 @@ def imported_slots(protocol: Protocol, matrix: Matrix, dataset: Dataset) -> Iter
 
 
 def label_targets(name: str, matrix: Matrix, results: Iterable[SlotResult]) -> tuple[Configuration, ...]:
-    """Each planned configuration, labelled by the data sets' rule. Screens take no part."""
-    runs: dict[str, list[Run]] = {key: [] for key in matrix.target}
+    """Each planned configuration, labelled by the data sets' rule. Screens take no part.
+
+    One unresolved slot leaves it unresolved, or stopping after the seeds that went well would give a label.
+    """
+    own: dict[str, list[SlotResult]] = {key: [] for key in matrix.target}
     for result in results:
-        if result.run and not result.slot.screen:
-            runs[result.slot.configuration_id].append(result.run)
-    return tuple(Configuration(key, matrix.target[key].job, name).with_runs(runs[key]) for key in runs)
+        if not result.slot.screen:
+            own[result.slot.configuration_id].append(result)
+    return tuple(_labelled(Configuration(key, matrix.target[key].job, name), own[key]) for key in own)
+
+
+def _labelled(planned: Configuration, results: Sequence[SlotResult]) -> Configuration:
+    configuration = planned.with_runs(result.run for result in results if result.run)
+    whole = configuration.eligible_runs == len(results)
+    return configuration if whole else replace(configuration, state=State.UNRESOLVED)
 
 
 def count(matrix: Matrix, results: Sequence[SlotResult], labelled: Sequence[Configuration]) -> dict[str, int]:

@@ -78,6 +78,13 @@ def audit_study(folder: Path, roots: str | None = None, expected: str | None = N
 def _read_again(verification: Verification, findings: list[Finding]) -> Iterator[str]:
     study = read_study(verification)
     if imported := study.protocol.imported:
+        findings += (
+            Finding(
+                "edited_protocol", PROTOCOL, f"{row['slot_id']} ran another job than the design's: {how}."
+            )
+            for row in results_of(study)["slots"]
+            for how in row["deviations"]
+        )
         yield imported.credit
         yield f"Each of its {len(study.slots)} slots has its run in the release. There is no seal to check."
     collections = [entry.collection for entry in verification.entries if entry.collection]

@@ -3,10 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from math import log
 from statistics import median
 
 from vrambench.catalog.workloads import profile_of
+from vrambench.dataset.load import load_dataset
 from vrambench.spec import Job, Run, Trainer
 from vrambench.study.matrix import Matrix, Slot
 
@@ -59,6 +61,12 @@ class Timings:
         return Duration(median(times), min(times), max(times), runs, apart[nearest[0]] > _FAR)
 
 
+@cache
+def bundled_timings() -> Timings:
+    """Those of the bundled release."""
+    return Timings(load_dataset().runs)
+
+
 def _sizes(job: Job) -> tuple[float, ...]:
     lengths, profile = job.lengths, profile_of(job.lengths)
     response = lengths.forced_response or min(lengths.max_response, profile.mean_response if profile else 1e9)
@@ -67,8 +75,9 @@ def _sizes(job: Job) -> tuple[float, ...]:
     return (*map(log, sizes), float(job.device.vendor == "amd"))
 
 
-def estimate_cost(matrix: Matrix, slots: Sequence[Slot], timings: Timings) -> Cost:
+def estimate_cost(matrix: Matrix, slots: Sequence[Slot]) -> Cost:
     """Of some slots, each run once."""
+    timings = bundled_timings()
     each = {
         key: timings.duration(matrix.target[key].job) for key in {slot.configuration_id for slot in slots}
     }
@@ -79,7 +88,7 @@ def estimate_cost(matrix: Matrix, slots: Sequence[Slot], timings: Timings) -> Co
         f"on {' and '.join(sorted(set(similar.values())))}; a run that fails ends sooner."
     )
     if far := sum(duration.far for duration in each.values()):
-        basis += f" For {far} of {len(each)} configurations none is close, so the time may be many times off."
+        basis += f" None is close to {far} of the jobs, whose time may be many times off."
     return Cost(
         round(sum(gpus * duration.seconds for gpus, duration in planned) / 3600, 2),
         round(sum(gpus * duration.low_s for gpus, duration in planned) / 3600, 2),

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vrambench.files.schema import check, parse_json
+from vrambench.errors import InputError
+from vrambench.files.schema import parse_json
 from vrambench.files.text import decode, read_bytes
 from vrambench.measure.request import DEFAULT_GRACE_S, DEFAULT_INTERVAL_MS, DEFAULT_STEPS
 from vrambench.spec import DEFAULT_MARGIN_MIB, Job, Versions
-from vrambench.study.hashing import document_of, from_document
+from vrambench.study.hashing import canonical, document_of, from_document
 
 # Failures that say nothing about the job, so that running it again cannot choose between outcomes.
 SETUP_FAILURES = (
@@ -108,7 +109,7 @@ class Protocol:
             document["measuring"] = {"steps": self.measuring.steps}
             if self.replacing == Replacing():
                 del document["replacing"]
-        check(document, "protocol", "the design")
+        _checked(document, "the design")
         return document
 
 
@@ -120,4 +121,13 @@ def read_protocol(path: Path) -> Protocol:
 def parse_protocol(data: bytes, name: str) -> tuple[Protocol, Any]:
     """The design in a file's bytes, and its JSON value. `name` is for messages."""
     document = parse_json(decode(data, name), name)
-    return from_document(Protocol, document, "protocol", name), document
+    return _checked(document, name), document
+
+
+def _checked(document: Any, name: str) -> Protocol:
+    protocol = from_document(Protocol, document, "protocol", name)
+    try:
+        canonical(document)
+    except InputError as error:
+        raise InputError(f"{name} could not be sealed: {error}") from None
+    return protocol

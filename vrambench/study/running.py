@@ -3,15 +3,17 @@
 from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from vrambench.errors import InputError, VrambenchError
-from vrambench.measure.campaign import Executor, Local, measure_all
+from vrambench.measure.campaign import Local, measure_all
 from vrambench.measure.launch import check_requirements, job_to_run
 from vrambench.measure.machine import find_machine
 from vrambench.measure.progress import SILENT, Observer
 from vrambench.measure.request import SYNTHETIC, Request
+from vrambench.measure.slurm import Slurm
 from vrambench.study.code import this_code
 from vrambench.study.design import Protocol, read_protocol
 from vrambench.study.layout import LOCK, PROTOCOL, RUNS
@@ -38,7 +40,7 @@ class Orders:
     """How one call runs a study. None of this is part of the design."""
 
     device: Literal["gpu", "cpu"] = "gpu"
-    slurm: Executor | None = None  # None: here
+    slurm: Slurm | None = None  # None: here
     at_once: int = 1  # the stopping rules are applied between such batches
     limit: int | None = None  # on the attempts of this call
     only: tuple[str, ...] = ()  # patterns of slot ids
@@ -54,37 +56,56 @@ class Campaign:
 
 def run_study(folder: Path, orders: Orders, observer: Observer = SILENT) -> Campaign:
     """Run every slot that is due. An unsealed or altered study is refused."""
-    verification = check_study(folder).without_results()
-    seal, ledger = verification.sealed(), verification.ledger()
-    design, matrix = read_protocol(folder / PROTOCOL), sealed_matrix(folder)
-    if orders.device == "gpu" and prompts_digest(design) != seal.prompts_sha256:
-        raise InputError(f"the prompts in {design.measuring.data} were changed after the seal. Restore them.")
+    ledger, design, matrix = _opened(folder, orders)
     chosen = _chosen(matrix, orders.only)
-    with holding(folder / LOCK, f"{folder} is being run by another process. See: vrambench protocol status"):
-        passed = record_ended(ledger)
-        for slot_id in sorted(passed):
+    with holding(folder / LOCK, f"{folder} is being run by another process. Wait until that has ended."):
+        for slot_id in sorted(record_ended(ledger)):
             observer.note(f"{slot_id} is still running from an earlier call; the next call will record it.")
+            chosen.discard(slot_id)
         _refuse_mixing(ledger, orders.device)
         earlier = len(attempts_in(ledger.entries()))
         while True:
             entries = ledger.entries()
             protocol, attempts = amended(design, entries), attempts_in(entries)
-            latest = attempts[earlier:]
+            latest = tuple(attempts[earlier:])
             # What was cut short in this call waits for the next, or a full disk would be tried without end.
-            passed |= {attempt.slot_id for attempt in latest if attempt.failure_kind in CUT_SHORT}
+            chosen -= {attempt.slot_id for attempt in latest if attempt.failure_kind in CUT_SHORT}
             due = [
-                s
-                for s in due_slots(matrix.slots, attempts, protocol.replacing)
-                if s.slot_id in chosen - passed
+                slot
+                for slot in due_slots(matrix.slots, attempts, protocol.replacing)
+                if slot.slot_id in chosen
             ]
-            room = orders.at_once if orders.limit is None else min(orders.at_once, orders.limit - len(latest))
-            if not due or room <= 0:
-                return Campaign(tuple(latest))
+            batch = due[: orders.at_once][
+                : None if orders.limit is None else max(0, orders.limit - len(latest))
+            ]
+            if not batch:
+                return Campaign(latest)
             if stopped := reason_to_stop(attempts, latest, protocol.stopping):
-                return Campaign(tuple(latest), stopped)
-            requests = {slot.slot_id: _request(ledger, protocol, matrix, slot, orders) for slot in due[:room]}
+                return Campaign(latest, stopped)
+            requests = {slot.slot_id: _request(ledger, protocol, matrix, slot, orders) for slot in batch}
             observer.note(f"{len(due)} to run; next {', '.join(requests)}")
-            passed |= _run_batch(ledger, requests, orders, observer)
+            chosen -= _run_batch(ledger, requests, orders, observer)
+
+
+def next_requests(folder: Path, orders: Orders) -> list[Request]:
+    """What `run_study` would start with. Nothing is written."""
+    ledger, design, matrix = _opened(folder, orders)
+    entries, chosen = ledger.entries(), _chosen(matrix, orders.only)
+    protocol = amended(design, entries)
+    due = (
+        slot
+        for slot in due_slots(matrix.slots, attempts_in(entries), protocol.replacing)
+        if slot.slot_id in chosen
+    )
+    return [_request(ledger, protocol, matrix, slot, orders) for slot in islice(due, orders.limit or 1)]
+
+
+def _opened(folder: Path, orders: Orders) -> tuple[Ledger, Protocol, Matrix]:
+    verification = check_study(folder).without_results()
+    seal, design = verification.sealed(), read_protocol(folder / PROTOCOL)
+    if orders.device == "gpu" and prompts_digest(design) != seal.prompts_sha256:
+        raise InputError(f"the prompts in {design.measuring.data} were changed after the seal. Restore them.")
+    return verification.ledger(), design, sealed_matrix(folder)
 
 
 def _chosen(matrix: Matrix, patterns: Sequence[str]) -> set[str]:
@@ -108,7 +129,6 @@ def _refuse_mixing(ledger: Ledger, device: str) -> None:
 
 
 def _request(ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, orders: Orders) -> Request:
-    """What would keep it from starting is raised here, before the ledger hears of it."""
     code, target = this_code(), matrix.target[slot.configuration_id]
     provenance = {
         "study": protocol.name,
@@ -121,15 +141,14 @@ def _request(ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, ord
     }
     request = request_of(target, protocol, ledger.folder / RUNS / slot.slot_id)
     request = replace(request, seed=slot.seed, device=orders.device, provenance=provenance)
-    if orders.device == "cpu":
-        request = replace(request, command=(), data=SYNTHETIC)
-    job_to_run(request, None if orders.slurm else find_machine(request))
-    check_requirements(request)
-    return request
+    return replace(request, command=(), data=SYNTHETIC) if orders.device == "cpu" else request
 
 
 def _run_batch(ledger: Ledger, requests: dict[str, Request], orders: Orders, observer: Observer) -> set[str]:
     """The slots that were left without an attempt on record."""
+    for request in requests.values():  # what keeps it from starting is raised before the ledger hears of it
+        job_to_run(request, None if orders.slurm else find_machine(request))
+        check_requirements(request)
     for slot_id in open_launches(ledger.entries()).keys() & requests.keys():
         ledger.append(NoRun(slot_id, False, "Its runner was killed, and no run of it was found."))
     results, why = None, "The runner was stopped before it began."

@@ -4,12 +4,11 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from vrambench.dataset.load import load_dataset
 from vrambench.dataset.model import SEEDS_FOR_A_LABEL
 from vrambench.measure.store import attempts
 from vrambench.study.accounting import SlotResult
 from vrambench.study.collecting import amendment_row, slot_row
-from vrambench.study.cost import Timings, estimate_cost
+from vrambench.study.cost import estimate_cost
 from vrambench.study.layout import RUNS
 from vrambench.study.ledger import attempts_in, open_launches
 from vrambench.study.opening import Study
@@ -28,9 +27,7 @@ def status_of(study: Study) -> dict[str, Any]:
         slot_row(study, each) | {"progress": _progress(study, each, due_ids, awaited)} for each in study.slots
     ]
     progress = Counter(row["progress"] for row in slots)
-    estimate = (
-        estimate_cost(matrix, due, Timings(load_dataset().runs)) if due and not study.rehearsal else None
-    )
+    estimate = estimate_cost(matrix, due) if due and not study.rehearsal else None
     notes = [protocol.imported.credit] if protocol.imported else []
     if len(protocol.seeds) < SEEDS_FOR_A_LABEL:
         notes.append(f"A label needs {SEEDS_FOR_A_LABEL} seeds: with fewer, no prediction can be scored.")

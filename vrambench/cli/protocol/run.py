@@ -1,13 +1,17 @@
 """`vrambench protocol run`."""
 
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.protocol.options import StudyArgument, next_step, pairs
+from vrambench.cli.protocol.options import StudyArgument, next_step, pairs, say
 from vrambench.errors import InputError
+
+if TYPE_CHECKING:
+    from vrambench.study.running import Orders
 
 _SLURM_AT_ONCE = 8
 
@@ -35,6 +39,9 @@ def command(
         list[str] | None, typer.Option(help="Run the slots whose id holds this, such as c2.")
     ] = None,
     show_log: Annotated[bool, typer.Option("--show-log", help="Show the jobs' output as they run.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the next command, or --limit of them.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a sealed study's slots, going on from where it stopped. Exits with 1 if a stopping rule ends it."""
@@ -58,6 +65,9 @@ def command(
         tuple(only or ()),
     )
     folder = own_study(folder)
+    if dry_run:
+        _preview(folder, orders, as_json=as_json)
+        return
     with live_progress(show_log=show_log) as observer:
         campaign = run_study(folder, orders, observer)
     status = status_of(read_study(check_study(folder).without_results()))
@@ -70,3 +80,21 @@ def command(
         next_step("collect" if status["progress"]["done"] == len(status["slots"]) else "run", folder)
     if campaign.stopped:
         raise typer.Exit(1)
+
+
+def _preview(folder: Path, orders: "Orders", *, as_json: bool) -> None:
+    from vrambench.measure.preview import preview
+    from vrambench.report.run import print_preview
+    from vrambench.study.running import next_requests
+
+    requests = next_requests(folder, orders)
+    previews = [
+        preview(each, orders.slurm.sbatch_options(each) if orders.slurm else None) for each in requests
+    ]
+    if as_json:
+        print_json({"runs": [planned.to_dict() for planned in previews]})
+        return
+    for planned in previews:
+        print_preview(planned)
+    if not previews:
+        say("No slot is due.")

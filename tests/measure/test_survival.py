@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 
 import psutil
+import pytest
 
 from tests.standins.offline import isolated
 from vrambench.measure.store import find_runs, load_run
@@ -30,11 +32,6 @@ def gone(pid):
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
-
-
-def helper_of(runner, name):
-    (found,) = (p for p in psutil.Process(runner.pid).children(recursive=True) if name in p.cmdline())
-    return found
 
 
 def test_a_job_that_hangs_after_an_oom_and_ignores_sigterm_is_ended(bench):
@@ -88,11 +85,15 @@ def test_after_kill_9_of_the_runner_the_job_ends_and_is_recorded(bench):
     assert not os.path.lexists(bench.heard("tmp"))
 
 
-def test_if_the_supervisor_is_killed_the_runner_ends_the_job(bench):
+@pytest.mark.parametrize(("helper", "kind"), [("supervisor", "torn"), ("sampler", "sampler_failed")])
+def test_if_a_helper_is_killed_the_job_ends_unresolved(bench, helper, kind):
     runner = bench.start(WAITING, "--json")
     job = bench.heard("job")
-    helper_of(runner, "vrambench.measure.supervisor").kill()
-    assert json.loads(bench.finish(runner).stdout)["failure_kind"] == "torn"
+    below = psutil.Process(runner.pid).children(recursive=True)
+    (victim,) = (process for process in below if f"vrambench.measure.{helper}" in process.cmdline())
+    victim.kill()
+    record = json.loads(bench.finish(runner).stdout)
+    assert (record["state"], record["failure_kind"]) == ("unresolved", kind)
     assert gone(job)
 
 
@@ -105,21 +106,13 @@ def test_when_everything_dies_at_once_the_run_is_torn_and_is_run_again(bench):
         for process in everything:
             action(process)
     bench.until(lambda: all(gone(process.pid) for process in everything))
-    os.rmdir(bench.heard("tmp"))  # noqa: PTH106
+    shutil.rmtree(bench.heard("tmp"))
 
     assert (bench.stored()["state"], bench.stored()["failure_kind"]) == ("unresolved", "torn")
     torn = load_run(bench.output / "attempt-1")
     assert (torn.running, torn.record.state, torn.record.observed_peak_mib) == (False, "unresolved", 7500)
     assert bench.record(script, "--resume")["attempt"] == 2
     assert [run.record.state for run in find_runs([bench.output])] == ["unresolved", "within_margin"]
-
-
-def test_a_killed_sampler_ends_the_run_as_unresolved(bench):
-    runner = bench.start(WAITING, "--json")
-    job = bench.heard("job")
-    helper_of(runner, "vrambench.measure.sampler").kill()
-    assert json.loads(bench.finish(runner).stdout)["failure_kind"] == "sampler_failed"
-    assert gone(job)
 
 
 def test_a_gpu_that_falls_off_the_bus_is_never_a_memory_failure(bench):

@@ -37,6 +37,10 @@ def ray_variables():
         "PYTHONPATH": os.pathsep.join(map(str, (HERE / "site", HERE / "packages", HERE))),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        # Quicker on few cores: no idle workers, and none at a low priority.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        "RAY_worker_niceness": "0",
         "GLOO_SOCKET_IFNAME": "lo",
         "HF_HUB_OFFLINE": "1",
     }

@@ -80,35 +80,59 @@ def command(
     context: typer.Context,
     request: JobRequest,
     config: Annotated[
-        list[str] | None, _option("Levels of the study, c0 to c5; without a file, c2.", _JOB)
+        list[str] | None,
+        _option("Levels of the study, c0 to c5; without a file, c2.", _JOB, "--config", metavar="cN..."),
     ] = None,
     model: Annotated[
-        list[str] | None, _option(f"Hub id or folder; by default {DEFAULT_MODEL}.", _JOB)
+        list[str] | None,
+        _option(f"Hub id or folder; by default {DEFAULT_MODEL}.", _JOB, "--model", metavar="ID|DIR"),
     ] = None,
     workload: Annotated[
         list[str] | None,
         _option(
-            f"{DEFAULT_WORKLOAD} (the default), math, code_standard, code_heavy_tail or synthetic.", _JOB
+            f"{DEFAULT_WORKLOAD} (the default), math, code_standard, code_heavy_tail or synthetic.",
+            _JOB,
+            "--workload",
+            metavar="NAME...",
         ),
     ] = None,
-    gpus: Annotated[list[int] | None, _option("GPUs over all nodes; by default those visible.", _JOB)] = None,
-    data: Annotated[str | None, _option("Prompts: a Parquet file, a workload, or synthetic.", _JOB)] = None,
+    gpus: Annotated[
+        list[int] | None,
+        _option("GPUs over all nodes; by default those visible.", _JOB, "--gpus", metavar="N..."),
+    ] = None,
+    data: Annotated[
+        str | None,
+        _option("Prompts: a Parquet file, a workload, or synthetic.", _JOB, "--data", metavar="FILE|NAME"),
+    ] = None,
     random_weights: Annotated[
         bool, _option("Download nothing: random weights, synthetic prompts.", _JOB, "--random-weights")
     ] = False,
-    seed: Annotated[list[int] | None, _option("One run for each seed.", _MANY)] = None,
+    seed: Annotated[
+        list[int] | None, _option("One run for each seed.", _MANY, "--seed", metavar="N...")
+    ] = None,
     resume: Annotated[
         bool | None,
         _option("Skip runs that have a label; the default for several.", _MANY, "--resume/--rerun"),
     ] = None,
     executor: Annotated[_Where, _option("Where the runs go.", _MANY)] = _Where.LOCAL,
-    slurm: Annotated[list[str] | None, _option("An sbatch option, such as partition=gpu.", _MANY)] = None,
-    output: Annotated[Path | None, _option("Where runs are stored; by default ./runs.", _RUN)] = None,
+    slurm: Annotated[
+        list[str] | None,
+        _option("An sbatch option, such as partition=gpu.", _MANY, "--slurm", metavar="NAME=VALUE"),
+    ] = None,
+    output: Annotated[
+        Path | None, _option("Where runs are stored; by default ./runs.", _RUN, "--output", metavar="DIR")
+    ] = None,
     device: Annotated[_Device, _option("cpu rehearses with TRL and a tiny model.", _RUN)] = _Device.GPU,
-    steps: Annotated[int, _option("Training steps.", _RUN)] = DEFAULT_STEPS,
-    interval: Annotated[float, _option("Milliseconds between samples.", _RUN)] = DEFAULT_INTERVAL_MS,
-    timeout: Annotated[float | None, _option("Seconds after which a run is ended.", _RUN)] = None,
-    grace: Annotated[float, _option("Seconds a job may hang after a fatal message.", _RUN)] = DEFAULT_GRACE_S,
+    steps: Annotated[int, _option("Training steps.", _RUN, "--steps", metavar="N")] = DEFAULT_STEPS,
+    interval: Annotated[
+        float, _option("Milliseconds between samples.", _RUN, "--interval", metavar="MS")
+    ] = DEFAULT_INTERVAL_MS,
+    timeout: Annotated[
+        float | None, _option("Seconds after which a run is ended.", _RUN, "--timeout", metavar="SECONDS")
+    ] = None,
+    grace: Annotated[
+        float, _option("Seconds a job may hang after a fatal message.", _RUN, "--grace", metavar="SECONDS")
+    ] = DEFAULT_GRACE_S,
     dry_run: Annotated[bool, _option("Print the command and the forecast.", _RUN, "--dry-run")] = False,
     show_log: Annotated[bool, _option("Show the job's output as it runs.", _RUN, "--show-log")] = False,
     check: Annotated[bool, _option("Exit with 1 unless all is within the margin.", _RUN, "--check")] = False,

@@ -4,12 +4,12 @@ verl imports it through `VERL_USE_EXTERNAL_MODULES`. It says nothing about memor
 """
 
 import contextlib
-import random
 import sys
 import types
 
 import ray
 import torch
+from token_server import Server
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import set_platform
 
@@ -78,24 +78,9 @@ class Adapter(base.BaseRollout):
         print(f"stand-in rollout received {sum(1 for _ in weights)} tensors")
 
 
-class Server:
-    """Responses run to the cap only if the job asks for that, as with vLLM."""
-
-    def __init__(self, length):
-        self.length = length
-
-    def generate(self, **_):
-        tokens = [random.randrange(3, 256) for _ in range(self.length)]
-        return replica.TokenOutput(
-            token_ids=tokens, log_probs=[-1.0] * len(tokens), extra_fields={"global_steps": 0}
-        )
-
-    def sleep(self):
-        pass
-
-
 class Replica(replica.RolloutReplica):
     async def launch_servers(self):
+        # Responses run to the cap only if the job asks for that, as with vLLM.
         length = self.config.response_length if self.config.ignore_eos else 3
         self.servers = [ray.remote(num_cpus=0)(Server).remote(length)]
         self._server_handle, self._server_address = self.servers[0], "127.0.0.1:1"

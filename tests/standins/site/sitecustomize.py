@@ -1,6 +1,7 @@
 """On the path of every test that starts Ray. Its dashboard process queries cloud metadata addresses even
 when it is disabled, so here it is never started, and Ray starts only where there is nothing but loopback."""
 
+import gc
 import os
 import socket
 import sys
@@ -30,3 +31,4 @@ if [name for _, name in socket.if_nameindex()] != ["lo"]:
     sys.stderr.write("this test must run in a network namespace that has only loopback\n")
     os._exit(70)
 sys.meta_path.insert(0, WithoutDashboard())
+gc.set_threshold(200_000)  # each of a dozen processes imports torch, a quarter faster without collections

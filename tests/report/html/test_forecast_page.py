@@ -11,6 +11,8 @@ from tests.jobs import jobs, level
 from tests.report.html.reading import parse
 from vrambench.advice.options import Asker
 from vrambench.errors import InputError
+from vrambench.frameworks.overrides import overrides_for
+from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import forecast
 from vrambench.report.html.drawing import WIDE_INCHES
@@ -63,6 +65,17 @@ def test_a_cell_of_the_map_is_what_predict_gives_for_those_overrides(cli, report
         said = cli("predict", "--config", "c2", *overrides, "--json").json
         assert rows[share][rows["Reservation"].index(size)] == f"{sign} {said['peak_mib'] / 1024:.1f}"
     assert set(rows["0.05"]) == {"✕ KV"}
+
+
+def test_a_trl_jobs_map_follows_what_trl_derives_from_the_micro_batch():
+    text = "model_name_or_path: Qwen/Qwen3-0.6B\nuse_vllm: true\nvllm_mode: colocate\n"
+    reading = read_job(JobRequest(text=text, gpu="H100", gpus=1))
+    found = fit_map(Asker(reading, shipped(), False))
+    assert len(found.batch.values) > 1
+    for size, cell in zip(found.batch.values, found.rows[0], strict=True):
+        overrides = overrides_for(reading, {"trainer.micro_batch": size, "rollout.utilization": 0.9})
+        again = read_job(JobRequest(text=text, overrides=tuple(overrides), gpu="H100", gpus=1))
+        assert cell.forecast.job == again.job
 
 
 @settings(max_examples=15)

@@ -6,9 +6,10 @@ from itertools import groupby
 
 from vrambench.advice.levers import saving_levers, spending_levers
 from vrambench.advice.options import Asker
+from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.memory.forecast import forecast
 from vrambench.report.html.text import TONES, gib
-from vrambench.spec import Forecast, State
+from vrambench.spec import Forecast, Job, Reading, State
 
 _COLUMNS = 7  # as many as a phone can show
 _RESERVATION = "rollout.utilization"
@@ -51,7 +52,7 @@ class Cell:
 
 @dataclass(frozen=True, slots=True)
 class FitMap:
-    """A row for each reservation, and in it a cell for each batch size."""
+    """A row for each reservation, highest first, and in it a cell for each batch size."""
 
     batch: Axis
     reservation: Axis
@@ -67,33 +68,40 @@ def tone_of(result: Forecast) -> str:
 
 def fit_map(asker: Asker) -> FitMap | None:
     """The values are those that `plan` would try. None if neither setting can change."""
-    job = asker.reading.job
-    trainer = job.trainer
-    batch_path = "trainer.token_budget" if trainer and trainer.token_budget else "trainer.micro_batch"
-    own_batch = (trainer.token_budget or trainer.micro_batch) if trainer else None
-    batch, reservation = (
-        _axis(asker, batch_path, own_batch),
-        _axis(asker, _RESERVATION, job.rollout.utilization),
-    )
-    if len(batch.values) * len(reservation.values) == 1:
+    job, spelling = asker.reading.job, asker.reading.spelling
+    levers = [*saving_levers(asker.job), *spending_levers(asker.job)]
+
+    def tried(path: str) -> set[float]:
+        return {step[path] for lever in levers for step in lever.steps if path in step}
+
+    path, own_size = "trainer.micro_batch", job.trainer.micro_batch if job.trainer else None
+    if job.trainer and job.trainer.token_budget:
+        path, own_size = "trainer.token_budget", job.trainer.token_budget
+    sizes = _around(own_size, sorted(tried(path))) if own_size else [None]
+    columns = {size: sized for size in sizes if (sized := _sized(asker.reading, path, size, own_size))}
+    own_share = job.rollout.utilization if tried(_RESERVATION) else None
+    shares = sorted({own_share, *tried(_RESERVATION)}, reverse=True) if own_share else [None]
+    if len(columns) * len(shares) == 1:
         return None
 
     def cell(size: float | None, share: float | None) -> Cell:
-        changes = {path: value for path, value in ((batch_path, size), (_RESERVATION, share)) if value}
-        result = forecast(job.changed(changes), asker.constants, worst_case=asker.worst_case)
-        return Cell(result, (size, share) == (batch.own, reservation.own))
+        changed = columns[size].changed({_RESERVATION: share} if share else {})
+        result = forecast(changed, asker.constants, worst_case=asker.worst_case)
+        return Cell(result, (size, share) == (own_size, own_share))
 
-    rows = tuple(tuple(cell(size, share) for size in batch.values) for share in reservation.values)
-    return FitMap(batch, reservation, rows)
+    return FitMap(
+        Axis(_TITLES[path], spelling.get(path, ""), own_size, tuple(columns)),
+        Axis(_TITLES[_RESERVATION], spelling.get(_RESERVATION, ""), own_share, tuple(shares)),
+        tuple(tuple(cell(size, share) for size in columns) for share in shares),
+    )
 
 
-def _axis(asker: Asker, path: str, own: float | None) -> Axis:
-    levers = [*saving_levers(asker.job), *spending_levers(asker.job)]
-    values = {step[path] for lever in levers for step in lever.steps if path in step}
-    if own is None or (path == _RESERVATION and not values):
-        return Axis(_TITLES[path], "", None, (None,))
-    shown = sorted(values | {own}) if path == _RESERVATION else _around(own, sorted(values))
-    return Axis(_TITLES[path], asker.reading.spelling.get(path, ""), own, tuple(shown))
+def _sized(reading: Reading, path: str, size: float | None, own: float | None) -> Job | None:
+    """The job as its framework would read the change, since TRL derives vLLM's batch from it."""
+    if size == own:
+        return reading.job
+    overrides = overrides_for(reading, {path: size})
+    return None if overrides is None else job_with(reading, overrides)
 
 
 def _around(own: float, values: Sequence[float]) -> list[float]:

@@ -44,6 +44,7 @@ def forecast_page(
         "map": fit_map(asker),
         "plan": advice,
         "pasteable": lambda option: " \\\n".join(map(shlex.quote, option.overrides)),
+        "other_verdict": other_verdict_text,
         "settings": settings_of(result.job),
     }
     return Page("forecast", describe_job(result.job), values, stage_chart(result, alone=True))

@@ -46,10 +46,8 @@ def read_forecast(document: Any, name: str) -> Forecast:
     """The forecast that `Forecast.to_dict` wrote. `name` is for messages."""
     if not isinstance(document, dict):
         raise InputError(f"{name} is not one forecast. Save one with `vrambench predict --json`.")
-    if (version := document.get("format_version", 1)) != 1:
-        raise InputError(
-            f"{name} has format version {version!r:.20}, and this vrambench reads 1. Upgrade it."
-        )
+    if (version := codec.decode(int, document.get("format_version", 1), f"{name}: format_version")) != 1:
+        raise InputError(f"{name} has format version {version}, and this vrambench reads 1. Upgrade it.")
     stored = _fields_of(Forecast, document)
     if isinstance(checks := stored.get("checks"), list):
         stored["checks"] = [

@@ -89,7 +89,7 @@ def _draw_alone(forecast: Forecast, width: float) -> Figure:
     figure.suptitle(verdict, x=0.005, ha="left", size=10.5, weight="bold")
     figure.text(0.005, 1.01, label(f"Forecast for {describe_job(forecast.job)}", 130), va="bottom")
     keys: list[Patch] = [
-        Patch(color=group.colour, label=f"{group.letter}  {group.title}") for group in groups_in(forecast)
+        Patch(color=group.colour, label=f"{group.letter}: {group.title}") for group in groups_in(forecast)
     ]
     whisker = figure.axes[0].lines[0]
     whisker.set(label="90% interval of the peak")

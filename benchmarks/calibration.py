@@ -2,6 +2,7 @@
 
 The constants begin fitted to the A100 runs alone. Each draw takes some MI250X runs at random, crashes among
 them, calibrates on those, and is scored on every MI250X setting of which it drew no run.
+Then tune's policy is replayed on the MI250X panel, from A100 runs alone, without those of the case's model.
 """
 
 import argparse
@@ -10,7 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, quantiles
 
+from vrambench.bench.replay.curves import load_rules, replay_panels
+from vrambench.bench.replay.panels import panel_cases
 from vrambench.dataset.load import load_dataset
+from vrambench.dataset.model import Dataset
 from vrambench.fitting.calibration import calibrate
 from vrambench.fitting.design import settings_of
 from vrambench.fitting.fit import fit_constants
@@ -59,6 +63,21 @@ def score_draw(start: Constants, runs: Sequence[Run], count: int, seed: int) -> 
     )
 
 
+def print_tuning_from_a100() -> None:
+    """The replay's hardest case: no run of this vendor, and none of this model."""
+    dataset = load_dataset()
+    a100 = Dataset(tuple(each for each in dataset.configurations if each.job.device.vendor == "nvidia"))
+    panel = {"mi250x": panel_cases("mi250x", dataset)}
+    print("\n| tune's budget | Usable found | Failures approved | Above margin approved | GPU time |")
+    print("|---|---|---|---|---|")
+    for row in replay_panels(panel, a100, load_rules(["tune"]), (1, 2, 3, 6))["summary"]:
+        print(
+            f"| {row['budget_target_attempts_per_case']} | {row['within_margin_recall']:.1%} "
+            f"| {row['approved_known_memory_failure']} | {row['approved_above_margin']} "
+            f"| {row['gpu_time_share']:.1%} |"
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--draws", type=int, default=200)
@@ -79,6 +98,7 @@ def main() -> None:
             f"of {sum(score.crashes for score in scores):,} "
             f"| {sum(score.newly_called_safe for score in scores)} |"
         )
+    print_tuning_from_a100()
 
 
 if __name__ == "__main__":

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from vrambench.catalog.workloads import profile_of
-from vrambench.fitting.design import Bound, Observation, Setting, observations_of
+from vrambench.fitting.design import Bound, Observation, Setting, observations_of, stage_peaks_mib
 from vrambench.fitting.realised import with_profile
 from vrambench.memory.timeline import timeline
-from vrambench.spec import Job, Profile, Run, State
+from vrambench.spec import Job, Profile, Run, Stage, State
 
 NO_CACHE_ROOM = "vllm_kv_too_small"
 
@@ -31,7 +31,7 @@ def equations_of(setting: Setting) -> list[Observation]:
     Read as a run at the caps, one of unknown lengths would lower every constant. Its peaks say only that
     the caps need no less, and the shortest sequences no more.
     """
-    found = observations_of(setting)
+    found = observations_of(setting) + _sync_bound(setting)
     if not has_known_lengths(setting.job):
         shortest = observations_of(replace(setting, job=with_profile(setting.job, SHORTEST)))
         found = [
@@ -53,6 +53,26 @@ def crash_bound(run: Run, noise_mib: float) -> Observation:
     )
     level_mib = bound.capacity_mib + _BEYOND_CAPACITY_MIB
     return replace(bound, need=bound.need[rows], cache=bound.cache[rows], mib=level_mib, noise_mib=noise_mib)
+
+
+def _sync_bound(setting: Setting) -> list[Observation]:
+    """Marks that miss the wake-up give the weight sync no peak, but still a floor. A run's peak that lies in
+    no marked stage was that wake-up. With few runs, nothing else would say which stage to raise."""
+    marked = [run for run in setting.runs if run.completed and Stage.WEIGHT_SYNC in run.stage_peaks_mib]
+    if not marked or (Stage.WEIGHT_SYNC,) in stage_peaks_mib(setting):
+        return []
+    run = max(marked, key=lambda run: run.observed_peak_mib or 0)
+    peak_mib, floor_mib = run.observed_peak_mib or 0, run.stage_peaks_mib[Stage.WEIGHT_SYNC]
+    unmarked = peak_mib > max(run.stage_peaks_mib.values()) + _STAGE_NOISE_MIB
+    whole = observations_of(Setting(setting.job, (replace(run, stage_peaks_mib={}),)))[:1]
+    stages = [moment.stage for moment in timeline(setting.job).moments if not moment.only_asked]
+    rows = [row for row, stage in enumerate(stages) if stage is Stage.WEIGHT_SYNC]
+    level_mib = peak_mib if unmarked else floor_mib
+    return [
+        replace(each, need=each.need[rows], cache=each.cache[rows], mib=level_mib, bound=Bound.AT_LEAST)
+        for each in whole
+        if rows
+    ]
 
 
 def _bounded(observation: Observation, bound: Bound) -> Observation:

@@ -80,5 +80,4 @@ def open_search(
         worst_case=wishes.worst_case or only_caps,
         confirm=wishes.confirm or bool(reading.unmodelled),
     )
-    refused = [note for key, note in reading.assumed.items() if key.startswith("refused.")]
-    return search, [*planned.missing, *refused]
+    return search, [*planned.missing, *reading.refusals]

@@ -92,7 +92,9 @@ def test_models_that_would_share_a_name_keep_theirs():
     assert len(set(short_names([SEVEN, "Qwen/Qwen2.5-7B"]).values())) == 2
 
 
-def test_a_script_is_kept_with_its_command_and_without_its_secrets(protocol, tmp_path):
+def test_a_script_is_kept_with_its_command_and_without_its_secrets(protocol, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setenv("VLLM_USE_V1", "1")
     script = tmp_path / "train.sh"
     exports = "export HF_TOKEN=abcdefgh1234 CUDA_VISIBLE_DEVICES=0 VLLM_USE_V1=1\nprompt_length="
     script.write_text((EXAMPLES / "train.sh").read_text().replace("\nprompt_length=", f"\n{exports}", 1))
@@ -105,8 +107,27 @@ def test_a_script_is_kept_with_its_command_and_without_its_secrets(protocol, tmp
     four = matrix.target["mine-train-4gpu"]
     assert (four.job.gpus, four.job.rollout.utilization, four.job.trainer.param_offload) == (4, 0.4, True)
     assert four.command[:2] == ("-m", "verl.trainer.main_ppo") and override in four.command
+    assert "data.train_files=/home/me/data/math/train.parquet" in four.command
     assert four.variables == {"OFFLOAD": "1", "VLLM_USE_V1": "1"}
     assert matrix.planned["planned_pairs"] == 3
+
+
+def test_a_script_whose_command_is_not_known_is_refused(protocol, tmp_path, monkeypatch):
+    monkeypatch.delenv("HOME", raising=False)
+    assert "--env HOME=VALUE" in protocol("new", tmp_path, EXAMPLES / "train.sh", "--gpu", "H100", code=2).err
+
+
+def test_each_workload_gives_a_script_its_prompts(protocol, tmp_path):
+    scripts = (EXAMPLES / "train.sh", EXAMPLES / "grpo.yaml")
+    protocol(
+        "new", tmp_path, *scripts, *GRID, "--gpus", 8, "--workload", "gsm8k,math", "--env", "HOME=/home/me"
+    )
+    targets = open_study(tmp_path).matrix.target
+    assert list(targets) == ["est-train-gsm8k", "est-train-math", "est-grpo-gsm8k", "est-grpo-math"]
+    assert (targets["est-train-math"].data, targets["est-train-math"].job.lengths.workload) == (
+        "math",
+        "math",
+    )
 
 
 def test_predictions_are_for_the_lengths_that_will_run(protocol, tmp_path):

@@ -11,7 +11,7 @@ from vrambench.measure.store import StoredRun, attempts, concluded
 from vrambench.spec import Run, State
 from vrambench.study.design import Protocol
 from vrambench.study.layout import RUNS
-from vrambench.study.ledger import Entry, attempts_in, open_launches
+from vrambench.study.ledger import Entry, attempts_in, by_slot, open_launches
 from vrambench.study.matrix import Matrix, Slot
 
 
@@ -25,6 +25,7 @@ class SlotResult:
     gpu_seconds: float = 0.0  # of all its attempts, times their GPUs
     attempts: tuple[StoredRun, ...] = ()  # oldest first; an imported slot has no folders
     memory_evidence: bool = False  # whether any attempt's log blames GPU memory
+    recorded_state: State | None = None  # as the runner judged it at the time
 
     @property
     def state(self) -> State:
@@ -39,10 +40,10 @@ def gpu_seconds(record: Record) -> float:
 
 def measured_slots(folder: Path, matrix: Matrix, entries: Sequence[Entry]) -> Iterator[SlotResult]:
     """Outcomes are judged anew from each attempt's traces, marks, log and exit status."""
-    recorded, awaited = attempts_in(entries), open_launches(entries)
+    recorded, awaited = by_slot(attempts_in(entries)), open_launches(entries)
     lost = {entry.no_run.slot_id for entry in entries if entry.no_run and not entry.no_run.refused}
     for slot in matrix.slots:
-        own = [attempt for attempt in recorded if attempt.slot_id == slot.slot_id]
+        own = recorded.get(slot.slot_id, [])
         stored = tuple(StoredRun(folder / each.place, concluded(folder / each.place)) for each in own)
         launched: bool | None = any(each.record.failure_kind != "not_started" for each in stored)
         if not launched and slot.slot_id in awaited:
@@ -56,6 +57,7 @@ def measured_slots(folder: Path, matrix: Matrix, entries: Sequence[Entry]) -> It
             sum(gpu_seconds(each.record) for each in stored),
             stored,
             any(attempt.memory_evidence for attempt in own),
+            own[-1].state if own else None,
         )
 
 

@@ -18,7 +18,7 @@ from vrambench.study.checks.findings import differences
 from vrambench.study.code import this_code
 from vrambench.study.hashing import FORMAT_VERSION, bytes_digest, file_digest
 from vrambench.study.layout import LOCK, RESULTS
-from vrambench.study.ledger import Collection, Entry, attempts_in, open_launches
+from vrambench.study.ledger import Collection, Entry, open_launches
 from vrambench.study.opening import Study, read_study
 from vrambench.study.recording import record_ended
 from vrambench.study.scoring import known_failures, score
@@ -92,9 +92,6 @@ def amendment_row(entry: Entry) -> dict[str, Any]:
 def slot_row(study: Study, result: SlotResult) -> dict[str, Any]:
     """What became of a slot, as JSON values. A rehearsal gives no peak."""
     slot, run = result.slot, result.run
-    recorded = [
-        each.state for each in attempts_in(study.verification.entries) if each.slot_id == slot.slot_id
-    ]
     measured = run if run and run.job.device.vendor != "cpu" else None
     return {
         "slot_id": slot.slot_id,
@@ -104,7 +101,7 @@ def slot_row(study: Study, result: SlotResult) -> dict[str, Any]:
         "pair_id": slot.pair_id,
         "period": slot.period,
         "state": result.state,
-        "recorded_state": recorded[-1] if recorded else None,
+        "recorded_state": result.recorded_state,
         "failure_kind": run and run.failure_kind,
         "observed_peak_mib": measured and measured.observed_peak_mib,
         "launched": result.launched,

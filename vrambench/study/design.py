@@ -43,6 +43,7 @@ class NamedJob:
     arm: str | None = None
     command: tuple[str, ...] = ()  # what follows `python` in the user's own launch, which the job describes
     variables: dict[str, str] | None = None  # what that launch exports
+    data: str | None = None  # its prompts, where the design names none for all
 
 
 @dataclass(frozen=True, slots=True)

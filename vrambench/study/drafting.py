@@ -1,9 +1,6 @@
 """A new design, from flags, users' scripts or another design."""
 
-import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
 
 from vrambench.catalog import study
@@ -11,49 +8,28 @@ from vrambench.catalog.devices import local_gpu_count, resolve_device
 from vrambench.catalog.versions import resolve_versions
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json
-from vrambench.frameworks.inputs import JobRequest
-from vrambench.frameworks.launch import launch_of
-from vrambench.frameworks.request import read_job
-from vrambench.measure.secrets import hide, secret_values
-from vrambench.spec import Reading, Versions
-from vrambench.study.design import Grid, NamedJob, Protocol, Replacing, Stopping, read_protocol
+from vrambench.study.axes import Axes, script_jobs
+from vrambench.study.design import Grid, Measuring, Protocol, Replacing, Stopping, read_protocol
 from vrambench.study.layout import AFTER_SEALING, PROTOCOL, Place, locate, refuse_in_package
-from vrambench.study.matrix import Matrix, expand, short_names, slug
+from vrambench.study.matrix import Matrix, expand, slug
 from vrambench.study.predicting import check_predictors
 
 _SEEDS = (151, 152, 153)
 _LEVELS = ("c2", "c3", "c4")  # on the study's GPUs, these cross the limit
 _PREDICTORS = ("shipped", "donor_copy", "component_regression")
 _STOPPING = Stopping(timeout_s=3600, max_unresolved_in_a_row=3)
-# Which GPUs and programs a run gets is for the machine that runs it to say.
-_OF_THE_MACHINE = re.compile(r"\w+_VISIBLE_DEVICES|PATH|HOME")
 
 
-@dataclass(frozen=True, slots=True)
-class Axes:
-    """What the user wants to vary. An empty axis is left at its default, or as the script has it."""
-
-    scripts: tuple[str, ...] = ()
-    overrides: tuple[str, ...] = ()
-    variables: dict[str, str] = field(default_factory=dict)
-    models: tuple[str, ...] = ()
-    workloads: tuple[str, ...] = ()
-    levels: tuple[str, ...] = ()
-    gpus: tuple[int, ...] = ()
-    gpu: str | None = None
-    versions: Versions = field(default_factory=Versions)
-
-
-def fresh_design(folder: Path, axes: Axes) -> tuple[Protocol, list[str]]:
+def fresh_design(folder: Path, axes: Axes, measuring: Measuring) -> tuple[Protocol, list[str]]:
     """A design with the usual seeds, predictors and rules, and sentences on what was assumed."""
     name = slug(folder.resolve().name)[:40] or "study"
-    design = Protocol(name, _SEEDS, predictors=_PREDICTORS, stopping=_STOPPING)
+    design = Protocol(name, _SEEDS, predictors=_PREDICTORS, measuring=measuring, stopping=_STOPPING)
     notes = []
     if axes.gpu is None and not local_gpu_count():
         axes = replace(axes, gpu=study.DEFAULT_GPU)
         notes.append(f"There is no GPU here, so the design is for the {axes.gpu}; name another with --gpu.")
     if axes.scripts:
-        design = replace(design, jobs=tuple(_script_jobs(axes, notes)))
+        design = replace(design, jobs=tuple(script_jobs(axes, measuring, notes)))
     else:
         design = replace(design, grid=_grid(axes, notes))
     return design, list(dict.fromkeys(notes))
@@ -106,54 +82,3 @@ def _grid(axes: Axes, notes: list[str]) -> Grid:
         axes.gpu or device.name,
         versions,
     )
-
-
-def _script_jobs(axes: Axes, notes: list[str]) -> Iterator[NamedJob]:
-    if axes.levels:
-        raise InputError("--config names the RLVRAMBench launcher's settings; give either that or scripts.")
-    scripts, models = _script_names(axes.scripts), short_names(list(axes.models))
-    versions = axes.versions
-    base = JobRequest(
-        overrides=axes.overrides,
-        env=axes.variables,
-        gpu=axes.gpu,
-        verl_version=versions.verl,
-        trl_version=versions.trl,
-        vllm_version=versions.vllm,
-    )
-    for script, model, workload, gpus in product(
-        scripts, axes.models or (None,), axes.workloads or (None,), axes.gpus or (None,)
-    ):
-        reading = read_job(replace(base, source=script, model=model, workload=workload, gpus=gpus))
-        notes += (f"{script}: not modelled: {option}" for option in reading.unmodelled)
-        notes += (f"{script}: {why}" for key, why in reading.assumed.items() if key.startswith("refused."))
-        parts = (scripts[script], model and models[model], workload and reading.job.lengths.workload)
-        named = NamedJob("-".join(filter(None, parts)), reading.job, f"{gpus}gpu" if axes.gpus[1:] else None)
-        yield _with_launch(named, reading, script, notes)
-
-
-def _script_names(scripts: Sequence[str]) -> dict[str, str]:
-    names = {script: slug(Path(script).stem)[:40] or "job" for script in scripts}
-    if len(set(names.values())) == len(names):
-        return names
-    return {script: f"{name}-{number}" for number, (script, name) in enumerate(names.items(), 1)}
-
-
-def _with_launch(named: NamedJob, reading: Reading, script: str, notes: list[str]) -> NamedJob:
-    """A design is published, so it keeps no secret. TRL jobs are run by our own script."""
-    launch = launch_of(reading)
-    secrets = secret_values(launch.environment, launch.command)
-    variables = {
-        name: value
-        for name, value in launch.environment.items()
-        if hide(value, secrets) == value and not _OF_THE_MACHINE.fullmatch(name)
-    }
-    if left := sorted(launch.environment.keys() - variables.keys()):
-        notes.append(f"{script}: {', '.join(left)} stay out of the design. Export them where you run it.")
-    if reading.job.framework != "verl":
-        return replace(named, variables=variables or None)
-    for word in launch.command:
-        if hide(word, secrets) != word:
-            raise InputError(f"{script}: {hide(word, secrets)} holds a secret. Export it as a variable.")
-    notes += (f"{script}: {sentence} Set it with --env or an override." for sentence in launch.unknown)
-    return replace(named, command=launch.command, variables=variables or None)

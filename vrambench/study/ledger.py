@@ -222,6 +222,14 @@ def attempts_in(entries: Sequence[Entry]) -> list[Attempt]:
     return [entry.attempt for entry in entries if entry.attempt]
 
 
+def by_slot(attempts: Sequence[Attempt]) -> dict[str, list[Attempt]]:
+    """Each slot's attempts, oldest first."""
+    history: dict[str, list[Attempt]] = {}
+    for attempt in attempts:
+        history.setdefault(attempt.slot_id, []).append(attempt)
+    return history
+
+
 def open_launches(entries: Sequence[Entry]) -> dict[str, Launch]:
     """By slot: the launches whose end is not on record, as they are going on or their runner was killed."""
     launches: dict[str, Launch] = {}

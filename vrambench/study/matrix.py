@@ -29,6 +29,7 @@ class Target:
     job: Job
     command: tuple[str, ...] = ()
     variables: dict[str, str] | None = None
+    data: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +114,7 @@ def _refuse_repeats(ids: Iterable[str]) -> None:
 def _target(protocol: Protocol, named: NamedJob) -> Target:
     key = _id(protocol.name, named.name, named.arm)
     job = named.job.changed({"margin_mib": protocol.margin_mib, "schedule.steps": protocol.measuring.steps})
-    target = Target(key, job, named.command, named.variables)
+    target = Target(key, job, named.command, named.variables, named.data)
     try:
         validate(job)
         # Predictions are for the lengths that the run will have, which synthetic prompts change.
@@ -132,7 +133,7 @@ def request_of(target: Target, protocol: Protocol, output: Path) -> Request:
         variables=target.variables or {},
         timeout_s=protocol.stopping.timeout_s,
         grace_s=protocol.stopping.grace_s,
-        **asdict(protocol.measuring),
+        **asdict(replace(protocol.measuring, data=protocol.measuring.data or target.data)),
     )
 
 

@@ -1,13 +1,12 @@
 """The rules for stopping and replacing, applied to what the ledger holds."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from vrambench.measure.outcome import TORN
 from vrambench.spec import State
 from vrambench.study.design import Replacing, Stopping
-from vrambench.study.ledger import Attempt
+from vrambench.study.ledger import Attempt, by_slot
 from vrambench.study.matrix import Slot
 
 CUT_SHORT = (TORN, "interrupted", "disk_full")
@@ -15,9 +14,7 @@ CUT_SHORT = (TORN, "interrupted", "disk_full")
 
 def due_slots(slots: Sequence[Slot], attempts: Sequence[Attempt], rules: Replacing) -> Iterator[Slot]:
     """Those that have yet to run, or whose last attempt may be replaced, in their order."""
-    history = defaultdict(list)
-    for attempt in attempts:
-        history[attempt.slot_id].append(attempt)
+    history = by_slot(attempts)
     used = {key: sum(not _resumed(each, rules) for each in own[:-1]) for key, own in history.items()}
     left = rules.in_all - sum(used.values())
     for slot in slots:

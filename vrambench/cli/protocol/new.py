@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -98,7 +99,9 @@ def command(
     from vrambench.frameworks.hydra_syntax import split_override
     from vrambench.report.study import print_status
     from vrambench.spec import Versions
-    from vrambench.study.drafting import Axes, copied_design, fresh_design, write_design
+    from vrambench.study.axes import Axes
+    from vrambench.study.design import Measuring
+    from vrambench.study.drafting import copied_design, fresh_design, write_design
     from vrambench.study.opening import open_study
     from vrambench.study.status import status_of
 
@@ -114,8 +117,11 @@ def command(
         gpu=gpu,
         versions=Versions(verl_version, trl_version, vllm_version),
     )
-    design, notes = (copied_design(source, axes), []) if source else fresh_design(folder, axes)
     data = str(Path(prompts).resolve()) if prompts and _is_file(prompts) else prompts
+    measuring = partial(_with, steps=steps, data=data, random_weights=random_weights or None)
+    design, notes = (
+        (copied_design(source, axes), []) if source else fresh_design(folder, axes, measuring(Measuring()))
+    )
     design = _with(
         design,
         name=name,
@@ -124,7 +130,7 @@ def command(
         screen_seeds=_distinct(screen_seed),
         predictors=() if predictor == ["none"] else _distinct(predictor),
         margin_mib=None if margin is None else parse_memory_mib(margin, gib_below=0),
-        measuring=_with(design.measuring, steps=steps, data=data, random_weights=random_weights or None),
+        measuring=measuring(design.measuring),
         stopping=_with(design.stopping, timeout_s=timeout, max_gpu_hours=max_gpu_hours),
     )
     write_design(folder, design)

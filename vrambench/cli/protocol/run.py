@@ -16,14 +16,8 @@ if TYPE_CHECKING:
 _SLURM_AT_ONCE = 8
 
 
-class _Device(StrEnum):
-    GPU = "gpu"
-    CPU = "cpu"
-
-
-class _Where(StrEnum):
-    LOCAL = "local"
-    SLURM = "slurm"
+_Device = StrEnum("_Device", ["GPU", "CPU"])
+_Where = StrEnum("_Where", ["LOCAL", "SLURM"])
 
 
 def command(

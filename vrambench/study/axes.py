@@ -1,0 +1,104 @@
+"""What a user wants to vary, and the jobs that this makes of their own scripts."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+
+from vrambench.errors import InputError
+from vrambench.files.text import read_text
+from vrambench.frameworks.documents import MAX_BYTES
+from vrambench.frameworks.launch import launch_of
+from vrambench.frameworks.request import JobRequest, read_job
+from vrambench.measure.jobs import request_for
+from vrambench.measure.secrets import hide, secret_values
+from vrambench.spec import Reading, Versions
+from vrambench.study.design import Measuring, NamedJob
+from vrambench.study.matrix import short_names, slug
+
+# Which GPUs and programs a run gets is for the machine that runs it to say.
+_OF_THE_MACHINE = re.compile(r"\w+_VISIBLE_DEVICES|PATH|HOME")
+
+
+@dataclass(frozen=True, slots=True)
+class Axes:
+    """What the user wants to vary. An empty axis is left at its default, or as the script has it."""
+
+    scripts: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
+    variables: dict[str, str] = field(default_factory=dict)
+    models: tuple[str, ...] = ()
+    workloads: tuple[str, ...] = ()
+    levels: tuple[str, ...] = ()
+    gpus: tuple[int, ...] = ()
+    gpu: str | None = None
+    versions: Versions = field(default_factory=Versions)
+
+
+def script_jobs(axes: Axes, measuring: Measuring, notes: list[str]) -> Iterator[NamedJob]:
+    """Each script, read as `measure` reads it, for every model, workload and GPU count. Adds to `notes`."""
+    if axes.levels:
+        raise InputError("--config names the RLVRAMBench launcher's settings; give either that or scripts.")
+    names, models = _script_names(axes.scripts), short_names(list(axes.models))
+    texts = {script: read_text(script, MAX_BYTES) for script in names}
+    base = JobRequest(
+        overrides=axes.overrides,
+        env={**os.environ, **axes.variables},
+        gpu=axes.gpu,
+        verl_version=axes.versions.verl,
+        trl_version=axes.versions.trl,
+        vllm_version=axes.versions.vllm,
+    )
+    for script, model, workload, gpus in product(
+        names, axes.models or (None,), axes.workloads or (None,), axes.gpus or (None,)
+    ):
+        text = texts[script]
+        reading = read_job(replace(base, source=script, text=text, model=model, workload=workload, gpus=gpus))
+        notes += (f"Not modelled: {option}" for option in reading.unmodelled)
+        notes += (why for key, why in reading.assumed.items() if key.startswith(("refused.", "versions.")))
+        parts = (names[script], model and models[model], workload and reading.job.lengths.workload)
+        named = NamedJob("-".join(filter(None, parts)), reading.job, f"{gpus}gpu" if axes.gpus[1:] else None)
+        yield replace(_with_command(named, reading, measuring), variables=_exports(reading, text, notes))
+
+
+def _script_names(scripts: Sequence[str]) -> dict[str, str]:
+    names = {script: slug(Path(script).stem)[:40] or "job" for script in scripts}
+    if len(set(names.values())) == len(names):
+        return names
+    return {script: f"{name}-{number}" for number, (script, name) in enumerate(names.items(), 1)}
+
+
+def _with_command(named: NamedJob, reading: Reading, measuring: Measuring) -> NamedJob:
+    request = request_for(reading, Path(), data=measuring.data, random_weights=measuring.random_weights)
+    if request.unknown:
+        raise InputError(
+            "a design needs the whole command, and some of it is unknown:\n  " + "\n  ".join(request.unknown)
+        )
+    secrets = secret_values({**os.environ, **request.variables}, request.command)
+    for word in request.command:
+        if hide(word, secrets) != word:
+            raise InputError(
+                f"{hide(word, secrets)} holds a secret, and a design is public. Export it instead."
+            )
+    return replace(named, command=request.command[1:], data=None if measuring.data else request.data)
+
+
+def _exports(reading: Reading, script: str, notes: list[str]) -> dict[str, str] | None:
+    """What the script sets, without its secrets and without what it only inherits from this shell."""
+    environment = launch_of(reading).environment
+    own = {
+        name: value
+        for name, value in environment.items()
+        if os.environ.get(name) != value or re.search(rf"\b{re.escape(name)}=", script)
+    }
+    secrets = secret_values(environment, ())
+    left = [
+        name
+        for name, value in own.items()
+        if hide(value, secrets) != value or _OF_THE_MACHINE.fullmatch(name)
+    ]
+    if left:
+        notes.append(f"{', '.join(sorted(left))} stay out of the design. Export them where you run it.")
+    return {name: value for name, value in own.items() if name not in left} or None

@@ -117,6 +117,7 @@ def test_a_level_runs_on_trl_with_or_without_vllm(dry, overrides, vllm):
 def test_the_visible_gpus_are_the_default(bench):
     job = bench.record(None, "--dry-run", CUDA_VISIBLE_DEVICES="1")["job"]
     assert (job["gpus"], job["device"]["capacity_mib"]) == (1, 40960)
+    assert "needs 8 GPUs here, and sees 2" in bench.record(None, "--dry-run", "--gpus", 8)["missing"][0]
 
 
 def test_a_bare_job_is_launched_from_its_own_settings(tmp_path):

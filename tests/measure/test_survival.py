@@ -97,14 +97,15 @@ def test_if_a_helper_is_killed_the_job_ends_unresolved(bench, helper, kind):
     assert gone(job)
 
 
-def test_when_everything_dies_at_once_the_run_is_torn_and_is_run_again(bench):
+def test_when_all_of_vrambench_is_killed_the_job_ends_and_the_torn_run_is_made_again(bench):
     script = 'if os.path.exists("job"): sys.exit()' + WAITING
     runner = bench.start(script)
-    bench.heard("job")
+    job = int(bench.heard("job"))
     everything = [psutil.Process(runner.pid), *psutil.Process(runner.pid).children(recursive=True)]
     for action in (psutil.Process.suspend, psutil.Process.kill):
         for process in everything:
-            action(process)
+            if process.pid != job:
+                action(process)
     bench.until(lambda: all(gone(process.pid) for process in everything))
     shutil.rmtree(bench.heard("tmp"))
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vrambench.errors import VrambenchError
 from vrambench.measure.commands import Launch, Places
-from vrambench.measure.gpus.base import DeviceError
 from vrambench.measure.gpus.visible import pinning_variables
 from vrambench.measure.launch import job_to_run, missing_requirements, plan_launch
 from vrambench.measure.machine import find_machine
@@ -47,10 +47,11 @@ class Preview:
 def preview(request: Request, sbatch: dict[str, str] | None = None) -> Preview:
     """The job as it would run, here or with `sbatch` options on Slurm, and its command without secrets."""
     try:
-        machine, no_gpu = None if sbatch and request.device == "gpu" else find_machine(request), None
-    except DeviceError as error:
-        machine, no_gpu = None, str(error)
-    job, folder = job_to_run(request, machine), next_attempt(request.output)[0]
+        machine = None if sbatch and request.device == "gpu" else find_machine(request)
+        job, no_gpu = job_to_run(request, machine), None
+    except VrambenchError as error:  # one that is not about this machine's GPUs is raised again here
+        machine, job, no_gpu = None, job_to_run(request, None), str(error)
+    folder = next_attempt(request.output)[0]
     launch = plan_launch(request, job, Places(_RUN_ID, folder.resolve(), _SCRATCH, _PORT))
     variables = request.variables | (pinning_variables(machine.gpus) if machine else {}) | launch.variables
     secrets = secret_values(request.variables, launch.command)

@@ -1,6 +1,7 @@
 """A run's own processes: finding them, counting their memory, and ending them and no others."""
 
 import ctypes
+import signal
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ import psutil
 
 from vrambench.frameworks.marks import RUN_VARIABLE
 
-_PR_SET_CHILD_SUBREAPER = 36  # linux/prctl.h
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36  # linux/prctl.h
 _TERM_WAIT_S = 5.0
 _KILL_WAIT_S = 20.0  # a process that gives back a full GPU takes seconds to go
 
@@ -24,6 +25,12 @@ def adopt_orphans() -> None:
     """Keep every descendant a descendant of this process, even a daemon whose parent has gone."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    """For a child, before it starts its program: the last resort, if nothing is left to end it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def descendants(pid: int) -> list[psutil.Process]:

@@ -93,19 +93,22 @@ def _gpu_locks(machine: Machine, observer: Observer) -> Iterator[AbstractContext
 
 @contextmanager
 def _begun(folder: Path) -> Iterator[int]:
-    """The log's descriptor, locked as a sign that the run is going on. A run that never got its record
-    leaves nothing."""
-    try:
-        with (folder / LOG).open("xb") as log:
-            with suppress(OSError):
-                fcntl.flock(log, fcntl.LOCK_EX)
+    """The log's descriptor, locked as a sign that the run is going on."""
+    with ExitStack() as stack:
+        stack.callback(_remove_if_unrecorded, folder)
+        try:
+            log = stack.enter_context((folder / LOG).open("xb"))
             (folder / MARKS).touch()
-            yield log.fileno()
-    except OSError as error:
-        raise unwritable(folder.parent, error) from None
-    finally:
-        if not (folder / RECORD).exists():
-            shutil.rmtree(folder, ignore_errors=True)
+        except OSError as error:
+            raise unwritable(folder.parent, error) from None
+        with suppress(OSError):
+            fcntl.flock(log, fcntl.LOCK_EX)
+        yield log.fileno()
+
+
+def _remove_if_unrecorded(folder: Path) -> None:
+    if not (folder / RECORD).exists():
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _job_variables(request: Request, launch: Launch, machine: Machine, places: Places) -> dict[str, str]:

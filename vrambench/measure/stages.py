@@ -41,7 +41,7 @@ class Marks:
                 mark = json.loads(line)
                 if "step" in mark:
                     self.steps[int(mark["step"])] = {k: _finite(v) for k, v in mark["lengths"].items()}
-                elif (stage := str(mark["stage"])) != self.stages[-1][1]:
+                elif (stage := str(mark["stage"]).encode(errors="replace").decode()) != self.stages[-1][1]:
                     # Writers may overtake each other, and a clock may be set back.
                     self.stages.append((max(_finite(mark["time_s"]), self.stages[-1][0]), stage))
             except (ValueError, LookupError, TypeError, AttributeError, OverflowError):

@@ -26,6 +26,7 @@ from vrambench.measure.layout import MARKS, WORK
 from vrambench.measure.processes import (
     adopt_orphans,
     descendants,
+    die_with_parent,
     end_processes,
     is_alive,
     own_module,
@@ -135,6 +136,7 @@ class Supervisor:
                 stdout=self._log.inlet,
                 stderr=subprocess.STDOUT,
                 env=self._plan.variables,
+                preexec_fn=die_with_parent,
                 start_new_session=True,
             )
         except OSError as error:

@@ -39,7 +39,7 @@ def print_run(stored: StoredRun) -> None:
         out.print(printable(line), soft_wrap=True)
     if record.stages:
         out.print(_stage_table(record))
-    for line in [*_facts(record), *(f"Warning: {warning}" for warning in record.warnings), *_files(stored)]:
+    for line in [*_facts(record), *(f"Warning: {warning}" for warning in _warnings(record)), *_files(stored)]:
         out.print(printable(line), soft_wrap=True)
 
 
@@ -74,6 +74,13 @@ def _facts(record: Record) -> list[str]:
             f"Mean tokens: prompt {lengths.mean_prompt:,.0f}, response {lengths.mean_response:,.0f}."
         )
     return [" ".join(facts)]
+
+
+def _warnings(record: Record) -> list[str]:
+    """A TRL job is rebuilt from what was read, so what could not be read did not run."""
+    rebuilt = record.job is not None and record.job.framework == "trl" and not record.rehearsal
+    left_out = record.provenance.get("unmodelled", ()) if rebuilt else ()
+    return [*record.warnings, *(f"Left out of this run: {option}" for option in left_out)]
 
 
 def _files(stored: StoredRun) -> list[str]:

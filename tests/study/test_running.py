@@ -293,6 +293,7 @@ def test_stopping_early_gives_no_label_and_screens_give_none(protocol, machine, 
     protocol("seal", tmp_path)
     machine.script = {"s9": [ends.OUT_OF_MEMORY]}
     protocol("run", tmp_path, "--limit", 4)
+    assert "No attempt is on record for 1 of 5 slots" in protocol("collect", tmp_path).out
     assert open_study(tmp_path).configurations[0].state is State.UNRESOLVED
     protocol("run", tmp_path)
     assert open_study(tmp_path).configurations[0].state is State.WITHIN_MARGIN

@@ -11,7 +11,8 @@ import rfc8785
 import vrambench
 from tests.study.conftest import GRID, edit_json, ledger_of, snapshot
 from vrambench.errors import InputError
-from vrambench.memory.constants import Constants
+from vrambench.fitting.profiles import LocalProfile, save_profile
+from vrambench.memory.constants import Constants, Stack
 from vrambench.memory.forecast import forecast
 from vrambench.study.opening import open_study
 
@@ -61,6 +62,14 @@ def test_a_setting_that_the_predictor_was_given_is_marked(protocol, tmp_path, gp
     assert ("no test of it" in protocol("seal", tmp_path).out) is seen
     assert open_study(tmp_path).predictions["donor_copy"][TARGET].saw_targets is seen
     assert protocol("collect", tmp_path, "--json").json["scores"]["donor_copy"]["saw_targets"] == seen
+
+
+def test_a_local_profile_is_sealed_with_its_constants(protocol, tmp_path):
+    save_profile("lab", LocalProfile(Constants("lab", {"nvidia": Stack({"contexts": 30000.0})}), ()))
+    protocol("new", tmp_path, *GRID, "--config", "c2", "--predictor", "profile:lab")
+    protocol("seal", tmp_path)
+    assert open_study(tmp_path).predictions["profile-lab"][TARGET].state == "memory_failure"
+    assert read(tmp_path / "sealed/models/profile-lab/constants.json")["name"] == "lab"
 
 
 def test_a_seal_is_never_overwritten(protocol, sealed):

@@ -182,6 +182,8 @@ def result_notes(results: Json) -> Iterator[str]:
         if count := score["fallbacks"]:
             yield f"{name} could not be applied to {_many(count, 'configuration')}, and gave its fallback."
     slots = results["slots"]
+    if count := sum(not row["attempts"] for row in slots):
+        yield f"No attempt is on record for {count} of {_many(len(slots), 'slot')}; they count as unresolved."
     for deviation, count in Counter(each for row in slots for each in row["deviations"]).items():
         yield f"{_many(count, 'run')} differed from the job that was predicted: {deviation}."
     for row in slots:

@@ -1,4 +1,4 @@
-"""The manual's commands and programs run as they are written. Blocks marked `console` need more, and do not."""
+"""The manual's commands and programs run as they are written. `console` blocks need more."""
 
 import os
 import re

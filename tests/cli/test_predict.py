@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 
@@ -133,6 +134,14 @@ def test_a_plan_can_be_pasted(cli):
     assert (again["state"], again["peak_mib"]) == (first["state"], first["peak_mib"])
     shown = cli("plan", "--config", "c5", "--min-gpus").out
     assert first["overrides"][0] in shown and "The fewest GPUs" in shown and "H200" in shown
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_an_ascii_terminal_still_gets_the_answer(flags):
+    model = "/mod\u00e8les/Qwen2.5-3B-Instruct"
+    command = [sys.executable, "-m", "vrambench", "predict", "--config", "c2", "--model", model, *flags]
+    out = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, text=True)
+    assert model in " ".join(json.loads(out)["assumptions"]) if flags else "Fits" in out
 
 
 def test_predict_imports_nothing_heavy():

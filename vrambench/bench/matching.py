@@ -20,11 +20,12 @@ def _apart(one: float, other: float) -> float:
 
 
 def donor_for(job: Job, pool: Iterable[Configuration]) -> Configuration | None:
-    """The study's choice: the same workload and level; then the same GPU count, family and nearest size."""
+    """The study's choice: the same workload and level; then the same GPU, count, family and nearest size."""
     level, workload = _level(job), job.lengths.workload
     return min(
         (each for each in pool if each.job.lengths.workload == workload and _level(each.job) == level),
         key=lambda each: (
+            each.job.device != job.device,
             each.job.gpus != job.gpus,
             each.job.model.model_type != job.model.model_type,
             _apart(each.job.model.parameters, job.model.parameters),

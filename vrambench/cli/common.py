@@ -1,5 +1,6 @@
 """What every command shares."""
 
+import json
 import sys
 from typing import Annotated
 
@@ -12,4 +13,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Write only JSON to stand
 
 def print_json(value: object) -> None:
     """One JSON document on standard output."""
-    sys.stdout.write(json_text(value))
+    text = json_text(value)
+    if not text.isascii() and not (sys.stdout.encoding or "").lower().startswith("utf"):
+        text = json.dumps(value, indent=2) + "\n"
+    sys.stdout.write(text)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,8 @@ def memory_growth_mib(folder: Path, board: Any, hours: int) -> float:
                 resident_mib.append(psutil.Process().memory_info().rss / 2**20)
             yield
 
-    sample(orders_for(folder), moments(), lambda: now_s)
+    with redirect_stdout(None):
+        sample(orders_for(folder), moments(), lambda: now_s)
     size_mb, started_s = (folder / "trace.csv").stat().st_size / 1e6, time.monotonic()
     taken = sum(row.samples for row in read_trace(folder, points=2000))
     print(

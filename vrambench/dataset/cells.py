@@ -55,8 +55,7 @@ def whole(cell: str, column: str, least: int = 0) -> int | None:
 def mebibytes(cell: str, column: str) -> float | None:
     """An amount of GPU memory. No job takes under 1,000 MiB to three decimals, so `33,108` is thousands."""
     text = re.sub(r"(?i)\s*mib$", "", cell)
-    grouped = _AMBIGUOUS.fullmatch(text) and not text.endswith(".000")
-    value = number(re.sub("[.,]", "", text) if grouped else text, column)
+    value = number(re.sub("[.,]", "", text) if _AMBIGUOUS.fullmatch(text) else text, column)
     if value is not None and not 0 <= value < 1e15:
         raise InputError(f"{column} is {cell!r:.40}; it must be an amount of memory in MiB, at least 0.")
     return value

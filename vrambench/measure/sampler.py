@@ -30,7 +30,7 @@ READY = "ready"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)  # the last is submitit's
 # The shortest pause between surveys, and the share of a core that they may take: on a machine with many
 # processes they become rarer. A rehearsal measures the processes themselves, so it looks more often.
-_GPU_SURVEYS = (0.25, 0.005)
+_GPU_SURVEYS = (0.25, 0.002)
 _HOST_SURVEYS = (0.02, 0.05)
 
 
@@ -66,11 +66,14 @@ class Survey:
 
     def repeat(self) -> None:
         pause_s, share = _GPU_SURVEYS if self._driver else _HOST_SURVEYS
+        started_s = time.monotonic()
         while True:
             before_s = time.thread_time()
             with suppress(DeviceError):  # the sampling loop reports a lost device
                 self.once()
-            time.sleep(max(pause_s, (time.thread_time() - before_s) / share))
+            affordable_s = (time.thread_time() - before_s) / share
+            # Never longer than half the time so far, or a short job would not be surveyed at all.
+            time.sleep(max(pause_s, min(affordable_s, (time.monotonic() - started_s) / 2)))
 
     def once(self) -> None:
         # Devices first: a process of the job that they list is then sure to be found below.

@@ -83,7 +83,9 @@ def growth_of(job: Job, observed: ObservedLengths, constants: Constants) -> Grow
     def crossing(state: State) -> Crossing:
         lengths = range(1, job.lengths.max_response + 1)
         index = bisect_left(
-            lengths, True, key=lambda mean: reaches(StepLengths(0, mean, tail and round(mean * tail)), state)
+            lengths,
+            True,
+            key=lambda mean: reaches(StepLengths(0, mean, round(mean * tail) if tail else None), state),
         )
         tokens = lengths[index] if index < len(lengths) else None
         first = next((step.step for step in _records(observed) if reaches(step, state)), None)
@@ -114,7 +116,8 @@ def _weight(job: Job, constants: Constants) -> tuple[float, float]:
 
 def _records(observed: ObservedLengths) -> list[StepLengths]:
     """The steps that are longer in some respect than all before them."""
-    records, highest = [], [0.0] * 5
+    records: list[StepLengths] = []
+    highest = [0.0] * 5
     for step in observed.steps:
         whole = (step.mean_response or 0) + (step.mean_prompt or 0)
         values = [

@@ -209,6 +209,7 @@ def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     parts: list[tuple[str, str, Trainer | Critic]] = [("", "trainer.", trainer)]
     if trainer.critic:
         parts.append(("critic ", "trainer.critic.", trainer.critic))
+    effort: float
     for owner, prefix, part in parts:
         for name, field, effort, effect in (
             ("parameter offload", "param_offload", 2, f"{owner}weights are {moved}"),

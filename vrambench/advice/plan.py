@@ -147,7 +147,10 @@ def _among(asker: Asker, gauge: Gauge, jobs: Collection[Job]) -> list[Option]:
 
 
 def _value(job: Job, path: str) -> Any:
-    return reduce(lambda part, name: getattr(part, name, None), path.split("."), job)
+    part: Any = job
+    for name in path.split("."):
+        part = getattr(part, name, None)
+    return part
 
 
 def _step_reaching(lever: Lever, own: Job, job: Job) -> int:

@@ -4,7 +4,21 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
+from vrambench.spec import Stage
+
 Release = tuple[int, ...]
+
+VERL_TIMERS = {
+    "gen": Stage.ROLLOUT,
+    "old_log_prob": Stage.OLD_LOGPROB,
+    "ref": Stage.REFERENCE_LOGPROB,
+    "values": Stage.CRITIC_VALUES,
+    "update_critic": Stage.CRITIC_UPDATE,
+    "update_actor": Stage.ACTOR_UPDATE,
+    "save_checkpoint": Stage.CHECKPOINT,
+    "update_weights": Stage.WEIGHT_SYNC,
+    "testing": Stage.VALIDATION,
+}
 
 _NEWEST: Release = (999,)
 

@@ -1,7 +1,5 @@
 """`vrambench measure`."""
 
-import re
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +9,7 @@ from typer.core import TyperGroup
 from vrambench.catalog.study import DEFAULT_MODEL, DEFAULT_WORKLOAD
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.job_options import with_job_options
+from vrambench.cli.run_options import GRID, RunDevice, Where, spread_values
 from vrambench.errors import InputError
 from vrambench.frameworks.inputs import JobRequest
 from vrambench.measure.request import DEFAULT_GRACE_S, DEFAULT_INTERVAL_MS, DEFAULT_STEPS, Request
@@ -19,15 +18,6 @@ from vrambench.spec import State
 if TYPE_CHECKING:
     from vrambench.measure.campaign import Redo
 
-# The options that take several values, and what a further value looks like.
-_SEVERAL = {
-    "--seed": r"[\d,]+",
-    "--gpus": r"[\d,]+",
-    "--config": r"(?i)(c\d+,?)+",
-    "--workload": r"(?i)((gsm8k|math|synthetic|code[-_]standard|code[-_]heavy[-_]tail),?)+",
-    "--model": r",",
-}
-
 
 class _Command(TyperGroup):
     """Reads `--seed 1 2 3` and `-- COMMAND`, which Typer cannot."""
@@ -35,30 +25,7 @@ class _Command(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if "--" in args:
             args, ctx.obj = args[: args.index("--")], tuple(args[args.index("--") + 1 :])
-        spread: list[str] = []
-        option = None
-        for word in args:
-            name, equals, value = word.partition("=")
-            if name in _SEVERAL:
-                option, expected = name, not equals
-                spread += [f"{name}={part}" for part in value.split(",") if part] if equals else []
-            elif option and (expected or re.fullmatch(_SEVERAL[option], word)):
-                spread += [f"{option}={part}" for part in word.split(",") if part]
-                expected = False
-            else:
-                option = None
-                spread.append(word)
-        return super().parse_args(ctx, [*spread, *([option] if option and expected else [])])
-
-
-class _Device(StrEnum):
-    GPU = "gpu"
-    CPU = "cpu"
-
-
-class _Where(StrEnum):
-    LOCAL = "local"
-    SLURM = "slurm"
+        return super().parse_args(ctx, spread_values(args, GRID, {}))
 
 
 def _option(text: str, panel: str, *names: str, **more: Any) -> Any:
@@ -114,7 +81,7 @@ def command(
         bool | None,
         _option("Skip runs that have a label; the default for several.", _MANY, "--resume/--rerun"),
     ] = None,
-    executor: Annotated[_Where, _option("Where the runs go.", _MANY)] = _Where.LOCAL,
+    executor: Annotated[Where, _option("Where the runs go.", _MANY)] = Where.LOCAL,
     slurm: Annotated[
         list[str] | None,
         _option("An sbatch option, such as partition=gpu.", _MANY, "--slurm", metavar="NAME=VALUE"),
@@ -122,7 +89,7 @@ def command(
     output: Annotated[
         Path | None, _option("Where runs are stored; by default ./runs.", _RUN, "--output", metavar="DIR")
     ] = None,
-    device: Annotated[_Device, _option("cpu rehearses with TRL and a tiny model.", _RUN)] = _Device.GPU,
+    device: Annotated[RunDevice, _option("cpu rehearses with TRL and a tiny model.", _RUN)] = RunDevice.GPU,
     steps: Annotated[int, _option("Training steps.", _RUN, "--steps", metavar="N")] = DEFAULT_STEPS,
     interval: Annotated[
         float, _option("Milliseconds between samples.", _RUN, "--interval", metavar="MS")
@@ -141,14 +108,14 @@ def command(
     """Run a job for a few steps, or any command, and record each GPU's memory by stage."""
     from vrambench.measure.grid import Grid, requests_of
 
-    if slurm and executor is not _Where.SLURM:
+    if slurm and executor is not Where.SLURM:
         raise InputError("--slurm has no effect without --executor slurm.")
     axes = {"configs": config, "models": model, "workloads": workload, "gpus": gpus, "seeds": seed}
     given: dict[str, Any] = {name: tuple(values or ()) for name, values in axes.items()}
-    grid = Grid(request, context.obj, output=output, here=executor is _Where.LOCAL, **given)
+    grid = Grid(request, context.obj, output=output, here=executor is Where.LOCAL, **given)
     shared = {"device": device.value, "steps": steps, "data": data, "random_weights": random_weights}
     requests = requests_of(grid, **shared, interval_ms=interval, timeout_s=timeout, grace_s=grace)
-    options = dict(pair.partition("=")[::2] for pair in slurm or ()) if executor is _Where.SLURM else None
+    options = dict(pair.partition("=")[::2] for pair in slurm or ()) if executor is Where.SLURM else None
     if dry_run:
         _preview(requests, options, as_json=as_json)
         return

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -12,6 +11,7 @@ import typer
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCaseFlag
 from vrambench.cli.job_options import with_job_options
+from vrambench.cli.run_options import RunDevice
 from vrambench.errors import InputError, MissingRequirementError
 from vrambench.frameworks.inputs import JobRequest
 from vrambench.measure.request import DEFAULT_STEPS
@@ -23,11 +23,6 @@ Number = TypeVar("Number", int, float)
 
 _SEARCH, _TRIALS = "The search", "The trials"
 _MOST_TOKENS = 10**9
-
-
-class _Device(StrEnum):
-    GPU = "gpu"
-    CPU = "cpu"
 
 
 def _option(text: str, panel: str, *names: str, **more: Any) -> Any:
@@ -57,8 +52,8 @@ def command(
     ] = False,
     output: Annotated[Path, _option("Where runs are stored, and found again.", _TRIALS)] = Path("runs"),
     device: Annotated[
-        _Device, _option("cpu rehearses the next trial, and learns nothing.", _TRIALS)
-    ] = _Device.GPU,
+        RunDevice, _option("cpu rehearses the next trial, and learns nothing.", _TRIALS)
+    ] = RunDevice.GPU,
     steps: Annotated[int, _option("Training steps of a trial.", _TRIALS)] = DEFAULT_STEPS,
     timeout: Annotated[float | None, _option("Seconds after which a trial is ended.", _TRIALS)] = None,
     data: Annotated[
@@ -102,10 +97,10 @@ def command(
     search, missing = open_search(reading, label, local, wishes)
     tuned, rehearsal = tune(search, budget, dry_run=True), None
     if tuned.next_trial and tuned.stop is Stop.DRY_RUN and not dry_run:
-        if missing and device is _Device.GPU:
+        if missing and device is RunDevice.GPU:
             raise MissingRequirementError("\n".join(missing))
         with live_progress(show_log=show_log) as observer:
-            if device is _Device.CPU:
+            if device is RunDevice.CPU:
                 rehearsal = rehearse(search, tuned.next_trial, observer)
             else:
                 tuned = tune(search, budget, observer)

@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from vrambench.catalog.behaviour import VERL_TIMERS
 from vrambench.dataset import cells as parse
 from vrambench.dataset.model import Configuration, Dataset, assemble, default_case_id, short_id
 from vrambench.dataset.run_table import open_run_table
@@ -15,18 +16,7 @@ from vrambench.errors import InputError, suggest
 from vrambench.files.tables import snake_case
 from vrambench.spec import Job, Run, Stage, State
 
-# verl's timer names, which the MI250X runs use.
-_STAGES = {stage.value: stage for stage in Stage} | {
-    "gen": Stage.ROLLOUT,
-    "old_log_prob": Stage.OLD_LOGPROB,
-    "ref": Stage.REFERENCE_LOGPROB,
-    "values": Stage.CRITIC_VALUES,
-    "update_critic": Stage.CRITIC_UPDATE,
-    "update_actor": Stage.ACTOR_UPDATE,
-    "update_weights": Stage.WEIGHT_SYNC,
-    "testing": Stage.VALIDATION,
-    "save_checkpoint": Stage.CHECKPOINT,
-}
+_STAGES = {stage.value: stage for stage in Stage} | VERL_TIMERS  # the MI250X runs use verl's names
 _STAGE_COLUMN = re.compile(r"peak_(\w+)_mib")
 _READ = {
     *KNOWN_COLUMNS,

@@ -1,6 +1,5 @@
 """What keeps two runs on one machine apart: locks, a temporary folder and a port."""
 
-import fcntl
 import os
 import shutil
 import socket
@@ -20,6 +19,8 @@ _LONGEST_TEMPORARY = 20
 def locked(path: Path, waiting: Callable[[], object]) -> Iterator[list[int]]:
     """Hold a lock, after `waiting` if another has it. It ends with the last process that has the descriptor
     given, however that process ends. Where no lock can be had, the block runs without one."""
+    import fcntl  # Windows has none, and can still read stored runs
+
     descriptors = []
     # Another user's file cannot be written, and can still be locked.
     for flags in (os.O_RDWR | os.O_CREAT, os.O_RDONLY):
@@ -40,7 +41,9 @@ def locked(path: Path, waiting: Callable[[], object]) -> Iterator[list[int]]:
 
 def is_locked(path: Path) -> bool:
     """Whether a process holds the lock on a file now."""
-    with suppress(OSError), path.open("rb") as stream:
+    with suppress(OSError, ImportError), path.open("rb") as stream:
+        import fcntl
+
         try:
             fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

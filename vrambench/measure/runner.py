@@ -1,6 +1,5 @@
 """One request, from its checks to its record."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -102,6 +101,8 @@ def _begun(folder: Path) -> Iterator[int]:
         except OSError as error:
             raise unwritable(folder.parent, error) from None
         with suppress(OSError):
+            import fcntl
+
             fcntl.flock(log, fcntl.LOCK_EX)
         yield log.fileno()
 

@@ -1,6 +1,5 @@
 """`vrambench protocol new`."""
 
-import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,19 +10,11 @@ from typer.core import TyperCommand
 
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.protocol.options import StudyArgument, next_step, pairs
+from vrambench.cli.run_options import GRID, spread_values
 
 T = TypeVar("T")
 
-# The options that take several values, and what a further value looks like after a space.
-_SEVERAL = {
-    "--seed": r"[\d,]+",
-    "--screen-seed": r"[\d,]+",
-    "--gpus": r"[\d,]+",
-    "--config": r"(?i)(c\d,?)+",
-    "--workload": r"(?i)((gsm8k|math|code[-_]standard|code[-_]heavy[-_]tail),?)+",
-    "--model": "",
-    "--predictor": "",
-}
+_SEVERAL = GRID | {"--screen-seed": GRID["--seed"], "--predictor": ","}
 _ALIASES = {"--seeds": "--seed", "--level": "--config", "--levels": "--config"} | {
     f"{name}s": name for name in ("--config", "--workload", "--model", "--predictor")
 }
@@ -34,19 +25,7 @@ class SeveralValues(TyperCommand):
     """Reads `--seed 1,2` and `--seed 1 2` as `--seed 1 --seed 2`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        option, awaited = "", False
-        for word in args:
-            name, equals, value = word.partition("=")
-            if (name := _ALIASES.get(name, name)) in _SEVERAL and not awaited:
-                option, awaited = name, not equals
-            elif option and (awaited or re.fullmatch(_SEVERAL[option], word)):
-                value, awaited = word, False
-            else:
-                option, value = "", ""
-                spread.append(word)
-            spread += [f"{option}={part.strip()}" for part in value.split(",") if part.strip()]
-        return super().parse_args(ctx, [*spread, *([option] if awaited else [])])
+        return super().parse_args(ctx, spread_values(args, _SEVERAL, _ALIASES))
 
 
 def _option(text: str, panel: str, *names: str, **more: Any) -> Any:

@@ -1,6 +1,5 @@
 """`vrambench protocol run`."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.protocol.options import StudyArgument, next_step, pairs, say
+from vrambench.cli.run_options import RunDevice, Where
 from vrambench.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,14 +16,12 @@ if TYPE_CHECKING:
 _SLURM_AT_ONCE = 8
 
 
-_Device = StrEnum("_Device", ["GPU", "CPU"])
-_Where = StrEnum("_Where", ["LOCAL", "SLURM"])
-
-
 def command(
     folder: StudyArgument,
-    device: Annotated[_Device, typer.Option(help="cpu rehearses with TRL and a tiny model.")] = _Device.GPU,
-    executor: Annotated[_Where, typer.Option(help="Where the runs go.")] = _Where.LOCAL,
+    device: Annotated[
+        RunDevice, typer.Option(help="cpu rehearses with TRL and a tiny model.")
+    ] = RunDevice.GPU,
+    executor: Annotated[Where, typer.Option(help="Where the runs go.")] = Where.LOCAL,
     slurm: Annotated[list[str] | None, typer.Option(help="An sbatch option, such as partition=gpu.")] = None,
     at_once: Annotated[
         int | None, typer.Option(min=1, help=f"Slurm jobs to submit together; else {_SLURM_AT_ONCE}.")
@@ -48,11 +46,11 @@ def command(
     from vrambench.study.status import status_of
     from vrambench.study.verifying import check_study
 
-    on_slurm = executor is _Where.SLURM
+    on_slurm = executor is Where.SLURM
     if (slurm or at_once) and not on_slurm:
         raise InputError("--slurm and --at-once have no effect without --executor slurm.")
     orders = Orders(
-        "cpu" if device is _Device.CPU else "gpu",
+        "cpu" if device is RunDevice.CPU else "gpu",
         Slurm(dict(pairs("--slurm", slurm, bare=True))) if on_slurm else None,
         at_once or (_SLURM_AT_ONCE if on_slurm else 1),
         limit,

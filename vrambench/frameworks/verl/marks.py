@@ -8,23 +8,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from vrambench.catalog.behaviour import VERL_TIMERS
 from vrambench.frameworks.marks import RUN_VARIABLE, stage, step_done
 from vrambench.spec import Stage
 
-# The names of verl's timers. A stage lasts until the next, so rewards and advantages count for the stage
-# before them. `gen` opens only after the prompts are submitted, so the rollout begins with `step`.
-TIMERS = {
-    "step": Stage.ROLLOUT,
-    "gen": Stage.ROLLOUT,
-    "old_log_prob": Stage.OLD_LOGPROB,
-    "ref": Stage.REFERENCE_LOGPROB,
-    "values": Stage.CRITIC_VALUES,
-    "update_critic": Stage.CRITIC_UPDATE,
-    "update_actor": Stage.ACTOR_UPDATE,
-    "save_checkpoint": Stage.CHECKPOINT,
-    "update_weights": Stage.WEIGHT_SYNC,
-    "testing": Stage.VALIDATION,
-}
+# A stage lasts until the next, so rewards and advantages count for the stage before them. `gen` opens only
+# after the prompts are submitted, so the rollout begins with `step`.
+TIMERS = {"step": Stage.ROLLOUT} | VERL_TIMERS
 _TRAINERS = {
     "verl.trainer.ppo.v1.trainer_base": "PPOTrainer",
     "verl.trainer.ppo.ray_trainer": "RayPPOTrainer",

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy.optimize import least_squares
+from threadpoolctl import ThreadpoolController
 
 from vrambench.fitting.design import NAMES, Floats, Observation
 from vrambench.memory.constants import PRIORS
 
 _SOFTNESS_MIB = 20  # the largest moment is taken softly, so that the fit has one smooth optimum
+_THREADS = ThreadpoolController()
 _SPREADS = np.array([PRIORS[name].spread for name in NAMES], dtype=float)
 
 
@@ -65,15 +67,17 @@ def solve(observations: Sequence[Observation], start: Mapping[str, float]) -> di
         return last[0][0]
 
     lowest = -begin / _SPREADS
-    # SciPy asks for the Jacobian only at the point that it has just evaluated.
-    step = least_squares(
-        residuals,
-        np.maximum(lowest + 0.01, 0),
-        lambda _: last[0][1],
-        bounds=(lowest, np.inf),
-        ftol=1e-9,
-        max_nfev=200,
-    ).x
+    # The matrices are so narrow that more threads only get in each other's way, fivefold on a busy machine.
+    with _THREADS.limit(limits=1):
+        # SciPy asks for the Jacobian only at the point that it has just evaluated.
+        step = least_squares(
+            residuals,
+            np.maximum(lowest + 0.01, 0),
+            lambda _: last[0][1],
+            bounds=(lowest, np.inf),
+            ftol=1e-9,
+            max_nfev=200,
+        ).x
     return {
         name: float(f"{value:.4g}")
         for name, value in zip(NAMES, (begin + step * _SPREADS).round(4), strict=True)

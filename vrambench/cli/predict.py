@@ -64,7 +64,7 @@ def _table(source: str, worst_case: bool, profile: str | None, as_json: bool) ->
     from vrambench.dataset.run_table import read_run_table
     from vrambench.files.text import display_name
     from vrambench.fitting.profiles import constants_for
-    from vrambench.memory.forecast import forecast_reading
+    from vrambench.memory.forecast import forecast_each
     from vrambench.report.forecast_rows import write_rows
     from vrambench.spec.validate import validate
 
@@ -74,7 +74,9 @@ def _table(source: str, worst_case: bool, profile: str | None, as_json: bool) ->
             validate(reading.job)
         except InputError as error:
             raise InputError(f"{display_name(source)}, run {run_id}: {error}") from None
-    forecasts = (
-        (run_id, forecast_reading(reading, constants, worst_case=worst_case)) for run_id, reading in rows
+    forecasts = zip(
+        (run_id for run_id, _ in rows),
+        forecast_each((reading for _, reading in rows), constants, worst_case=worst_case),
+        strict=True,
     )
     return write_rows(forecasts, max(len(run_id) for run_id, _ in rows), as_json=as_json)

@@ -1,5 +1,6 @@
 """From a job to its forecast."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from vrambench.catalog.workloads import profile_of
@@ -15,6 +16,7 @@ from vrambench.spec import Forecast, Job, Profile, Reading, State
 from vrambench.spec.forecast import Verdict
 from vrambench.spec.validate import validate
 
+_REUSED = 1024
 _SAFE_RISK = 0.05  # the share of runs that lie above a 90% interval
 
 
@@ -38,6 +40,20 @@ def forecast_reading(
         assumptions=tuple(dict.fromkeys([*reading.assumed.values(), *result.assumptions])),
         refusals=reading.refusals,
     )
+
+
+def forecast_each(
+    readings: Iterable[Reading], constants: Constants, *, worst_case: bool = False
+) -> Iterator[Forecast]:
+    """The forecasts of many readings. A table repeats each job for its seeds, so recent ones are reused."""
+    recent: dict[Job, tuple[Reading, Forecast]] = {}
+    for reading in readings:
+        known = recent.get(reading.job)
+        if known is None or known[0] != reading:
+            if len(recent) >= _REUSED:
+                recent.clear()
+            known = recent[reading.job] = reading, forecast_reading(reading, constants, worst_case=worst_case)
+        yield known[1]
 
 
 def at_caps(job: Job) -> Job:

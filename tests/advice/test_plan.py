@@ -98,6 +98,13 @@ def test_offloading_is_not_recommended_to_a_host_without_room():
         assert option.forecast.host_mib <= 80 * 1024
 
 
+def test_a_host_of_unknown_size_is_not_taken_to_be_boundless():
+    fewest = vrambench.plan(
+        None, GRPO, model="Qwen/Qwen2.5-32B-Instruct", gpu="H100", min_gpus=True
+    ).min_gpus.option
+    assert fewest.forecast.host_mib <= (256 << 10) * fewest.forecast.job.gpus
+
+
 def test_larger_gpus_never_need_more_of_them():
     table = vrambench.plan(
         None, GRPO, model="Qwen/Qwen3-14B", gpu="H100", gpus=8, compare=["4090", "H100", "H200"]

@@ -61,7 +61,7 @@ def plan(
     asker = Asker(reading, constants or shipped(), worst_case)
     result = forecast_reading(reading, asker.constants, worst_case=worst_case)
     corrections, notes = _corrections(result, failed_stage)
-    gauge = Gauge(asker.constants, corrections, reading.unmodelled)
+    gauge = Gauge(asker.constants, corrections, reading.unmodelled, result.host_mib)
     fits = result.safe and not corrections
     if among is not None:
         options = _among(asker, gauge, among)

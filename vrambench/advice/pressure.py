@@ -14,6 +14,7 @@ SAFE = 0.0
 IMPOSSIBLE = float("inf")
 _DOUBTFUL = 1.0  # every moment is within the margin, but the interval or the risk is not
 _CUSHION_MIB = 512  # advice aims this far inside the margin, so that an ordinary error leaves it inside
+_HOST_PER_GPU_MIB = 256 << 10  # a large node's share; advice asks no more of a host whose size is unknown
 _CACHE_RESERVE_MIB = 1000  # a KV cache that holds just one sequence would start, and crawl
 
 
@@ -24,6 +25,7 @@ class Gauge:
     constants: Constants
     corrections: dict[Stage, float]
     unmodelled: tuple[str, ...] = ()
+    host_in_use_mib: float = 0  # what the user's job asks of the host already
 
     def safe(self, job: Job) -> bool:
         """Whether a job may stay as it is. A changed one is held to `pressure`, which asks a little more."""
@@ -50,8 +52,8 @@ class Gauge:
             )
         if engine := line.engine:
             excess += max(0.0, engine.context_cache_mib + _CACHE_RESERVE_MIB - engine.cache_room_mib)
-        if job.host_memory_mib:
-            excess += max(0.0, host_mib(job) - job.host_memory_mib)
+        host_room = job.host_memory_mib or max(self.host_in_use_mib, _HOST_PER_GPU_MIB * job.gpus / job.nodes)
+        excess += max(0.0, host_mib(job) - host_room)
         if excess:
             return _DOUBTFUL + excess
         result = forecast_once(job, self.constants, self.unmodelled)

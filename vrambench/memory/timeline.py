@@ -130,8 +130,8 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, residents: Residents) -
     ]
     woken = [*awake, *trained, *not_returned]
     moments.append(Moment(Stage.WEIGHT_SYNC, woken))
-    if job.schedule.validation:
-        moments.append(Moment(Stage.VALIDATION, woken + engine.validating))
     if job.schedule.steps != 1:
         moments.append(Moment(Stage.ROLLOUT, woken + engine.generating))
+    if job.schedule.validation:
+        moments.append(Moment(Stage.VALIDATION, woken + engine.validating))
     return Timeline(moments, engine)

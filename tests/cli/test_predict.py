@@ -121,6 +121,16 @@ def test_a_table_gives_a_line_for_each_row_and_reads_no_outcome(cli, shared, tmp
     assert cli("predict", "--table", source).out.count("\n") == len(rows) + 3
 
 
+def test_a_table_without_versions_gets_them_from_the_flags_or_says_which(cli, shared):
+    arguments = ("predict", "--table", shared / "rlvrambench/benchmark/configurations.csv", "--json")
+    chosen = json.loads(cli(*arguments).out.splitlines()[0])
+    assert any(f"vLLM {chosen['job']['versions']['vllm']}" in each for each in chosen["assumptions"])
+    named = json.loads(
+        cli(*arguments, "--verl-version", "0.9.0", "--vllm-version", "0.18.0").out.splitlines()[0]
+    )
+    assert named["job"]["versions"] == {"verl": "0.9.0", "vllm": "0.18.0"}
+
+
 def test_an_impossible_row_stops_a_table_before_any_output(cli, shared, tmp_path):
     lines = (shared / "rlvrambench/panels/near_boundary.csv").read_text().splitlines()
     (tmp_path / "bad.csv").write_text("\n".join([*lines[:3], lines[1].replace(",0.70,", ",1.70,")]))

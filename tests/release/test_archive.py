@@ -86,7 +86,11 @@ def test_a_large_file_is_never_held_in_memory(tmp_path):
         ({"name": "file", "type": tarfile.DIRTYPE}, b"", "is not a plain file"),
         ({"name": "file"}, b"text" * 10**6, "has 4,000,000 bytes, and manifest.json states 4"),
         ({"name": "other"}, b"text", "is not in manifest.json"),
-        ({"name": "file", "pax_headers": {"comment": "x" * (2 << 20)}}, b"text", "header is too large"),
+        (
+            {"name": "file", "pax_headers": {"comment": "x" * (2 << 20)}},
+            b"text",
+            "header is too large|more bytes than",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

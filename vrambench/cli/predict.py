@@ -1,5 +1,6 @@
 """`vrambench predict`."""
 
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -9,6 +10,7 @@ from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCa
 from vrambench.cli.job_options import with_job_options
 from vrambench.errors import InputError
 from vrambench.frameworks.inputs import JobRequest
+from vrambench.spec import Versions
 
 
 @with_job_options
@@ -27,12 +29,19 @@ def command(
     """Forecast whether a job fits in GPU memory, stage by stage."""
     if table is None:
         safe = _one(request, lengths, worst_case, profile, as_json)
-    elif request != JobRequest() or lengths:
+    elif lengths or replace(request, verl_version=None, vllm_version=None) != JobRequest():
         raise InputError(
-            "--table gives each job whole; it goes only with --worst-case, --profile and --check."
+            "--table gives each job whole; it goes only with --verl-version, --vllm-version, "
+            "--worst-case, --profile and --check."
         )
     else:
-        safe = _table(table, worst_case, profile, as_json)
+        safe = _table(
+            table,
+            Versions(verl=request.verl_version, vllm=request.vllm_version),
+            worst_case,
+            profile,
+            as_json,
+        )
     if check and not safe:
         raise typer.Exit(1)
 
@@ -60,15 +69,15 @@ def _one(
     return result.safe
 
 
-def _table(source: str, worst_case: bool, profile: str | None, as_json: bool) -> bool:
-    from vrambench.dataset.run_table import read_run_table
+def _table(source: str, named: Versions, worst_case: bool, profile: str | None, as_json: bool) -> bool:
+    from vrambench.dataset.run_table import read_run_table, with_versions
     from vrambench.files.text import display_name
     from vrambench.fitting.profiles import constants_for
     from vrambench.memory.forecast import forecast_each
     from vrambench.report.forecast_rows import write_rows
     from vrambench.spec.validate import validate
 
-    constants, rows = constants_for(profile), read_run_table(source)
+    constants, rows = constants_for(profile), with_versions(read_run_table(source), named)
     for run_id, reading in rows:
         try:
             validate(reading.job)

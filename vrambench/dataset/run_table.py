@@ -1,12 +1,15 @@
 """A run table's rows as jobs to forecast. Outcomes and labels are not read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cache
 from os import PathLike
 
+from vrambench.catalog.versions import resolve_versions
 from vrambench.dataset.settings import KNOWN_COLUMNS, job_reader
 from vrambench.errors import InputError
 from vrambench.files.tables import Table, read_table
-from vrambench.spec import Reading
+from vrambench.spec import Reading, Versions
 
 
 def open_run_table(source: str | PathLike[str]) -> Table:
@@ -32,3 +35,20 @@ def table_readings(table: Table) -> Iterator[tuple[str, Reading]]:
 def read_run_table(source: str | PathLike[str]) -> list[tuple[str, Reading]]:
     """Each row's id and job, in the file's order. Versions that the table does not give stay unset."""
     return list(table_readings(open_run_table(source)))
+
+
+def with_versions(rows: Iterable[tuple[str, Reading]], named: Versions) -> list[tuple[str, Reading]]:
+    """The rows on the versions that are `named`, else on their own, else on those installed or current."""
+
+    @cache
+    def settled(own: Versions) -> tuple[Versions, dict[str, str]]:
+        return resolve_versions("verl", Versions(verl=named.verl or own.verl, vllm=named.vllm or own.vllm))
+
+    def completed(reading: Reading) -> Reading:
+        own = reading.job.versions
+        if own.verl and own.vllm and not (named.verl or named.vllm):
+            return reading
+        versions, notes = settled(own)
+        return replace(reading, job=replace(reading.job, versions=versions), assumed=reading.assumed | notes)
+
+    return [(run_id, completed(reading)) for run_id, reading in rows]

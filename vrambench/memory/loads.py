@@ -1,6 +1,7 @@
 """Moments in MiB, and the verdict and stages that follow from them."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import NamedTuple
 
 from vrambench.memory.terms import CACHE, Moment, amounts_mib
@@ -8,6 +9,8 @@ from vrambench.spec import Job, Stage, StageForecast, State, state_of_peak
 
 _DUST_MIB = 1e-6
 _STAGES = tuple(Stage)
+_FORWARD = (Stage.OLD_LOGPROB, Stage.REFERENCE_LOGPROB, Stage.CRITIC_VALUES)
+_UPDATES = (Stage.CRITIC_UPDATE, Stage.ACTOR_UPDATE)
 
 
 class Load(NamedTuple):
@@ -40,8 +43,21 @@ def judge(job: Job, loads: list[Load], cache_has_room: bool) -> tuple[State, flo
     top = max((load for load in loads if load.counts), key=lambda load: load.peak_mib)
     if not cache_has_room:
         return State.MEMORY_FAILURE, top.peak_mib, Stage.INITIALIZING
-    limiting = next(load for load in loads if load.need_mib > capacity) if top.peak_mib > capacity else top
+    failing = [load for load in loads if load.need_mib > capacity] if top.peak_mib > capacity else []
+    limiting = min(failing, key=lambda load: _passes_the_first_step(job, load), default=top)
     return state_of_peak(top.peak_mib, capacity, job.margin_mib), top.peak_mib, limiting.moment.stage
+
+
+def _passes_the_first_step(job: Job, load: Load) -> bool:
+    """A pass that fails only beside the optimizer's state does so in step 2, after the first wake-up."""
+    stage, terms, _ = load.moment
+    if stage in _FORWARD:
+        absent: tuple[str, ...] = ("optimizer_state", "critic_optimizer_state")
+    elif stage in _UPDATES and job.trainer and (job.trainer.mini_batch_size or inf) >= job.trainer.batch_size:
+        absent = () if any(term[0] == "optimizer_step" for term in terms) else ("optimizer_state",)
+    else:
+        return False
+    return load.need_mib - sum(mib for name, mib, _ in terms if name in absent) <= job.device.capacity_mib
 
 
 def stages_of(loads: list[Load], factors: Mapping[str, float]) -> dict[Stage, StageForecast]:

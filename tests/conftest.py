@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+# Started in the background or under nohup, this process ignores these, and so would the ones that the tests
+# interrupt. A handler is not inherited.
+for number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

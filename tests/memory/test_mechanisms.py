@@ -46,7 +46,7 @@ def test_the_wake_up_fails_once_adam_has_state_although_the_start_passed():
 
 
 def test_the_first_wake_up_fails_before_the_second_update_can():
-    job = level(changes=FULL | CAPS | {"rollout.utilization": 0.55, "trainer.micro_batch": 8})
+    job = level(changes=FULL | CAPS | {"rollout.utilization": 0.55, "trainer.micro_batch": 10})
     result, one_step = forecast(job), forecast(job.changed({"schedule.steps": 1}))
     assert one_step.stages[Stage.ACTOR_UPDATE].peak_mib <= 40960 < result.stages[Stage.ACTOR_UPDATE].peak_mib
     assert result.limiting_stage is one_step.limiting_stage is Stage.WEIGHT_SYNC

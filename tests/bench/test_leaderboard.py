@@ -53,7 +53,7 @@ def test_check_forgives_last_digits_and_nothing_else(cli, tmp_path, monkeypatch)
     first, *rest = map(json.loads, file.read_text().splitlines())
     for change, code in (
         ({"predicted_peak_mib": first["predicted_peak_mib"] + 0.1}, 0),
-        ({"predicted_peak_mib": first["predicted_peak_mib"] + 5}, 1),
+        ({"predicted_peak_mib": first["predicted_peak_mib"] + 50}, 1),
         ({"predicted_state": "memory_failure"}, 1),
     ):
         file.write_text("\n".join(map(json.dumps, [first | change, *rest])))

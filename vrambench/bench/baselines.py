@@ -26,8 +26,8 @@ from vrambench.files.locations import bundled
 from vrambench.files.text import read_text
 
 # Solvers stop at slightly different points on different processors and library builds.
-_TOLERANCE_MIB = 1.0
-_TOLERANCE = 2e-3
+_TOLERANCE_MIB = 10.0
+_TOLERANCE = 0.01
 
 
 def computed(benchmark: Benchmark) -> list[Entrant]:

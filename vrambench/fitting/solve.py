@@ -79,6 +79,6 @@ def solve(observations: Sequence[Observation], start: Mapping[str, float]) -> di
             max_nfev=200,
         ).x
     return {
-        name: float(f"{value:.4g}")
-        for name, value in zip(NAMES, (begin + step * _SPREADS).round(4), strict=True)
+        name: float(f"{value:.6g}")
+        for name, value in zip(NAMES, (begin + step * _SPREADS).round(6), strict=True)
     }

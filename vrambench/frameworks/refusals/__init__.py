@@ -1,0 +1,1 @@
+"""Settings at which verl, vLLM or TRL stops, whatever the memory."""

@@ -1,0 +1,50 @@
+"""What the libraries print when they refuse a job, as plain data for reading logs."""
+
+import re
+from dataclasses import dataclass
+from functools import cache
+
+_SPECIAL = re.compile(r"\\[a-zA-Z]|\(.*\)|\[.*?\]|\{.*?\}|[\\.*+?|^$]")
+
+
+@dataclass(frozen=True, slots=True)
+class Printed:
+    """`phrases` are regular expressions over lower-case text, one a line."""
+
+    name: str
+    library: str
+    phrases: str
+    fix: str
+
+    @property
+    def fragments(self) -> tuple[str, ...]:
+        """Lower-case literal text, of which a line with this message holds at least one."""
+        return tuple(max(_SPECIAL.split(phrase), key=len) for phrase in self.phrases.splitlines())
+
+
+@cache
+def printed_refusals(framework: str = "verl") -> tuple[Printed, ...]:
+    """The messages of a framework and its engine, each with the fix in that framework's option names."""
+    return (
+        Printed(
+            "sync_bucket",
+            "verl",
+            "is too large to fit in the bucket",
+            "Raise actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes.",
+        ),
+        Printed(
+            "token_budget",
+            "verl",
+            "max_token_len must be greater than the sequence length",
+            "Raise the pass's max_token_len_per_gpu to the prompt cap plus the response cap.",
+        ),
+    )
+
+
+def refusal_in(text: str, framework: str = "verl") -> Printed | None:
+    """The refusal that a log's line, or an exception's text, reports."""
+    lower = text.lower()
+    for printed in printed_refusals(framework):
+        if any(re.search(phrase, lower) for phrase in printed.phrases.splitlines()):
+            return printed
+    return None

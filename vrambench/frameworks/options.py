@@ -34,7 +34,7 @@ class Options:
         self.spelling: dict[str, str] = {}
         self.unmodelled: list[str] = []
         self._noted = noted  # the paths whose defaults matter enough to be stated
-        self._environment = environment or {}
+        self.environment = environment or {}  # of the launch: --env, and what the script exports
         self._references = 0
 
     def has(self, key: str) -> bool:
@@ -124,8 +124,8 @@ class Options:
         name, comma, default = (part.strip() for part in (arguments if colon else reference).partition(","))
         remedy = "write the value in its place"
         if resolver == "oc.env":
-            if name in self._environment:
-                return self._environment[name]
+            if name in self.environment:
+                return self.environment[name]
             remedy = f"set it with --env {name}=VALUE"
         elif colon and resolver != "oc.select":
             comma = ""

@@ -1,5 +1,6 @@
 """One verl configuration, and which of several keys decides a setting in its release."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,7 @@ from vrambench.frameworks.verl.defaults import (
 )
 
 ULYSSES = "ulysses_sequence_parallel_size"
+_RAY_VARIABLE = re.compile(r"ray_(?:kwargs\.ray_)?init\.runtime_env\.env_vars\.(\w+)")
 
 # The fields whose defaults move the forecast by gigabytes.
 _NOTED = frozenset(
@@ -131,7 +133,15 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
     generation_file = source.entry.endswith("main_generation") or unnested
     defaults = defaults_of(release, generation_file)
     options = Options(given, defaults, f"verl {version}", _NOTED, source.environment)
+    options.environment = {**source.environment, **_ray_variables(options)}
     return Config(options, release, generation_file)
+
+
+def _ray_variables(options: Options) -> dict[str, str]:
+    """What `runtime_env.env_vars` gives Ray's workers, over the launch's own variables."""
+    named = {found[1]: key for key in options.given if (found := _RAY_VARIABLE.fullmatch(key))}
+    # `expandable_segments:True` is no value to peek at if Hydra's grammar refuses it.
+    return {name: options.peek(key, str, str(options.given[key].value)) for name, key in named.items()}
 
 
 def _unresolved(settings: tuple[Setting, ...], defaults: dict[str, Any]) -> list[Setting]:

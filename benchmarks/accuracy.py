@@ -22,7 +22,8 @@ def figures() -> dict[str, dict[str, Any]]:
         results[name]["mean_error_mib"] = report["peaks"]["overall"]["mean_absolute_error_mib"]
     trials = held_out_trials(vrambench.load_dataset())
     results |= {name: summarize(each) for name, each in trials.items()}
-    pooled = summarize([trial for each in trials.values() for trial in each])
+    # The 7B runs on MI250X are among mi250x_models too.
+    pooled = summarize([trial for name, each in trials.items() if name != "7b_mi250x" for trial in each])
     return results | {"pooled": {key: pooled[key] for key in ("peaks", "interval_coverage")}}
 
 

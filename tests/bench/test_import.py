@@ -21,12 +21,19 @@ def edit(published, name, old, new, vouch=False):
         (published / "benchmark/manifest.json").write_text(json.dumps(manifest))
 
 
-def test_the_bundled_release_and_tasks_are_what_an_import_gives(cli, shared, tmp_path):
-    report = cli("release", "import", shared / "rlvrambench/benchmark", "--output", tmp_path, "--json").json
-    assert (report["runs"], report["confirmed_labels"], report["unconfirmed_labels"]) == (1444, 200, 0)
-    current = open_suite(tmp_path) == open_suite(None)
+def test_the_bundled_release_and_tasks_are_what_an_import_gives(cli, shared, published, tmp_path):
+    shutil.copyfile(shared / "rlvrambench-more/mi250x_7b.csv", published / "panels/mi250x_7b.csv")
+    out = tmp_path / "out"
+    report = cli("release", "import", published / "benchmark", "--output", out, "--json").json
+    assert (report["runs"], report["confirmed_labels"], report["unconfirmed_labels"]) == (1480, 200, 0)
+    current = open_suite(out) == open_suite(None)
     assert current, "run: vrambench release import DIR --output releases/rlvrambench --tasks tasks"
-    assert "Ondřej Kobza and Jan Šedivý" in (tmp_path / "NOTICE").read_text(encoding="utf-8")
+    assert "Ondřej Kobza and Jan Šedivý" in (out / "NOTICE").read_text(encoding="utf-8")
+
+
+def test_an_import_without_the_later_panel_gives_the_same_tasks(cli, shared, tmp_path):
+    assert cli("release", "import", shared / "rlvrambench", "-o", tmp_path, "--json").json["runs"] == 1444
+    assert open_suite(tmp_path)[1] == open_suite(None)[1]
 
 
 def test_the_benchmark_folder_alone_gives_the_400_queries(cli, published, tmp_path):

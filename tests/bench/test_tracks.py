@@ -1,10 +1,14 @@
 import json
 from collections import Counter
 from dataclasses import fields, replace
+from hashlib import sha256
 
 from vrambench.bench.inputs import export_inputs
 from vrambench.bench.predictor import Query
+from vrambench.bench.replay.panels import PANELS, panel_cases
 from vrambench.bench.tasks import HARDER_TRACKS
+from vrambench.dataset.load import load_dataset
+from vrambench.files.locations import bundled
 from vrambench.spec import Schedule
 
 
@@ -19,6 +23,32 @@ def test_the_default_is_the_400_published_queries(every):
     assert (len(published.tasks), len(list(published.questions()))) == (52, 400)
     sizes = Counter(task.track for task, _ in every.questions())
     assert [sizes[track] for track in HARDER_TRACKS] == [90, 93, 113, 16, 453]
+
+
+def test_tasks_panels_and_ids_are_those_of_the_first_release():
+    """The digests are of edbfa65. Predictions and scores that people have stored depend on all three."""
+
+    def digest(parts, between):
+        return sha256(between.join(parts).encode()).hexdigest()[:16]
+
+    files = sorted(bundled("tasks").glob("*.json"))
+    assert digest((path.read_text(encoding="utf-8") for path in files), "") == "4774f75e61b68a6f"
+    dataset = load_dataset()
+    first = (each for each in dataset.configurations if each.panel != "mi250x_7b")
+    assert digest((f"{each.id}:{each.job.id}" for each in first), " ") == "27714eb2a4cd296b"
+    panels = {
+        name: [
+            f"{case.case_id} {each.option.candidate_id}"
+            for case in panel_cases(name, dataset)
+            for each in case.candidates
+        ]
+        for name in PANELS
+    }
+    assert {name: digest(lines, "\n") for name, lines in panels.items()} == {
+        "six_level": "af46cb45489fd095",
+        "7b": "f3596884dbc3061a",
+        "mi250x": "7b4bf893df88e2e6",
+    }
 
 
 def test_no_setting_is_on_both_sides_of_a_task(every):

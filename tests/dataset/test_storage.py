@@ -21,7 +21,12 @@ SAMPLE = Path(__file__).parents[1] / "samples/tables"
 def test_the_bundled_release_holds_every_run():
     dataset = vrambench.load_dataset()
     panels = Counter(run.panel for run in dataset.runs)
-    assert (len(dataset.runs), panels["benchmark"], panels["mi250x"]) == (1444, 612, 342)
+    assert (len(dataset.runs), panels["benchmark"], panels["mi250x"], panels["mi250x_7b"]) == (
+        1480,
+        612,
+        342,
+        36,
+    )
     assert all("trainer.strategy" in each.assumed for each in dataset.configurations)
     assert all(
         "versions.vllm" in each.assumed for each in dataset.configurations if each.panel == "benchmark"

@@ -49,13 +49,23 @@ def _each_left_out(runs: Sequence[Run], key: Callable[[Run], str], among: Iterab
     return trials
 
 
+def is_large(run: Run) -> bool:
+    """Whether it is one of the 7B runs."""
+    return run.job.model.parameters > _LARGE_PARAMETERS
+
+
 def held_out_trials(dataset: Dataset) -> dict[str, list[Trial]]:
-    """The three designs: each A100 panel, all the 7B runs, and each MI250X model, left out in turn."""
+    """Each A100 panel and each MI250X model, left out in turn; and all the 7B runs, scored on each GPU.
+
+    A model that is left out is left out on both GPUs.
+    """
     a100 = [run for run in dataset.runs if run.job.device.vendor == "nvidia"]
     amd = [run for run in dataset.runs if run.job.device.vendor == "amd"]
+    large = hold_out(dataset.runs, is_large)
     return {
         "a100_panels": _each_left_out(a100, lambda run: run.panel, a100),
-        "7b": hold_out(a100, lambda run: run.job.model.parameters > _LARGE_PARAMETERS),
+        "7b": [trial for trial in large if trial.setting.job.device.vendor == "nvidia"],
+        "7b_mi250x": [trial for trial in large if trial.setting.job.device.vendor == "amd"],
         "mi250x_models": _each_left_out(dataset.runs, lambda run: run.job.model.name, amd),
     }
 

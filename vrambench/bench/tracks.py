@@ -11,6 +11,11 @@ from vrambench.errors import InputError
 from vrambench.spec import Job, State
 
 _FOLD_STUDIES = ("boundary", "four_gpu")  # the study's own pool for its family folds
+# Scores stay comparable only while a track's queries and sources do, so later panels are in no track.
+_PANELS = (
+    *(BENCHMARK, "adaptation", "completion_replication", "decision", "estimation", "fixed_length"),
+    *("host_capacity", "mi250x", "near_boundary", "offload_factorial"),
+)
 _SMALL_PARAMETERS = 4e9
 _COLUMNS = ("query_id", "task_id", "track", "source_configuration_id", "target_configuration_id")
 
@@ -50,7 +55,7 @@ def _problem(row: dict[str, str], dataset: Dataset) -> str | None:
 
 def harder_tasks(dataset: Dataset) -> list[Task]:
     """The tasks of the harder tracks, as far as the data set has sources and targets for them."""
-    labelled = dataset.labelled
+    labelled = [each for each in dataset.labelled if each.panel in _PANELS]
     a100 = [each for each in labelled if each.job.device.name.startswith("A100")]
     mi250x = [each for each in labelled if each.job.device.name.startswith("MI250X")]
     small, large = _split(a100, lambda job: job.model.parameters <= _SMALL_PARAMETERS)

@@ -8,8 +8,8 @@ from typing import Any
 from vrambench.bench.scoring.answers import Answer
 from vrambench.spec import Stage
 
-# That panel's sampler had left the stage before vLLM woke up, so its weight-sync peaks are too low.
-_UNTRUSTED = {("mi250x", Stage.WEIGHT_SYNC)}
+# These panels' sampler had left the stage before vLLM woke up, so their weight-sync peaks are too low.
+_UNTRUSTED = {("mi250x", Stage.WEIGHT_SYNC), ("mi250x_7b", Stage.WEIGHT_SYNC)}
 
 
 def peak_scores(answers: Sequence[Answer]) -> dict[str, Any]:

@@ -96,7 +96,10 @@ def test_what_is_not_modelled_qualifies_the_verdict(cli):
     arguments = ("predict", "--config", "c1", "actor_rollout_ref.rollout.multi_turn.enable=True")
     result = cli(*arguments, "--json").json
     assert result["unmodelled"] and result["evidence"] == "extrapolated"
-    assert "as far as it is modelled" in cli(*arguments).out
+    assert not result["safe"] and "multi_turn" in result["unsafe_because"][0]
+    assert cli(*arguments, "--check").code == 1 and "Fits" not in cli(*arguments).out
+    allowed = cli(*arguments, "--check", "--allow-unmodelled")
+    assert allowed.code == 0 and "as far as it is modelled" in allowed.out
 
 
 def test_a_setting_that_verl_refuses_is_shown_with_the_verdict(cli):

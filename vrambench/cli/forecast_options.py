@@ -16,6 +16,10 @@ LengthsOption = Annotated[
 WorstCaseFlag = Annotated[
     bool, typer.Option("--worst-case", help="Let every sequence reach the length caps.")
 ]
+AllowUnmodelled = Annotated[
+    bool,
+    typer.Option("--allow-unmodelled", help="Call a job safe although some of its memory is not counted."),
+]
 ProfileOption = Annotated[
     str | None,
     typer.Option(

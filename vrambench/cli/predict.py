@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, ProfileOption, WorstCaseFlag
 from vrambench.cli.job_options import with_job_options
 from vrambench.errors import InputError
 from vrambench.frameworks.inputs import JobRequest
@@ -18,6 +18,7 @@ def command(
     request: JobRequest,
     lengths: LengthsOption = None,
     worst_case: WorstCaseFlag = False,
+    allow_unmodelled: AllowUnmodelled = False,
     profile: ProfileOption = None,
     check: Annotated[bool, typer.Option("--check", help="Exit with 1 unless the job fits safely.")] = False,
     table: Annotated[
@@ -27,18 +28,19 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Forecast whether a job fits in GPU memory, stage by stage."""
+    how = {"worst_case": worst_case, "allow_unmodelled": allow_unmodelled}
     if table is None:
-        safe = _one(request, lengths, worst_case, profile, as_json)
+        safe = _one(request, lengths, how, profile, as_json)
     elif lengths or replace(request, verl_version=None, vllm_version=None) != JobRequest():
         raise InputError(
             "--table gives each job whole; it goes only with --verl-version, --vllm-version, "
-            "--worst-case, --profile and --check."
+            "--worst-case, --allow-unmodelled, --profile and --check."
         )
     else:
         safe = _table(
             table,
             Versions(verl=request.verl_version, vllm=request.vllm_version),
-            worst_case,
+            how,
             profile,
             as_json,
         )
@@ -47,13 +49,13 @@ def command(
 
 
 def _one(
-    request: JobRequest, lengths: str | None, worst_case: bool, profile: str | None, as_json: bool
+    request: JobRequest, lengths: str | None, how: dict[str, bool], profile: str | None, as_json: bool
 ) -> bool:
     from vrambench.api.question import ask
     from vrambench.memory.forecast import forecast_reading
 
     question = ask(request, lengths, profile)
-    result = forecast_reading(question.reading, question.constants, worst_case=worst_case)
+    result = forecast_reading(question.reading, question.constants, **how)
     growth = None
     if question.observed:
         from vrambench.advice.growth import growth_of
@@ -69,7 +71,7 @@ def _one(
     return result.safe
 
 
-def _table(source: str, named: Versions, worst_case: bool, profile: str | None, as_json: bool) -> bool:
+def _table(source: str, named: Versions, how: dict[str, bool], profile: str | None, as_json: bool) -> bool:
     from vrambench.dataset.run_table import read_run_table, with_versions
     from vrambench.files.text import display_name
     from vrambench.fitting.profiles import constants_for
@@ -85,7 +87,7 @@ def _table(source: str, named: Versions, worst_case: bool, profile: str | None, 
             raise InputError(f"{display_name(source)}, run {run_id}: {error}") from None
     forecasts = zip(
         (run_id for run_id, _ in rows),
-        forecast_each((reading for _, reading in rows), constants, worst_case=worst_case),
+        forecast_each((reading for _, reading in rows), constants, **how),
         strict=True,
     )
     return write_rows(forecasts, max(len(run_id) for run_id, _ in rows), as_json=as_json)

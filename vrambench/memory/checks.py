@@ -1,8 +1,12 @@
-"""The two tests that vLLM makes before it starts, with the reason in the user's terms."""
+"""What stands between a job and "safe", in the user's terms: vLLM's two start-up tests, and our own."""
+
+from collections.abc import Iterator, Sequence
 
 from vrambench.memory.engine import Engine
 from vrambench.memory.terms import Moment
-from vrambench.spec import Check, Job, Stage
+from vrambench.spec import Check, Job, Stage, State
+
+_SAFE_RISK = 0.05  # the share of runs that lie above a 90% interval
 
 
 def admission_check(job: Job, moment: Moment, need_mib: float) -> Check:
@@ -37,3 +41,27 @@ def cache_room_check(job: Job, engine: Engine) -> Check:
         )
         message = f"vLLM refuses to start: the KV cache gets {room:,.0f} MiB, and {sequence}{unset}."
     return Check("kv_cache_room", Stage.INITIALIZING, needed, room, message)
+
+
+def gpu_reasons(
+    job: Job, state: State, peak: float, stage: Stage, high: float, risk: float, checks: Sequence[Check]
+) -> Iterator[str]:
+    """Why the GPUs may not hold the job. `high` is the top of its interval, `risk` its chance of failing."""
+    capacity = job.device.capacity_mib
+    if failed := [check.message for check in checks if not check.passed]:
+        yield from failed
+    elif state is State.MEMORY_FAILURE:
+        yield f"It runs out of GPU memory in {stage.value}: it needs {peak:,.0f} MiB of {capacity:,}."
+    elif state is State.ABOVE_MARGIN:
+        yield f"The peak of {peak:,.0f} MiB leaves less than the margin of {job.margin_mib:,} MiB free."
+    elif high >= capacity:
+        yield f"The 90% interval reaches {high:,.0f} MiB, and the GPU has {capacity:,}."
+    elif risk >= _SAFE_RISK:
+        yield f"The chance of a memory failure is {risk:.0%}, which is not below {_SAFE_RISK:.0%}."
+
+
+def host_reasons(job: Job, host_mib: float) -> Iterator[str]:
+    """The host is judged only if its memory is known."""
+    if job.host_memory_mib is not None and host_mib > job.host_memory_mib:
+        room = job.host_memory_mib / 1024
+        yield f"Each node needs about {host_mib / 1024:,.0f} GiB of host memory, and has {room:,.0f}."

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from vrambench.catalog.workloads import profile_of
-from vrambench.memory.checks import admission_check, cache_room_check
+from vrambench.memory.checks import admission_check, cache_room_check, gpu_reasons, host_reasons
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.evidence import weigh_evidence
 from vrambench.memory.host import host_mib
@@ -17,7 +17,6 @@ from vrambench.spec.forecast import Verdict
 from vrambench.spec.validate import validate
 
 _REUSED = 1024
-_SAFE_RISK = 0.05  # the share of runs that lie above a 90% interval
 
 
 def forecast(job: Job, constants: Constants | None = None, *, worst_case: bool = False) -> Forecast:
@@ -26,24 +25,35 @@ def forecast(job: Job, constants: Constants | None = None, *, worst_case: bool =
 
 
 def forecast_reading(
-    reading: Reading, constants: Constants | None = None, *, worst_case: bool = False
+    reading: Reading,
+    constants: Constants | None = None,
+    *,
+    worst_case: bool = False,
+    allow_unmodelled: bool = False,
 ) -> Forecast:
     """The forecast of a job that was read from a user's input, with what its reader assumed or left out."""
     job, constants = reading.job, constants or shipped()
     validate(job)
     known = profile_of(job.lengths) is not None
-    result = forecast_once(at_caps(job) if known and worst_case else job, constants, reading.unmodelled)
+    judged = at_caps(job) if known and worst_case else job
+    result = forecast_once(judged, constants, reading.unmodelled, allow_unmodelled)
     return replace(
         result,
         job=job,
         other_verdict=_other_verdict(job, result, constants),
         assumptions=tuple(dict.fromkeys([*reading.assumed.values(), *result.assumptions])),
         refusals=reading.refusals,
+        safe=result.safe and not reading.refusals,
+        unsafe_because=(*reading.refusals, *result.unsafe_because),
     )
 
 
 def forecast_each(
-    readings: Iterable[Reading], constants: Constants, *, worst_case: bool = False
+    readings: Iterable[Reading],
+    constants: Constants,
+    *,
+    worst_case: bool = False,
+    allow_unmodelled: bool = False,
 ) -> Iterator[Forecast]:
     """The forecasts of many readings. A table repeats each job for its seeds, so recent ones are reused."""
     recent: dict[Job, tuple[Reading, Forecast]] = {}
@@ -52,7 +62,10 @@ def forecast_each(
         if known is None or known[0] != reading:
             if len(recent) >= _REUSED:
                 recent.clear()
-            known = recent[reading.job] = reading, forecast_reading(reading, constants, worst_case=worst_case)
+            result = forecast_reading(
+                reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled
+            )
+            known = recent[reading.job] = reading, result
         yield known[1]
 
 
@@ -61,7 +74,9 @@ def at_caps(job: Job) -> Job:
     return replace(job, lengths=replace(job.lengths, workload=None, profile=None))
 
 
-def forecast_once(job: Job, constants: Constants, left_out: tuple[str, ...] = ()) -> Forecast:
+def forecast_once(
+    job: Job, constants: Constants, left_out: tuple[str, ...] = (), allow_unmodelled: bool = False
+) -> Forecast:
     """The forecast of a valid job, at its own lengths alone. `left_out`: what its reader cannot model."""
     stack, capacity = constants.stack(job.device), job.device.capacity_mib
     line = timeline(job)
@@ -74,7 +89,11 @@ def forecast_once(job: Job, constants: Constants, left_out: tuple[str, ...] = ()
     evidence, doubts = weigh_evidence(job, constants.coverage, unmodelled=bool(unmodelled))
     low, high, risk = uncertainty_of(job, loads, peak, line.engine, stack, doubts)
     host = host_mib(job)
-    host_fits = job.host_memory_mib is None or host <= job.host_memory_mib
+    reasons = (
+        *gpu_reasons(job, state, peak, limiting, high, risk, checks),
+        *host_reasons(job, host),
+        *(() if allow_unmodelled else (f"Not modelled: {part}" for part in unmodelled)),
+    )
     return Forecast(
         job=job,
         state=state,
@@ -86,7 +105,8 @@ def forecast_once(job: Job, constants: Constants, left_out: tuple[str, ...] = ()
         checks=tuple(checks),
         host_mib=host,
         evidence=evidence,
-        safe=state is State.WITHIN_MARGIN and high < capacity and risk < _SAFE_RISK and host_fits,
+        safe=not reasons,
+        unsafe_because=reasons,
         lengths="caps" if profile_of(job.lengths) is None else "typical",
         evidence_notes=tuple(doubt.note for doubt in doubts),
         assumptions=assumptions_of(job),

@@ -51,13 +51,16 @@ def verdict_sentence(forecast: Forecast) -> str:
 
 def headline(forecast: Forecast) -> tuple[str, str]:
     """The verdict's words and colour. A job is never said just to fit unless it does so safely."""
-    if forecast.state is State.WITHIN_MARGIN and not forecast.host_fits:
-        return "Fits the GPUs, but not the host's memory", "red"
-    if forecast.state is State.WITHIN_MARGIN and not forecast.safe:
-        return "Probably fits, but not safely", "yellow"
-    if forecast.state is State.WITHIN_MARGIN and forecast.unmodelled:
-        return "Fits, as far as it is modelled", "yellow"
-    return VERDICTS[forecast.state]
+    if forecast.refusals:
+        return "Will not run as written", "red"
+    if forecast.state is not State.WITHIN_MARGIN:
+        return VERDICTS[forecast.state]
+    if not forecast.host_fits:
+        return "Does not fit the host's memory", "red"
+    if forecast.unmodelled:
+        words = "Fits, as far as it is modelled" if forecast.safe else "Not safe: part of it is not modelled"
+        return words, "yellow"
+    return VERDICTS[forecast.state] if forecast.safe else ("Probably fits, but not safely", "yellow")
 
 
 def percent(probability: float) -> str:

@@ -72,7 +72,7 @@ class Forecast:
     checks: tuple[Check, ...]
     host_mib: float  # per node
     evidence: Evidence
-    safe: bool  # what `--check` and `plan` ask: the interval's top fits, the checks pass, the host has room
+    safe: bool  # what `--check` and `plan` ask: that the job will run
     lengths: str = "caps"  # or "typical"
     other_verdict: Verdict | None = None
     evidence_notes: tuple[str, ...] = ()
@@ -80,6 +80,7 @@ class Forecast:
     unmodelled: tuple[str, ...] = ()
     refusals: tuple[str, ...] = ()  # the assumptions that say why the framework would not start at all
     constants: str = "shipped"  # or the name of a local profile
+    unsafe_because: tuple[str, ...] = ()
 
     @property
     def host_fits(self) -> bool:
@@ -96,6 +97,7 @@ class Forecast:
             "failure_probability": self.failure_probability,
             "limiting_stage": self.limiting_stage.value,
             "safe": self.safe,
+            "unsafe_because": list(self.unsafe_because),
             "stages": {
                 stage.value: {"peak_mib": part.peak_mib, "terms": dict(part.terms)}
                 for stage, part in self.stages.items()

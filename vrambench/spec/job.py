@@ -34,6 +34,7 @@ class Critic:
     param_offload: bool = False
     optimizer_offload: bool = False
     gradient_checkpointing: bool = True
+    cpu_offload: bool = False  # its own offload policy, whatever the actor's
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,8 @@ class Trainer:
     chunked_entropy: bool = False
     entropy_checkpointing: bool = False
     critic: Critic | None = None
+    flash_attention: bool = True  # without flash-attn, its cross-entropy kernel is missing too
+    fused_optimizer: bool | None = None  # None: the framework's default
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +187,13 @@ class Job:
     def from_dict(cls, document: Any, place: str = "job") -> "Job":
         """The job that `to_dict` wrote. `place` names it in messages."""
         return codec.decode(cls, document, place)
+
+    def at(self, path: str) -> Any:
+        """The field at a dotted path; None if the job lacks a part on the way."""
+        part: Any = self
+        for name in path.split("."):
+            part = getattr(part, name, None)
+        return part
 
     def changed(self, changes: dict[str, Any]) -> "Job":
         """A copy with fields replaced by dotted path, such as `{"trainer.micro_batch": 4}`."""

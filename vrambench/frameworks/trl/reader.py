@@ -12,6 +12,7 @@ from vrambench.spec.job import Dtype, Optimizer
 
 USUAL_PROMPT = 512
 _BATCHED_TOKENS = 4096  # `generation/vllm_generation.py`
+_FOREACH_OPTIMIZERS = ("adamw_torch", "adamw_hf")
 _PEFT_TARGETS = ("q_proj", "v_proj")
 
 
@@ -148,6 +149,7 @@ def _trainer(config: Config, model: ModelShape, batch: Batch, gpus: int) -> Trai
         master_dtype=master,
         compute_dtype=_autocast(config) or master,
         optimizer=_optimizer(config),
+        fused_optimizer=False if options.get(key("optim"), word) in _FOREACH_OPTIMIZERS else None,
         gradient_checkpointing=options.take(
             "trainer.gradient_checkpointing",
             key("gradient_checkpointing"),

@@ -131,13 +131,16 @@ def _trainer(trainer: Trainer, config: Config) -> Written:
     if trainer.lora_rank or not lora:
         lora["lora_r"] = trainer.lora_rank
     targets = list(trainer.lora_targets) if trainer.lora_targets else "all-linear"
+    adamw = "adamw_torch" if trainer.fused_optimizer is False else "adamw_torch_fused"
+    optimizer = {"optim": "adamw_8bit" if trainer.optimizer == "adamw_8bit" else adamw}
     return {
         "lora_rank": lora,
         "lora_targets": {"lora_target_modules": targets if trainer.lora_rank else None},
         "reference": {"beta": 0.001 if trainer.reference else 0.0},
         "master_dtype": {"dtype": DTYPE_NAMES[trainer.master_dtype]},
         "compute_dtype": {"bf16": trainer.compute_dtype == "bf16", "fp16": trainer.compute_dtype == "fp16"},
-        "optimizer": {"optim": "adamw_8bit" if trainer.optimizer == "adamw_8bit" else "adamw_torch_fused"},
+        "optimizer": optimizer,
+        "fused_optimizer": optimizer,
         "gradient_checkpointing": {"gradient_checkpointing": trainer.gradient_checkpointing},
         "fused_head": {"use_liger_kernel": trainer.fused_head},
         "entropy_in_update": {"entropy_coef": 0.001 if trainer.entropy_in_update else 0.0},

@@ -7,7 +7,7 @@ from vrambench.frameworks.options import Options
 from vrambench.frameworks.values import count, dtype, flag, number, optional, whole, word
 from vrambench.frameworks.verl.batches import read_batching, size_key
 from vrambench.frameworks.verl.config import CRITIC_UPDATE, LOGPROB, REFERENCE, ULYSSES, UPDATE, Config
-from vrambench.frameworks.verl.defaults import ACTOR, ENGINE_WORKERS, FSDP, MODEL, REF
+from vrambench.frameworks.verl.defaults import ACTOR, ATTENTION, ENGINE_WORKERS, FSDP, MODEL, REF
 from vrambench.spec import Critic, ModelShape, Trainer
 from vrambench.spec.job import Optimizer
 
@@ -59,7 +59,8 @@ def read_trainer(config: Config, model: ModelShape, gpus: int) -> Trainer:
         optimizer=_optimizer(options, "trainer.optimizer", ACTOR),
         entropy_in_update=options.take("trainer.entropy_in_update", ACTOR + "entropy_coeff", number) != 0
         or options.get(ACTOR + "calculate_entropy", flag),
-        critic=_critic(config, model, gpus) if _has_critic(options, estimator) else None,
+        critic=_critic(config, model, gpus, strategy) if _has_critic(options, estimator) else None,
+        flash_attention=_flash_attention(options),
         **_passes(config, max(1, gpus // ways)),
         **values,
     )
@@ -67,6 +68,20 @@ def read_trainer(config: Config, model: ModelShape, gpus: int) -> Trainer:
 
 def _no_effect(options: Options, path: str, key: str, instead: str) -> None:
     options.assumed[path] = f"{key} has no effect in {options.owner}, which reads {instead}."
+
+
+def _flash_attention(options: Options) -> bool:
+    """No option says whether flash-attn is installed; who asks for other attention usually lacks it."""
+    key = MODEL + ATTENTION
+    name = options.take("trainer.flash_attention", key, optional(word)) or "flash"
+    for own in (key, "critic.model." + ATTENTION):
+        if options.peek(own, word, "") == "eager":
+            options.leave_out(own, "the attention matrices of eager attention are not counted.")
+    if not name.startswith("flash"):
+        options.assumed["trainer.flash_attention"] = (
+            f"With {name:.40} attention, flash-attn is taken not to be installed, so the logits are copied."
+        )
+    return name.startswith("flash")
 
 
 def _strategy(options: Options) -> Literal["fsdp", "fsdp2"]:
@@ -130,7 +145,7 @@ def _has_critic(options: Options, estimator: str) -> bool:
     return estimator == "gae" if enabled is None else enabled
 
 
-def _critic(config: Config, actor: ModelShape, gpus: int) -> Critic:
+def _critic(config: Config, actor: ModelShape, gpus: int, strategy: str) -> Critic:
     options, path = config.options, "trainer.critic."
     ways = options.take(path + "sequence_parallel", config.critic_ulysses_key, count)
     if ways == 1 and options.peek("critic." + ULYSSES, count, 1) > 1:
@@ -164,6 +179,8 @@ def _critic(config: Config, actor: ModelShape, gpus: int) -> Critic:
         gradient_checkpointing=options.take(
             path + "gradient_checkpointing", "critic.model.enable_gradient_checkpointing", flag
         ),
+        cpu_offload=options.take(path + "cpu_offload", config.critic_fsdp_key("offload_policy"), flag)
+        and options.peek("critic.strategy", word, "fsdp") == strategy == "fsdp2",
     )
 
 

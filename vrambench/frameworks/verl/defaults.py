@@ -14,6 +14,7 @@ ROLLOUT = "actor_rollout_ref.rollout."
 VLLM = "engine_kwargs.vllm."  # within the rollout's section
 OLD_CRITIC_FSDP = "critic.model.fsdp_config."
 CRITIC_FSDP = "critic.fsdp."
+ATTENTION = "override_config.attn_implementation"  # within a model's section
 
 ENGINE_WORKERS: Release = (0, 8)  # the release in which one engine worker replaced the FSDP workers
 NEVER: Release = (10_000,)
@@ -104,6 +105,7 @@ OPTIONS: dict[str, Option] = {
         lora_rank=Option(0, (0, 4)),
         target_modules=Option("all-linear", (0, 4)),
         lora__merge=Option(False, (0, 8), works_since=(0, 7, 1)),
+        override_config__attn_implementation=_added("flash_attention_2", (0, 6, 1)),
     ),
     **_section(
         ACTOR,
@@ -159,6 +161,7 @@ OPTIONS: dict[str, Option] = {
         model__path="~/models/deepseek-llm-7b-chat",
         model__lora_rank=Option(0, (0, 4)),
         model__enable_gradient_checkpointing=True,
+        model__override_config__attn_implementation=_added("flash_attention_2", (0, 6, 1)),
         model__use_remove_padding=Option(True, earlier=(ENGINE_WORKERS, False)),
         ppo_micro_batch_size=None,
         ppo_micro_batch_size_per_gpu=None,
@@ -175,12 +178,14 @@ OPTIONS: dict[str, Option] = {
         OLD_CRITIC_FSDP,
         param_offload=Option(False, unlisted=ENGINE_WORKERS),
         optimizer_offload=Option(False, unlisted=ENGINE_WORKERS),
+        offload_policy=Option(False, (0, 4), ENGINE_WORKERS),
         model_dtype=Option("fp32", (0, 6), ENGINE_WORKERS, works_since=()),
     ),
     **_section(
         CRITIC_FSDP,
         param_offload=Option(False, ENGINE_WORKERS),
         optimizer_offload=Option(False, ENGINE_WORKERS),
+        offload_policy=Option(False, ENGINE_WORKERS),
         model_dtype=Option("fp32", ENGINE_WORKERS),
         ulysses_sequence_parallel_size=Option(1, ENGINE_WORKERS),
         use_dynamic_bsz=_added(True, ENGINE_WORKERS),

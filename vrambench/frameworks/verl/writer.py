@@ -19,7 +19,16 @@ from vrambench.frameworks.verl.config import (
     Config,
     config_of,
 )
-from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, REF, ROLLOUT, has_effect, is_listed
+from vrambench.frameworks.verl.defaults import (
+    ACTOR,
+    ATTENTION,
+    FSDP,
+    MODEL,
+    REF,
+    ROLLOUT,
+    has_effect,
+    is_listed,
+)
 from vrambench.frameworks.verl.reader import NODES, PER_NODE
 from vrambench.spec import Critic, Job, Trainer
 
@@ -135,6 +144,7 @@ def _trainer(trainer: Trainer, config: Config) -> Written:
     written |= {
         name: {config.entropy_key(key): getattr(trainer, name)} for name, key in actor.ENTROPY.items()
     }
+    attention = "flash_attention_2" if trainer.flash_attention else "sdpa"
     entropy = {ACTOR + "entropy_coeff": 0.001 if trainer.entropy_in_update else 0}
     written |= {
         "algorithm": {"algorithm.adv_estimator": "gae" if trainer.algorithm == "ppo" else trainer.algorithm},
@@ -145,6 +155,7 @@ def _trainer(trainer: Trainer, config: Config) -> Written:
         "shard_group_size": {FSDP + "fsdp_size": trainer.shard_group_size or -1},
         "sequence_parallel": _sequence_parallel(trainer.sequence_parallel, config),
         "optimizer": _optimizer(ACTOR, trainer.optimizer),
+        "flash_attention": {MODEL + ATTENTION: attention},
         "entropy_in_update": entropy | _also(config, trainer.entropy_in_update, ACTOR + "calculate_entropy"),
     }
     if (trainer.algorithm == "ppo") != (trainer.critic is not None) or config.options.has("critic.enable"):
@@ -152,6 +163,7 @@ def _trainer(trainer: Trainer, config: Config) -> Written:
     if trainer.critic:
         written["strategy"]["critic.strategy"] = trainer.strategy
         written["master_dtype"][config.critic_fsdp_key("model_dtype")] = trainer.master_dtype
+        written["flash_attention"]["critic.model." + ATTENTION] = attention
         written["remove_padding"]["critic.model.use_remove_padding"] = trainer.remove_padding
     return {f"trainer.{name}": values for name, values in written.items()}
 
@@ -214,6 +226,8 @@ def _critic(job: Job, trainer: Trainer, critic: Critic, config: Config) -> Writt
         "optimizer": _optimizer("critic.", critic.optimizer),
         "param_offload": {config.critic_fsdp_key("param_offload"): critic.param_offload},
         "optimizer_offload": {config.critic_fsdp_key("optimizer_offload"): critic.optimizer_offload},
+        "cpu_offload": {config.critic_fsdp_key("offload_policy"): critic.cpu_offload}
+        | ({"critic.strategy": "fsdp2"} if critic.cpu_offload else {}),
         "gradient_checkpointing": {
             "critic.model.enable_gradient_checkpointing": critic.gradient_checkpointing
         },

@@ -19,8 +19,9 @@ from vrambench.errors import InputError
 from vrambench.files.atomic import write_json, write_text
 from vrambench.files.locations import cache_dir
 from vrambench.files.schema import read_json
+from vrambench.frameworks.random_weights import PARAMETERS_KEY, random_model
 from vrambench.measure.processes import own_module
-from vrambench.spec import ModelShape, codec
+from vrambench.spec import Job, ModelShape, codec
 
 # After a space, each is one token in the tokenizer made here and in those of real models.
 _COMMON = (
@@ -31,7 +32,14 @@ _COMMON = (
 WORDS = _COMMON.split()
 _SPECIAL = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
 _TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
-_SHAPE_TOLERANCE = 0.002
+
+
+def needs_checkpoint(job: Job) -> bool:
+    """Whether the weights must be on disk before a run on GPUs. Our TRL script makes them on the device,
+    which is far quicker, unless they are sharded, or loaded by their path by vLLM or as the reference."""
+    second_copy = job.trainer is None or (job.trainer.reference and not job.trainer.lora_rank)
+    sharded = job.gpus > 1 or (job.trainer is not None and job.trainer.strategy != "ddp")
+    return job.framework != "trl" or job.rollout.engine != "transformers" or sharded or second_copy
 
 
 def model_folder(shape: ModelShape, *, weights: bool) -> Path:
@@ -47,11 +55,11 @@ def write_model(shape: ModelShape, note: Callable[[str], object], *, weights: bo
         return
     draft = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}")
     try:
-        write_json(draft / "config.json", _configuration(shape))
+        write_json(draft / "config.json", _configuration(shape) | {PARAMETERS_KEY: shape.parameters})
         _write_tokenizer(draft, shape)
         if weights:
             note(f"Writing {shape.parameters * 2 / 1e9:.1f} GB of random weights to {folder}")
-            command = [*own_module("measure.random_model"), str(draft), str(shape.parameters)]
+            command = [*own_module("measure.random_model"), str(draft)]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
                 lines = [line for line in done.stderr.splitlines() if line.strip()]
@@ -115,22 +123,12 @@ def _write_tokenizer(folder: Path, shape: ModelShape) -> None:
     write_json(folder / "tokenizer_config.json", {**settings, **_SPECIAL, "chat_template": _TEMPLATE})
 
 
-def main(folder: str, parameters: str) -> None:
-    """Write the weights, if transformers builds the model that the shape describes."""
+def main(folder: str) -> None:
+    """Write the weights."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
 
-    configuration = AutoConfig.from_pretrained(folder)
-    with torch.device("meta"):
-        built = AutoModelForCausalLM.from_config(configuration).num_parameters()
-    if abs(built / int(parameters) - 1) > _SHAPE_TOLERANCE:
-        sys.exit(
-            f"its shape builds {built:,} parameters, not {int(parameters):,}. "
-            "Give --model a folder that holds its config.json, or leave out --random-weights."
-        )
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(configuration, dtype=torch.bfloat16)
-    model.save_pretrained(folder, max_shard_size="4GB")
+    random_model(Path(folder), dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="4GB")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
+from vrambench.frameworks.random_weights import random_model
 from vrambench.frameworks.trl.marks import mark_trainer
 
 
@@ -39,7 +40,7 @@ def train(settings: dict[str, Any]) -> None:
     set_seed(config.seed)
     one_batch = prompts.select(range(max(1, config.generation_batch_size // config.num_generations)))
     trainer = GRPOTrainer(
-        model=_with_weights(model.model_name_or_path, Path(config.output_dir)),
+        model=_policy(model, config),
         reward_funcs=arbitrary_reward,
         args=config,
         train_dataset=prompts,
@@ -50,16 +51,23 @@ def train(settings: dict[str, Any]) -> None:
     trainer.train()
 
 
-def _with_weights(name: str, scratch: Path) -> str:
-    """On disk, because TRL loads the reference model by the policy's path."""
-    folder = Path(name)
+def _policy(model: Any, config: Any) -> Any:
+    """The model's name, or for a folder without weights, a model with random ones."""
+    folder = Path(model.model_name_or_path)
     if not folder.is_dir() or any(folder.glob("*.safetensors")) or any(folder.glob("*.bin")):
-        return name
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+        return model.model_name_or_path
+    from transformers import AutoTokenizer
 
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(scratch / "model")
-    AutoTokenizer.from_pretrained(folder).save_pretrained(scratch / "model")
-    return str(scratch / "model")
+    with config.device:  # seconds on a GPU, where the host takes minutes
+        policy = random_model(folder, **config.model_init_kwargs)
+    if model.use_peft or not config.beta:
+        config.model_init_kwargs = None
+        return policy
+    # TRL loads a separate reference model by the policy's path.
+    saved = Path(config.output_dir) / "model"
+    policy.save_pretrained(saved)
+    AutoTokenizer.from_pretrained(folder).save_pretrained(saved)
+    return str(saved)
 
 
 if __name__ == "__main__":

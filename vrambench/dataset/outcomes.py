@@ -9,9 +9,10 @@ from typing import Any
 
 from vrambench.catalog.behaviour import VERL_TIMERS
 from vrambench.dataset import cells as parse
+from vrambench.dataset.columns import KNOWN_COLUMNS, classify
 from vrambench.dataset.model import Configuration, Dataset, assemble, default_case_id, short_id
 from vrambench.dataset.run_table import open_run_table
-from vrambench.dataset.settings import KNOWN_COLUMNS, read_settings
+from vrambench.dataset.settings import read_settings
 from vrambench.errors import InputError, suggest
 from vrambench.files.tables import snake_case
 from vrambench.spec import Job, Run, Stage, State
@@ -98,8 +99,15 @@ def _state(cell: str) -> State:
 
 def _configuration(row: Mapping[str, str], panel: str) -> Configuration:
     study, condition = row.get("panel") or row.get("study") or panel, row.get("condition", "")
-    settings = {column: cell for column, cell in row.items() if column in KNOWN_COLUMNS}
-    reading = read_settings(settings, _LAUNCHER.get(study, {}))
+    kinds = classify(tuple(row))
+    read = {at for ats in (*kinds.settings.values(), *kinds.options.values()) for at in ats}
+    settings = {column: cell for at, (column, cell) in enumerate(row.items()) if at in read}
+    reading = read_settings(row, _LAUNCHER.get(study, {}))
+    if reading.unmodelled:
+        raise InputError(
+            f"{reading.unmodelled[0]} A measured run needs its whole job. If this does not affect memory, "
+            "put note_ before the column's name."
+        )
     level = row.get("configuration_level", "")
     return Configuration(
         id=row.get("configuration_id") or short_id("cfg", study, condition, level, *_identity(reading.job)),

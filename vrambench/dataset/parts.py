@@ -86,6 +86,19 @@ def _device(name: str | None, capacity_mib: int | None) -> tuple[Device, tuple[s
     return device, notes
 
 
+def _cluster(cells: Cells) -> tuple[int, int]:
+    """The GPUs in all, and the nodes."""
+    nodes, per_node = cells.whole("nodes"), cells.whole("gpus_per_node")
+    gpus = _needed(cells.whole("gpu_count") or (per_node and per_node * (nodes or 1)), "gpu_count")
+    if nodes is None and per_node is None and gpus > _GPUS_PER_NODE and not gpus % _GPUS_PER_NODE:
+        cells.assumed["nodes"] = f"The table gives no nodes; {_GPUS_PER_NODE} GPUs to a node are assumed."
+        per_node = _GPUS_PER_NODE
+    nodes = nodes or max(1, gpus // (per_node or gpus))
+    if gpus != nodes * (per_node or gpus // nodes):
+        raise InputError(f"gpu_count is {gpus}, which is not nodes times gpus_per_node. It is the total.")
+    return gpus, nodes
+
+
 def _hardware(cells: Cells) -> dict[str, Any]:
     device, notes = _device(cells.text("accelerator"), cells.whole("device_capacity_mib"))
     if notes:
@@ -93,10 +106,7 @@ def _hardware(cells: Cells) -> dict[str, Any]:
     limit_mib = cells.count("margin_limit_mib", "margin_mib", device.capacity_mib - DEFAULT_MARGIN_MIB)
     if limit_mib > device.capacity_mib:
         raise InputError(f"margin_limit_mib is {limit_mib}, above the capacity of {device.capacity_mib} MiB.")
-    gpus = _needed(cells.whole("gpu_count"), "gpu_count")
-    nodes = 1 if gpus % _GPUS_PER_NODE else gpus // _GPUS_PER_NODE
-    if nodes > 1:
-        cells.assumed["nodes"] = f"The table gives no nodes; {_GPUS_PER_NODE} GPUs to a node are assumed."
+    gpus, nodes = _cluster(cells)
     return {"device": device, "gpus": gpus, "nodes": nodes, "margin_mib": device.capacity_mib - limit_mib}
 
 
@@ -226,7 +236,10 @@ def _versions(cells: Cells) -> dict[str, Any]:
 _CAPS = ("workload", "max_prompt_length", "max_response_length")
 PARTS: tuple[tuple[Callable[[Cells], dict[str, Any]], tuple[str, ...]], ...] = (
     (_model, ("model_id",)),
-    (_hardware, ("accelerator", "device_capacity_mib", "margin_limit_mib", "gpu_count")),
+    (
+        _hardware,
+        ("accelerator", "device_capacity_mib", "margin_limit_mib", "gpu_count", "nodes", "gpus_per_node"),
+    ),
     (_lengths, (*_CAPS, "forced_response_length")),
     (
         _trainer,

@@ -6,7 +6,9 @@ from functools import cache
 from os import PathLike
 
 from vrambench.catalog.versions import resolve_versions
-from vrambench.dataset.settings import KNOWN_COLUMNS, job_reader
+from vrambench.dataset.columns import KNOWN_COLUMNS
+from vrambench.dataset.settings import job_reader
+from vrambench.dataset.verl_options import with_refusals
 from vrambench.errors import InputError
 from vrambench.files.tables import Table, read_table
 from vrambench.spec import Reading, Versions
@@ -38,7 +40,10 @@ def read_run_table(source: str | PathLike[str]) -> list[tuple[str, Reading]]:
 
 
 def with_versions(rows: Iterable[tuple[str, Reading]], named: Versions) -> list[tuple[str, Reading]]:
-    """The rows on the versions that are `named`, else on their own, else on those installed or current."""
+    """The rows on the versions that are `named`, else on their own, else on those installed or current.
+
+    What verl refuses depends on its version, so the rows get their refusals here.
+    """
 
     @cache
     def settled(own: Versions) -> tuple[Versions, dict[str, str]]:
@@ -51,4 +56,4 @@ def with_versions(rows: Iterable[tuple[str, Reading]], named: Versions) -> list[
         versions, notes = settled(own)
         return replace(reading, job=replace(reading.job, versions=versions), assumed=reading.assumed | notes)
 
-    return [(run_id, completed(reading)) for run_id, reading in rows]
+    return [(run_id, with_refusals(completed(reading))) for run_id, reading in rows]

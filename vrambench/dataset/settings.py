@@ -1,24 +1,21 @@
-"""The settings columns of a run table, as jobs. No other column is ever seen here."""
+"""The settings columns of a run table, as jobs. No outcome or label ever reaches one."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any
 
+from vrambench.dataset import cells as parse
+from vrambench.dataset.columns import KNOWN_COLUMNS, SETTINGS, classify
 from vrambench.dataset.parts import PARTS, Cells
+from vrambench.dataset.verl_options import overrides_of, with_overrides
+from vrambench.errors import InputError, first_few
 from vrambench.spec import Job, Reading
 
-SETTINGS = tuple(dict.fromkeys(column for _, columns in PARTS for column in columns))
-_ALIASES = {
-    "model_id": ("model",),
-    "accelerator": ("gpu",),
-    "gpu_count": ("gpus",),
-    "workload": ("workload_id",),
-    "parameter_offload": ("param_offload",),
-    "vllm_gpu_memory_utilization": ("gpu_memory_utilization",),
-}
-KNOWN_COLUMNS = (*SETTINGS, *(alias for aliases in _ALIASES.values() for alias in aliases))
+__all__ = ["KNOWN_COLUMNS", "SETTINGS", "job_reader", "position_of", "read_settings"]
 
 _LAUNCHER = dict.fromkeys(
     (
@@ -43,8 +40,7 @@ _LAUNCHER = dict.fromkeys(
 
 def position_of(setting: str, columns: Sequence[str]) -> int | None:
     """Where a table has a setting, under any of its names."""
-    names = (setting, *_ALIASES.get(setting, ()))
-    return next((columns.index(name) for name in names if name in columns), None)
+    return next(iter(classify(tuple(columns)).settings.get(setting, ())), None)
 
 
 def job_reader(columns: Sequence[str]) -> Callable[[Sequence[str]], Reading]:
@@ -54,8 +50,18 @@ def job_reader(columns: Sequence[str]) -> Callable[[Sequence[str]], Reading]:
     """
     parts = [_part_reader(build, names, columns) for build, names in PARTS]
     merged: dict[tuple[tuple[tuple[str, str], ...], ...], dict[str, str]] = {}
+    kinds, always = classify(tuple(columns)), _LAUNCHER
+    if kinds.unread:
+        names = first_few((columns[at] for at in kinds.unread), 20)
+        always = always | {"columns": f"These columns are taken not to affect memory: {names}."}
 
     def read(row: Sequence[str]) -> Reading:
+        for at, meant in kinds.near_misses.items():
+            if not parse.is_blank(row[at]):
+                raise InputError(
+                    f"the column {columns[at]:.80} is not a setting. Did you mean {meant}? "
+                    "Rename it; if it is only a label, put note_ before its name."
+                )
         fields: dict[str, Any] = {}
         notes = []
         for part in parts:
@@ -63,8 +69,16 @@ def job_reader(columns: Sequence[str]) -> Callable[[Sequence[str]], Reading]:
             fields |= values
             notes.append(assumed)
         if (key := tuple(notes)) not in merged:
-            merged[key] = {path: note for assumed in notes for path, note in assumed} | _LAUNCHER
-        return Reading(Job(framework="verl", **fields), merged[key])
+            merged[key] = {path: note for assumed in notes for path, note in assumed} | always
+        unmodelled = tuple(
+            f"The column {columns[at]:.80} is {row[at]:.40}: no such setting is known, so it is ignored."
+            for at in kinds.unmodelled
+            if not parse.is_blank(row[at])
+        )
+        reading = Reading(Job(framework="verl", **fields), merged[key], unmodelled)
+        if kinds.options and (options := _given(row, kinds.options, columns)):
+            return with_overrides(reading, overrides_of(options))
+        return reading
 
     return read
 
@@ -85,15 +99,40 @@ _cached_reader = cache(job_reader)
 def _part_reader(
     build: Callable[[Cells], dict[str, Any]], names: tuple[str, ...], columns: Sequence[str]
 ) -> Callable[[Sequence[str]], tuple[dict[str, Any], tuple[tuple[str, str], ...]]]:
-    positions = {name: at for name in names if (at := position_of(name, columns)) is not None}
-    key_of = itemgetter(*positions.values()) if positions else len
+    positions = {name: ats for name, ats in classify(tuple(columns)).settings.items() if name in names}
+    key_of = itemgetter(*(at for ats in positions.values() for at in ats)) if positions else len
     built: dict[Any, tuple[dict[str, Any], tuple[tuple[str, str], ...]]] = {}
 
     def read(row: Sequence[str]) -> tuple[dict[str, Any], tuple[tuple[str, str], ...]]:
         key = key_of(row)
         if (found := built.get(key)) is None:
-            cells = Cells({name: row[at] for name, at in positions.items()})
+            cells = Cells(_given(row, positions, columns))
             found = built[key] = build(cells), tuple(cells.assumed.items())
         return found
 
     return read
+
+
+def _given(
+    row: Sequence[str], positions: dict[str, tuple[int, ...]], columns: Sequence[str]
+) -> dict[str, str]:
+    """Each setting's cell, unless it is blank. Where several columns hold one setting, they must agree."""
+    given = {}
+    for name, ats in positions.items():
+        filled = [at for at in ats if not parse.is_blank(row[at])]
+        for first, other in pairwise(filled):
+            if _meaning(row[first]) != _meaning(row[other]):
+                raise InputError(
+                    f"{columns[first]} is {row[first]!r:.60} but {columns[other]} is {row[other]!r:.60}, and "
+                    "they are one setting. Remove one; if it is only a label, put note_ before its name."
+                )
+        if filled:
+            given[name] = row[filled[0]]
+    return given
+
+
+def _meaning(cell: str) -> object:
+    for read in (parse.flag, parse.number):
+        with suppress(InputError):
+            return read(cell, "")
+    return cell.casefold()

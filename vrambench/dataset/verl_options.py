@@ -1,0 +1,90 @@
+"""A row's job as verl takes it: with the options that its table has columns for, and what verl refuses."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from vrambench.dataset import cells as parse
+from vrambench.errors import InputError
+from vrambench.frameworks.dialects import dialect_of
+from vrambench.frameworks.request import JobRequest, parse_overrides, read_job
+from vrambench.frameworks.settings import Source
+from vrambench.frameworks.verl.config import LOGPROB, REFERENCE, UPDATE, Config, config_of
+from vrambench.spec import Job, Reading
+from vrambench.spec.reading import REFUSED
+
+
+@dataclass(frozen=True, slots=True)
+class OverriddenReading(Reading):
+    """It keeps what it was made from, since options mean different things to different versions."""
+
+    base: Reading | None = None
+    overrides: tuple[str, ...] = ()
+
+
+def overrides_of(cells: dict[str, str]) -> tuple[str, ...]:
+    """Hydra overrides from cells by option, however a spreadsheet spelt their flags and numbers."""
+    defaults = _plain_config(None).options.defaults
+    if UPDATE.dynamic in cells:
+        # As in verl's own configuration, the forward passes follow the update.
+        cells = dict.fromkeys((LOGPROB.dynamic, REFERENCE.dynamic), cells[UPDATE.dynamic]) | cells
+    overrides = []
+    for key, cell in cells.items():
+        default, value = defaults.get(key), cell
+        if isinstance(default, bool) or key.endswith("use_dynamic_bsz"):
+            value = str(parse.flag(cell, key))
+        elif isinstance(default, float) or key.endswith("_coeff"):
+            value = str(parse.number(cell, key))
+        elif cell[0].isdigit() and cell[-1].isdigit():
+            value = str(parse.whole(cell, key))
+        overrides.append(f"++{key}={value}")
+    return tuple(overrides)
+
+
+def with_overrides(base: Reading, overrides: tuple[str, ...]) -> Reading:
+    """The row's job after the overrides, read as those of a command line are."""
+    read = _read(base.job, overrides)
+    before, after = base.job.trainer, read.job.trainer
+    if before and after and before.reference != after.reference and "trainer.reference" not in base.assumed:
+        raise InputError("reference_policy contradicts use_kl_loss and use_kl_in_reward. Correct one.")
+    refused = {path: note for path, note in read.assumed.items() if path.startswith(REFUSED)}
+    kept = {path: note for path, note in base.assumed.items() if not _is_set_by(path, read, overrides)}
+    unmodelled = (part for part in read.unmodelled if part not in base.job.model.unmodelled)
+    job = replace(read.job, versions=base.job.versions)
+    return OverriddenReading(job, kept | refused, (*base.unmodelled, *unmodelled), {}, base, overrides)
+
+
+def _is_set_by(path: str, read: Reading, overrides: tuple[str, ...]) -> bool:
+    return any(override.startswith(f"++{read.spelling.get(path)}=") for override in overrides)
+
+
+@lru_cache(maxsize=1024)
+def _read(job: Job, overrides: tuple[str, ...]) -> Reading:
+    return read_job(JobRequest(text=json.dumps(job.to_dict()), overrides=overrides))
+
+
+def with_refusals(reading: Reading) -> Reading:
+    """A row whose versions are settled, with the reasons why verl would not run it."""
+    if isinstance(reading, OverriddenReading) and reading.base:
+        job = replace(reading.base.job, versions=reading.job.versions)
+        own = {path: note for path, note in reading.assumed.items() if path.startswith("versions.")}
+        return with_overrides(
+            replace(reading.base, job=job, assumed=reading.base.assumed | own), reading.overrides
+        )
+    refused = _refusals(reading.job)
+    return replace(reading, assumed=reading.assumed | refused) if refused else reading
+
+
+@lru_cache(maxsize=1024)
+def _refusals(job: Job) -> dict[str, str]:
+    found = dialect_of("verl").refusals(job, _plain_config(job.versions.verl))
+    return {
+        REFUSED + path: f"verl itself would stop, whatever the memory: {why}." for path, why in found.items()
+    }
+
+
+@lru_cache(maxsize=64)
+def _plain_config(version: str | None) -> Config:
+    """Writing each row out as options would take longer than its forecast; the rules read the job instead."""
+    sizes = parse_overrides(f"{keys.per_gpu}=1" for keys in (UPDATE, LOGPROB, REFERENCE))
+    return config_of(Source(), sizes, version)

@@ -163,3 +163,26 @@ def test_amd_cards_but_not_built_in_graphics(machine, monkeypatch, tmp_path):
     assert (resolve_device(None)[0], local_gpu_count()) == (DEVICES["MI250X"], 2)
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1")
     assert local_gpu_count() == 1
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "MI355X",
+        "mi350",
+        "MI 355X",
+        "MI-325X",
+        "8xMI355X",
+        "gpu_mi300a",
+        "Instinct X",
+        "gfx950",
+        "Radeon W7900",
+    ],
+)
+def test_an_unknown_card_of_amds_is_amds(name):
+    assert resolve_device(name, 294912)[0] == Device(name, 294912, 294912, "amd")
+
+
+@pytest.mark.parametrize("name", ["B300", "Gemini 100", "Some Card"])
+def test_any_other_unknown_card_is_taken_as_nvidias(name):
+    assert resolve_device(name, 294912)[0].vendor == "nvidia"

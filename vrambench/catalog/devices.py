@@ -69,6 +69,7 @@ _FILLER = re.compile(
     r"nvidia|geforce|tesla|amd|instinct|rtx|generation|blackwell|server|workstation|edition|tensor ?core"
     r"|gpu|sxm\d?|pci-?e|hbm\de?|oam|[^a-z0-9]"
 )
+_AMD = re.compile(r"amd|radeon|instinct|gfx\d|(?<![a-wyz])mi[-_ ]?\d\d", re.IGNORECASE)  # 8xMI355X too
 _MEMORY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b?))?", re.IGNORECASE | re.ASCII)
 _MIB_PER_UNIT = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
 _CAPACITY_RANGE_MIB = range(1024, 2**22)
@@ -175,7 +176,7 @@ def _version(product: str, memory_mib: int) -> Resolved:
 
 
 def _sized(name: str, capacity_mib: int) -> Resolved:
-    if re.search(r"\b(?:amd|radeon|instinct|mi\d\d)", name, re.IGNORECASE):
+    if _AMD.search(name):
         return Device(name, capacity_mib, capacity_mib, "amd"), ()
     reserved_mib = _reserved_mib(capacity_mib)
     note = f"{name}: {capacity_mib:,} MiB as nvidia-smi shows it, of which the driver keeps {reserved_mib}."

@@ -23,7 +23,7 @@ def added(folder):
 def test_the_bundled_data_alone_makes_a_release_that_data_takes(cli, tmp_path):
     built = cli("release", "build", "--output", tmp_path, "--name", "mine-1", "--json").json
     assert (built["runs"], built["benchmark_queries"], built["archive"]["path"]) == (
-        1444,
+        1480,
         400,
         "mine-1.tar.zst",
     )
@@ -124,7 +124,7 @@ def test_the_study_s_own_runs_are_not_added_again(cli, shared, tmp_path):
     result = cli(
         "release", "build", "-o", tmp_path, shared / "rlvrambench/panels/decision.csv", "--json"
     ).json
-    assert (result["runs"], result["contributed_runs"], result["duplicate_runs"]) == (1444, 0, 48)
+    assert (result["runs"], result["contributed_runs"], result["duplicate_runs"]) == (1480, 0, 48)
 
 
 @pytest.mark.parametrize(

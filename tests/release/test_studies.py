@@ -138,4 +138,4 @@ def test_studies_of_one_name_are_never_pooled(build, tmp_path):
 
 def test_the_shipped_designs_add_nothing(cli, tmp_path):
     built = cli("release", "build", "-o", tmp_path, bundled("protocols"), "--json").json
-    assert (built["runs"], built["studies"], len(built["notes"])) == (1444, [], 4)
+    assert (built["runs"], built["studies"], len(built["notes"])) == (1480, [], 4)

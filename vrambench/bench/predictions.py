@@ -26,6 +26,7 @@ _COLUMNS = (
     *("fallback", "saw_targets"),
 )
 _OPTIONAL = {*_COLUMNS[2:], "interval_mib"}
+_MOST_PROBLEMS = 2000  # each takes a search for the nearest spelling
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,15 +43,18 @@ def read_predictions(source: str | PathLike[str]) -> Submission:
     table = read_table(source, _REQUIRED)
     if not table.rows:
         raise InputError(f"{table.name} holds no predictions.")
-    columns = [_column(name) for name in table.require(*_REQUIRED).columns]
+    columns = {name: _column(name) for name in table.require(*_REQUIRED).columns}
     predictions, problems = [], []
-    for line, row in zip(table.lines, table.rows, strict=True):
+    for line, (_, row) in zip(table.lines, table.records(), strict=True):
         try:
-            predictions.append(_prediction({k: cell for k, cell in zip(columns, row, strict=True) if cell}))
+            predictions.append(_prediction({columns[name]: cell for name, cell in row.items() if cell}))
         except InputError as error:
             problems.append(f"line {line}: {error}")
+        if len(problems) == _MOST_PROBLEMS:
+            break
     if problems:
-        more = [f"and {len(problems) - 5} more lines."] if len(problems) > 5 else []
+        count = f"{'at least ' * (len(problems) == _MOST_PROBLEMS)}{len(problems) - 5}"
+        more = [f"and {count} more lines."] if len(problems) > 5 else []
         raise InputError(f"{table.name}, " + "\n  ".join(problems[:5] + more))
     return Submission(table.name, tuple(predictions), tuple(table.lines))
 

@@ -6,13 +6,18 @@ Each module named in `COMMANDS` has either a function `command` or, for a group,
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from vrambench._version import __version__
+from vrambench.cli.streams import OutputError, guarded_streams
 from vrambench.errors import VrambenchError, suggest
+from vrambench.files.text import printable
 
 COMMANDS = (
     "predict",
@@ -32,9 +37,32 @@ COMMANDS = (
 )
 
 
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """Typer quotes the user's arguments on a console of its own. Its errors' class varies by version."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "format_message") and hasattr(error, "message"):
+            error.message = printable(error.message)
+        raise
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _printable_usage_errors():
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
+
+
 def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
     """The application with the named commands."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
+    )
 
     @app.callback(context_settings={"help_option_names": ["-h", "--help"]})
     def about() -> None:
@@ -51,6 +79,19 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
 
 def main(arguments: Sequence[str]) -> int:
     """Run one command and return its exit code."""
+    with guarded_streams():
+        try:
+            code = _command(arguments)
+            sys.stdout.flush()
+        except OutputError as error:
+            if error.reader_left:  # such as `head`; a shell reports SIGPIPE so
+                return 141
+            print(f"error: standard output cannot be written: {error}.", file=sys.stderr)
+            return 2
+    return code
+
+
+def _command(arguments: Sequence[str]) -> int:
     first = arguments[0] if arguments else "--help"
     if first == "--version":
         print(f"vrambench {__version__}")
@@ -63,6 +104,11 @@ def main(arguments: Sequence[str]) -> int:
     except VrambenchError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: {error.filename}: {error.strerror}.", file=sys.stderr)
+        return 2
     except SystemExit as exit_:
         return exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
     return 0
@@ -73,11 +119,11 @@ def run() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not cost the user the answer.
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        code = main(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader, such as `head`, has left; keep the interpreter from flushing into the closed pipe.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 141
+    code = main(sys.argv[1:])
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            # Or the interpreter would try again as it exits, and complain.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code)

@@ -47,9 +47,9 @@ def check(document: Any, kind: str, name: str) -> None:
 
 
 def read_json(source: str | PathLike[str], kind: str | None = None) -> Any:
-    """A JSON file, checked against the schema `kind` if one is named."""
+    """A stored JSON file, checked against the schema `kind` if one is named."""
     name = display_name(source)
-    document = parse_json(read_text(source), name)
+    document = parse_json(read_text(source, stored=True), name)
     if kind is not None:
         check(document, kind, name)
     return document

@@ -5,7 +5,7 @@ import io
 import json
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
@@ -13,13 +13,44 @@ from os import PathLike
 from typing import Any
 
 from vrambench.errors import InputError, first_few
+from vrambench.files.parquet import MAX_ROWS, parquet_rows, too_many
 from vrambench.files.text import decode, display_name, read_bytes
+
+__all__ = ["Table", "csv_text", "parquet_rows", "parse_table", "read_table", "snake_case"]
 
 _DELIMITERS = (",", ";", "\t", "|")
 _HEADER_SEARCH_LINES = 200
+_ALWAYS_DENSE_COLUMNS = 128
 _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060]")
 _JSON_START = re.compile(r'^[^\S\n]*(?:\{\s*["\'}]|\[\s*[{\]])', re.MULTILINE)
 _JSON_FILLER = re.compile(r"(?:[\s,\[\]]+|(?:#|//|```)[^\n]*)*")
+
+
+class _SparseRow(Sequence[str]):
+    """A row that fills few of many columns. Stored in full, such rows would take quadratic space."""
+
+    __slots__ = ("cells", "width")
+
+    def __init__(self, cells: dict[int, str], width: int) -> None:
+        self.cells, self.width = cells, width
+
+    def __len__(self) -> int:
+        return self.width
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(self.width)[index]
+        return [self[each] for each in at] if isinstance(at, range) else self.cells.get(at, "")
+
+
+def _row(cells: dict[int, str], width: int) -> Sequence[str]:
+    if width > max(_ALWAYS_DENSE_COLUMNS, 4 * len(cells)):
+        return _SparseRow(cells, width)
+    return [cells.get(at, "") for at in range(width)]
+
+
+class _Record(dict[str, str]):
+    def __missing__(self, column: str) -> str:
+        return ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,13 +59,18 @@ class Table:
 
     name: str
     columns: tuple[str, ...]  # in snake case
-    rows: list[list[str]]
+    rows: list[Sequence[str]]
     lines: list[int]  # where each row starts in the file
 
     def records(self) -> Iterator[tuple[str, dict[str, str]]]:
-        """Each row by column, after its place for messages."""
+        """Each row by column, after its place for messages. A sparse row lists only the cells it has."""
         for line, row in zip(self.lines, self.rows, strict=True):
-            yield f"{self.name}, line {line}", dict(zip(self.columns, row, strict=True))
+            record: dict[str, str]
+            if type(row) is _SparseRow:
+                record = _Record({self.columns[at]: cell for at, cell in row.cells.items()})
+            else:
+                record = dict(zip(self.columns, row, strict=True))
+            yield f"{self.name}, line {line}", record
 
     def require(self, *columns: str) -> "Table":
         """This table, if it has the columns."""
@@ -73,20 +109,6 @@ def parse_table(data: bytes, name: str, known: Collection[str]) -> Table:
     return _from_csv(text, name, *_find_header(head, name, known))
 
 
-def parquet_rows(data: bytes, name: str) -> list[dict[str, Any]]:
-    """The rows of a Parquet file, read without importing pandas."""
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
-
-    try:
-        rows: list[dict[str, Any]] = (
-            ParquetFile(pyarrow.BufferReader(data)).read(use_threads=False).to_pylist()
-        )
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{name} is not a readable Parquet file: {error}") from None
-    return rows
-
-
 def _find_header(head: list[str], name: str, known: Collection[str]) -> tuple[int, str]:
     """The first line, and the delimiter, that give the most known column names."""
     best, found = (0, 0), (0, ",")
@@ -108,7 +130,8 @@ def _find_header(head: list[str], name: str, known: Collection[str]) -> tuple[in
 def _from_csv(text: str, name: str, skipped: int, delimiter: str) -> Table:
     stream = islice((f"{line}\n" for line in text.split("\n")), skipped, None)
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=delimiter != "\t")
-    rows, lines, line = [], [], skipped + 1
+    rows: list[Sequence[str]] = []
+    lines, line = [], skipped + 1
     try:
         header = [cell.strip() for cell in next(reader)]
         line = skipped + reader.line_num + 1
@@ -117,12 +140,15 @@ def _from_csv(text: str, name: str, skipped: int, delimiter: str) -> Table:
             if any(row) and row != header and not _is_decoration(row, len(header)):
                 rows.append(row if len(row) == len(header) else _fitted(row, len(header), name, line))
                 lines.append(line)
+                if len(rows) > MAX_ROWS:
+                    raise too_many(name, "too many", MAX_ROWS, "rows")
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{name}, line {line}: not valid CSV ({error}). Is a quote left open?") from None
     columns = tuple(map(snake_case, header))
+    firsts: dict[str, int] = {}
     for index, column in enumerate(columns):
-        first = columns.index(column)
+        first = firsts.setdefault(column, index)
         if column and first != index and any(row[first] != row[index] for row in rows):
             raise InputError(f"{name}, line {skipped + 1}: two columns are named {column}. Remove one.")
     return Table(name, columns, rows, lines)
@@ -135,13 +161,13 @@ def _is_decoration(row: list[str], width: int) -> bool:
     return row[0][:1] in "-:" and not "".join(row).strip("-:+ ")
 
 
-def _fitted(row: list[str], width: int, name: str, line: int) -> list[str]:
+def _fitted(row: list[str], width: int, name: str, line: int) -> Sequence[str]:
     if any(row[width:]):
         raise InputError(
             f"{name}, line {line}: {len(row)} cells under {width} column names. "
             "Quote any cell that holds the delimiter."
         )
-    return (row + [""] * width)[:width]
+    return _row(dict(enumerate(row[:width])), width)
 
 
 def _json_objects(
@@ -171,18 +197,23 @@ def _unwrapped(value: dict[str, Any], known: Collection[str]) -> list[dict[str, 
 
 
 def _from_objects(name: str, objects: Iterator[tuple[int, dict[str, Any]]]) -> Table:
-    numbered = list(objects)
-    keys = dict.fromkeys(key for _, item in numbered for key in item)
-    columns = tuple(dict.fromkeys(map(snake_case, keys)))
-    positions = {key: columns.index(snake_case(key)) for key in keys}
-    rows = [[""] * len(columns) for _ in numbered]
-    for row, (_, item) in zip(rows, numbered, strict=True):
+    columns: dict[str, int] = {}
+    positions: dict[str, int] = {}
+    filled, lines = [], []
+    for line, item in objects:
+        cells = {}
         for key, value in item.items():
+            if key not in positions:
+                positions[key] = columns.setdefault(snake_case(key), len(columns))
             if value is not None:
-                row[positions[key]] = (
+                cells[positions[key]] = (
                     json.dumps(value, default=str) if isinstance(value, list | dict) else str(value).strip()
                 )
-    return Table(name, columns, rows, [line for line, _ in numbered])
+        filled.append(cells)
+        lines.append(line)
+        if len(lines) > MAX_ROWS:
+            raise too_many(name, "too many", MAX_ROWS, "rows")
+    return Table(name, tuple(columns), [_row(cells, len(columns)) for cells in filled], lines)
 
 
 def csv_text(columns: Collection[str], rows: Iterable[dict[str, Any]]) -> str:

@@ -1,12 +1,21 @@
 """Text from a user's file, whichever editor or system saved it."""
 
 import codecs
+import errno
+import os
+import re
+import stat
 import sys
 from os import PathLike
 from pathlib import Path
+from typing import BinaryIO
 
 from vrambench.errors import InputError
 
+MAX_BYTES = 500_000_000  # of any file that is read whole
+_PIECE_BYTES = 1 << 20
+# All but tab and line feed; the last two ranges reorder the text around them.
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -46,27 +55,58 @@ def display_name(source: str | PathLike[str]) -> str:
     return "standard input" if str(source) == "-" else str(source)
 
 
-def read_bytes(source: str | PathLike[str], max_bytes: int | None = None) -> bytes:
-    """The bytes of a file, or of standard input for `-`."""
-    name = display_name(source)
-    count = -1 if max_bytes is None else max_bytes + 1
+def printable(text: str) -> str:
+    """Text without the control characters that a terminal would act on."""
+    return CONTROL.sub("?", text)
+
+
+def is_special(path: str | PathLike[str]) -> bool:
+    """Whether a path is a pipe, a socket or a device, which may block for ever or never end."""
+    try:
+        mode = Path(path).stat().st_mode
+    except OSError:
+        return False
+    return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
+
+
+def open_stored(path: str | PathLike[str]) -> BinaryIO:
+    """Open a file of a run, study, profile or release. One that is no ordinary file is an `OSError`."""
+    if is_special(path):
+        raise OSError(errno.EINVAL, "it is a pipe or a device, and must be an ordinary file", str(path))
+    return Path(path).open("rb")
+
+
+def read_bytes(source: str | PathLike[str], max_bytes: int | None = None, *, stored: bool = False) -> bytes:
+    """The bytes of a file, or of standard input for `-`. Only one that is not `stored` may be a pipe."""
+    name, limit = display_name(source), MAX_BYTES if max_bytes is None else max_bytes
     try:
         if str(source) == "-":
-            data = sys.stdin.buffer.read(count)
+            if sys.stdin is None:
+                raise OSError(errno.EBADF, "it is closed")
+            data = _at_most(sys.stdin.buffer, limit)
         else:
-            with Path(source).open("rb") as stream:
-                data = stream.read(count)
+            with open_stored(source) if stored else Path(source).open("rb") as stream:
+                data = None if os.fstat(stream.fileno()).st_size > limit else _at_most(stream, limit)
     except FileNotFoundError:
         raise InputError(f"{name}: no such file.") from None
     except IsADirectoryError:
         raise InputError(f"{name} is a folder; give a file.") from None
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror}.") from None
-    if max_bytes is not None and len(data) > max_bytes:
-        raise InputError(f"{name} is larger than {max_bytes / 1e6:.0f} MB, too large for this kind of file.")
+    if data is None:
+        raise InputError(f"{name} is larger than {limit / 1e6:.0f} MB, too large for this kind of file.")
     return data
 
 
-def read_text(source: str | PathLike[str], max_bytes: int | None = None) -> str:
+def _at_most(stream: BinaryIO, limit: int) -> bytes | None:
+    pieces, size = [], 0
+    while piece := stream.read(_PIECE_BYTES):
+        if (size := size + len(piece)) > limit:
+            return None
+        pieces.append(piece)
+    return b"".join(pieces)
+
+
+def read_text(source: str | PathLike[str], max_bytes: int | None = None, *, stored: bool = False) -> str:
     """The text of a file, or of standard input for `-`."""
-    return decode(read_bytes(source, max_bytes), display_name(source))
+    return decode(read_bytes(source, max_bytes, stored=stored), display_name(source))

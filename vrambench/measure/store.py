@@ -11,9 +11,10 @@ from pathlib import Path
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json
 from vrambench.files.schema import check, read_json
+from vrambench.files.text import is_special
 from vrambench.measure.ending import read_ending
 from vrambench.measure.isolation import is_locked
-from vrambench.measure.layout import LOG, RECORD
+from vrambench.measure.layout import ENDING, LOG, MARKS, RECORD
 from vrambench.measure.outcome import judge
 from vrambench.measure.record import Outcome, Record
 from vrambench.spec import Run
@@ -63,7 +64,7 @@ def unwritable(output: Path, error: OSError) -> InputError:
 
 def attempts(output: Path) -> list[StoredRun]:
     """The attempts in a request's output folder, oldest first."""
-    return [load_run(folder) for _, folder in sorted(_numbered(output)) if (folder / RECORD).is_file()]
+    return [load_run(folder) for _, folder in sorted(_numbered(output)) if (folder / RECORD).exists()]
 
 
 def _numbered(output: Path) -> Iterator[tuple[int, Path]]:
@@ -95,7 +96,14 @@ def rebuild_outcome(folder: Place) -> Outcome:
 
     Of `run.json` only what was asked for is used (steps, schedule, margin, GPUs), never its outcome.
     """
+    _refuse_special(Path(folder))
     return judge(Path(folder), read_record(Path(folder)))
+
+
+def _refuse_special(folder: Path) -> None:
+    for path in (*map(folder.joinpath, (RECORD, LOG, MARKS, ENDING)), *folder.glob("trace*.csv")):
+        if is_special(path):
+            raise InputError(f"{path} is a pipe or a device, and must be an ordinary file. Restore it.")
 
 
 def concluded(folder: Path) -> Record:
@@ -110,10 +118,11 @@ def load_run(place: Place) -> StoredRun:
     """A run from its folder or its `run.json`. One that never ended is given with what it recorded."""
     path = Path(place)
     folder = path.parent if path.name == RECORD else path
-    if not (folder / RECORD).is_file():
+    if not (folder / RECORD).exists():
         inside = next(_walk(folder), None)
         hint = f" Did you mean {inside}?" if inside else ""
         raise InputError(f"{path} is not a run: it has no {RECORD}.{hint}")
+    _refuse_special(folder)
     running = is_locked(folder / LOG)
     record = read_record(folder)
     if record.ended_at is not None:

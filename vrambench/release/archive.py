@@ -152,6 +152,11 @@ def _damaged(error: Exception) -> ArchiveError:
     return ArchiveError(f"the archive is damaged: {error}.")
 
 
+def unpacked_limit(size_bytes: int) -> int:
+    """The most that an archive may unpack to. Logs and traces shrink far less."""
+    return 1000 * size_bytes + (1 << 30)
+
+
 def read_archive(
     path: Path, expected: Mapping[str, Entry], target: Callable[[str], Path | None] = lambda _: None
 ) -> Entry:
@@ -161,7 +166,9 @@ def read_archive(
     to a folder that can be thrown away.
     """
     limit_bytes = sum(entry.size_bytes + _HEADER_BYTES for entry in expected.values()) + _CHUNK_BYTES
-    left = dict(expected)
+    left, most = dict(expected), unpacked_limit(path.stat().st_size)
+    if (stated := sum(entry.size_bytes for entry in expected.values())) > most:
+        raise ArchiveError(f"it would unpack to {stated:,} bytes, and the limit for its size is {most:,}.")
     with path.open("rb") as file:
         reader = Reader(file, limit_bytes)
         for header in reader.headers():

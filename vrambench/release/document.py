@@ -30,13 +30,13 @@ def release_bytes(content: dict[str, Any]) -> bytes:
 
 def is_ours(path: Path) -> bool:
     """Whether vrambench wrote a `release.json`. Either mark is enough, so that damage to one is noticed."""
-    data = read_bytes(path, _MAX_BYTES)
+    data = read_bytes(path, _MAX_BYTES, stored=True)
     return any(f'"{key}"'.encode() in data for key in (_OWN_HASH, "baseline_scores"))
 
 
 def read_release(path: Path) -> dict[str, Any]:
     """The document, if it fits its schema and not one byte of it has changed."""
-    data = read_bytes(path, _MAX_BYTES)
+    data = read_bytes(path, _MAX_BYTES, stored=True)
     document: dict[str, Any] = parse_json(data.decode(errors="replace"), str(path))
     check(document, "release", str(path))
     try:

@@ -9,6 +9,7 @@ from pathlib import Path
 from vrambench.errors import InputError
 from vrambench.files.atomic import json_text
 from vrambench.files.schema import check, parse_json
+from vrambench.files.text import open_stored
 from vrambench.spec import codec
 
 MANIFEST = "manifest.json"
@@ -33,7 +34,7 @@ class Entry:
         """The entry of some bytes, or of a file of any size."""
         if isinstance(content, bytes):
             return cls(hashlib.sha256(content).hexdigest(), len(content))
-        with content.open("rb") as stream:
+        with open_stored(content) as stream:
             return cls(hashlib.file_digest(stream, "sha256").hexdigest(), stream.tell())
 
     def matches(self, other: "Entry") -> bool:

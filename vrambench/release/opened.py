@@ -61,7 +61,7 @@ def open_release(folder: Path) -> Release:
 
 def with_manifest(folder: Path, document: dict[str, Any]) -> Release:
     """The release of a document that has been read."""
-    data = read_bytes(folder / MANIFEST)
+    data = read_bytes(folder / MANIFEST, stored=True)
     if (entry := Entry.of(data)).sha256 != document["manifest_sha256"]:
         raise InputError(f"{folder / MANIFEST} does not match its SHA-256 in {RELEASE}.")
     return Release(folder, document, entry, parse_manifest(data, str(folder / MANIFEST)))

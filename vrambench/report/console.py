@@ -1,17 +1,22 @@
 """The terminal, set up so that users' text is shown as text."""
 
-import re
+from collections.abc import Iterable
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from vrambench.files.text import printable
+
+__all__ = ["console", "printable"]
+
+
+class _PrintableConsole(Console):
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            plain = segment.control or segment.text.isprintable()
+            yield segment if plain else Segment(printable(segment.text), segment.style)
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that reads no markup or emoji codes; style with `rich.text.Text`."""
-    return Console(markup=False, emoji=False, highlight=False, stderr=stderr)
-
-
-def printable(text: str) -> str:
-    """Text without the control characters that a terminal would act on."""
-    return _CONTROL.sub("?", text)
+    """A console that obeys no markup, emoji code or control character; style with `rich.text.Text`."""
+    return _PrintableConsole(markup=False, emoji=False, highlight=False, stderr=stderr)

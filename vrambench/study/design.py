@@ -116,7 +116,7 @@ class Protocol:
 
 def read_protocol(path: Path) -> Protocol:
     """A `protocol.json`, however it was saved."""
-    return parse_protocol(read_bytes(path), str(path))[0]
+    return parse_protocol(read_bytes(path, stored=True), str(path))[0]
 
 
 def parse_protocol(data: bytes, name: str) -> tuple[Protocol, Any]:

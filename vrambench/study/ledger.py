@@ -11,7 +11,7 @@ from typing import Literal
 
 from vrambench.errors import InputError
 from vrambench.files.atomic import replacing, write_json
-from vrambench.files.text import read_bytes
+from vrambench.files.text import is_special, read_bytes
 from vrambench.measure.isolation import locked
 from vrambench.spec import State
 from vrambench.study.code import Code
@@ -150,7 +150,8 @@ def parse_entry(line: bytes, name: str) -> Entry:
 
 def ledger_lines(folder: Path) -> list[bytes]:
     """The lines, with their ends."""
-    return read_bytes(folder / LEDGER).splitlines(keepends=True) if (folder / LEDGER).exists() else []
+    path = folder / LEDGER
+    return read_bytes(path, stored=True).splitlines(keepends=True) if path.exists() else []
 
 
 class Ledger:
@@ -202,6 +203,8 @@ def holding(lock: Path, busy: str | None = None) -> Iterator[None]:
         if busy:
             raise InputError(busy)
 
+    if is_special(lock):
+        raise InputError(f"{lock} is a pipe or a device. Delete it.")
     try:
         lock.touch()
     except OSError as error:

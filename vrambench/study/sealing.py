@@ -36,7 +36,7 @@ Files = Sequence[tuple[str, Path]]  # each with its predictor's name
 
 def seal_study(folder: Path, predictions: Files = (), models: Files = (), data: Source = None) -> Seal:
     """Seal the design's rules, given the measurements `data`, and the files of predictions and models."""
-    design = read_bytes(folder / layout.PROTOCOL)
+    design = read_bytes(folder / layout.PROTOCOL, stored=True)
     protocol, document = parse_protocol(design, str(folder / layout.PROTOCOL))
     if protocol.imported:
         raise InputError(imported_refusal(folder))

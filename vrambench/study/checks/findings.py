@@ -24,7 +24,7 @@ class Finding:
 
 def read_signed(kind: type[T], folder: Path, name: str, schema: str) -> T:
     """A file that carries its own hash, if not one byte of it has changed."""
-    data = read_bytes(folder / name)
+    data = read_bytes(folder / name, stored=True)
     document = exact_json(data, name)
     value = from_document(kind, document, schema, name)
     if not is_intact(document):

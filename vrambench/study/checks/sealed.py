@@ -64,7 +64,7 @@ def _protocol_change(folder: Path, seal: Seal) -> Finding:
 def _prediction_changes(folder: Path, predictor: str, sealed: dict[str, str]) -> Iterator[Finding]:
     name = predictions_file(predictor)
     try:
-        rows = [parse_json(line, name) for line in read_text(folder / name).split("\n") if line]
+        rows = [parse_json(line, name) for line in read_text(folder / name, stored=True).split("\n") if line]
         keys = [str(row["query_id"]) for row in rows]
     except (InputError, KeyError, TypeError):
         return

@@ -58,9 +58,11 @@ def check_stamps(
 def _stamped(
     folder: Path, stamp: Stamp, covered: int, entries: Sequence[Entry], roots: str | None
 ) -> Stamped:
-    stored = read_text(folder / stamp.certificate) if stamp.certificate else None
+    stored = read_text(folder / stamp.certificate, stored=True) if stamp.certificate else None
     try:
-        time = stamped_at(read_bytes(folder / stamp.reply), stamp.stamped_sha256, roots or stored)
+        time = stamped_at(
+            read_bytes(folder / stamp.reply, stored=True), stamp.stamped_sha256, roots or stored
+        )
     except MissingRequirementError:
         if roots:
             raise

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,9 +11,12 @@ from hypothesis import strategies as st
 from tests.release.conftest import SAMPLE
 from tests.release.evidence import tree
 from vrambench.bench.benchmark import open_suite
+from vrambench.bench.suite import Suite
 from vrambench.dataset.hub import Repository
 from vrambench.dataset.load import load_dataset, locate
+from vrambench.dataset.model import Dataset
 from vrambench.release.archive import Member, write_archive
+from vrambench.release.completing import completed
 
 REAL, MINE = "kobzaond/RLVRAMBench", "lab/runs"
 
@@ -57,7 +61,47 @@ def test_the_tables_are_found_by_their_manifest(cli, hub, tables, prefix):
     older = under("archive/old/copy/of/", tables | {"queries.csv": b"damaged"})
     hub.publish(MINE, under(prefix, tables) | older | {"x/configurations.csv": b"a,b\n"})
     assert cli("release", "pull", MINE).code == 0
-    assert len(load_dataset(MINE).configurations) == 212
+    assert load_dataset(MINE).by_id.keys() == load_dataset().by_id.keys()
+
+
+def test_what_the_download_lacks_comes_from_the_bundled_release(cli, hub, published, tables, tmp_path):
+    hub.publish(REAL, under("benchmark/", tables) | {"release.json": published["published/release.json"]})
+    said = cli("release", "pull").out
+    assert "taken from the bundled release" in said and "the decision design" in said
+    assert "the runs behind 212 configurations" in said
+    again = cli("release", "pull", "--json").json
+    assert not again["downloaded"] and all(part in said for part in again["from_bundled_release"])
+    assert open_suite(REAL) == open_suite(None)
+    assert cli("replay", "--data", REAL, "--json").json == cli("replay", "--json").json
+    cli("baseline", "--track", "size_transfer", "--output", path := tmp_path / "p.jsonl")
+    assert cli("evaluate", path, "--track", "size_transfer", "--data", REAL).code == 0
+
+
+def test_the_download_wins_over_the_bundled_release_and_a_stranger_gets_none_of_it():
+    bundled, suite = open_suite(None)
+    first, *rest = (each for each in bundled.configurations if each.panel == "benchmark")
+    changed = replace(first, peak_mib=1.0, runs=())
+    assert completed(Dataset((changed, *rest)), Suite(()))[0].by_id[first.id] == changed
+    stranger = Dataset((replace(changed, id="cfg-own"),)), Suite(suite.tasks[:1])
+    assert completed(*stranger) == (*stranger, [])
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_manifest_may_state_several_archives(cli, hub, published, tables, tmp_path, by_name):
+    stated, files, archives = json.loads(published["published/release.json"]), under("benchmark/", tables), {}
+    for name in ("review", "evidence", "estimation", "host"):
+        _, entry = write_archive(tmp_path / name, {name: Member(b"x")})
+        files[path := f"releases/{name}.tar.zst"] = (tmp_path / name).read_bytes()
+        archives[name] = {"path": path, "sha256": entry.sha256, "size_bytes": entry.size_bytes}
+    stated = {key: value for key, value in stated.items() if not key.startswith(("archive", "manifest_"))}
+    stated["archives"] = archives if by_name else list(archives.values())
+    hub.publish(REAL, files := files | {"release.json": json.dumps(stated).encode()})
+    assert "archive 4" in cli("release", "pull", "--json").json["not_checked"]
+    pulled = cli("release", "pull", "--archive", "--json").json
+    assert [Path(path).name.partition(".")[0] for path in pulled["archives"]] == list(archives)
+    assert "archive 4" not in pulled["not_checked"]
+    hub.publish(REAL, files | {path: b"damaged"})
+    assert "host.tar.zst does not match" in cli("release", "pull", "--archive").err
 
 
 def test_several_sets_of_tables_need_a_choice(cli, hub):

@@ -23,6 +23,7 @@ from vrambench.release.studies import StudyFigures, study_keys
 
 NOTICE_FILE = "NOTICE"
 TASKS = "tasks/"
+FROM_BUNDLED = "from_bundled_release"
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 
 
@@ -35,6 +36,7 @@ class About:
     revision: str | None = None  # of the repository, if the release was imported from it
     source_commit: str | None = None
     contributors: tuple[str, ...] = ()
+    from_bundled: tuple[str, ...] | None = None  # what a pull took from the bundled release, in words
 
     def __post_init__(self) -> None:
         if self.name is not None and not _NAME.fullmatch(self.name):
@@ -72,6 +74,7 @@ def release_files(
         "source_commit": about.source_commit,
         "huggingface_repository": about.repository,
         "huggingface_revision": about.revision,
+        **({} if about.from_bundled is None else {FROM_BUNDLED: list(about.from_bundled)}),
         "archive": archive
         and {"path": name + SUFFIX, "sha256": archive.sha256, "size_bytes": archive.size_bytes},
         "manifest_sha256": manifest_sha256,

@@ -1,6 +1,7 @@
 """The original study's `release.json` and tables, checked as far as the files at hand allow."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,15 +11,48 @@ from vrambench.dataset.model import BENCHMARK, Dataset
 from vrambench.dataset.published import Published
 from vrambench.errors import InputError, first_few
 from vrambench.files.schema import read_json
-from vrambench.release.archive import Reader
+from vrambench.release.archive import SUFFIX, Reader, unpacked_limit
 from vrambench.release.checks import Check, Verification, differences, judged
 from vrambench.release.counts import release_counts
 from vrambench.release.document import RELEASE
-from vrambench.release.manifest import Entry
+from vrambench.release.manifest import Entry, stays_inside
 from vrambench.release.scores import FIXED_RULES, SCORE_KEYS, baseline_scores, label_checks
 
 _BUNDLED = "submission-20260915-6a7606f"  # the release that the bundled tables were converted from
-_EXPANSION = 1000  # its manifest gives no unpacked size; logs and traces shrink far less than this
+
+
+@dataclass(frozen=True, slots=True)
+class StatedArchive:
+    """What a manifest does not state is `None`."""
+
+    path: PurePosixPath
+    sha256: str | None
+    size_bytes: int | None
+    members: int | None
+
+
+def stated_archives(document: dict[str, Any]) -> list[StatedArchive]:
+    """The study has manifests with one `archive`, and with several `archives`, listed or by name."""
+    several = document.get("archives") or []
+    entries = [*several.items()] if isinstance(several, dict) else [("", entry) for entry in several]
+    if document.get("archive"):
+        entries.append(("", {"members": document.get("archive_members"), **document["archive"]}))
+    archives = [_stated(key, entry) for key, entry in entries]
+    return list({archive.path: archive for archive in archives}.values())
+
+
+def _stated(key: str, entry: Any) -> StatedArchive:
+    entry = {"path": entry} if isinstance(entry, str) else entry
+
+    def first(kind: type, *names: str) -> Any:
+        found = [entry.get(name) for name in names] if isinstance(entry, dict) else []
+        return next((value for value in found if type(value) is kind), None)
+
+    path = first(str, "path", "file", "filename", "name") or key
+    if not stays_inside(path):
+        raise InputError(f"{RELEASE} names the archive {path!r:.200}, which is no path inside its folder.")
+    size, members = first(int, "size_bytes", "bytes", "size"), first(int, "archive_members", "members")
+    return StatedArchive(PurePosixPath(path), first(str, "sha256"), size, members)
 
 
 def verify_original(path: Path) -> Verification:
@@ -58,33 +92,49 @@ def _inner(folder: Path, *names: str) -> list[Path]:
 
 
 def _archive_checks(document: dict[str, Any], file: Path) -> Iterator[Check]:
-    stated = document["archive"]
+    archives, held = stated_archives(document), set[str]()
+    checks = [
+        _archive_check("archive" if len(archives) == 1 else f"archive {number}", stated, file, held)
+        for number, stated in enumerate(archives, 1)
+    ]
+    yield from checks
     hashes = {key: value for key, value in document.items() if key.endswith("_sha256")}
-    name = PurePosixPath(stated["path"])
-    places = (file.parent / name, file.parent / name.name, file.resolve().parent.parent / name)
-    archive = next((place for place in places if place.is_file()), None)
-    if archive is None:
-        absent = f"the archive {name.name} ({stated['size_bytes'] / 1e6:,.0f} MB) is not here"
-        yield Check("archive", "skipped", f"{absent}, so not checked: its SHA-256, size and archive_members")
-        if hashes:
+    if not any(check.status == "passed" for check in checks):
+        if hashes and not any(check.status == "failed" for check in checks):
             yield Check("protocol and seal hashes", "skipped", f"they need the archive: {', '.join(hashes)}")
         return
-    if not Entry.of(archive).matches(Entry(stated["sha256"], stated["size_bytes"])):
-        yield Check("archive", "failed", f"{archive} does not match its SHA-256 and size in {RELEASE}")
-        return
-    with archive.open("rb") as stream:
-        reader = Reader(stream, _EXPANSION * stated["size_bytes"] + (1 << 20))
-        members = [(header.isdir(), header.isreg() and reader.content(header)) for header in reader.headers()]
-    # Whether the study counted folders as members is not documented.
-    counts = (len(members), sum(not is_folder for is_folder, _ in members))
-    wrong = document["archive_members"] not in counts
-    problems = [f"it has {counts[0]:,} members, not {document['archive_members']:,}"] * wrong
-    yield judged("archive", problems, "its SHA-256, size and number of members are as stated")
-    held = {entry.sha256 for _, entry in members if entry}
     if found := [key for key, value in hashes.items() if value in held]:
         yield Check("protocol and seal hashes", "passed", f"the archive has the files of {', '.join(found)}")
     if others := [key for key in hashes if key not in found]:
         yield Check("other hashes", "skipped", f"they are of no file in the archive: {', '.join(others)}")
+
+
+def _archive_check(label: str, stated: StatedArchive, file: Path, held: set[str]) -> Check:
+    """The hashes of its members are added to `held`."""
+    name = stated.path
+    places = (file.parent / name, file.parent / name.name, file.resolve().parent.parent / name)
+    archive = next((place for place in places if place.is_file()), None)
+    if archive is None:
+        size = f" ({stated.size_bytes / 1e6:,.0f} MB)" if stated.size_bytes else ""
+        absent = f"the archive {name.name}{size} is not here"
+        return Check(label, "skipped", f"{absent}, so not checked: its SHA-256, size and members")
+    if stated.sha256 is None:
+        return Check(label, "skipped", f"{RELEASE} states no SHA-256 for {name.name}")
+    entry = Entry.of(archive)
+    if entry.sha256 != stated.sha256.lower() or stated.size_bytes not in (None, entry.size_bytes):
+        return Check(label, "failed", f"{archive} does not match its SHA-256 and size in {RELEASE}")
+    members = []
+    if name.name.endswith(SUFFIX):
+        with archive.open("rb") as stream:
+            reader = Reader(stream, unpacked_limit(entry.size_bytes))
+            members = [(each.isdir(), each.isreg() and reader.content(each)) for each in reader.headers()]
+    held.update(member.sha256 for _, member in members if member)
+    if stated.members is None or not members:
+        return Check(label, "passed", f"{name.name} has the SHA-256 that is stated")
+    # Whether the study counted folders as members is not documented.
+    counts = (len(members), sum(not is_folder for is_folder, _ in members))
+    problems = [f"it has {counts[0]:,} members, not {stated.members:,}"] * (stated.members not in counts)
+    return judged(label, problems, "its SHA-256, size and number of members are as stated")
 
 
 def _table_checks(document: dict[str, Any], file: Path | None, tables: Path | None) -> Iterator[Check]:

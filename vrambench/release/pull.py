@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from vrambench.bench.importing import import_published
 from vrambench.dataset.hub import COMMIT, Repository
 from vrambench.dataset.hub_client import Remote, open_remote
 from vrambench.dataset.manifest import Manifest
@@ -15,11 +14,13 @@ from vrambench.dataset.stored import INDEX
 from vrambench.errors import InputError, VrambenchError, first_few
 from vrambench.files.schema import read_json
 from vrambench.release.checks import Verification
-from vrambench.release.describe import About, Contents, describe_import
+from vrambench.release.completing import import_completed
+from vrambench.release.describe import FROM_BUNDLED, About
 from vrambench.release.document import RELEASE, is_ours
 from vrambench.release.folders import Draft, replacing_folder
 from vrambench.release.manifest import CARD, MANIFEST, stays_inside
 from vrambench.release.opened import open_release
+from vrambench.release.original import stated_archives
 from vrambench.release.verify import verify_release
 
 _TABLES = ("configurations.csv", "outcomes.csv", "queries.csv")
@@ -41,6 +42,8 @@ class Pulled:
     archive: Path | None
     downloaded: bool
     verification: Verification
+    archives: tuple[Path, ...] = ()  # `archive` is the first
+    from_bundled: tuple[str, ...] = ()  # what the download lacks and the bundled release gave, in words
 
 
 def pull_release(
@@ -67,7 +70,11 @@ def pull_release(
             verification = _fill(_Download(remote, draft), archive, within)
     repository.record(commit)
     verification = replace(verification, place=str(_as_downloaded(snapshot)))
-    return Pulled(repository, commit, snapshot / "release", _archive(snapshot), downloaded, verification)
+    folder, archives = snapshot / "release", _archives(snapshot)
+    taken = tuple(read_json(folder / RELEASE).get(FROM_BUNDLED, ()))
+    return Pulled(
+        repository, commit, folder, next(iter(archives), None), downloaded, verification, archives, taken
+    )
 
 
 def _remote(repository: Repository) -> Remote:
@@ -83,15 +90,20 @@ def _as_downloaded(snapshot: Path) -> Path:
     return snapshot / ("source" if (snapshot / "source").is_dir() else "release")
 
 
-def _archive(snapshot: Path) -> Path | None:
-    return next(_as_downloaded(snapshot).rglob("*.tar.*"), None)
+def _archives(snapshot: Path) -> tuple[Path, ...]:
+    folder = _as_downloaded(snapshot)
+    folder = folder / "published" if folder.name == "source" else folder
+    stated = stated_archives(read_json(folder / RELEASE)) if (folder / RELEASE).is_file() else []
+    return tuple(path for each in stated if (path := folder / each.path.name).is_file())
 
 
 def _cached(snapshot: Path, archive: bool) -> Verification | None:
-    """A copy that lacks the archive, or was damaged since, is fetched again."""
-    if archive and not _archive(snapshot):
-        return None
+    """A copy that lacks the archive, was damaged since, or was never completed, is fetched again."""
     try:
+        if archive and not _archives(snapshot):
+            return None
+        if (snapshot / "source").is_dir() and FROM_BUNDLED not in read_json(snapshot / "release" / RELEASE):
+            return None
         folders = dict.fromkeys((_as_downloaded(snapshot), snapshot / "release"))
         verifications = [verify_release(folder) for folder in folders]
     except InputError:
@@ -134,14 +146,13 @@ def _fill(download: _Download, archive: bool, within: str | None) -> Verificatio
     except _Unreadable as error:
         raise _damaged(download, str(error)) from None
     if archive:
-        _fetch_archive(download, stated, near)
+        _fetch_archives(download, stated, near)
     verification = verify_release(_as_downloaded(snapshot))
     if not verification.passed:
         raise _damaged(download, verification.failures)
     if verification.layout == "published":
-        imported = import_published(snapshot / "source", snapshot / "release")
         about = About(repository=remote.repository.name, revision=remote.commit)
-        describe_import(snapshot / "release", Contents(imported.dataset, imported.suite, about))
+        import_completed(snapshot / "source", snapshot / "release", about)
     return verification
 
 
@@ -220,15 +231,16 @@ def _distance(path: PurePosixPath, folder: PurePosixPath) -> tuple[int, int]:
     return not folder.is_relative_to(path.parent), steps_up + len(path.parts)
 
 
-def _fetch_archive(download: _Download, stated: Any, near: PurePosixPath) -> None:
+def _fetch_archives(download: _Download, stated: Any, near: PurePosixPath) -> None:
     repository = download.remote.repository
-    if not stated.get("archive"):
+    if not (archives := stated_archives(stated)):
         raise InputError(f"{repository} has no {RELEASE} that names an archive. Leave out --archive.")
-    path = PurePosixPath(stated["archive"]["path"])
-    found = next(
-        (each for each in (near / path, path, *download.named(path.name)) if download.has(each)), None
-    )
-    if found is None:
-        raise InputError(f"{repository} does not hold its archive, {path}. Leave out --archive.")
+    found = {}
+    for path in (archive.path for archive in archives):
+        places = [each for each in (near / path, path, *download.named(path.name)) if download.has(each)]
+        if not places:
+            raise InputError(f"{repository} does not hold its archive, {path}. Leave out --archive.")
+        found[path.name] = places[0]
     published = (download.draft.folder / "source").is_dir()
-    download.put(found, f"{'source/published' if published else 'release'}/{path.name}")
+    for name, place in found.items():
+        download.put(place, f"{'source/published' if published else 'release'}/{name}")

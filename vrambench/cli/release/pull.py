@@ -21,7 +21,7 @@ def command(
         typer.Option("--revision", metavar="REV", help="A branch, tag or commit; by default, main."),
     ] = None,
     archive: Annotated[
-        bool, typer.Option("--archive", help="Also download the archive of raw evidence.")
+        bool, typer.Option("--archive", help="Also download the archives of raw evidence.")
     ] = False,
     path: Annotated[
         str | None, typer.Option("--path", metavar="DIR", help="The folder of the tables, if it has several.")
@@ -51,9 +51,13 @@ def command(
             pulled.verification.to_dict()
             | {"repository": repository.name, "revision": pulled.commit, "downloaded": pulled.downloaded}
             | {"folder": str(pulled.folder), "archive": pulled.archive and str(pulled.archive)}
+            | {"archives": list(map(str, pulled.archives)), "from_bundled_release": list(pulled.from_bundled)}
         )
         return
     show_checks(pulled.verification.checks)
     lines = [f"{'Pulled' if pulled.downloaded else 'Already pulled:'} {repository.name} at {pulled.commit}."]
-    lines += [f"The archive is {pulled.archive}."] * bool(pulled.archive)
+    lines += [f"Archive: {path}" for path in pulled.archives]
+    if pulled.from_bundled:
+        lines += ["The download lacks these, so they were taken from the bundled release:"]
+        lines += [f"  {part}" for part in pulled.from_bundled]
     print(printable("\n".join([*lines, f"Use it with --data {repository}"])))

@@ -79,12 +79,22 @@ def tree(folder):
 
 
 def write_study(
-    folder, *, slots=3, name="trial", model="Qwen/Qwen2.5-3B-Instruct", models=(), saved_as="utf-8", **fields
+    folder,
+    *,
+    slots=3,
+    name="trial",
+    model="Qwen/Qwen2.5-3B-Instruct",
+    models=(),
+    saved_as="utf-8",
+    variables=None,
+    **fields,
 ):
     """A sealed study of one job and three seeds, of which the first `slots` have run."""
     folder.mkdir(parents=True)
     job = level(changes={"model.name": model})
-    design = Protocol(name, (1, 2, 3), jobs=(NamedJob("c2", job),), measuring=Measuring(steps=1))
+    design = Protocol(
+        name, (1, 2, 3), jobs=(NamedJob("c2", job, variables=variables),), measuring=Measuring(steps=1)
+    )
     (folder / "protocol.json").write_text(json.dumps(design.to_dict()), encoding=saved_as)
     guess = folder.with_name(f"{folder.name}-guess.csv")
     guess.write_text(f"query_id,predicted_state\n{name}-c2,within_margin\n")

@@ -36,7 +36,8 @@ def test_a_study_keeps_its_seal_and_its_original_hashes(build, cli, tmp_path):
     assert (built["added_runs"], built["duplicate_runs"], built["trial_counts"]) == (3, 3, study.counts)
     assert built["trial_prediction_seal_sha256"] == study.seal.sha256
     assert built["trial_execution_commits"] == dict.fromkeys(study.matrix.slot, "c" * 40)
-    assert statuses(tmp_path / "out") == {"study trial": "passed", "study trial, originals": "skipped"}
+    assert statuses(tmp_path / "out") == {"study trial": "passed", "study trial, originals": "noted"}
+    assert cli("release", "verify", tmp_path / "out", "--strict").code == 0
 
     copy = unpacked(cli, tmp_path)
     released, original = tree(copy), tree(folder)
@@ -67,7 +68,8 @@ def test_a_name_in_the_ledger_costs_the_chain_and_verify_says_so(build, cli, tmp
     ledger.append(NoRun("trial-c2-s3", True, "/home/adalove/data is missing"))
     assert build(folder).code == 0
     found = statuses(tmp_path / "out")
-    assert (found["study trial"], found["study trial, chain"]) == ("passed", "skipped")
+    assert (found["study trial"], found["study trial, chain"]) == ("passed", "noted")
+    assert cli("release", "verify", tmp_path / "out", "--strict").code == 0
     assert b"adalove" not in b"".join(tree(unpacked(cli, tmp_path)).values())
 
 
@@ -75,6 +77,27 @@ def test_a_name_in_a_sealed_id_is_refused_unless_it_is_kept(build, tmp_path):
     folder = write_study(tmp_path / "study", name="adalove", slots=1)
     assert "adalove-c2-s1 holds a user or host name" in build(folder).err
     assert build(folder, "--keep", "adalove").json["adalove_counts"]["eligible_processes"] == 1
+
+
+def test_strict_asks_only_for_the_files_that_a_release_names(build, cli, tmp_path):
+    folder = write_study(tmp_path / "study", slots=1)
+    assert cli("release", "export", "-o", tmp_path / "tables", "--data", SAMPLE, folder).code == 0
+    assert cli("release", "verify", tmp_path / "tables", "--strict").code == 0
+    (tmp_path / "out" / build(folder).json["archive"]["path"]).unlink()
+    assert statuses(tmp_path / "out") == {"study trial": "skipped"}
+    assert cli("release", "verify", tmp_path / "out", "--strict").code == 1
+
+
+def test_the_variables_that_an_earlier_version_sealed_are_not_released(build, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("vrambench.study.sealing.refuse_secrets", lambda *_: None)
+    variables = {"WANDB_KEY": "opensesame-1", "JUDGE": "opensesame-2", "VLLM_USE_V1": "1"}
+    log = f"{LOG}as opensesame-1 and opensesame-2\n"
+    fields = {"log": log, "command": ("train", "--hf-auth", "opensesame-3")}
+    assert build(write_study(tmp_path / "study", slots=1, variables=variables, **fields)).code == 0
+    assert cli("release", "verify", tmp_path / "out", "--strict").code == 0
+    released = tree(unpacked(cli, tmp_path))
+    assert b"opensesame" not in b"".join(released.values())
+    assert json.loads(released["protocol.json"])["jobs"][0]["variables"]["VLLM_USE_V1"] == "1"
 
 
 def test_an_altered_study_is_refused(build, tmp_path):

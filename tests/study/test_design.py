@@ -96,19 +96,19 @@ def test_a_script_is_kept_with_its_command_and_without_its_secrets(protocol, tmp
     monkeypatch.setenv("HOME", "/home/me")
     monkeypatch.setenv("VLLM_USE_V1", "1")
     script = tmp_path / "train.sh"
-    exports = "export HF_TOKEN=abcdefgh1234 CUDA_VISIBLE_DEVICES=0 VLLM_USE_V1=1\nprompt_length="
+    exports = "export JUDGE=abcdefgh1234 CUDA_VISIBLE_DEVICES=0 VLLM_USE_V1=1\nprompt_length="
     script.write_text((EXAMPLES / "train.sh").read_text().replace("\nprompt_length=", f"\n{exports}", 1))
     override = "actor_rollout_ref.rollout.gpu_memory_utilization=0.4"
     flags = ("--gpu", "H100", "--gpus", 4, 8, "--env", "OFFLOAD=1", "--name", "mine")
     out = protocol("new", tmp_path / "s", script, override, *flags).out
-    assert "HF_TOKEN stay out of the design" in out
+    assert "JUDGE, OFFLOAD stay out of the design" in out
     assert "abcdefgh1234" not in (tmp_path / "s" / "protocol.json").read_text()
     matrix = open_study(tmp_path / "s").matrix
     four = matrix.target["mine-train-4gpu"]
     assert (four.job.gpus, four.job.rollout.utilization, four.job.trainer.param_offload) == (4, 0.4, True)
     assert four.command[:2] == ("-m", "verl.trainer.main_ppo") and override in four.command
     assert "data.train_files=/home/me/data/math/train.parquet" in four.command
-    assert four.variables == {"OFFLOAD": "1", "VLLM_USE_V1": "1"}
+    assert four.variables == {"VLLM_USE_V1": "1"}
     assert matrix.planned["planned_pairs"] == 3
 
 

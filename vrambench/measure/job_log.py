@@ -3,8 +3,9 @@
 import os
 import select
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from vrambench.frameworks.logs import LogScanner, Outcome
@@ -17,8 +18,10 @@ _DRAIN_S = 5.0
 class JobLog:
     """The job writes to `inlet`, a pipe, so that a full disk is ours to notice and not its."""
 
-    def __init__(self, descriptor: int, secrets: Sequence[str]) -> None:
-        self._descriptor, self._secrets = descriptor, secrets
+    def __init__(self, descriptor: int, secrets: Callable[[str], str] | Sequence[str]) -> None:
+        """`secrets` is a `LogFilter`, or just the values to hide."""
+        self._descriptor = descriptor
+        self._clean = secrets if callable(secrets) else partial(hide, secrets=secrets)
         self._outlet, self.inlet = os.pipe()
         self._pending = b""
         self.scanner = LogScanner()
@@ -48,12 +51,14 @@ class JobLog:
         # Whole lines, so that no secret is cut in two.
         self._pending += chunk
         lines_end = max(self._pending.rfind(b"\n"), self._pending.rfind(b"\r")) + 1
-        self._store(lines_end or (len(self._pending) if len(self._pending) > _CHUNK_BYTES else 0))
+        if not lines_end and len(self._pending) > _CHUNK_BYTES:  # at least whole entries of a dictionary
+            lines_end = self._pending.rfind(b",") + 1 or self._pending.rfind(b" ") + 1 or len(self._pending)
+        self._store(lines_end)
 
     def _store(self, length: int) -> None:
         if not length:
             return
-        text = hide(self._pending[:length].decode(errors="surrogateescape"), self._secrets)
+        text = self._clean(self._pending[:length].decode(errors="surrogateescape"))
         self._pending, data = self._pending[length:], text.encode(errors="surrogateescape")
         self.scanner.feed(data)
         try:

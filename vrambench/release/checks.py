@@ -9,10 +9,13 @@ from vrambench.errors import first_few
 
 @dataclass(frozen=True, slots=True)
 class Check:
-    """`detail` says what was checked, what is wrong, or why the check could not be made."""
+    """`detail` says what was checked, what is wrong, or why the check could not be made.
+
+    A `skipped` check lacks a file that the release names. A `noted` one is beyond any copy of the release.
+    """
 
     name: str
-    status: Literal["passed", "failed", "skipped"]
+    status: Literal["passed", "failed", "skipped", "noted"]
     detail: str
 
 

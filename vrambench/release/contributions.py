@@ -8,7 +8,9 @@ from vrambench.dataset.model import Configuration, assemble, short_id
 from vrambench.dataset.outcomes import read_panel
 from vrambench.dataset.stored import read_stored
 from vrambench.errors import InputError, first_few
+from vrambench.measure.secrets import LogFilter
 from vrambench.measure.store import StoredRun
+from vrambench.measure.variables import STORED_VARIABLES
 from vrambench.release.archive import Member
 from vrambench.release.counts import CONTRIBUTED
 from vrambench.release.document import RELEASE
@@ -83,7 +85,7 @@ def from_study(study: Study, intake: Intake) -> Contribution:
     signed = [name for name in files if name.startswith(f"{TIMESTAMPS}/")]  # by the authority, so left whole
     withheld = [name for name in files if name not in signed and is_binary(folder / name)]
     texts = sorted({*files} - {*signed, *withheld})
-    scrubber = Scrubber(names_in_files(folder, texts), intake.wishes)
+    scrubber = Scrubber(names_in_files(folder, texts), intake.wishes, _secrets_of(study))
     figures = figures_of(study, withheld)
     for identifier in (*study.matrix.slot, *seal.predictors, *seal.files_sha256):
         scrubber.require_clean(identifier, str(folder))
@@ -98,6 +100,19 @@ def from_study(study: Study, intake: Intake) -> Contribution:
     ]
     rows = () if study.rehearsal else assemble(runs).configurations
     return Contribution(folder, rows, evidence, (figures,), notes=tuple(notes))
+
+
+def _secrets_of(study: Study) -> LogFilter:
+    """The variables that an earlier version left in the design may be in its logs too."""
+    jobs = study.protocol.jobs
+    variables = {
+        f"{index}_{name}": value
+        for index, named in enumerate(jobs)
+        for name, value in (named.variables or {}).items()
+        if name not in STORED_VARIABLES
+    }
+    command = [word for named in jobs for word in named.command]
+    return LogFilter(variables, command, public=f"{list(study.matrix.slot)} {[named.job for named in jobs]}")
 
 
 def from_table(path: Path, intake: Intake) -> Contribution:

@@ -1,4 +1,4 @@
-"""Text, JSON and files without user names, host names and home paths."""
+"""Text, JSON and files without secrets, user names, host names and home paths."""
 
 import getpass
 import platform
@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.errors import InputError
+from vrambench.measure.secrets import HIDDEN, LogFilter, hide_in_command
+from vrambench.measure.variables import STORED_VARIABLES
 from vrambench.release.archive import Member
 from vrambench.release.names import (
     ADDRESS,
@@ -64,7 +66,8 @@ class Wishes:
 class Scrubber:
     """Removes the names that were found, wherever they stand as whole words."""
 
-    def __init__(self, names: Names, wishes: Wishes) -> None:
+    def __init__(self, names: Names, wishes: Wishes, secrets: LogFilter | None = None) -> None:
+        self._secrets = secrets or LogFilter({}, ())
         kept = set(map(encoded, wishes.keep))
         hosts = {form for host in names.hosts for form in (host, host.partition(b".")[0])} - kept
         asked = [encoded(word.rstrip("/")) for word in wishes.remove]
@@ -79,6 +82,7 @@ class Scrubber:
 
     def text(self, text: bytes, place: str) -> bytes:
         """Some text without them. `place` is for messages."""
+        text = self._secrets(text.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         text = _without_homes(text)
         if b"@" in text:
             text = _by_line(text, b"@", lambda line: ADDRESS.sub(self._address, line))
@@ -113,6 +117,11 @@ class Scrubber:
 
     def document(self, value: Any, place: str, key: str = "") -> Any:
         """Some JSON values without them."""
+        # Earlier versions stored every variable of a script, and told fewer options for secrets.
+        if key == "variables" and isinstance(value, dict):
+            value = {name: item if name in STORED_VARIABLES else HIDDEN for name, item in value.items()}
+        if key == "command" and isinstance(value, list) and all(isinstance(word, str) for word in value):
+            value = list(hide_in_command(value, {}))
         if isinstance(value, list):
             return [self.document(item, place, key) for item in value]
         if isinstance(value, dict):

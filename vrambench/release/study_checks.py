@@ -24,14 +24,17 @@ def study_checks(release: Release, dataset: Dataset, unpacked: Path) -> Iterator
     """For each contributed study. Its files are below `unpacked` if the archive was there."""
     for stated in studies_in(release.document):
         name = f"study {stated.name}"
-        if not stays_inside(stated.place.rstrip("/")) or not (unpacked / stated.place).is_dir():
-            yield Check(name, "skipped", "its seal, ledger and counts need an archive that holds its files")
-            continue
         entries = {
             file.removeprefix(stated.place): entry
             for file, entry in release.entries.items()
             if file.startswith(stated.place)
         }
+        if not entries:
+            yield Check(name, "noted", "the release holds its rows and counts, and none of its files")
+            continue
+        if not stays_inside(stated.place.rstrip("/")) or not (unpacked / stated.place).is_dir():
+            yield Check(name, "skipped", "its seal, ledger and counts need the archive")
+            continue
         try:
             yield from _checks(name, stated, unpacked / stated.place, entries, dataset)
         except InputError as error:
@@ -43,7 +46,7 @@ def _checks(
 ) -> Iterator[Check]:
     scrubbed = {file for file, entry in entries.items() if entry.original_sha256}
     if SEAL in scrubbed:
-        yield Check(name, "skipped", f"names were removed from {SEAL}, so only the original can be checked")
+        yield Check(name, "noted", f"names were removed from {SEAL}, so only the original can be checked")
         return
     verification = check_study(folder)
     excused = scrubbed.union(stated.withheld_files)
@@ -59,10 +62,10 @@ def _checks(
         problems += _figure_problems(stated, read_study(replace(verification, findings=())), dataset)
     yield judged(name, problems, "its seal, ledger, predictions, counts and rows agree")
     if scrubbed & {LEDGER, HEAD}:
-        yield Check(f"{name}, chain", "skipped", "names were removed from the ledger, which breaks its chain")
+        yield Check(f"{name}, chain", "noted", "names were removed from the ledger, which breaks its chain")
     if changed := sorted(excused - {LEDGER, HEAD}):
         why = "these were scrubbed or withheld, so their sealed hashes are the builder's word"
-        yield Check(f"{name}, originals", "skipped", f"{why}: {first_few(changed, 3)}")
+        yield Check(f"{name}, originals", "noted", f"{why}: {first_few(changed, 3)}")
 
 
 def _figure_problems(stated: StudyFigures, study: Study, dataset: Dataset) -> list[str]:

@@ -13,13 +13,10 @@ from vrambench.frameworks.documents import MAX_BYTES
 from vrambench.frameworks.launch import launch_of
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.measure.jobs import request_for
-from vrambench.measure.secrets import hide, secret_values
 from vrambench.spec import Reading, Versions
 from vrambench.study.design import Measuring, NamedJob
+from vrambench.study.exports import without_private_variables
 from vrambench.study.matrix import short_names, slug
-
-# Which GPUs and programs a run gets is for the machine that runs it to say.
-_OF_THE_MACHINE = re.compile(r"\w+_VISIBLE_DEVICES|PATH|HOME")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +57,8 @@ def script_jobs(axes: Axes, measuring: Measuring, notes: list[str]) -> Iterator[
         notes += (why for key, why in reading.assumed.items() if key.startswith(("refused.", "versions.")))
         parts = (names[script], model and models[model], workload and reading.job.lengths.workload)
         named = NamedJob("-".join(filter(None, parts)), reading.job, f"{gpus}gpu" if axes.gpus[1:] else None)
-        yield replace(_with_command(named, reading, measuring), variables=_exports(reading, text, notes))
+        named = replace(_with_command(named, reading, measuring), variables=_exports(reading, text))
+        yield without_private_variables(named, notes)
 
 
 def _script_names(scripts: Sequence[str]) -> dict[str, str]:
@@ -76,29 +74,13 @@ def _with_command(named: NamedJob, reading: Reading, measuring: Measuring) -> Na
         raise InputError(
             "a design needs the whole command, and some of it is unknown:\n  " + "\n  ".join(request.unknown)
         )
-    secrets = secret_values({**os.environ, **request.variables}, request.command)
-    for word in request.command:
-        if hide(word, secrets) != word:
-            raise InputError(
-                f"{hide(word, secrets)} holds a secret, and a design is public. Export it instead."
-            )
     return replace(named, command=request.command[1:], data=None if measuring.data else request.data)
 
 
-def _exports(reading: Reading, script: str, notes: list[str]) -> dict[str, str] | None:
-    """What the script sets, without its secrets and without what it only inherits from this shell."""
-    environment = launch_of(reading).environment
-    own = {
+def _exports(reading: Reading, script: str) -> dict[str, str]:
+    """What the script sets, without what it only inherits from this shell."""
+    return {
         name: value
-        for name, value in environment.items()
+        for name, value in launch_of(reading).environment.items()
         if os.environ.get(name) != value or re.search(rf"\b{re.escape(name)}=", script)
     }
-    secrets = secret_values(environment, ())
-    left = [
-        name
-        for name, value in own.items()
-        if hide(value, secrets) != value or _OF_THE_MACHINE.fullmatch(name)
-    ]
-    if left:
-        notes.append(f"{', '.join(sorted(left))} stay out of the design. Export them where you run it.")
-    return {name: value for name, value in own.items() if name not in left} or None

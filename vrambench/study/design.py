@@ -42,8 +42,9 @@ class NamedJob:
     job: Job
     arm: str | None = None
     command: tuple[str, ...] = ()  # what follows `python` in the user's own launch, which the job describes
-    variables: dict[str, str] | None = None  # what that launch exports
+    variables: dict[str, str] | None = None  # what that launch exports, of those that bear on memory
     data: str | None = None  # its prompts, where the design names none for all
+    inherits: tuple[str, ...] | None = None  # its other variables, which come from the shell that runs it
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from vrambench.errors import InputError
 from vrambench.files.atomic import write_json
 from vrambench.study.axes import Axes, script_jobs
 from vrambench.study.design import Grid, Measuring, Protocol, Replacing, Stopping, read_protocol
+from vrambench.study.exports import without_private_variables
 from vrambench.study.layout import AFTER_SEALING, PROTOCOL, Place, locate, refuse_in_package
 from vrambench.study.matrix import Matrix, expand, slug
 from vrambench.study.predicting import check_predictors
@@ -35,13 +36,15 @@ def fresh_design(folder: Path, axes: Axes, measuring: Measuring) -> tuple[Protoc
     return design, list(dict.fromkeys(notes))
 
 
-def copied_design(source: Place, axes: Axes) -> Protocol:
+def copied_design(source: Place, axes: Axes, notes: list[str] | None = None) -> Protocol:
     """Another study's design alone. The copy of an imported one is the user's own, with our rules."""
     if axes != Axes():
         raise InputError(
             "--from copies a design's jobs as they are. Give either that, or scripts and a grid."
         )
     design = read_protocol(locate(source) / PROTOCOL)
+    notes = [] if notes is None else notes
+    design = replace(design, jobs=tuple(without_private_variables(job, notes) for job in design.jobs))
     if design.imported is None:
         return design
     return replace(

@@ -1,5 +1,6 @@
 """Running a sealed study's slots, from wherever an earlier call stopped."""
 
+import os
 from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -13,9 +14,11 @@ from vrambench.measure.launch import check_requirements, job_to_run
 from vrambench.measure.machine import find_machine
 from vrambench.measure.progress import SILENT, Observer
 from vrambench.measure.request import SYNTHETIC, Request
+from vrambench.measure.secrets import hide, secret_values
 from vrambench.measure.slurm import Slurm
 from vrambench.study.code import this_code
 from vrambench.study.design import Protocol, read_protocol
+from vrambench.study.exports import unset_variables
 from vrambench.study.layout import LOCK, PROTOCOL, RUNS
 from vrambench.study.ledger import (
     Attempt,
@@ -63,6 +66,8 @@ def run_study(folder: Path, orders: Orders, observer: Observer = SILENT) -> Camp
             observer.note(f"{slot_id} is still running from an earlier call; the next call will record it.")
             chosen.discard(slot_id)
         _refuse_mixing(ledger, orders.device)
+        if orders.device == "gpu" and (unset := unset_variables(design)):
+            observer.note(f"The study's scripts set {', '.join(unset)}, and this shell does not export them.")
         earlier = len(attempts_in(ledger.entries()))
         while True:
             entries = ledger.entries()
@@ -161,7 +166,7 @@ def _run_batch(ledger: Ledger, requests: dict[str, Request], orders: Orders, obs
             kind = result.stored.record.failure_kind
             observer.note(f"{slot_id}: {result.stored.record.state}" + (f" ({kind})" if kind else ""))
     except VrambenchError as error:
-        why = str(error).encode(errors="replace").decode()
+        why = hide(str(error), secret_values(os.environ, ())).encode(errors="replace").decode()
         raise
     finally:
         if isinstance(results, Generator):

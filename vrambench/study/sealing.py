@@ -21,6 +21,7 @@ from vrambench.study import layout
 from vrambench.study.checks.evidence import evidence_files
 from vrambench.study.code import this_code
 from vrambench.study.design import Protocol, parse_protocol
+from vrambench.study.exports import refuse_secrets
 from vrambench.study.hashing import bytes_digest, digest, document_of, file_digest, from_document, signed
 from vrambench.study.ledger import holding, start_ledger
 from vrambench.study.matrix import Matrix
@@ -41,6 +42,7 @@ def seal_study(folder: Path, predictions: Files = (), models: Files = (), data: 
     if protocol.imported:
         raise InputError(imported_refusal(folder))
     _refuse_if_begun(folder)
+    refuse_secrets(protocol, folder)
     matrix = planned_matrix(folder, protocol)
     predicted, sources = _predict(protocol, matrix, predictions, data)
     for name, path in models:

@@ -10,7 +10,12 @@ from vrambench.cli.common import JsonFlag, print_json
 if TYPE_CHECKING:
     from vrambench.release.checks import Check
 
-_WORDS = {"passed": ("ok", "green"), "failed": ("FAILED", "bold red"), "skipped": ("not checked", "yellow")}
+_WORDS = {
+    "passed": ("ok", "green"),
+    "failed": ("FAILED", "bold red"),
+    "skipped": ("not checked", "yellow"),
+    "noted": ("note", "yellow"),
+}
 _SOURCE_HELP = (
     "A release, a pulled repository or the original study's release.json; by default, the bundled one."
 )
@@ -20,7 +25,9 @@ def command(
     source: Annotated[
         str | None, typer.Argument(metavar="[DIR]", help=_SOURCE_HELP, show_default=False)
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail also if a check could not be made.")] = False,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail also if a check lacks a file, such as the archive.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Check a release's schema, hashes and counts, and compute its labels and baseline scores again."""

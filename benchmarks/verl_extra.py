@@ -60,7 +60,9 @@ def with_uv(python: str) -> dict[str, str]:
 
 def with_pip(python: str) -> dict[str, str]:
     dry = ("--dry-run", "--quiet", "--ignore-installed", "--use-feature=fast-deps", "--report=-")
-    report = json.loads(run(sys.executable, "-m", "pip", "--python", python, "install", *dry, f"{PROJECT}[verl]"))
+    report = json.loads(
+        run(sys.executable, "-m", "pip", "--python", python, "install", *dry, f"{PROJECT}[verl]")
+    )
     return {item["metadata"]["name"].lower(): item["metadata"]["version"] for item in report["install"]}
 
 
@@ -115,7 +117,9 @@ def uses(node: ast.AST, vllm: dict[str, str]) -> Iterator[tuple[str, bool]]:
 
     match node:
         case ast.Import(aliases):
-            yield from ((it.name, module(it.name) is not None) for it in aliases if it.name.startswith("vllm"))
+            yield from (
+                (it.name, module(it.name) is not None) for it in aliases if it.name.startswith("vllm")
+            )
         case ast.ImportFrom(str(origin), aliases, 0) if origin.partition(".")[0] == "vllm":
             for name in (alias.name for alias in aliases):
                 found = name in defined(module(origin) or "") or module(f"{origin}.{name}") is not None
@@ -142,7 +146,9 @@ def works_together(verl_version: str, vllm_version: str) -> bool:
         for use, there in uses(node, vllm)
     }
     missing = [use for use, there in found.items() if not there]
-    print(f"verl {verl_version} on vLLM {vllm_version}: {len(found)} uses, missing: {', '.join(missing) or 'none'}")
+    print(
+        f"verl {verl_version} on vLLM {vllm_version}: {len(found)} uses, missing: {', '.join(missing) or 'none'}"
+    )
     return not missing
 
 

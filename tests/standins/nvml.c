@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID = 2, TOO_SMALL = 7, NO_DRIVER = 9, LOST = 15, DEVICES = 8, PROCESSES = 4 };
+enum { OK = 0, INVALID = 2, UNSUPPORTED = 3, TOO_SMALL = 7, NO_DRIVER = 9, LOST = 15, DEVICES = 8, PROCESSES = 4 };
 typedef unsigned long long u64;
 typedef struct { u64 total, used, reserved, lost, mig, pids[PROCESSES], sizes[PROCESSES]; } Device;
 typedef struct { u64 count, serial; Device devices[DEVICES]; } Board;
@@ -58,13 +58,13 @@ int nvmlDeviceGetMigMode(Device *device, unsigned *current, unsigned *pending) {
 int nvmlDeviceGetMemoryInfo(Device *device, Memory *memory) {
     u64 used = device->used + device->reserved;
     *memory = (Memory){device->total, device->total - used, used};
-    return device->lost ? LOST : OK;
+    return device->lost ? LOST : device->total ? OK : UNSUPPORTED;
 }
 
 int nvmlDeviceGetMemoryInfo_v2(Device *device, Memory2 *memory) {
     u64 used = device->used;
     *memory = (Memory2){memory->version, device->total, device->reserved, device->total - used - device->reserved, used};
-    return device->lost ? LOST : OK;
+    return device->lost ? LOST : device->total ? OK : UNSUPPORTED;
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v3(Device *device, unsigned *count, Process *processes) {

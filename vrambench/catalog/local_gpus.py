@@ -6,6 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from vrambench.errors import MissingRequirementError
+
+UNIFIED = "{name} shares its memory with the host, and NVML does not report how much of it is in use."
 DRM = Path("/sys/class/drm")
 # A processor's built-in graphics also appear under DRM, with a small carve-out of host memory.
 _SMALLEST_AMD_CARD_MIB = 4097
@@ -24,7 +27,13 @@ class Card(NamedTuple):
 def visible_cards() -> list[Card]:
     """The NVIDIA cards, else the AMD cards, that the `*_VISIBLE_DEVICES` variables leave in view."""
     if cards := _nvidia_cards():
-        return _select(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        cards = _select(cards, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        if cards and not any(card.capacity_mib for card in cards):
+            raise MissingRequirementError(
+                f"{UNIFIED.format(name=cards[0].name)} Give --gpus, and with --gpu-memory the memory that "
+                "is left beside the job's host memory."
+            )
+        return [card for card in cards if card.capacity_mib]
     # HIP counts within what the ROCm runtime shows it.
     cards = _select(_amd_cards(), os.environ.get("ROCR_VISIBLE_DEVICES"))
     return _select(cards, os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES")))
@@ -47,8 +56,10 @@ def _select(cards: Sequence[Card], listed: str | None) -> list[Card]:
 
 
 def _nvidia_cards() -> list[Card]:
-    import pynvml
-
+    try:
+        import pynvml
+    except ImportError:
+        return []
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
@@ -68,9 +79,19 @@ def _nvidia_card(nvml: Any, handle: Any) -> Card:
         reserved_mib = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2).reserved >> 20
     except nvml.NVMLError:  # Drivers before 510 have only the first version of the call.
         reserved_mib = None
-    capacity_mib = nvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
+    capacity_mib = total_bytes(handle) >> 20
     name, uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
     return Card(name, capacity_mib, reserved_mib, "nvidia", uuid)
+
+
+def total_bytes(handle: Any) -> int:
+    """An NVML device's memory; 0 for one that has none of its own, such as GB10 and Jetson."""
+    import pynvml
+
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(handle).total)
+    except pynvml.NVMLError_NotSupported:
+        return 0
 
 
 def _amd_cards() -> list[Card]:

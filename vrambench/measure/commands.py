@@ -161,7 +161,7 @@ def trl_launch(job: Job, ingredients: Ingredients, places: Places) -> Launch:
     variables = {
         **_QUIET,
         "MASTER_PORT": str(places.port),
-        "TRITON_CACHE_DIR": str(places.scratch / "triton"),
+        "TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR") or str(places.scratch / "triton"),
     }
     if on_cpu:
         variables["OMP_NUM_THREADS"] = "1"  # on so little work, threads mostly wait for each other

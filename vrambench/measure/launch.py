@@ -12,7 +12,7 @@ from vrambench.errors import InputError, MissingRequirementError
 from vrambench.measure.commands import Ingredients, Launch, Places, trl_launch, verl_launch
 from vrambench.measure.machine import Machine
 from vrambench.measure.prompts import Prompts, write_prompts
-from vrambench.measure.random_model import model_folder, write_model
+from vrambench.measure.random_model import model_folder, needs_checkpoint, write_model
 from vrambench.measure.rehearsal import rehearsal_job
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.measure.sources import HUB_SOURCES
@@ -53,6 +53,11 @@ def check_requirements(request: Request) -> None:
 def is_random(request: Request) -> bool:
     """Whether the model is made up from its shape."""
     return request.random_weights or (request.device == "cpu" and not request.keep_model)
+
+
+def writes_weights(request: Request, job: Job) -> bool:
+    """Whether random weights go to disk before the run."""
+    return is_random(request) and request.device == "gpu" and needs_checkpoint(job)
 
 
 def data_of(request: Request, job: Job) -> str | None:
@@ -120,7 +125,7 @@ def _prompts(request: Request, job: Job) -> Prompts | None:
 def prepare(request: Request, job: Job, note: Callable[[str], object]) -> None:
     """Put the model and the prompts into the cache, unless they are there."""
     if is_random(request):
-        write_model(job.model, note, weights=request.device == "gpu")
+        write_model(job.model, note, weights=writes_weights(request, job))
     if prompts := _prompts(request, job):
         write_prompts(prompts, note)
 
@@ -131,7 +136,7 @@ def plan_launch(request: Request, job: Job | None, places: Places) -> Launch:
         return Launch(request.command)
     prompts, random = _prompts(request, job), is_random(request)
     ingredients = Ingredients(
-        model=model_folder(job.model, weights=request.device == "gpu") if random else None,
+        model=model_folder(job.model, weights=writes_weights(request, job)) if random else None,
         prompts=prompts.path if prompts else None,
         seed=request.seed,
         steps=request.steps,

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -14,6 +15,7 @@ from vrambench.frameworks.marks import RUN_VARIABLE
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36  # linux/prctl.h
 _TERM_WAIT_S = 5.0
 _KILL_WAIT_S = 20.0  # a process that gives back a full GPU takes seconds to go
+GPU_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))  # NVIDIA, ROCm, WSL
 
 
 def own_module(name: str) -> list[str]:
@@ -48,6 +50,14 @@ def tagged(run_id: str) -> list[psutil.Process]:
             if process.environ().get(RUN_VARIABLE) == run_id:
                 found += [process, *process.children(recursive=True)]
     return found
+
+
+def may_use_gpu(pid: int) -> bool:
+    """False for a process that does not exist, or that is seen not to have a GPU's driver open."""
+    if drivers := {path.resolve() for path in GPU_FILES if path.exists()}:
+        with suppress(OSError):  # another user's files are not shown
+            return any(link.readlink() in drivers for link in Path(f"/proc/{pid}/fd").iterdir())
+    return psutil.pid_exists(pid)
 
 
 def host_bytes(processes: Iterable[psutil.Process]) -> int:

@@ -22,7 +22,7 @@ import psutil
 from vrambench.measure.gpus.base import DeviceError, Driver, Gpu, whole_mib
 from vrambench.measure.gpus.visible import open_driver
 from vrambench.measure.layout import trace_path
-from vrambench.measure.processes import descendants, host_bytes
+from vrambench.measure.processes import descendants, host_bytes, may_use_gpu
 from vrambench.measure.trace import TraceWriter
 from vrambench.spec import codec
 
@@ -91,9 +91,11 @@ class Survey:
                 self.news.put({"device": device, "used_mib": now[0], "processes": now[1]})
 
     def _is_other(self, pid: int) -> bool:
-        # In a container the driver may list the job's own processes under the host's ids, which do not
-        # exist here. Such an id is a stranger's only if it was there before the job.
-        return pid in (self._earlier_pids or ()) or (pid not in self._own_pids and psutil.pid_exists(pid))
+        # In a container the driver may list every process as 1, or under the host's ids, which here name
+        # nothing or something else. Such an id is a stranger's only if it was there before the job.
+        if pid <= 1:
+            return False
+        return pid in (self._earlier_pids or ()) or (pid not in self._own_pids and may_use_gpu(pid))
 
 
 def ticks(interval_s: float, stop: int) -> Iterator[None]:

@@ -55,14 +55,31 @@ def hub_chats(source: HubSource) -> Iterator[Chat]:
             yield [{"role": "user", "content": f"{text}\n\n{source.instruction}"}]
 
 
+def cached_files(repository: str, pattern: str, kind: str) -> list[Path]:
+    """The matching files of the newest revision in the Hub's cache that has any. `datasets` downloads by
+    commit and leaves no `refs/main`, without which the client finds nothing offline."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshots = Path(HF_HUB_CACHE, f"{kind}s--{repository.replace('/', '--')}", "snapshots")
+    for snapshot in sorted(snapshots.glob("*"), key=lambda path: path.lstat().st_mtime, reverse=True):
+        if files := sorted(path for path in snapshot.glob(pattern) if path.is_file()):
+            return files
+    return []
+
+
 def _downloads(source: HubSource) -> Iterator[Path]:
     from huggingface_hub import HfApi, hf_hub_download
 
+    given = 0
     try:
         listed = HfApi().list_repo_files(source.repository, repo_type="dataset")
         for name in sorted(name for name in listed if fnmatch(name, source.files)):
             yield Path(hf_hub_download(source.repository, name, repo_type="dataset"))
+            given += 1
     except Exception as error:  # the client's errors have no common base: its own, OSError's and httpx's
+        if not given and (cached := cached_files(source.repository, source.files, "dataset")):
+            yield from cached
+            return
         why = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise MissingRequirementError(
             f"the data set {source.repository} cannot be fetched from the Hub ({why}). "

@@ -15,11 +15,14 @@ class AmdSmi:
         try:
             with redirect_stdout(None):  # it prints its complaints, which would spoil --json
                 import amdsmi
-        except (ImportError, OSError, KeyError) as error:  # it loads ROCm's library as it is imported
+        except Exception as error:  # it binds ROCm's library as it is imported, and fails in many ways
             raise DeviceError(f"amdsmi cannot be loaded: {error}") from None
         self._library = amdsmi
         self._call("init")
-        self._handles = {self._describe(handle): handle for handle in self._call("get_processor_handles")}
+        try:
+            self._handles = {self._describe(handle): handle for handle in self._call("get_processor_handles")}
+        except (AttributeError, KeyError, TypeError, ValueError) as error:  # such as "N/A" for a number
+            raise DeviceError(f"amdsmi does not describe its devices: {error!r}") from None
 
     def _call(self, name: str, *arguments: Any) -> Any:
         try:

@@ -22,7 +22,7 @@ class Gpu:
     uuid: str
     name: str
     index: int
-    capacity_mib: int
+    capacity_mib: int  # 0 where the driver does not tell: under MIG, and for memory shared with the host
     source: Source
     reserved_mib: int | None = None  # by the driver, and counted as used
     mig: bool = False

@@ -5,6 +5,7 @@ from typing import Any
 
 import pynvml
 
+from vrambench.catalog.local_gpus import total_bytes
 from vrambench.measure.gpus.base import MIB, DeviceError, Gpu
 
 
@@ -32,7 +33,7 @@ class Nvml:
             name=_optional(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU",
             index=index,
             # The parent of MIG instances shows its memory only to a privileged user.
-            capacity_mib=0 if mig else _call(pynvml.nvmlDeviceGetMemoryInfo, handle).total // MIB,
+            capacity_mib=0 if mig else _call(total_bytes, handle) // MIB,
             source="nvml",
             reserved_mib=second.reserved // MIB if second else None,
             mig=mig,
@@ -45,7 +46,10 @@ class Nvml:
 
     def versions(self) -> dict[str, str]:
         cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion)
+        handles = self._handles.values()
+        levels = filter(None, (_optional(pynvml.nvmlDeviceGetCudaComputeCapability, it) for it in handles))
         found = {
+            "compute_capability": ".".join(map(str, max(levels, default=()))),
             "nvidia": _optional(pynvml.nvmlSystemGetDriverVersion),
             "cuda": cuda and f"{cuda // 1000}.{cuda % 1000 // 10}",
         }

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from vrambench.catalog.local_gpus import UNIFIED
 from vrambench.errors import InputError
 from vrambench.measure.gpus.base import DeviceError, Driver, Gpu, Source
 
@@ -61,6 +62,12 @@ def visible_gpus(gpus: Sequence[Gpu], variables: Mapping[str, str], count: int |
         raise InputError(f"the run needs {count} GPUs here, and sees {len(left)}{under}. Lower --gpus.")
     if any(gpu.mig for gpu in left[:count]):
         raise DeviceError(_MIG)
+    for gpu in left[:count]:
+        if not gpu.capacity_mib:
+            raise DeviceError(
+                f"{UNIFIED.format(name=gpu.name)} It cannot be measured; the driver is in order. "
+                "Use a GPU with memory of its own, named in CUDA_VISIBLE_DEVICES."
+            )
     return left[:count]
 
 
@@ -91,6 +98,7 @@ def pinning_variables(gpus: Sequence[Gpu]) -> dict[str, str | None]:
     if gpus[0].source == "host":
         return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": None}
     if gpus[0].source == "nvml":
-        return {"CUDA_VISIBLE_DEVICES": indices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
-    # verl refuses ROCR_VISIBLE_DEVICES beside either of the others.
+        # Slurm sets AMD's variables on NVIDIA nodes too, and verl refuses them beside CUDA's.
+        amd = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"))
+        return {"CUDA_VISIBLE_DEVICES": indices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", **amd}
     return {"HIP_VISIBLE_DEVICES": indices, "CUDA_VISIBLE_DEVICES": None, "ROCR_VISIBLE_DEVICES": None}

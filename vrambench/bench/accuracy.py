@@ -49,8 +49,7 @@ def _each_left_out(runs: Sequence[Run], key: Callable[[Run], str], among: Iterab
     return trials
 
 
-def is_large(run: Run) -> bool:
-    """Whether it is one of the 7B runs."""
+def _is_large(run: Run) -> bool:
     return run.job.model.parameters > _LARGE_PARAMETERS
 
 
@@ -61,7 +60,7 @@ def held_out_trials(dataset: Dataset) -> dict[str, list[Trial]]:
     """
     a100 = [run for run in dataset.runs if run.job.device.vendor == "nvidia"]
     amd = [run for run in dataset.runs if run.job.device.vendor == "amd"]
-    large = hold_out(dataset.runs, is_large)
+    large = hold_out(dataset.runs, _is_large)
     return {
         "a100_panels": _each_left_out(a100, lambda run: run.panel, a100),
         "7b": [trial for trial in large if trial.setting.job.device.vendor == "nvidia"],

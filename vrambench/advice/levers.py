@@ -82,10 +82,13 @@ def _sequences(job: Job, trainer: Trainer, part: Trainer | Critic) -> int:
     return max(1, prompts * job.rollout.samples * part.sequence_parallel // job.gpus)
 
 
-def _wider(job: Job, current: int, *counts: int) -> list[int]:
-    per_node = job.gpus // job.nodes
+def _wider(job: Job, current: int) -> list[int]:
+    """The larger numbers of a node's GPUs among which the attention heads can be split."""
+    heads, kv_heads = job.model.heads, job.model.kv_heads
     return [
-        ways for ways in _divisors(per_node) if ways > current and all(count % ways == 0 for count in counts)
+        ways
+        for ways in _divisors(job.gpus // job.nodes)
+        if ways > current and heads % ways == 0 and (kv_heads % ways == 0 or ways % kv_heads == 0)
     ]
 
 
@@ -124,11 +127,7 @@ def _engine_levers(job: Job) -> Iterator[Lever]:
         2,
         "fewer sequences at once; generation may be slower",
     )
-    ways = [
-        n
-        for n in _wider(job, rollout.tensor_parallel, model.heads)
-        if model.kv_heads % n == 0 or n % model.kv_heads == 0
-    ]
+    ways = _wider(job, rollout.tensor_parallel)
     yield _ladder(
         "tensor parallelism",
         "rollout.tensor_parallel",
@@ -240,7 +239,7 @@ def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     yield _switch(
         "whole shard group", replicated, {"trainer.shard_group_size": None}, 2, "more traffic between GPUs"
     )
-    ways = _wider(job, trainer.sequence_parallel, job.model.heads) if trainer.remove_padding else []
+    ways = _wider(job, trainer.sequence_parallel) if trainer.remove_padding else []
     yield _ladder(
         "sequence parallelism",
         "trainer.sequence_parallel",
@@ -255,13 +254,14 @@ def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
         3,
         "FSDP2 cannot resume a checkpoint of FSDP1",
     )
-    yield _switch(
-        "offload policy",
-        trainer.strategy in ("fsdp", "fsdp2") and not trainer.cpu_offload,
-        {"trainer.strategy": "fsdp2", "trainer.cpu_offload": True},
-        12,
-        "FSDP2 keeps weights and optimizer on the host; much slower, and needs host RAM",
-    )
+    for owner, prefix, part in parts:
+        yield _switch(
+            f"{owner}offload policy",
+            trainer.strategy in ("fsdp", "fsdp2") and not part.cpu_offload,
+            {"trainer.strategy": "fsdp2", f"{prefix}cpu_offload": True},
+            12,
+            f"FSDP2 keeps {owner}weights and optimizer on the host; much slower, and needs host RAM",
+        )
 
 
 def _training_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from vrambench.advice.levers import Changes, Lever
-from vrambench.frameworks.overrides import job_with, overrides_for
+from vrambench.advice.repair import Repair, joined, refusal_keys
+from vrambench.errors import InputError
+from vrambench.frameworks.overrides import overrides_for, reading_with
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import at_caps, forecast_reading
 from vrambench.spec import Forecast, Job, Reading
+
+_NO_REPAIR = Repair()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +45,7 @@ def brief(result: Forecast) -> dict[str, Any]:
         "failure_probability": result.failure_probability,
         "limiting_stage": result.limiting_stage.value,
         "safe": result.safe,
+        "unsafe_because": list(result.unsafe_because),
         "host_mib": result.host_mib,
         "evidence": result.evidence.value,
         "other_verdict": result.other_verdict and result.other_verdict.to_dict(),
@@ -49,11 +54,13 @@ def brief(result: Forecast) -> dict[str, Any]:
 
 @dataclass(frozen=True, slots=True)
 class Asker:
-    """The job that a plan is about, and how its forecasts are made."""
+    """The job that a plan is about, and how its forecasts are made. `reading` is that after `repair`."""
 
     reading: Reading
     constants: Constants
     worst_case: bool
+    allow_unmodelled: bool = False
+    repair: Repair = _NO_REPAIR
 
     @property
     def job(self) -> Job:
@@ -61,20 +68,41 @@ class Asker:
         return at_caps(self.reading.job) if self.worst_case else self.reading.job
 
     def expressible(self, levers: Sequence[Lever], beside: Changes | None = None) -> list[Lever]:
-        """The levers that the user's framework has."""
-        return [lever for lever in levers if overrides_for(self.reading, (beside or {}) | lever.steps[0])]
+        """The levers that the user's framework has, and that would not crash it once it saves a checkpoint."""
+        saving = self.job.changed((beside or {}) | {"schedule.checkpoint": True})
+        known = refusal_keys(saving)
+        return [
+            lever
+            for lever in levers
+            if refusal_keys(saving.changed(lever.steps[0])) <= known
+            and overrides_for(self.reading, (beside or {}) | lever.steps[0])
+        ]
 
     def option(self, changes: Changes, levers: Sequence[Lever]) -> Option | None:
-        """The option, unless the framework cannot express it or its own forecast is not safe."""
+        """The option, if the framework can express it, its memory fits safely and it adds no new doubt.
+
+        Its forecast is still unsafe where the job keeps a refusal, or a part that is not modelled.
+        """
         overrides = overrides_for(self.reading, changes) if changes else []
         if overrides is None:
             return None
         # The forecast is of what the user's input says once the overrides are pasted, not of what was meant.
-        changed = Reading(job_with(self.reading, overrides), unmodelled=self.reading.unmodelled)
-        result = forecast_reading(changed, self.constants, worst_case=self.worst_case)
-        if not result.safe:
+        try:
+            changed = reading_with(self.reading, overrides) if overrides else self.reading
+        except InputError:
             return None
-        costs = tuple(dict.fromkeys(lever.effect for lever in levers))
+        if changed.unmodelled != self.reading.unmodelled:
+            return None
+        result = forecast_reading(changed, self.constants, worst_case=self.worst_case, allow_unmodelled=True)
+        if len(result.unsafe_because) > len(result.refusals):
+            return None
+        if result.unmodelled and not self.allow_unmodelled:
+            result = forecast_reading(changed, self.constants, worst_case=self.worst_case)
+        repair = self.repair
         return Option(
-            tuple(overrides), changes, result, costs, any(lever.changes_training for lever in levers)
+            overrides=joined((*repair.overrides, *overrides)),
+            changes=dict(repair.changes) | changes,
+            forecast=result,
+            costs=tuple(dict.fromkeys((*repair.costs, *(lever.effect for lever in levers)))),
+            changes_training=repair.changes_training or any(lever.changes_training for lever in levers),
         )

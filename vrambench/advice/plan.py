@@ -1,6 +1,6 @@
 """What to change so that a job fits, or to use the room that it leaves."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -8,8 +8,11 @@ from typing import Any
 from vrambench.advice.levers import Lever, saving_levers, spending_levers
 from vrambench.advice.options import Asker, Option, brief
 from vrambench.advice.pressure import SAFE, Gauge
-from vrambench.advice.search import UNCHANGED, Search
+from vrambench.advice.repair import refusal_keys, repaired
+from vrambench.advice.search import UNCHANGED, Choice, Search
 from vrambench.advice.sizing import Sizing, fewest_gpus
+from vrambench.errors import first_few
+from vrambench.frameworks.overrides import refusals_in
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.forecast import forecast_reading
 from vrambench.spec import Device, Forecast, Job, Reading, Stage, State
@@ -20,7 +23,10 @@ _BEYOND_THE_CRASH = 1.1  # a crash shows only that the need was above capacity, 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Options come best first; those that change the training result come after all that do not."""
+    """Options come best first; those that change the training result come after all that do not.
+
+    All `options` are safe. While something is in `blocked_by`, those that would fit are `withheld` instead.
+    """
 
     forecast: Forecast
     fits: bool  # as it is; the options then use the room that is left
@@ -28,6 +34,9 @@ class Plan:
     min_gpus: Sizing | None = None
     gpu_table: tuple[Sizing, ...] = ()
     notes: tuple[str, ...] = ()
+    has_room: bool = False  # the memory that is counted needs no change, though the job may be unsafe
+    blocked_by: tuple[str, ...] = ()  # what no override cures, each with what to do
+    withheld: tuple[Option, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON values."""
@@ -36,6 +45,9 @@ class Plan:
             **brief(self.forecast),
             "fits": self.fits,
             "options": [option.to_dict() for option in self.options],
+            "has_room": self.has_room,
+            "blocked_by": list(self.blocked_by),
+            "withheld": [option.to_dict() for option in self.withheld],
             "min_gpus": self.min_gpus and self.min_gpus.to_dict(),
             "gpu_table": [sizing.to_dict() for sizing in self.gpu_table],
             "notes": list(self.notes),
@@ -48,6 +60,7 @@ def plan(
     constants: Constants | None = None,
     *,
     worst_case: bool = False,
+    allow_unmodelled: bool = False,
     min_gpus: bool = False,
     devices: Sequence[Device] = (),
     failed_stage: Stage | None = None,
@@ -58,24 +71,45 @@ def plan(
     `devices` asks for a table across GPU types. `failed_stage` is where the job really ran out of memory,
     whatever its forecast says. `among` limits the options to those jobs.
     """
-    asker = Asker(reading, constants or shipped(), worst_case)
-    result = forecast_reading(reading, asker.constants, worst_case=worst_case)
+    constants = constants or shipped()
+    reading = replace(reading, assumed=reading.assumed | {e.key: e.sentence for e in refusals_in(reading)})
+    result = forecast_reading(reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled)
+    runnable, repair = repaired(reading)
+    asker = Asker(runnable, constants, worst_case, allow_unmodelled, repair)
     corrections, notes = _corrections(result, failed_stage)
-    gauge = Gauge(asker.constants, corrections, reading.unmodelled, result.host_mib)
+    gauge = Gauge(constants, corrections, reading.unmodelled, result.host_mib, refusal_keys(asker.job))
     fits = result.safe and not corrections
+    has_room = fits or (not corrections and gauge.safe(asker.job))
     if among is not None:
-        options = _among(asker, gauge, among)
+        found = _among(asker, gauge, among)
+    elif fits:
+        found = _spending(asker, gauge)
+    elif has_room:
+        found = list(filter(None, [asker.option({}, [])] if repair.overrides else []))
     else:
-        options = _spending(asker, gauge) if fits else _saving(asker, gauge)
-    needs_more = not fits and among is None and all(option.changes_training for option in options)
+        found = _saving(asker, gauge)
+    needs_more = not has_room and among is None and all(option.changes_training for option in found)
     return Plan(
         forecast=result,
         fits=fits,
-        options=tuple(options),
+        options=tuple(option for option in found if option.forecast.safe),
         min_gpus=fewest_gpus(asker, gauge, reading.job.device) if min_gpus or needs_more else None,
         gpu_table=tuple(fewest_gpus(asker, replace(gauge, corrections={}), device) for device in devices),
         notes=notes,
+        has_room=has_room,
+        blocked_by=_blocked_by(runnable, () if allow_unmodelled else result.unmodelled),
+        withheld=tuple(option for option in found if not option.forecast.safe),
     )
+
+
+def _blocked_by(runnable: Reading, unmodelled: Sequence[str]) -> tuple[str, ...]:
+    reasons = [f"No override clears this. {refusal}" for refusal in runnable.refusals]
+    if unmodelled:
+        reasons.append(
+            f"Some memory is not counted: {first_few([part.rstrip('.') for part in unmodelled], 2)}. "
+            "Leave room for it with --already-used, or measure the job; then give --allow-unmodelled."
+        )
+    return tuple(reasons)
 
 
 def _corrections(result: Forecast, failed: Stage | None) -> tuple[dict[Stage, float], tuple[str, ...]]:
@@ -91,10 +125,10 @@ def _corrections(result: Forecast, failed: Stage | None) -> tuple[dict[Stage, fl
     return {stage: _BEYOND_THE_CRASH * result.job.device.capacity_mib / peak}, (note,)
 
 
-def _options(asker: Asker, search: Search, count: int) -> list[Option]:
+def _options(asker: Asker, search: Search, choices: Iterable[Choice]) -> list[Option]:
     found = (
         asker.option(search.changes(choice), [lever for lever, _ in search.pulled(choice)])
-        for choice in search.cheapest(count)
+        for choice in choices
         if choice != search.start
     )
     return list(filter(None, found))
@@ -103,12 +137,12 @@ def _options(asker: Asker, search: Search, count: int) -> list[Option]:
 def _saving(asker: Asker, gauge: Gauge) -> list[Option]:
     levers = asker.expressible(saving_levers(asker.job))
     harmless = [lever for lever in levers if not lever.changes_training]
-    options = _options(asker, Search(asker.job, harmless, gauge), _OPTIONS)
+    search = Search(asker.job, harmless, gauge)
+    options = _options(asker, search, search.cheapest(_OPTIONS))
     # Beside harmless options, a change to the training is worth listing only if it is enough alone.
     search = Search(asker.job, [lever for lever in levers if lever.changes_training or not options], gauge)
-    return options + [
-        option for option in _options(asker, search, _OPTIONS_THAT_CHANGE_TRAINING) if option.changes_training
-    ]
+    others = _options(asker, search, search.cheapest(_OPTIONS_THAT_CHANGE_TRAINING))
+    return options + [option for option in others if option.changes_training]
 
 
 def _spending(asker: Asker, gauge: Gauge) -> list[Option]:
@@ -118,12 +152,7 @@ def _spending(asker: Asker, gauge: Gauge) -> list[Option]:
     indices = range(len(levers))
     together = reduce(search.furthest, indices, search.start)
     choices = dict.fromkeys([together, *(search.furthest(search.start, index) for index in indices)])
-    found = (
-        asker.option(search.changes(choice), [lever for lever, _ in search.pulled(choice)])
-        for choice in choices
-        if choice != search.start
-    )
-    return list(filter(None, found))
+    return _options(asker, search, choices)
 
 
 def _among(asker: Asker, gauge: Gauge, jobs: Collection[Job]) -> list[Option]:
@@ -133,9 +162,7 @@ def _among(asker: Asker, gauge: Gauge, jobs: Collection[Job]) -> list[Option]:
     paths = {path for lever in levers for step in lever.steps for path in step}
     ranked = []
     for job in dict.fromkeys(jobs):
-        changes = {
-            path: _value(job, path) for path in sorted(paths) if _value(job, path) != _value(own, path)
-        }
+        changes = {path: job.at(path) for path in sorted(paths) if job.at(path) != own.at(path)}
         if changes and own.changed(changes) == job and gauge.pressure(asker.job.changed(changes)) == SAFE:
             pulled = [(lever, _step_reaching(lever, own, job)) for lever in levers]
             pulled = [(lever, step) for lever, step in pulled if step != UNCHANGED]
@@ -146,17 +173,10 @@ def _among(asker: Asker, gauge: Gauge, jobs: Collection[Job]) -> list[Option]:
     return [option for *_, option in sorted(ranked, key=lambda entry: entry[:2])][:_OPTIONS]
 
 
-def _value(job: Job, path: str) -> Any:
-    part: Any = job
-    for name in path.split("."):
-        part = getattr(part, name, None)
-    return part
-
-
 def _step_reaching(lever: Lever, own: Job, job: Job) -> int:
     """The lever's step that comes nearest to what `job` has."""
     path = next(iter(lever.steps[0]))
-    old, new = _value(own, path), _value(job, path)
+    old, new = own.at(path), job.at(path)
     values = [step[path] for step in lever.steps]
     if new in values:
         return values.index(new)

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 from vrambench.advice.levers import Changes, saving_levers
 from vrambench.advice.options import Asker, Option
 from vrambench.advice.pressure import Gauge
+from vrambench.advice.repair import harmless_changes, refusal_keys
 from vrambench.advice.search import Search
 from vrambench.spec import Device, Job
 
@@ -23,22 +23,35 @@ class Sizing:
     device: Device
     gpus_unchanged: int | None  # with the job's settings as they are
     option: Option | None  # the fewest GPUs, with changes that leave the training result as it is
+    withheld: Option | None = None  # in its place, while the plan is blocked
 
     def to_dict(self) -> dict[str, Any]:
         """The sizing as JSON values."""
-        option = self.option
-        fewest = {"gpus": option.forecast.job.gpus, **option.to_dict()} if option else {"gpus": None}
-        return {"gpu": self.device.name, "gpus_unchanged": self.gpus_unchanged, **fewest}
+        return {
+            "gpu": self.device.name,
+            "gpus_unchanged": self.gpus_unchanged,
+            **(_counted(self.option) or {"gpus": None}),
+            "withheld": _counted(self.withheld),
+        }
+
+
+def _counted(option: Option | None) -> dict[str, Any] | None:
+    return option and {"gpus": option.forecast.job.gpus, **option.to_dict()}
 
 
 def fewest_gpus(asker: Asker, gauge: Gauge, device: Device) -> Sizing:
     """The smallest cluster of a GPU on which the job fits safely, with changes and without."""
     asker = replace(asker, reading=replace(asker.reading, job=replace(asker.reading.job, device=device)))
-    clusters = list(_clusters(asker.job))
-    as_it_is = (asker.job.changed(cluster) for cluster in clusters if cluster.keys() <= {"gpus", "nodes"})
-    unchanged = next((job.gpus for job in as_it_is if gauge.safe(job)), None)
+    clusters = [
+        each for each in _clusters(asker.job) if refusal_keys(asker.job.changed(each)) <= gauge.refused
+    ]
     options = (_option(asker, gauge, cluster) for cluster in clusters)
-    return Sizing(device, unchanged, next(filter(None, options), None))
+    fewest = next(filter(None, options), None)
+    if fewest is None or not fewest.forecast.safe:
+        return Sizing(device, None, None, fewest)
+    plain = [each for each in clusters if each.keys() <= {"gpus", "nodes"} and not asker.repair.overrides]
+    as_it_is = (asker.option(cluster, []) for cluster in plain if gauge.safe(asker.job.changed(cluster)))
+    return Sizing(device, next((each.forecast.job.gpus for each in as_it_is if each), None), fewest)
 
 
 def _option(asker: Asker, gauge: Gauge, cluster: Changes) -> Option | None:
@@ -71,6 +84,12 @@ def _clusters(job: Job) -> Iterator[Changes]:
                 continue
             if not trainer.token_budget and gpus != job.gpus:
                 wanted["trainer.micro_batch"] = math.gcd(trainer.micro_batch, sequences // gpus)
-        yield {
-            path: value for path, value in wanted.items() if value != reduce(getattr, path.split("."), job)
-        }
+        if gpus != job.gpus:
+            wanted |= _for_this_count(job, wanted)
+        yield {path: value for path, value in wanted.items() if value != job.at(path)}
+
+
+def _for_this_count(job: Job, wanted: Changes) -> Changes:
+    """Micro-batches and token budgets that the other number of GPUs would be refused without."""
+    own = harmless_changes(job)
+    return {path: value for path, value in harmless_changes(job.changed(wanted)).items() if path not in own}

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, ProfileOption, WorstCaseFlag
 from vrambench.cli.job_options import with_job_options
 from vrambench.frameworks.inputs import JobRequest
 
@@ -17,6 +17,7 @@ def command(
     request: JobRequest,
     lengths: LengthsOption = None,
     worst_case: WorstCaseFlag = False,
+    allow_unmodelled: AllowUnmodelled = False,
     profile: ProfileOption = None,
     min_gpus: Annotated[
         bool, typer.Option("--min-gpus", help="Find the fewest GPUs that would do, of this and common types.")
@@ -27,7 +28,7 @@ def command(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say what to change so that a job fits, or to use the room that it leaves."""
+    """Say what to change so that a job runs and fits, or to use the room that it leaves."""
     from vrambench.advice.plan import plan
     from vrambench.api.question import ask
     from vrambench.catalog.devices import resolve_device
@@ -36,7 +37,12 @@ def command(
     named = [name.strip() for names in compare or () for name in names.split(",") if name.strip()]
     devices = [resolve_device(name)[0] for name in named or (_COMMON_GPUS if min_gpus else ())]
     result = plan(
-        question.reading, question.constants, worst_case=worst_case, min_gpus=min_gpus, devices=devices
+        question.reading,
+        question.constants,
+        worst_case=worst_case,
+        allow_unmodelled=allow_unmodelled,
+        min_gpus=min_gpus,
+        devices=devices,
     )
     if as_json:
         print_json(result.to_dict())

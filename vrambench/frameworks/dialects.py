@@ -29,15 +29,21 @@ def dialect_of(framework: str) -> Dialect[Any]:
     return _verl() if framework == "verl" else _trl()
 
 
-def _verl() -> Dialect[Any]:
-    from vrambench.frameworks.verl import config, leftovers, reader, refusals, writer
+def _reasons(job: Job, config: Any) -> dict[str, str]:
+    from vrambench.frameworks.refusals.table import find_refusals
 
-    reading = (config.config_of, reader.read, leftovers.name_leftovers, refusals.refusals)
+    return {each.fault.subject: each.fault.reason for each in find_refusals(job, config.options)}
+
+
+def _verl() -> Dialect[Any]:
+    from vrambench.frameworks.verl import config, leftovers, reader, writer
+
+    reading = (config.config_of, reader.read, leftovers.name_leftovers, _reasons)
     return Dialect(*reading, writer.options_for, writer.spelt)
 
 
 def _trl() -> Dialect[Any]:
     from vrambench.frameworks.trl import config, leftovers, reader, writer
 
-    reading = (config.config_of, reader.read, leftovers.name_leftovers, leftovers.refusals)
+    reading = (config.config_of, reader.read, leftovers.name_leftovers, _reasons)
     return Dialect(*reading, writer.options_for, writer.spelt, writer.DERIVED)

@@ -9,6 +9,8 @@ from vrambench.frameworks.dialects import Dialect, dialect_of
 from vrambench.frameworks.fields import explicit, option_fields
 from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.inputs import Inputs, SourcedReading
+from vrambench.frameworks.refusals.rule import Fault
+from vrambench.frameworks.refusals.table import Refusal, find_refusals, refusals_of
 from vrambench.frameworks.request import parse_overrides
 from vrambench.frameworks.stored import source_of
 from vrambench.spec import Job, Reading
@@ -24,30 +26,42 @@ def overrides_for(reading: Reading, changes: dict[str, Any]) -> list[str] | None
     does not share. TRL works out `rollout.max_num_seqs` and `max_batched_tokens` itself, so those follow
     the change; `job_with` gives the job as it then is.
     """
-    inputs, dialect = inputs_of(reading), dialect_of(reading.job.framework)
-    job, config = dialect.read(inputs)
-    target = job.changed(changes)
-    settable = option_fields(target).keys() - set(dialect.derived)
-    if any(_at(reading.job, path) != changes[path] for path in changes.keys() - settable):
-        return None
-    if dialect.refusals(target, config).keys() - dialect.refusals(job, config).keys():
-        return None
-    try:
-        return _settle(dialect, inputs, job, config, target)
-    except InputError:
-        return None
+    overrides, added = _written(reading, changes)
+    return None if added else overrides
 
 
 def job_with(reading: Reading, overrides: Sequence[str]) -> Job:
     """The reading's job once these overrides are appended to its input."""
-    inputs, dialect = inputs_of(reading), dialect_of(reading.job.framework)
-    before = option_fields(dialect.read(inputs)[0])
-    after = dialect.read(_appended(inputs, overrides))[0]
-    moved = {path for path, value in option_fields(after).items() if before.get(path, _UNKNOWN) != value}
-    moved |= before.keys() - option_fields(after).keys()
-    # Only what the overrides moved is taken over, so that real lengths put in afterwards stay.
-    outermost = (path for path in moved if path.rpartition(".")[0] not in moved)
-    return reading.job.changed({path: _at(after, path) for path in outermost})
+    return _read_again(reading, overrides)[0]
+
+
+def reading_with(reading: Reading, overrides: Sequence[str]) -> Reading:
+    """The whole reading once these overrides are appended: also what it then refuses and leaves out."""
+    job, config, inputs = _read_again(reading, overrides)
+    dialect_of(job.framework).name_leftovers(job, config, inputs.source.ran)
+    options = config.options
+    # A job that came without settings was never launched with these, so nothing in them is left out.
+    left_out = options.unmodelled if _is_sourced(reading) else ()
+    unmodelled = tuple(dict.fromkeys((*reading.unmodelled, *left_out)))
+    assumed = options.assumed | refusals_of(job, options, inputs.source)
+    return SourcedReading(job, assumed, unmodelled, options.spelling, inputs)
+
+
+def refusals_in(reading: Reading) -> list[Refusal]:
+    """The rules that the reading's job breaks, with what would clear each."""
+    if not _is_sourced(reading):
+        return find_refusals(reading.job)
+    inputs = inputs_of(reading)
+    return find_refusals(reading.job, _config(inputs).options, inputs.source)
+
+
+def overrides_clearing(reading: Reading, fault: Fault) -> list[str] | None:
+    """The overrides that remove one fault, though they may bring another to light. None if there are none."""
+    if fault.changes:
+        return _written(reading, fault.changes)[0] or None
+    dialect, config = dialect_of(reading.job.framework), _config(inputs_of(reading))
+    spelt = [dialect.spelt(key, value, config) for key, value in fault.settings.items()]
+    return list(filter(None, spelt)) if spelt and all(spelt) else None
 
 
 def inputs_of(reading: Reading) -> Inputs:
@@ -58,19 +72,54 @@ def inputs_of(reading: Reading) -> Inputs:
     return Inputs(source_of(job, "the job"), job.model, job.device, job.versions)
 
 
-def _at(job: Job, path: str) -> Any:
-    part: Any = job
-    for name in path.split("."):
-        part = getattr(part, name, None)
-    return part
+def _is_sourced(reading: Reading) -> bool:
+    return isinstance(reading, SourcedReading) and reading.inputs is not None
+
+
+def _config(inputs: Inputs) -> Any:
+    return dialect_of(inputs.source.framework or "verl").read(inputs)[1]
+
+
+def _read_again(reading: Reading, overrides: Sequence[str]) -> tuple[Job, Any, Inputs]:
+    inputs, dialect = inputs_of(reading), dialect_of(reading.job.framework)
+    before = option_fields(dialect.read(inputs)[0])
+    inputs = _appended(inputs, overrides)
+    after, config = dialect.read(inputs)
+    moved = {path for path, value in option_fields(after).items() if before.get(path, _UNKNOWN) != value}
+    moved |= before.keys() - option_fields(after).keys()
+    # Only what the overrides moved is taken over, so that real lengths put in afterwards stay.
+    outermost = (path for path in moved if path.rpartition(".")[0] not in moved)
+    return reading.job.changed({path: after.at(path) for path in outermost}), config, inputs
+
+
+def _written(reading: Reading, changes: dict[str, Any]) -> tuple[list[str] | None, bool]:
+    """The overrides for some changes, and whether they add a refusal."""
+    inputs, dialect = inputs_of(reading), dialect_of(reading.job.framework)
+    job, config = dialect.read(inputs)
+    target = job.changed(changes)
+    settable = option_fields(target).keys() - set(dialect.derived)
+    if any(reading.job.at(path) != changes[path] for path in changes.keys() - settable):
+        return None, False
+    try:
+        overrides, changed, present = _settle(dialect, inputs, job, config, target)
+    except InputError:
+        return None, False
+    after = find_refusals(changed, present.options, inputs.source)
+    before = find_refusals(job, config.options, inputs.source) if after else ()
+    return overrides, bool({each.key for each in after} - {each.key for each in before})
 
 
 def _appended(inputs: Inputs, overrides: Sequence[str]) -> Inputs:
     return replace(inputs, overrides=(*inputs.overrides, *parse_overrides(overrides)))
 
 
-def _settle(dialect: Dialect[Any], inputs: Inputs, job: Job, config: Any, target: Job) -> list[str] | None:
-    """Set the options of each field that is wrong, read again, and so pin whatever moved with them."""
+def _settle(
+    dialect: Dialect[Any], inputs: Inputs, job: Job, config: Any, target: Job
+) -> tuple[list[str] | None, Job, Any]:
+    """Set the options of each field that is wrong, read again, and so pin whatever moved with them.
+
+    Returns the overrides, and the job and configuration that they give.
+    """
     wanted, written = option_fields(explicit(target)), dialect.options_for(target, config)
     chosen: dict[str, str] = {}
     present = config
@@ -78,7 +127,7 @@ def _settle(dialect: Dialect[Any], inputs: Inputs, job: Job, config: Any, target
         found = option_fields(explicit(job))
         wrong = [path for path in wanted if found.get(path) != wanted[path] and path not in dialect.derived]
         if not wrong:
-            return list(chosen.values())
+            return list(chosen.values()), job, present
         # Fields that only follow others in the target get their turn if they are still wrong afterwards.
         stated = option_fields(target)
         leading = [path for path in wrong if stated.get(path) == wanted[path] and path in written]
@@ -86,10 +135,10 @@ def _settle(dialect: Dialect[Any], inputs: Inputs, job: Job, config: Any, target
             for key, value in written.get(path, {}).items():
                 if _is_needed(key, value, present, inputs):
                     if (override := dialect.spelt(key, value, config)) is None:
-                        return None
+                        return None, job, present
                     chosen[key] = override
         job, present = dialect.read(_appended(inputs, list(chosen.values())))
-    return None
+    return None, job, present
 
 
 def _is_needed(key: str, value: Any, config: Any, inputs: Inputs) -> bool:

@@ -20,25 +20,36 @@ def print_plan(plan: Plan) -> None:
     print_verdict(plan.forecast, out)
     for note in plan.notes:
         out.print(note, style="yellow", soft_wrap=True)
-    harmless = [option for option in plan.options if not option.changes_training]
-    others = [option for option in plan.options if option.changes_training]
-    if plan.fits:
-        _print_options("To use the room that is left", harmless, 1, out)
-        if not harmless:
-            out.print("\nNeither the micro-batch nor the reservation can rise safely.")
-    else:
-        _print_options("Changes that leave the training result as it is", harmless, 1, out)
-        if not harmless:
-            out.print(
-                "\nNo change that leaves the training result as it is makes it fit on these GPUs.",
-                soft_wrap=True,
-            )
-        _print_options("Changes that alter the training result", others, len(harmless) + 1, out)
+    if plan.blocked_by:
+        out.print("\nNothing is recommended as safe", style="bold yellow")
+        for reason in plan.blocked_by:
+            out.print(f"   - {printable(reason)}", style="yellow", soft_wrap=True)
+    _print_choices(plan, out)
     if plan.min_gpus:
         _print_fewest(plan.min_gpus, out)
     if plan.gpu_table:
         _print_table(plan.gpu_table, out)
     print_small_print(plan.forecast, out)
+
+
+def _print_choices(plan: Plan, out: Console) -> None:
+    options = (*plan.options, *plan.withheld)
+    harmless = [option for option in options if not option.changes_training]
+    others = [option for option in options if option.changes_training]
+    caveat = ", if that is dealt with" if plan.withheld else ""
+    if plan.fits:
+        _print_options("To use the room that is left", harmless, 1, out)
+        if not harmless:
+            out.print("\nNeither the micro-batch nor gpu_memory_utilization can rise safely.")
+        return
+    if plan.has_room and not options:
+        out.print("\nThe memory that is counted fits with no change.")
+    elif not plan.has_room and not harmless:
+        out.print(
+            "\nNo change that leaves the training result as it is makes it fit on these GPUs.", soft_wrap=True
+        )
+    _print_options(f"Changes that leave the training result as it is{caveat}", harmless, 1, out)
+    _print_options(f"Changes that alter the training result{caveat}", others, len(harmless) + 1, out)
 
 
 def _print_options(title: str, options: Sequence[Option], first: int, out: Console) -> None:
@@ -60,25 +71,27 @@ def _print_option(label: str, option: Option, out: Console) -> None:
         pasted = " \\\n".join(f"     {shlex.quote(override)}" for override in option.overrides)
         out.print(printable(pasted), style="green", soft_wrap=True)
     for cost in option.costs:
-        out.print(f"   - {cost}", style="dim", soft_wrap=True)
+        out.print(f"   - {printable(cost)}", style="dim", soft_wrap=True)
     if other := other_verdict_text(result):
         out.print("   ", other, sep="", soft_wrap=True)
 
 
 def _print_fewest(sizing: Sizing, out: Console) -> None:
     name = printable(sizing.device.name)
-    if sizing.option is None:
+    option = sizing.option or sizing.withheld
+    if option is None:
         out.print(
             f"\nNo number of {name} up to 64 nodes is enough without altering the training.", soft_wrap=True
         )
         return
     as_it_is = f"; {sizing.gpus_unchanged} with no other change" if sizing.gpus_unchanged else ""
+    caveat = "" if sizing.option else ", not yet safe"
     out.print(
-        f"\nThe fewest GPUs: {sizing.option.forecast.job.gpus} x {name}{as_it_is}",
+        f"\nThe fewest GPUs{caveat}: {option.forecast.job.gpus} x {name}{as_it_is}",
         style="bold",
         soft_wrap=True,
     )
-    _print_option("  ", sizing.option, out)
+    _print_option("  ", option, out)
 
 
 def _print_table(sizings: Sequence[Sizing], out: Console) -> None:
@@ -86,7 +99,8 @@ def _print_table(sizings: Sequence[Sizing], out: Console) -> None:
     for title in ("MiB", "GPUs, as it is", "GPUs, with changes", "Peak MiB then"):
         table.add_column(title, justify="right")
     for sizing in sizings:
-        best = sizing.option and sizing.option.forecast
+        option = sizing.option or sizing.withheld
+        best = option and option.forecast
         fewest = (str(best.job.gpus), f"{best.peak_mib:,.0f}") if best else ("-", "-")
         table.add_row(
             printable(sizing.device.name),
@@ -96,4 +110,6 @@ def _print_table(sizings: Sequence[Sizing], out: Console) -> None:
         )
     out.print()
     out.print(table)
+    if any(sizing.withheld for sizing in sizings):
+        out.print("These counts are not safe until what blocks the plan is dealt with.", style="yellow")
     out.print("For a row's overrides, plan again with its --gpu and --min-gpus.", style="dim")

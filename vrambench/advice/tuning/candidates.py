@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from vrambench.advice.levers import Changes, saving_levers, spending_levers
+from vrambench.advice.pressure import CACHE_RESERVE_MIB, is_possible
 from vrambench.advice.tuning.sizes import RESERVATION, batch_of, batch_path, reserves
 from vrambench.errors import InputError
 from vrambench.frameworks.overrides import job_with, overrides_for
@@ -13,10 +14,8 @@ from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
 from vrambench.memory.timeline import timeline
 from vrambench.spec import Job, Reading, State
-from vrambench.spec.validate import validate
 
 _TRADED = 0.2  # the most reservation that is given up for a larger micro-batch
-_CACHE_RESERVE_MIB = 1000  # a KV cache that holds just one sequence would start, and crawl
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +49,7 @@ def candidates_of(
     for pair in pairs:
         changes = {path: value for path, value in zip(own, pair, strict=True) if value != own[path]}
         overrides = overrides_for(reading, changes) if changes else []
-        if overrides is not None and _is_possible(changed := job_with(reading, overrides)):
+        if overrides is not None and is_possible(changed := job_with(reading, overrides)):
             found.append(Candidate(tuple(overrides), changes, changed))
     _refuse_unused("--batches", batches, {batch_of(each.job) for each in found})
     _refuse_unused("--reservations", reservations, {each.job.rollout.utilization for each in found})
@@ -71,17 +70,9 @@ def _highest_fitting(job: Job, size: int, shares: Sequence[float], constants: Co
     return 0.0
 
 
-def _is_possible(job: Job) -> bool:
-    try:
-        validate(job)
-    except InputError:
-        return False
-    return True
-
-
 def _is_starved(job: Job) -> bool:
     engine = timeline(job).engine if reserves(job) else None
-    return engine is not None and engine.cache_room_mib < engine.context_cache_mib + _CACHE_RESERVE_MIB
+    return engine is not None and engine.cache_room_mib < engine.context_cache_mib + CACHE_RESERVE_MIB
 
 
 def _refuse_unused(flag: str, given: Sequence[float], used: set[float]) -> None:

@@ -4,7 +4,9 @@ import re
 from dataclasses import dataclass
 from functools import cache
 
-_SPECIAL = re.compile(r"\\[a-zA-Z]|\(.*\)|\[.*?\]|\{.*?\}|[\\.*+?|^$]")
+from vrambench.frameworks.refusals.table import fix_of, rules_of
+
+_SPECIAL = re.compile(r"\\.|\(\?:.*?\)|\{.*?\}|[.*+?]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,19 +27,11 @@ class Printed:
 @cache
 def printed_refusals(framework: str = "verl") -> tuple[Printed, ...]:
     """The messages of a framework and its engine, each with the fix in that framework's option names."""
-    return (
-        Printed(
-            "sync_bucket",
-            "verl",
-            "is too large to fit in the bucket",
-            "Raise actor_rollout_ref.rollout.checkpoint_engine.update_weights_bucket_megabytes.",
-        ),
-        Printed(
-            "token_budget",
-            "verl",
-            "max_token_len must be greater than the sequence length",
-            "Raise the pass's max_token_len_per_gpu to the prompt cap plus the response cap.",
-        ),
+    rules = rules_of(framework)
+    return tuple(
+        Printed(rule.name, rule.library, rule.prints, fix_of(rule, framework))
+        for rule in rules
+        if rule.prints
     )
 
 

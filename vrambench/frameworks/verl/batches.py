@@ -3,7 +3,6 @@
 from vrambench.frameworks.options import Options
 from vrambench.frameworks.values import count, flag, optional
 from vrambench.frameworks.verl.config import BatchKeys, Config
-from vrambench.frameworks.verl.defaults import ENGINE_WORKERS
 
 
 def size_key(options: Options, keys: BatchKeys) -> str | None:
@@ -46,11 +45,7 @@ def _micro_batch(config: Config, keys: BatchKeys, path: str, replicas: int) -> i
         return size if size is None or key == keys.per_gpu else max(1, size // replicas)
     if keys.overall and options.has(keys.overall) and options.has(keys.per_gpu):
         other = keys.overall if key == keys.per_gpu else keys.per_gpu
-        options.assumed[path] = f"{key} is taken; verl refuses it beside {other}, so set that to null."
+        options.assumed[path] = f"{key} is taken, and not {other}."
     elif key == keys.overall:
-        options.assumed[path] = f"{key}={size} counts all GPUs: {max(1, size // replicas)} on each." + (
-            f" From 0.8, verl starts only with {keys.per_gpu.rpartition('.')[2]} in its place."
-            if config.release >= ENGINE_WORKERS
-            else ""
-        )
+        options.assumed[path] = f"{key}={size} counts all GPUs: {max(1, size // replicas)} on each."
     return size if key == keys.per_gpu else max(1, size // replicas)

@@ -1,0 +1,191 @@
+"""The checks of TRL's `GRPOConfig` and `GRPOTrainer`."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from vrambench.catalog.behaviour import Release
+from vrambench.frameworks.refusals.rule import Case, Fault, Rules, largest_divisor, nearest_multiple
+from vrambench.frameworks.trl.config import keys_by_name
+from vrambench.frameworks.values import count, flag, is_set, number, whole, word
+
+RULES = Rules("trl")
+
+T = TypeVar("T")
+
+_OWN_LOSS: Release = (1, 14)  # from which `use_liger_kernel` no longer replaces the loss
+_EVAL_BATCH = "per_device_eval_batch_size"
+# The options that Liger's loss refuses: in which releases, and at which values.
+_NOT_WITH_LIGER: tuple[tuple[str, Release, Release, Callable[[Any], bool]], ...] = (
+    ("delta", (0, 18), (1, 4), is_set),
+    ("top_entropy_quantile", (0, 20), _OWN_LOSS, lambda value: number(value) < 1),
+    ("importance_sampling_level", (0, 20), (1,), lambda value: word(value) != "token"),
+    ("off_policy_mask_threshold", (0, 27), _OWN_LOSS, is_set),
+    ("entropy_coef", (1, 8), _OWN_LOSS, lambda value: number(value) != 0),
+    ("use_adaptive_entropy", (1, 8), _OWN_LOSS, flag),
+)
+
+
+def _key(case: Case, name: str) -> str:
+    """An option may lie in a section of the user's own."""
+    return next((key for key in reversed(list(case.options.given)) if key.rpartition(".")[2] == name), name)
+
+
+def _value(case: Case, name: str, convert: Callable[[Any], T], otherwise: T) -> T:
+    key = _key(case, name)
+    return case.options.peek(key, convert, otherwise) if case.options.has(key) else otherwise
+
+
+@RULES.add(
+    "one_generation",
+    fix="Raise num_generations to 2 or more.",
+    prints="grpo requires at least 2 generations",
+)
+def _(case: Case) -> Iterator[Fault]:
+    if case.job.trainer and case.job.rollout.samples < 2:
+        reason = "GRPO needs at least 2 generations per prompt"
+        yield Fault("rollout.samples", reason, {"rollout.samples": 2}, changes_training=True)
+
+
+@RULES.add(
+    "generation_batch_twice",
+    (0, 18),
+    fix="Give only one of generation_batch_size and steps_per_generation.",
+    prints="'steps_per_generation' can not be both configured",
+)
+def _(case: Case) -> Iterator[Fault]:
+    """A saved configuration holds both, since TRL fills in the other; only a launch is judged."""
+    keys = [_key(case, name) for name in ("generation_batch_size", "steps_per_generation")]
+    if case.whole and all(map(case.options.has, keys)):
+        keys.remove(case.options.latest(*keys) or "")
+        reason = "generation_batch_size and steps_per_generation are both set"
+        yield Fault(keys[0], reason, settings={keys[0]: None})
+
+
+@RULES.add(
+    "generation_batch",
+    fix="Make the generation batch a multiple of num_generations, and of per_device_train_batch_size times "
+    "the number of GPUs.",
+    prints=r"""must be divisible by the global batch size
+    \) must be divisible by num_generations
+    train batch size \(.{1,40}\) must be evenly divisible""",
+)
+def _(case: Case) -> Iterator[Fault]:
+    job = case.job
+    if (trainer := job.trainer) is None:
+        return
+    samples, step = job.rollout.samples, trainer.micro_batch * job.gpus
+    sequences = trainer.batch_size * samples
+    key = keys_by_name(case.options.given).get("generation_batch_size", "")
+    stated = case.options.peek(key, count, sequences)
+    if stated % step == 0 and stated == sequences:
+        return
+    reason = (
+        f"the generation batch is no whole number of groups of {samples} and of steps of {step} sequences"
+    )
+    if not case.options.given and sequences % job.gpus == 0:
+        size = largest_divisor(sequences // job.gpus, trainer.micro_batch)
+        yield Fault("trainer.batch_size", reason, {"trainer.micro_batch": size})
+        return
+    whole_batch = nearest_multiple(math.lcm(step, samples), stated)
+    changes = {"trainer.batch_size": whole_batch // samples, "trainer.mini_batch_size": None}
+    settings = {key: whole_batch} if key else {}
+    yield Fault("trainer.batch_size", reason, {} if key else changes, settings, changes_training=True)
+
+
+@RULES.add(
+    "eval_batch",
+    (0, 15),
+    fix=f"Make {_EVAL_BATCH} times the number of GPUs a multiple of num_generations.",
+    prints="(?:global|effective) eval batch size \\(",
+)
+def _(case: Case) -> Iterator[Fault]:
+    job, unchecked = case.job, (0, 20) <= case.release < (0, 22)
+    if (
+        unchecked
+        or not job.schedule.validation
+        or not (case.whole or case.options.has(_key(case, _EVAL_BATCH)))
+    ):
+        return
+    size, group = (
+        _value(case, _EVAL_BATCH, count, 8),
+        _value(case, "num_generations_eval", count, job.rollout.samples),
+    )
+    if size * job.gpus % group:
+        unit, key = group // math.gcd(group, job.gpus), _key(case, _EVAL_BATCH)
+        reason = f"an evaluation batch of {size * job.gpus} is no whole number of groups of {group}"
+        yield Fault(key, reason, settings={key: unit})
+
+
+@RULES.add(
+    "auto_batch_size",
+    (1, 9),
+    fix="Set auto_find_batch_size=false.",
+    prints="auto_find_batch_size is not supported by grpo",
+)
+def _(case: Case) -> Iterator[Fault]:
+    if case.is_on(key := _key(case, "auto_find_batch_size")):
+        yield Fault(key, "GRPO cannot search for its batch size", settings={key: False})
+
+
+@RULES.add(
+    "sync_ref_model",
+    (0, 28),
+    fix="Set sync_ref_model=false: it needs a positive beta and full fine-tuning.",
+    prints="you passed `sync_ref_model=true` while",
+)
+def _(case: Case) -> Iterator[Fault]:
+    trainer, key = case.job.trainer, _key(case, "sync_ref_model")
+    if trainer and (trainer.lora_rank or not trainer.reference) and case.is_on(key):
+        reason = "sync_ref_model has no separate reference model to update"
+        yield Fault(key, reason, settings={key: False}, changes_training=trainer.reference)
+
+
+@RULES.add(
+    "liger_loss",
+    (0, 18),
+    _OWN_LOSS,
+    fix="Set use_liger_kernel=false, or leave out the option that Liger's loss lacks.",
+    prints="""liger (?:loss|kernel) does not support
+    liger kernels (?:don't )?currently
+    entropy bonus is not supported with liger""",
+)
+def _(case: Case) -> Iterator[Fault]:
+    for name, since, before, is_used in _NOT_WITH_LIGER if case.job.at(path := "trainer.fused_head") else ():
+        if since <= case.release < before and _value(case, name, is_used, False):
+            yield Fault(path, f"Liger's loss does not support {name}", {path: False})
+
+
+@RULES.add(
+    "adapted_head",
+    (1, 7),
+    fix="Remove lm_head from lora_target_modules.",
+    prints="applying a peft adapter to `lm_head",
+)
+def _(case: Case) -> Iterator[Fault]:
+    targets = case.job.at(path := "trainer.lora_targets") or ()
+    if "lm_head" in targets and (case.release >= (1, 15) or case.job.at("trainer.fused_head")):
+        others = tuple(name for name in targets if name != "lm_head")
+        reason = "the fused head would never train an adapter on lm_head"
+        yield Fault(path, reason, {path: others} if others else {}, changes_training=True)
+
+
+@RULES.add(
+    "sampling_correction",
+    (1, 20),
+    fix="Give top_k beside top_p or min_p and leave repetition_penalty at 1, or set "
+    "vllm_importance_sampling_correction=false.",
+    prints="""or structured outputs need `top_k > 0
+    needs `vllm_importance_sampling_correction=false""",
+)
+def _(case: Case) -> Iterator[Fault]:
+    key = _key(case, "vllm_importance_sampling_correction")
+    if case.job.trainer is None or case.job.rollout.engine != "vllm" or not case.is_on(key, True):
+        return
+    narrowed = _value(case, "top_p", number, 1) < 1 or _value(case, "min_p", number, 0) > 0
+    if narrowed and _value(case, "top_k", whole, 0) == 0:
+        reason = "the importance sampling correction needs top_k beside top_p or min_p"
+        yield Fault(key, reason, settings={key: False}, changes_training=True)
+    elif _value(case, "repetition_penalty", number, 1) != 1:
+        reason = "the importance sampling correction does not take a repetition_penalty"
+        yield Fault(key, reason, settings={key: False}, changes_training=True)

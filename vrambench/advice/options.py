@@ -68,7 +68,7 @@ class Asker:
         return at_caps(self.reading.job) if self.worst_case else self.reading.job
 
     def expressible(self, levers: Sequence[Lever], beside: Changes | None = None) -> list[Lever]:
-        """The levers that the user's framework has, and that would not crash it once it saves a checkpoint."""
+        """The levers that the user's framework has, and that do not crash it even at a checkpoint."""
         saving = self.job.changed((beside or {}) | {"schedule.checkpoint": True})
         known = refusal_keys(saving)
         return [

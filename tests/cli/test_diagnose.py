@@ -50,6 +50,17 @@ def test_a_crash_in_an_unknown_stage_is_not_said_to_fit(cli, tmp_path):
     assert not cli("diagnose", *files, "--gpu", "H100", "--json").json["plan"]["fits"]
 
 
+def test_the_plan_leaves_room_for_another_process(cli, tmp_path):
+    frame = '  File "/verl/workers/fsdp_workers.py", line 9, in _build_model_optimizer'
+    held = "GPU 0 has a total capacity of 79.18 GiB of which 1.18 GiB is free. Process 5 has 70.00 GiB memory"
+    log = write(tmp_path / "log", f"{frame}\n{OOM} {held} in use. This process has 8.00 GiB memory in use.")
+    arguments = "diagnose", log, write(tmp_path / "train.sh", SCRIPT), "--json"
+    answer = cli(*arguments).json
+    assert answer["other_processes"] == {"held_mib": 71680, "pids": [5], "owner": "outside"}
+    assert answer["plan"]["forecast"]["job"]["already_used_mib"] == 71680
+    assert not cli(*arguments, "--already-used", "0").json["plan"]["forecast"]["job"].get("already_used_mib")
+
+
 def test_an_unlisted_card_is_sized_from_the_message(cli, tmp_path):
     log = write(tmp_path / "log", f"{OOM} GPU 0 has a total capacity of 15.57 GiB")
     plan = cli("diagnose", log, write(tmp_path / "train.sh", SCRIPT), "--json").json["plan"]

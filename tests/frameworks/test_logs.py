@@ -21,6 +21,7 @@ OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. G
 DIED = "ray.exceptions.ActorDiedError: The actor died unexpectedly before finishing this task."
 TIMEOUT = "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=3)"
 HYDRA = "Error executing job with overrides: ['data.train_batch_size=8', \"trainer.logger=['console']\"]"
+SAVER = "[torch_memory_saver.cpp] CUresult error  result=2 file=a.cpp func=cu_mem_create line=9"
 DONE = "'Final validation metrics: None'"
 RAY_STARTED = "2026-01-05 10:00:00,001\tINFO worker.py:2012 -- Started a local Ray instance."
 
@@ -103,8 +104,43 @@ LINES = {
         "Failed to CUDA calloc async 608 bytes": "nccl_alloc",
         "ValueError: To serve at least one request with the models's max seq len (9)": "vllm_kv_too_small",
         "ValueError: Free memory on device is less than desired GPU memory utilization": "vllm_free_memory",
+        "ValueError: Free memory on device cuda:0 (9.0/79.2 GiB) on startup is less than the engine's "
+        "budget after excluding external process's weights (0.9, 60.1 GiB).": "vllm_free_memory",
+        "ValueError: Externally held weights on device cuda:0 (60/79 GiB) exceed the desired GPU memory "
+        "utilization (0.5, 39.6 GiB).": "vllm_no_cache_blocks",
+        "RuntimeError: Updating weights layer by layer needs about 3.1 GiB of free": "vllm_sync_headroom",
+        "RuntimeError: Out of memory while warming up the pooler (task=embed)": "torch_oom",
+        "ValueError: Out of memory! No free blocks are available.": "kv_cache_full",
+        "RuntimeError: Not enough memory. Please try to increase --mem-fraction": "sglang_no_kv_cache",
+        "ValueError: Loaded weights leave no GPU memory for the KV cache under": "sglang_no_kv_cache",
+        "RuntimeError: Prefill out of memory. Try to lower your batch size.": "kv_cache_full",
+        "RuntimeError: alloc_req_slots runs out of memory. Please set": "kv_cache_full",
+        "Exception: Capture cuda graph failed: CUDA error: out of memory": "cuda_oom",
+        "[torch_memory_saver.cpp] CUresult error  result=2 file=a.cpp func=f line=1": "memory_saver_oom",
+        "[torch_memory_saver.cpp] hipError_t error  result=2 file=a.cpp": "memory_saver_oom",
+        "[torch_memory_saver.cpp] cudaError error: 2 (out of memory)  file=a.h": "memory_saver_oom",
+        "RuntimeError: Executor creation failed due to insufficient GPU memory.": "torch_oom",
+        "[TensorRT-LLM][ERROR] CUDA runtime error in ::cudaMalloc(ptr, n): out of memory": "cuda_oom",
+        "MemoryError: Memory footprint 901 is more than available memory 77": "transformers_no_room",
+        "ValueError: Some modules are dispatched on the CPU or the disk. Make sure you have enough GPU RAM "
+        "to fit the quantized model.": "transformers_no_room",
+        "RuntimeError: NPU out of memory. NPUWorkspaceAllocator tried to allocate 2.00 GiB": "torch_oom",
+        "RuntimeError: MLU out of memory. Tried to allocate 2.00 GiB. MLU 0 has": "torch_oom",
+        "RuntimeError: XPU out of memory. Tried to allocate 2.00 GiB.": "torch_oom",
+        "RuntimeError: Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)": "cuda_oom",
+        "RuntimeError: a.cpp:1 NPU function error: call aclnnMatmul failed, error code is 207001": "npu_oom",
+        "EL0004: [PID: 12] Failed to allocate memory.": "npu_oom",
+        "  what():  aclrtMallocPhysical failed with acl error code: 207001(OOM: Out of": "cumem_oom",
+        "RuntimeError: a.cpp:1 HCCL function error: hcclAllReduce(a, b), error code is 24": "nccl_alloc",
+        "RuntimeError: Triton Error [HIP]:  Code: 2, Messsage: out of memory": "cuda_oom",
+        "RuntimeError: /te/gemm.cu:9 in function cublas_gemm: CUDA Error: out of memory": "cuda_oom",
+        "RuntimeError: gemm.cu:9 in function f: cuBLAS Error: the resource allocation failed": "cublas_alloc",
     },
     "host_oom": {
+        "ValueError: Not enough host memory available. Requesting 90.00 GB": "host_alloc",
+        "RuntimeError: Malloc pin memory failed, host out of memory, Rried to": "host_alloc",
+        "gpu1:77:77 [0] include/alloc.h:178 NCCL WARN Failed to malloc 4096 bytes": "host_alloc",
+        "Your session crashed after using all available RAM.": "kernel_oom_kill",
         "(raylet) node_manager.cc:31: 2 Workers killed due to memory pressure (OOM), 0": "ray_host_oom",
         "1 worker(s) were killed due to the node running low on memory.": "ray_host_oom",
         "slurmstepd-n1: error: Detected 2 oom-kill event(s) in step 1.0 cgroup.": "slurm_oom_kill",
@@ -128,6 +164,11 @@ LINES = {
         "DistNetworkError: code: -98, name: EADDRINUSE": "port_in_use",
         "slurmstepd: error: *** JOB 5 ON n1 CANCELLED AT 2026-01-05 DUE TO TIME LIMIT ***": "time_limit",
         "KeyboardInterrupt": "interrupted",
+        "RuntimeError: The memory capacity is unbalanced. Some GPUs may be": "sglang_unbalanced",
+        "[torch_memory_saver.cpp] CUresult error  result=201 file=a.cpp": "cuda_error",
+        "RuntimeError: a.cpp:1 NPU function error: aclnnAdd, error code is 507015": "cuda_error",
+        "RuntimeError: a.cpp:1 HCCL function error: hcclAllReduce(a), error code is 2": "nccl_other",
+        "\x1b[31mException\x1b[39m: no data": "exception",
         "Fatal Python error: Segmentation fault": "segfault",
         "KeyError: 'reward_model'": "exception",
         "ConnectionRefusedError: [Errno 111] Connection refused": "exception",
@@ -147,6 +188,12 @@ LINES = {
         "+ echo 'retry after CUDA out of memory'": "unfinished",
         "(Runner pid=3) [response] You got RuntimeError: CUDA out of memory, so": "unfinished",
         '"OOMKilled": false,': "unfinished",
+        "[torch_memory_saver.cpp] cuMemCreate CUDA_ERROR_OUT_OF_MEMORY (may not be an issue": "unfinished",
+        "[TP0] Decode out of memory happened. #retracted_reqs: 3": "unfinished",
+        "WARNING 01-05 10:00:00 Updating weights layer by layer needs about 3.1 GiB": "unfinished",
+        "[TP1] The memory capacity is unbalanced. Some GPUs may be occupied": "unfinished",
+        '--> 12     raise RuntimeError("CUDA out of memory")': "unfinished",
+        '     13 print("CUDA out of memory")': "unfinished",
     },
 }
 
@@ -173,6 +220,14 @@ def test_each_message(line, outcome, kind):
         (["train_mini_batch", "optimizer_step"], "actor_update"),
         (["on_step_end", "update_weights"], "weight_sync"),
         (["generate_sequences", "wake_up"], "weight_sync"),
+        (["generate_sequences", "init_cache_engine"], "weight_sync"),
+        (["event_loop_overlap", "resume_memory_occupation", "resume"], "weight_sync"),
+        (["event_loop_normal", "update_weights_from_tensor"], "weight_sync"),
+        (["worker_main", "wakeup"], "weight_sync"),
+        (["training_step", "_generate", "reload_weights"], "weight_sync"),
+        (["event_loop_overlap", "run_batch"], "rollout"),
+        (["release_memory_occupation"], "rollout"),
+        (["run_scheduler_process", "init_memory_pool"], "initializing"),
         (["_validate", "generate_sequences"], "validation"),
         (["_save_checkpoint", "state_dict"], "checkpoint"),
         (["training_step", "_generate_and_score_completions", "_generate"], "rollout"),
@@ -198,11 +253,52 @@ def test_the_drivers_traceback_refines_the_workers():
     assert verdict(step(4), worker, traceback("fit", "_validate", error=DIED))[2] == "validation"
 
 
-def test_the_first_weight_sync_is_initializing():
-    wake = traceback("update_weights", "wake_up")
-    bar = "Training Progress:   0%|          | 0/9 [00:00<?, ?it/s]"
-    assert verdict(RAY_STARTED, wake)[2] == "initializing"
-    assert verdict(RAY_STARTED, bar, wake)[2] == "weight_sync"
+BAR = "Training Progress:   0%|          | 0/9 [00:00<?, ?it/s]"
+RESUMED_BAR = "Training Progress:  44%|####      | 4/9 [00:00<?, ?it/s]"
+MOVED_BAR = "Training Progress:  11%|#         | 1/9 [00:30<04:00, 30.0s/it]"
+VALIDATED = "(TaskRunner pid=7) 'Initial validation metrics: {}'"
+AFTER_UPDATE = traceback("fit", "update_weights", "wake_up")
+IN_GENERATION = traceback("fit", "generate_sequences", "wake_up")
+IN_TRL = traceback("training_step", "_generate", "sync_weights")
+TIMED_OUT = "(Worker pid=3) WARNING:Async request to resume_memory_occupation timed out (attempt 1)"
+
+
+@pytest.mark.parametrize(
+    ("parts", "stage"),
+    [
+        ([RAY_STARTED, AFTER_UPDATE], "initializing"),
+        (["Training from scratch", AFTER_UPDATE], "initializing"),
+        ([RAY_STARTED, BAR, AFTER_UPDATE], "weight_sync"),
+        ([RAY_STARTED, VALIDATED, AFTER_UPDATE], "weight_sync"),
+        ([RAY_STARTED, traceback("on_step_end", "update_weights")], "weight_sync"),
+        ([AFTER_UPDATE], "weight_sync"),
+        ([RAY_STARTED, BAR, IN_GENERATION], "initializing"),
+        ([RAY_STARTED, RESUMED_BAR, IN_GENERATION], "initializing"),
+        ([RAY_STARTED, VALIDATED, BAR, IN_GENERATION], "weight_sync"),
+        ([RAY_STARTED, BAR, MOVED_BAR, IN_GENERATION], "weight_sync"),
+        ([BAR, IN_GENERATION], "weight_sync"),
+        ([IN_GENERATION.replace("return work(data)", "val_metrics = self._validate()", 1)], "initializing"),
+        (["Total training steps: 9", "  0%|  | 0/4 [00:00<?, ?it/s]", IN_GENERATION], "initializing"),
+        (["  0%|  | 0/4 [00:00<?, ?it/s]", IN_TRL], "initializing"),
+        (["  0%|  | 0/4 [00:00<?, ?it/s]\r 25%|# | 1/4 [00:09<00:27]", IN_TRL], "weight_sync"),
+        (["Loading checkpoint shards", " [  2/500 : < :, Epoch 0.00/1]", IN_TRL], "weight_sync"),
+        ([SAVER, TIMED_OUT], "weight_sync"),
+        ([RAY_STARTED, SAVER, TIMED_OUT], "initializing"),
+        (["RuntimeError: CUDA error: out of memory", TIMED_OUT], "weight_sync"),
+        ([step(3), SAVER, traceback("_validate", "generate_sequences", error=DIED)], "weight_sync"),
+    ],
+)
+def test_the_first_weight_sync_is_initializing_where_the_log_shows_it(parts, stage):
+    assert verdict(*parts)[2] == stage
+
+
+def test_the_advice_is_for_the_engine_that_failed():
+    assert "SGLang takes" in scan(SAVER).diagnosis().advice[0]
+    generating = traceback("training_step", "generate").replace(
+        "code/module", "trl/transformers/generation/x"
+    )
+    (advice,) = scan(generating).diagnosis().advice
+    assert "max_completion_length" in advice
 
 
 @pytest.mark.parametrize(
@@ -232,6 +328,7 @@ def test_the_first_weight_sync_is_initializing():
         (["worker ended with exit code 1", "worker ended with exit code 137"], "killed"),
         (["100%|##| 70/70 [00:01]", "  0%|  | 0/9 [00:00]", "{'loss': 1}", "Killed"], "killed"),
         ([" 50%|# | 1/2 [00:01]", "{'loss': 1}", "100%|##| 2/2 [00:02]"], "none"),
+        ([SAVER.replace("=2", "=1"), SAVER], "memory_saver_oom"),
         ([], "unfinished"),
     ],
 )
@@ -293,7 +390,19 @@ def test_every_failure_has_advice(trl):
             assert ("actor_rollout_ref" if trl else "vllm_gpu") not in advice
 
 
-PARTS = [OOM, DIED, TIMEOUT, HYDRA, DONE, RAY_STARTED, traceback("update_actor"), "KeyError: 'x'"]
+PARTS = [
+    OOM,
+    DIED,
+    TIMEOUT,
+    HYDRA,
+    DONE,
+    RAY_STARTED,
+    BAR,
+    VALIDATED,
+    IN_GENERATION,
+    traceback("update_actor"),
+    "KeyError: 'x'",
+]
 FILLER = "(Worker pid=3) nothing to see here\n" * 300
 
 

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 def command(
     log: Annotated[
         str,
-        typer.Argument(metavar="LOG", help="The run's output, plain or compressed; - for standard input."),
+        typer.Argument(
+            metavar="LOG", help="The run's output, plain or compressed, or a notebook; - for standard input."
+        ),
     ],
     request: JobRequest,
     lengths: LengthsOption = None,
@@ -69,6 +71,7 @@ def command(
 def _completed(request: JobRequest, diagnosis: "Diagnosis", log: str) -> tuple[JobRequest, list[str]]:
     """The request with what the log says wherever the user says nothing, and sentences on that."""
     from vrambench.catalog.devices import device_with_total
+    from vrambench.frameworks.logs import Owner
 
     notes = []
     if diagnosis.launch and request.source is None and request.config is None:
@@ -83,4 +86,8 @@ def _completed(request: JobRequest, diagnosis: "Diagnosis", log: str) -> tuple[J
             f"The log's GPU has {diagnosis.gpu_total_mib / 1024:.2f} GiB, so the plan is for the "
             f"{device.name}; name another with --gpu."
         )
+    others = diagnosis.other_processes
+    if others and others.owner is Owner.OUTSIDE and request.already_used is None:
+        request = replace(request, already_used=f"{others.held_mib}MiB")
+        notes.append("The plan leaves room for that process; --already-used 0 plans for a card without it.")
     return request, notes

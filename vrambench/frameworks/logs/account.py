@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, field, replace
 
-from vrambench.frameworks.logs.diagnosis import Diagnosis, Outcome
+from vrambench.frameworks.logs.diagnosis import Diagnosis, OtherProcesses, Outcome
 from vrambench.frameworks.logs.messages import EXCEPTION, SIDE_EXCEPTION, Message, Weight
 from vrambench.frameworks.logs.progress import Progress
-from vrambench.frameworks.logs.remedies import remedies
-from vrambench.frameworks.logs.stages import find_stage
+from vrambench.frameworks.logs.remedies import remedies, sharing_note
+from vrambench.frameworks.logs.sharing import Scene, other_processes, read_card
+from vrambench.frameworks.logs.stages import find_stage, frames_of
 from vrambench.spec import Stage
 
 CONTEXT_BYTES = 1 << 16
@@ -15,6 +16,17 @@ _FATAL_KINDS = ("nccl_timeout", "nccl_other", "segfault", "worker_died", "killed
 _SHUTDOWN = (b"Exception ignored", b"atexit", b"in __del__")
 _REWARD = (b"reward_score", b"math_verify", b"sympy", b"compute_score")
 _TOTAL = re.compile(r"total capac\w+ of ([\d.]{1,7}) GiB|; ([\d.]{1,7}) GiB total|/([\d.]{1,7}) GiB\) on")
+_NOT_A_GPU = re.compile(r"\b(?:NPU|MLU|XPU|MUSA)\b|device (?:npu|xpu)")  # none that the catalog has
+_VERL = re.compile(r"/verl/|verl\.trainer|actor_rollout_ref|WorkerDict|TaskRunner|HttpServer")
+_ENGINES = {
+    "SGLang": r"sglang|memory_saver|memory_occupation",
+    "TensorRT-LLM": r"trt-?llm|tensorrt.llm",
+    "transformers": r"transformers/generation/",
+}
+_HIDDEN_FRAMES = re.compile(rb"\b\d+ frames\s*\n")
+# Up to verl 0.7.0, and in TRL, the weights are synced as generation begins; later, after each update.
+_GENERATING = re.compile(r"generate_sequences|sharding_manager|training_step|\bin _generate")
+_FIRST_VALIDATION = re.compile(r"val_metrics = self\._validate\(\)")  # The later calls have an annotation.
 _RAISED = re.compile(r"[\w.]+(?:Error|Exception)\b")
 _TRL = re.compile(rb"/trl/|grpo_trainer|GRPOTrainer|transformers/trainer\.py")
 
@@ -113,45 +125,69 @@ class Account:
             if (room := CONTEXT_BYTES - len(finding.after)) > 0:
                 self.findings[weight] = replace(finding, after=finding.after + text[:room])
 
-    def verdict(self) -> Diagnosis:
+    def verdict(self, settings: str) -> Diagnosis:
         progress = self.progress
         ranked = [self.findings[weight] for weight in sorted(self.findings)]
         if ranked:
-            diagnosis = self._failure(ranked)
+            diagnosis = self._failure(ranked, settings)
         elif progress.finish is not None and not self.ended:
             diagnosis = Diagnosis(Outcome.RAN, "none", evidence=progress.finish)
         else:
             advice = remedies(Outcome.UNDETERMINED, "unfinished", None, trl=progress.untitled_bar)
             diagnosis = Diagnosis(Outcome.UNDETERMINED, "unfinished", advice=advice)
-        return replace(diagnosis, last_step=progress.last_step, notes=self._notes())
+        return replace(diagnosis, last_step=progress.last_step, notes=diagnosis.notes + self._notes())
 
-    def _failure(self, ranked: list[Finding]) -> Diagnosis:
-        first, stage = ranked[0], self._stage(ranked)
+    def _failure(self, ranked: list[Finding], settings: str) -> Diagnosis:
+        first = ranked[0]
         outcome, kind = first.message.outcome, first.message.kind
-        trl = self.progress.untitled_bar or bool(_TRL.search(first.before + first.after))
-        total = _TOTAL.search(first.text)
+        around = settings + (first.before + first.after).decode(errors="replace")
+        verl = self.progress.verl or bool(_VERL.search(around))
+        trl = not verl and (self.progress.untitled_bar or bool(_TRL.search(first.before + first.after)))
+        stage = self._stage(ranked, around, trl=trl)
+        frames = frames_of(first.before)[0]
+        others: OtherProcesses | None = None
+        if outcome is Outcome.MEMORY_FAILURE and (card := read_card(first.before, first.after)):
+            framework = "verl" if verl else "trl" if trl else None
+            others = other_processes(card, Scene(framework, stage, frames, around))
+        engine = _engine(frames + first.text, around)
+        notes = [sharing_note(others)] if others else []
+        if stage is None and _HIDDEN_FRAMES.search(first.before[-8192:]):
+            notes.append("Colab has folded the frames that show the stage. Unfold them, or give the .ipynb.")
+        total = None if _NOT_A_GPU.search(first.text) else _TOTAL.search(first.text)
         return Diagnosis(
             outcome,
             kind,
             stage,
             first.text,
-            remedies(outcome, kind, stage, trl=trl),
+            remedies(outcome, kind, stage, trl=trl, engine=engine, others=others),
             first.line,
+            notes=tuple(notes),
             gpu_total_mib=_mib(next(filter(None, total.groups()))) if total else None,
+            other_processes=others,
         )
 
-    def _stage(self, ranked: list[Finding]) -> Stage | None:
+    def _stage(self, ranked: list[Finding], around: str, *, trl: bool) -> Stage | None:
         usual = ranked[0].message.stage
         if usual is Stage.INITIALIZING:
             return usual
         stages = (find_stage(finding.before, finding.after) for finding in ranked)
         stage = next(filter(None, stages), usual)
-        if usual is Stage.WEIGHT_SYNC and stage is Stage.ROLLOUT:
-            stage = usual  # Older verl wakes vLLM inside its call to generate.
-        if stage in (None, Stage.WEIGHT_SYNC) and self.progress.in_start_up:
-            in_a_step = any(b"on_step_end" in finding.before + finding.after for finding in ranked)
-            return stage if in_a_step else Stage.INITIALIZING
-        return stage
+        if usual is Stage.WEIGHT_SYNC and stage in (Stage.ROLLOUT, Stage.VALIDATION):
+            stage = usual  # Older verl wakes the engine inside its call to generate.
+        if stage is Stage.WEIGHT_SYNC and self._in_first_sync(ranked, around, trl=trl):
+            return Stage.INITIALIZING
+        return Stage.INITIALIZING if stage is None and self.progress.in_start_up else stage
+
+    def _in_first_sync(self, ranked: list[Finding], around: str, *, trl: bool) -> bool:
+        """Only where the log shows it: an excerpt without steps may be from any of them."""
+        progress = self.progress
+        frames = "\n".join(x for finding in ranked for x in frames_of(finding.before, finding.after))
+        if progress.synced or "on_step_end" in frames:
+            return False
+        if progress.in_start_up or _FIRST_VALIDATION.search(frames):
+            return True
+        unvalidated = trl or progress.starting or "val_before_train=false" in around.lower()
+        return progress.training and unvalidated and bool(_GENERATING.search(frames))
 
     def _notes(self) -> tuple[str, ...]:
         notes = ["The log holds several attempts; this is about the last."] if self.restarted else []
@@ -170,3 +206,10 @@ def _steps_to_outlive(finding: Finding) -> int:
 
 def _mib(gib: str) -> int | None:
     return round(float(gib) * 1024) if re.fullmatch(r"\d+(?:\.\d+)?", gib) else None
+
+
+def _engine(traceback: str, around: str) -> str:
+    """By the traceback, else by the setting or the servers' names: verl's dump mentions every engine."""
+    named = "".join(re.findall(r"rollout\.name=\w+|'name': '\w+'|\w+HttpServer", around))
+    shown = (traceback + named).lower()
+    return next((engine for engine, marks in _ENGINES.items() if re.search(marks, shown)), "vLLM")

@@ -17,6 +17,27 @@ class Outcome(StrEnum):
     UNDETERMINED = "undetermined"
 
 
+class Owner(StrEnum):
+    """Whose the other processes on a card are."""
+
+    JOB = "job"
+    OUTSIDE = "outside"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True)
+class OtherProcesses:
+    """What the failing process found taken on its card. `pids` are those that the message names."""
+
+    held_mib: int
+    pids: tuple[int, ...]
+    owner: Owner
+
+    def to_dict(self) -> dict[str, Any]:
+        """As JSON values."""
+        return {"held_mib": self.held_mib, "pids": list(self.pids), "owner": self.owner.value}
+
+
 @dataclass(frozen=True, slots=True)
 class Diagnosis:
     """`None` is what the log does not say."""
@@ -31,6 +52,7 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
     gpu_total_mib: int | None = None  # torch's total, where the message states it
     launch: str | None = None  # the job's overrides, command or configuration, as the log printed them
+    other_processes: OtherProcesses | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The diagnosis as JSON values."""
@@ -42,6 +64,7 @@ class Diagnosis:
             "evidence": self.evidence,
             "line": self.line,
             "last_step": self.last_step,
+            "other_processes": self.other_processes and self.other_processes.to_dict(),
             "advice": list(self.advice),
             "notes": list(self.notes),
         }

@@ -10,7 +10,8 @@ _COLOUR = re.compile(
 _PREFIX = re.compile(
     r"""(?:\s+|[│|>]
     |\([^()]{0,80}?pid=\d+[^()]{0,60}\)|\(raylet[^()]{0,40}\)          # Ray, and vLLM's processes
-    |\[[A-Za-z]{0,8}\ ?\d+\]:|[\w.-]{0,30}\d:(?=\s)                    # torchrun, srun --label, pdsh
+    |\[[A-Za-z]{0,8}\ ?\d+\]:                                          # torchrun
+    |(?!E[A-Z]\d{4}:)[\w.-]{0,30}\d:(?=\s)                             # srun --label, pdsh; not CANN's codes
     |(?:\d{4}-)?\d\d-\d\d[\ T]\d\d:\d\d:\d\d[.,\d]*Z?                  # a time
     |\[\d{4}-\d\d-\d\d[^\]]{0,60}\]
     |\[?(?:CRITICAL|ERROR|WARNING|INFO|DEBUG)\b[\]:]?
@@ -18,6 +19,8 @@ _PREFIX = re.compile(
     )*""",
     re.VERBOSE,
 )
+# Colab, JupyterLab and VS Code make links of paths and line numbers, and a copy keeps them.
+_LINK = re.compile(r"\[([^\[\]]{1,400})\]\([\w-]{2,30}:[^()\s]{0,1000}\)|</?a(?: href=[^<>]{0,1000})?>")
 _SUFFIX = re.compile(r"\[repeated \d+x across cluster\].*")
 _PROCESS = re.compile(r"pid=\d+|\[[a-z]+\d+\]|^\s*\d+:")
 
@@ -37,6 +40,8 @@ class Line(NamedTuple):
 def parse_line(raw: bytes) -> Line:
     """A line without colours, split after its prefixes."""
     line = _SUFFIX.sub("", _COLOUR.sub("", raw.decode(errors="replace"))).replace("\xa0", " ")
+    if "](" in line or "</a>" in line:
+        line = _LINK.sub(r"\1", line)
     prefix = _PREFIX.match(line)
     end = prefix.end() if prefix else 0
     return Line(line[:end], line[end:].rstrip("│ \t\r\n"))

@@ -52,7 +52,11 @@ RECOVERED = Message(
     "none",
     Outcome.RAN,
     Weight.HARMLESS,
-    "allocation failed with oom \n mapping failed with oom \n initialize nnpack",
+    r"""allocation failed with oom
+    mapping failed with oom
+    initialize nnpack
+    memory \(may not be an issue
+    try to free cached blocks and reallocate""",
 )
 EXCEPTION = _other("exception", Weight.ERROR, "")
 SIDE_EXCEPTION = _other("exception", Weight.AFTERMATH, "")
@@ -60,6 +64,9 @@ SIDE_EXCEPTION = _other("exception", Weight.AFTERMATH, "")
 # Within one line, the first entry that matches wins.
 MESSAGES = (
     RECOVERED,
+    # Continuous batching raises Python's MemoryError for the GPU.
+    _gpu("transformers_no_room", r"memory footprint \S+ is more than available memory", Stage.ROLLOUT),
+    _gpu("transformers_no_room", "make sure you have enough gpu ram to fit", Stage.INITIALIZING),
     _host(
         "ray_host_oom",
         r"""killed due to the node running low on memory
@@ -89,6 +96,7 @@ MESSAGES = (
         oom-kill:constraint
         oomkilled(?!"?: false)
         term_memlimit
+        crashed after using all available ram
         job killed: v?mem""",
     ),
     _host(
@@ -99,10 +107,43 @@ MESSAGES = (
         ^memoryerror(?::|$)
         arraymemoryerror
         arrowmemoryerror
-        failed to cuda host alloc""",
+        failed to cuda host alloc
+        not enough host memory (?!for request)
+        host out of memory
+        aclrtmallochost.{0,200}207001
+        out_of_host_memory""",
     ),
-    _gpu("vllm_free_memory", "less than desired gpu memory", Stage.INITIALIZING),
-    _gpu("vllm_no_cache_blocks", "no available memory for the cache blocks", Stage.INITIALIZING),
+    Message(
+        "host_alloc", Outcome.HOST_OOM, Weight.CAUSE, "nccl warn failed to malloc", fatal_as_warning=True
+    ),
+    _gpu(
+        "vllm_free_memory",
+        """less than desired gpu memory
+        less than the engine's budget""",
+        Stage.INITIALIZING,
+    ),
+    _gpu(
+        "vllm_no_cache_blocks",
+        """no available memory for the cache blocks
+        exceed the desired gpu memory utilization""",
+        Stage.INITIALIZING,
+    ),
+    _gpu("vllm_sync_headroom", "updating weights layer by layer needs about", Stage.WEIGHT_SYNC),
+    _gpu(
+        "sglang_no_kv_cache",
+        r"""not enough memory\. please try to increase
+        leave no gpu memory for the kv cache
+        leaves no room for the full kv pool
+        not enough gpu memory for hybrid""",
+        Stage.INITIALIZING,
+    ),
+    _gpu(
+        "kv_cache_full",
+        r"""out of memory\. try to lower your batch size
+        alloc_req_slots runs out of memory
+        out of memory! no free blocks""",
+        Stage.ROLLOUT,
+    ),
     _gpu(
         "vllm_kv_too_small",
         """to serve at least one request with the model
@@ -112,25 +153,41 @@ MESSAGES = (
         exceeds available mamba cache""",
         Stage.INITIALIZING,
     ),
-    _gpu("cumem_oom", r"out of memory at \S*cumem_allocator", Stage.WEIGHT_SYNC),
+    _gpu(
+        "cumem_oom",
+        r"""out of memory at \S*cumem_allocator
+        aclrt(?:mallocphysical|reservememaddress) failed with acl error code: 207001""",
+        Stage.WEIGHT_SYNC,
+    ),
+    # torch_memory_saver, with which SGLang sleeps. 2 is out of memory in CUDA's and HIP's lists.
+    _gpu(
+        "memory_saver_oom",
+        r"""torch_memory_saver\.cpp\] \w+ (?:has )?error:? (?:result=|return_code=)?2\b""",
+        Stage.WEIGHT_SYNC,
+    ),
     _gpu(
         "nccl_alloc",
         r"""cuda failure \d* 'out of memory
         hip failure:? \d* 'out of memory
         failed to cuda [cm]alloc
-        nccl (?:warn|error).{0,200}out of memory""",
+        nccl (?:warn|error).{0,200}out of memory
+        hccl function error.{0,400}error code is 24\b
+        hccl_e_oom""",
     ),
-    _gpu("cublas_alloc", r"blas_status_alloc_failed"),
+    _gpu("cublas_alloc", "blas_status_alloc_failed \n cublas error: the resource allocation failed"),
     _gpu(
         "torch_oom",
         r"""out of memory (?:occurred when|while) warming up
-        failed to load model - not enough gpu memory""",
+        failed to load model - not enough gpu memory
+        executor creation failed due to insufficient gpu memory
+        may be caused by insufficient memory to allocate""",
         Stage.INITIALIZING,
     ),
     _gpu(
         "torch_oom",
         r"""cuda out of memory
         hip out of memory
+        npu out of memory
         out of memory\. tried to allocate
         outofmemoryerror(?::|$)""",
     ),
@@ -147,9 +204,25 @@ MESSAGES = (
         hsa_status_error_out_of_resources
         _status_(?:alloc|internal_error_device_allocation)_failed
         miopenstatusallocfailed
-        not enough memory\. please try to increase""",
+        cuda (?:runtime|driver) error in .{0,400}out of memory
+        musa error: out of memory
+        cnrterrornomem
+        out_of_device_memory""",
     ),
-    Message("torch_oom", Outcome.MEMORY_FAILURE, Weight.CAUSE_BY_NAME, r"raytaskerror\(outofmemoryerror\)"),
+    # CANN's codes for a failed allocation and an exhausted device.
+    _gpu(
+        "npu_oom",
+        r"""error code(?: is|:)? 2070(?:01|18)\b
+        el0004\b""",
+    ),
+    Message(
+        "torch_oom",
+        Outcome.MEMORY_FAILURE,
+        Weight.CAUSE_BY_NAME,
+        r"""raytaskerror\(outofmemoryerror\)
+        ^outofmemoryerror traceback""",
+    ),
+    _other("sglang_unbalanced", Weight.CAUSE, "error: the memory capacity is unbalanced", Stage.INITIALIZING),
     _other("sleep_assertion", Weight.CAUSE, "memory usage increased after sleeping", Stage.ROLLOUT),
     _other("vllm_memory_profiling", Weight.CAUSE, "error in memory profiling", Stage.INITIALIZING),
     _other("expandable_segments", Weight.CAUSE, "expandable segments are not compatible", Stage.INITIALIZING),
@@ -174,7 +247,11 @@ MESSAGES = (
     _other("port_in_use", Weight.ERROR, "address already in use \n eaddrinuse"),
     _other("time_limit", Weight.ERROR, "due to time limit"),
     _other("interrupted", Weight.ERROR, "^keyboardinterrupt \n due to (?:preemption|node failure)"),
-    _other("nccl_other", Weight.ERROR, "(?:cuda|hip) failure:? [0-9]* ' \n duplicate gpu detected"),
+    _other(
+        "nccl_other",
+        Weight.ERROR,
+        "(?:cuda|hip) failure:? [0-9]* ' \n duplicate gpu detected \n hccl function error",
+    ),
     _other(
         "nccl_timeout",
         Weight.SYMPTOM,
@@ -196,6 +273,7 @@ MESSAGES = (
         enginecore encountered an issue
         workerproc initialization failed
         remote process exited
+        kernel crashed while executing
         dataloader worker \(pid.{0,30} exited unexpectedly""",
     ),
     _death(
@@ -230,21 +308,30 @@ MESSAGES = (
         communicator was aborted
         signalexception: process \d+ got signal""",
     ),
-    _other("cuda_error", Weight.ERROR, "cuda error: \n hip error: \n blas_status_ \n cudnn_status_"),
+    _other(
+        "cuda_error",
+        Weight.ERROR,
+        r"""cuda error:
+        hip error:
+        npu function error:
+        torch_memory_saver\.cpp\] \w+ error
+        blas_status_
+        cudnn_status_""",
+    ),
     _other("exception", Weight.SYMPTOM, r"raytaskerror\("),
 )
 
 # A line is looked at only if it holds one of these; the messages above do, as their libraries print them.
 TRIGGERS = (
-    rb"error(?:(?<=\werror)|(?![a-z ,.])| (?:in|while|executing|[\d\[(]))",
-    rb"exception(?::|\n)",
-    rb"memory(?:(?<=\nmemory)|(?<=of.memory)|(?<=(?:able|ared|cate|ache|ough| gpu) memory)"
+    rb"error(?:(?<=\werror)|(?![a-z ,.])| (?:in|while|executing|code| ?result=|[\d\[(]))",
+    rb"exception[:\n\x1b\[]",
+    rb"memory(?:(?<=\nmemory)|(?<=of.memory)|(?<=(?:able|ared|cate|ache|ough| gpu|host|vice) memory)"
     rb"|\s(?:usage|pressure|access|cgroup|limit|profiling))",
-    rb"fail(?:ure|ed(?:(?<=[_a-z]failed)|(?<=ion failed)| with| to (?:cuda|load)))",
+    rb"fail(?:ure|ed(?:(?<=[_a-z]failed)|(?<=ion failed)| with| to (?:cuda|load|m?alloc)))",
     rb"kill(?<!skill)",
     rb"died",
     rb"time(?:out| limit)",
-    rb"cancelled",
+    rb"c(?:ancell|rash)ed",
     rb"interrupt",
     rb"segmentation",
     rb"sigsegv",

@@ -5,7 +5,8 @@ from functools import cache
 
 from vrambench.frameworks.logs.diagnosis import Outcome
 from vrambench.frameworks.logs.lines import Line
-from vrambench.frameworks.logs.messages import EXCEPTION, MESSAGES, RECOVERED, SIDE_EXCEPTION, Message
+from vrambench.frameworks.logs.messages import EXCEPTION, MESSAGES, RECOVERED, SIDE_EXCEPTION, Message, Weight
+from vrambench.frameworks.logs.refused import refusal_message
 
 _TRANSPORT = re.compile(
     r"BrokenPipe|Connection\w*Error|CancelledError|EOFError|ZMQError|loop is closed|: cancelled"
@@ -13,8 +14,11 @@ _TRANSPORT = re.compile(
 _EXCEPTION = re.compile(r"(?:^|(?<=[\s\]:]))[\w.]{0,80}[A-Za-z](?:Error|Exception)(?:: |$)|^Exception: ")
 _QUOTED = re.compile(
     r"""(?:❱? ?\d+ [│ ]+)?(?:(?:raise|assert|except|if|elif|echo|export) |f"|\#|\++ )"""
+    r"""|-+> ?\d+ |\d+(?: {5}| +(?:f?["']|[\w.]+\(f?["']|[\w.]+ = ))"""  # a notebook's numbered source
     r"""|\[(?:prompt|response|ground_truth)\]"""
 )
+BARE_ASSERTION = re.compile(r"AssertionError:?$")
+_ASSERT = re.compile(r"(?:-+> ?\d+ +|❱ ?\d+ [│ ]+)?assert\b")
 _WARNING = re.compile(r"\b(?:WARNING|WARN|INFO|DEBUG)\b|\[W\d* |[a-z]Warning: |^[Ww]arning\b")
 _HANDLED = re.compile(
     r"\b(?:retrying|will retry|skipping|falling back|recovered|reducing (?:the )?(?:micro.?)?batch"
@@ -36,11 +40,13 @@ def _patterns() -> list[tuple[str, re.Pattern[str], Message]]:
     ]
 
 
-def recognise(before: Line, line: Line, after: str) -> tuple[Message, str] | None:
+def recognise(before: list[str], line: Line, after: list[str]) -> tuple[Message, str] | None:
     """The message on a line, which may be wrapped onto its neighbours, and the text that holds it."""
     if _QUOTED.match(line.text):
         return None
-    found = _known(before.text, line.text, after)
+    found = _known("".join(before[-1:]), line.text, "".join(after))
+    if found is None or Weight.ERROR <= found[0].weight < Weight.HARMLESS:
+        found = _refusal(before, line.text, after) or found
     if found is None and (raised := _EXCEPTION.search(line.text)):
         aside = raised.start() > 0 or _TRANSPORT.search(line.text)
         found = SIDE_EXCEPTION if aside else EXCEPTION, line.text
@@ -63,6 +69,17 @@ def _known(before: str, text: str, after: str) -> tuple[Message, str] | None:
             parts = (before if found.start() < start else "", text, after if found.end() > end else "")
             return message, " ".join(filter(None, parts))
     return None
+
+
+def _refusal(before: list[str], text: str, after: list[str]) -> tuple[Message, str] | None:
+    readings = [text]
+    if BARE_ASSERTION.search(text):  # Only the statement says which it is.
+        statements = [line for line in before if _ASSERT.match(line)]
+        readings += statements[-1:]
+    elif _EXCEPTION.search(text):  # Wrapped, or on the next line, where pydantic and Hydra put it.
+        rest = [line for line in after if not _QUOTED.match(line)]
+        readings += [gap.join([text, *rest]) for gap in (" ", "")]
+    return next(((message, reading) for reading in readings if (message := refusal_message(reading))), None)
 
 
 def _only_a_warning(line: Line) -> bool:

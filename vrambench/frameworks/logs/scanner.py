@@ -3,14 +3,18 @@
 import re
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 from os import PathLike
 
+from vrambench.files.text import display_name
 from vrambench.frameworks.logs.account import CONTEXT_BYTES, Account, Finding
 from vrambench.frameworks.logs.diagnosis import Diagnosis
 from vrambench.frameworks.logs.launch import MARKS, OVERRIDES, launch_text
 from vrambench.frameworks.logs.lines import parse_line
 from vrambench.frameworks.logs.messages import TRIGGERS, Message
-from vrambench.frameworks.logs.recognise import recognise
+from vrambench.frameworks.logs.notebook import is_notebook, notebook_outputs
+from vrambench.frameworks.logs.recognise import BARE_ASSERTION, recognise
+from vrambench.frameworks.logs.refused import refusal_fragments
 from vrambench.frameworks.logs.stream import read_pieces
 
 # One search per word is several times faster than one search for any of them.
@@ -19,6 +23,7 @@ _NEW_ATTEMPT = re.compile(
     rb"Started a local Ray instance|Connected to Ray cluster|Setting OMP_NUM_THREADS env"
 )
 _JOB_ENDED = re.compile(OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for")
+_CODED = re.compile(rb"code|memory_saver|\bel\b")  # lines in which a number decides the meaning
 _FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrstuvwxyz")
 _REACH = 2048  # of a line, on either side of a trigger
 _HELD_BYTES = 4 * _REACH  # wait for this much of what follows, in case a message is wrapped or cut
@@ -60,7 +65,8 @@ class LogScanner:
         """The verdict, if the log were to end here."""
         scanner = self._caught_up()
         found = (launch_text(mark, scanner._launches[mark]) for mark in MARKS if mark in scanner._launches)
-        return replace(scanner._account.verdict(), launch=next(filter(None, found), None))
+        launch = next(filter(None, found), None)
+        return replace(scanner._account.verdict(launch or ""), launch=launch)
 
     def _caught_up(self) -> "LogScanner":
         scanner = copy(self)
@@ -99,15 +105,16 @@ class LogScanner:
         self._account.advance(text)
 
     def _consider(self, key: bytes, text: bytes, left: int, right: int, end: int) -> None:
-        earlier = text[max(0, left - _REACH) : left].rstrip().splitlines() or [b""]
+        line = parse_line(text[left:right])
+        bare = BARE_ASSERTION.search(line.text)
+        earlier = text[max(0, left - _REACH) : left].rstrip().splitlines()[-8 if bare else -1 :]
         later = text[right : right + _REACH].lstrip().splitlines()[:2]
-        following = "".join(parse_line(line).text for line in later)
-        found = recognise(parse_line(earlier[-1]), parse_line(text[left:right]), following)
+        found = recognise([parse_line(x).text for x in earlier], line, [parse_line(x).text for x in later])
         if len(self._known) >= _REMEMBERED_LINES:
             self._known.clear()
         if _JOB_ENDED.search(text, left, right):
             self._account.ended = True
-        elif b"code" not in key:  # An exit code is the one number that matters.
+        elif not bare and not _CODED.search(key):
             self._known[key] = found[0] if found else None
         if found:
             before = text[max(0, right - CONTEXT_BYTES) : right]
@@ -124,9 +131,14 @@ class LogScanner:
 
 def _candidates(folded: bytes, start: int, end: int) -> list[tuple[int, int]]:
     """The spans of the lines that hold a trigger; of a very long line, the stretches around its triggers."""
-    hits = sorted(hit.start() for trigger in _TRIGGERS for hit in trigger.finditer(folded, start, end))
+    hits = [hit.start() for trigger in _TRIGGERS for hit in trigger.finditer(folded, start, end)]
+    if end == len(folded):
+        # A refusal is nearly always an exception, which the triggers find. Its many other words are worth
+        # looking for only where the log ends.
+        tail = (folded.rfind(fragment, max(start, end - _HELD_BYTES)) for fragment in refusal_fragments())
+        hits += [hit for hit in tail if hit >= 0]
     spans, covered = [], 0
-    for hit in hits:
+    for hit in sorted(hits):
         if hit >= covered:
             left = folded.rfind(b"\n", max(0, hit - _REACH), hit) + 1 or max(0, hit - _REACH)
             covered = right = folded.find(b"\n", hit, hit + _REACH)
@@ -137,8 +149,13 @@ def _candidates(folded: bytes, start: int, end: int) -> list[tuple[int, int]]:
 
 
 def diagnose_file(path: str | PathLike[str]) -> Diagnosis:
-    """Why the run that wrote this log ended. `-` is standard input; the log may be compressed."""
-    scanner = LogScanner()
-    for piece in read_pieces(path):
+    """Why the run that wrote this log ended. `-` is standard input; it may be compressed, or a notebook."""
+    scanner, rest = LogScanner(), read_pieces(path)
+    head = next(rest, b"")
+    pieces, notebook = chain([head], rest), is_notebook(head)
+    for piece in notebook_outputs(pieces, display_name(path)) if notebook else pieces:
         scanner.feed(piece)
-    return scanner.diagnosis()
+    diagnosis = scanner.diagnosis()
+    if notebook and diagnosis.line:
+        return replace(diagnosis, notes=(*diagnosis.notes, "Lines are counted through the cells' outputs."))
+    return diagnosis

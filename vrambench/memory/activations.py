@@ -65,14 +65,20 @@ def head_bytes(
         return min(batch.tokens, _FUSED_CHUNK_TOKENS) * vocabulary * _FUSED_BYTES_PER_LOGIT
 
     # Flash-attn's cross-entropy writes the gradient over the logits, so one copy is the least.
-    copies = (
-        2 if job.rollout.temperature != 1 or verl_behaviour(job.versions.verl).always_scales_logits else 1
-    )
+    scaling = verl_behaviour(job.versions.verl).scales_logits
+    in_place = scaling == "in_place" and trainer.remove_padding
+    copies = 1 if in_place or (scaling == "unless_one" and job.rollout.temperature == 1) else 2
     copies = max(copies, _RESCALED_COPIES.get(network.shape.model_type, 1))
     chunk = 0.0
     if entropy and training:
         # The logits must survive, beside a gradient from each of their two uses and the sum of those.
         copies = 6 if trainer.chunked_entropy and not trainer.entropy_checkpointing else 4
+    if training and not trainer.flash_attention:
+        # `logprobs_from_logits_v2` saves every row's log-softmax, which autocast computes in fp32.
+        copies += 4 // element
+    if training and in_place:
+        # Autograd's `CopySlices` holds the gradient, a result, a clone and the quotient.
+        copies = max(copies, 4)
     if not trainer.remove_padding:
         # The real rows are copied out again, and this path's entropy is neither compiled nor chunked.
         copies += 6 if entropy else 1
@@ -81,6 +87,11 @@ def head_bytes(
     elif entropy:
         copies = max(copies, 2)
     return batch.tokens * vocabulary * element * copies + chunk
+
+
+def mask_bytes(trainer: Trainer, batch: Batch) -> float:
+    """Without flash-attn, packed sequences are kept apart by a square mask, and its additive form in bf16."""
+    return 0.0 if trainer.flash_attention or not trainer.remove_padding else 3 * batch.tokens**2
 
 
 def _trl_head_bytes(job: Job, trainer: Trainer, network: Network, batch: Batch, training: bool) -> float:

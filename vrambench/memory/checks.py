@@ -31,8 +31,9 @@ def cache_room_check(job: Job, engine: Engine) -> Check:
     sequence = f"one sequence of {engine.context_tokens:,} tokens needs {needed:,.0f} MiB"
     message = f"The KV cache gets {room:,.0f} MiB; {sequence}."
     if room <= 0:
+        others = ", with all else on the GPU," if engine.behaviour.budget != "engine" else ""
         message = (
-            f"vLLM refuses to start: its weights and activations exceed its budget of "
+            f"vLLM refuses to start: its weights and activations{others} exceed its budget of "
             f"{engine.budget_mib:,.0f} MiB by {-room:,.0f} MiB, which leaves nothing for the KV cache."
         )
     elif needed > room:

@@ -27,7 +27,6 @@ PRIORS = {
     "engine_residue": Prior(500, 400, "MiB: what vLLM pays from its budget, and keeps while asleep"),
     "trainer_kernels": Prior(0, 400, "MiB: kernels and workspaces that the trainer's first step loads"),
     "tensor_parallel_buffers": Prior(500, 500, "MiB: vLLM's own communicators"),
-    "second_model": Prior(500, 300, "MiB: buffers of a critic or a separate reference"),
     "graph_overhead": Prior(0.5, 0.2, "MiB for each layer of each captured graph"),
     "graph_buffers": Prior(0.2, 0.2, "the same, for each 4,096 of hidden size"),
     "profiled_activations": Prior(1, 0.4, "factor: the activations that vLLM takes from its budget"),

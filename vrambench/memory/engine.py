@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from vrambench.catalog.behaviour import VllmBehaviour, vllm_behaviour
+from vrambench.catalog.behaviour import VllmBehaviour, vllm_behaviour_of
 from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import longest_sequence, mean_lengths, sequences_per_engine
 from vrambench.spec import Job, Rollout
@@ -17,6 +17,7 @@ _RAMP_SEQUENCES = (
 _SAMPLER_COPIES = 3.5  # in fp32: the logits, their half-precision original, probabilities and noise
 _NON_TORCH_MIB = 100  # growth outside PyTorch during profiling, which vLLM takes from its budget
 _EXTENSIBLE_MARGIN_MIB = 512
+_CONTEXTS_MIB = 2000  # a round figure, for sizing the cache before any constant is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +47,11 @@ def graph_count(rollout: Rollout) -> int:
     return min(top.bit_length(), 3) + min(top, 255) // 8 + len(range(256, top + 1, 16))
 
 
-def build_engine(job: Job, beside_mib: float) -> Engine:
-    """The engine of a job. `beside_mib` is what the GPU holds already when it starts."""
+def build_engine(job: Job, beside: Terms) -> Engine:
+    """The engine of a job. `beside` is what the GPU holds already when it starts."""
     rollout, shape, trainer = job.rollout, job.model, job.trainer
     ways, element = rollout.tensor_parallel, ELEMENT_BYTES[rollout.dtype]
-    may_extend = job.framework == "verl" and rollout.kv_cache_bytes is None
-    behaviour = vllm_behaviour(job.versions.vllm, shape.model_type, may_extend)
+    behaviour = vllm_behaviour_of(job)
 
     # An unmerged adapter has a slot of its own, on every linear module.
     served = trainer.lora_rank if trainer and job.framework == "verl" and not trainer.lora_merge else 0
@@ -78,11 +78,16 @@ def build_engine(job: Job, beside_mib: float) -> Engine:
         room = rollout.kv_cache_bytes / MIB
         cache: Terms = [("kv_cache", room, EXACT)]
     else:
-        spare = budget - weights
-        if behaviour.extensible_cache:
-            spare = min(spare, job.device.capacity_mib - beside_mib - weights - _EXTENSIBLE_MARGIN_MIB)
         # The profile's peak is the forward pass or the sampler, whichever is larger.
         taken = max(profiled, _SAMPLER_COPIES * warm_up)
+        free = job.device.capacity_mib - _CONTEXTS_MIB - sum(mib for _, mib, _ in beside) - weights
+        spare = budget - weights
+        if behaviour.extensible_cache:
+            spare = min(spare, free - _EXTENSIBLE_MARGIN_MIB)
+        elif behaviour.budget == "device":
+            spare = free - (job.device.usable_mib - budget)
+        elif behaviour.budget == "free":
+            spare = rollout.utilization * (free - taken) + taken
         room = spare - taken - _NON_TORCH_MIB - (captured if behaviour.graphs_in_budget else 0)
         cache = [
             ("kv_cache", spare - (taken - profiled), EXACT),

@@ -1,5 +1,6 @@
 """From a job to its forecast."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -11,16 +12,22 @@ from vrambench.memory.host import host_mib
 from vrambench.memory.loads import judge, loads_of, stages_of
 from vrambench.memory.notes import assumptions_of, unmodelled_of
 from vrambench.memory.timeline import timeline
+from vrambench.memory.tokens import shortest_is_worst
 from vrambench.memory.uncertainty import uncertainty_of
 from vrambench.spec import Forecast, Job, Profile, Reading, State
-from vrambench.spec.forecast import Verdict
+from vrambench.spec.forecast import FittingLengths, Verdict
 from vrambench.spec.validate import validate
 
 _REUSED = 1024
+# The mean responses that a headline may name. No reasoning fits in fewer tokens.
+_ROUND_TOKENS = [
+    step * 10**power for power in range(1, 6) for step in (*range(10, 40, 2), *range(40, 100, 5))
+]
+_PROMPT_SHARES = (1, 1 / 2, 1 / 4)  # of the cap
 
 
 def forecast(job: Job, constants: Constants | None = None, *, worst_case: bool = False) -> Forecast:
-    """The forecast at a job's real lengths if they are known; else, or with `worst_case`, at its caps."""
+    """The forecast at a job's real lengths if they are known; else, or with `worst_case`, at the worst."""
     return forecast_reading(Reading(job), constants, worst_case=worst_case)
 
 
@@ -41,6 +48,7 @@ def forecast_reading(
         result,
         job=job,
         other_verdict=_other_verdict(job, result, constants),
+        fits_while=None if known else _fitting_lengths(job, result, constants),
         assumptions=tuple(dict.fromkeys([*reading.assumed.values(), *result.assumptions])),
         refusals=reading.refusals,
         safe=result.safe and not reading.refusals,
@@ -116,7 +124,7 @@ def forecast_once(
 
 
 def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict | None:
-    """Fewer tokens need no more memory, so a verdict that cannot get better, or worse, stands for both."""
+    """The worst lengths need the most, so a verdict that cannot get better, or worse, stands for both."""
     lengths = job.lengths
     if result.state is (State.MEMORY_FAILURE if result.lengths == "typical" else State.WITHIN_MARGIN):
         return None
@@ -131,3 +139,25 @@ def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict 
     loads = loads_of(line.moments, constants.stack(job.device).factors, job.device.capacity_mib)
     verdict = Verdict(name, *judge(job, loads, line.cache_has_room))
     return verdict if verdict.state is not result.state else None
+
+
+def _fitting_lengths(job: Job, result: Forecast, constants: Constants) -> FittingLengths | None:
+    """Prompts are taken at their cap unless that leaves no room for responses of any useful length."""
+    lengths = job.lengths
+    if result.state is State.WITHIN_MARGIN or lengths.forced_response or job.trainer is None:
+        return None
+    or_longer, on_any_host = shortest_is_worst(job), replace(job, host_memory_mib=None)
+    means = [tokens for tokens in _ROUND_TOKENS if tokens < lengths.max_response] + [lengths.max_response]
+    means = means[::-1] if or_longer else means
+
+    def fails(prompt: int, response: int) -> bool:
+        profile = Profile(prompt, response, lengths.max_prompt)
+        trial = on_any_host.changed({"lengths.profile": profile})
+        return not forecast_once(trial, constants, result.unmodelled, allow_unmodelled=True).safe
+
+    prompts = [1] if or_longer else [max(1, round(share * lengths.max_prompt)) for share in _PROMPT_SHARES]
+    if fails(prompts[-1], means[0]):
+        return None
+    prompt = next(prompt for prompt in prompts if not fails(prompt, means[0]))
+    first_failing = bisect_left(means, True, key=lambda response: fails(prompt, response))
+    return FittingLengths(means[first_failing - 1], prompt, or_longer)

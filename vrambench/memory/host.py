@@ -2,6 +2,7 @@
 
 from vrambench.catalog.behaviour import verl_behaviour
 from vrambench.memory.networks import actor_network, critic_network, footprint, reference_network
+from vrambench.memory.residents import reference_on_host
 from vrambench.memory.terms import ELEMENT_BYTES, MIB
 from vrambench.memory.tokens import fullest_batch
 from vrambench.spec import Job, Trainer
@@ -35,14 +36,17 @@ def _offloaded_mib(job: Job, trainer: Trainer) -> float:
     total = 0.0
     for part, network in parts:
         size = footprint(network)
-        if trainer.cpu_offload:
+        if part.cpu_offload:
             total += (size.weights_mib + size.gradients_mib) * _PINNED_ROUNDING + size.optimizer_mib
+        elif part.optimizer_offload and network.strategy.startswith("zero"):
+            # The scratch is the fp32 gradient that DeepSpeed steps with.
+            total += size.optimizer_mib + size.step_scratch_mib * _PINNED_ROUNDING
         else:
             total += (
                 size.weights_mib * part.param_offload + size.optimizer_mib * part.optimizer_offload
             ) * _PINNED_ROUNDING
-    if trainer.reference and not trainer.lora_rank and (job.framework == "verl" or trainer.cpu_offload):
-        total += footprint(reference_network(actor)).weights_mib * _PINNED_ROUNDING
+    if trainer.reference and not trainer.lora_rank and reference_on_host(job, trainer):
+        total += footprint(reference_network(job, trainer)).weights_mib * _PINNED_ROUNDING
     return total
 
 

@@ -25,6 +25,8 @@ class Network(NamedTuple):
     lora_rank: int = 0
     lora_targets: tuple[str, ...] | None = None
     optimizer: str = "adamw"
+    fused_optimizer: bool = False
+    upcast: bool = False  # trained parameters are kept in fp32, whatever they were loaded in
 
     @property
     def sharded(self) -> bool:
@@ -54,17 +56,23 @@ class Footprint:
 
 
 def actor_network(job: Job, trainer: Trainer) -> Network:
-    """The policy."""
+    """The policy. Under FSDP with mixed precision, Accelerate upcasts what is trained (`fsdp_utils.py`)."""
+    upcast = (
+        job.framework == "trl" and trainer.strategy.startswith("fsdp") and trainer.compute_dtype != "fp32"
+    )
+    fused = job.framework == "trl" if trainer.fused_optimizer is None else trainer.fused_optimizer
     return Network(
         shape=job.model,
         strategy=trainer.strategy,
         group=min(trainer.shard_group_size or job.gpus, job.gpus),
-        master_bytes=ELEMENT_BYTES[trainer.master_dtype],
+        master_bytes=4 if upcast and not trainer.lora_rank else ELEMENT_BYTES[trainer.master_dtype],
         compute_bytes=ELEMENT_BYTES[trainer.compute_dtype],
         reshards=trainer.reshard_after_forward,
         lora_rank=trainer.lora_rank,
         lora_targets=trainer.lora_targets,
         optimizer=trainer.optimizer,
+        fused_optimizer=fused,
+        upcast=upcast,
     )
 
 
@@ -78,9 +86,10 @@ def critic_network(actor: Network, critic: Critic) -> Network:
     )
 
 
-def reference_network(actor: Network) -> Network:
+def reference_network(job: Job, trainer: Trainer) -> Network:
     """The frozen copy that full fine-tuning needs. With LoRA the actor serves, its adapters switched off."""
-    return actor._replace(trained=False, lora_rank=0)
+    loaded = ELEMENT_BYTES[trainer.master_dtype]
+    return actor_network(job, trainer)._replace(trained=False, lora_rank=0, master_bytes=loaded)
 
 
 @lru_cache(maxsize=1024)
@@ -92,8 +101,10 @@ def footprint(network: Network) -> Footprint:
     parameters = shape.parameters - dropped_head + adapters
     trainable = (adapters or parameters) if network.trained else 0
     root = shape.non_layer_parameters - dropped_head
-    state_bytes = _ADAM_8BIT_BYTES if network.optimizer == "adamw_8bit" else 2 * master
-    holes = scratch = 0.0
+    # PEFT keeps adapters in fp32, unless verl casts them to their base's dtype.
+    trained_bytes = 4 if network.upcast or (adapters and network.strategy == "ddp") else master
+    state_bytes = _ADAM_8BIT_BYTES if network.optimizer == "adamw_8bit" else 2 * trained_bytes
+    holes = 0.0
 
     if network.strategy.startswith("zero"):
         # DeepSpeed keeps weights and gradients in the compute dtype, and an fp32 copy with the optimizer.
@@ -101,17 +112,13 @@ def footprint(network: Network) -> Footprint:
         gradients = trainable * network.compute_bytes / (1 if network.strategy == "zero1" else group)
         optimizer = trainable * (4 + (state_bytes if network.optimizer == "adamw_8bit" else 8)) / group
         scratch = trainable * 4 / group
-    elif network.strategy == "ddp":
-        # PEFT keeps adapters in fp32. With several GPUs, DDP's buckets hold the gradients a second time.
-        trained_bytes = 4 if adapters else master
-        weights = (parameters - adapters) * master + adapters * 4
-        gradients = trainable * trained_bytes
-        weights += gradients if group > 1 else 0
-        optimizer = trainable * (state_bytes if network.optimizer == "adamw_8bit" else 2 * trained_bytes)
     else:
-        weights, gradients = parameters * master / group, trainable * master / group
-        optimizer = trainable * state_bytes / group
-        scratch = gradients if network.optimizer == "adamw" else 0
+        shards = group if network.sharded else 1
+        weights = ((parameters - trainable) * master + trainable * trained_bytes) / shards
+        gradients, optimizer = trainable * trained_bytes / shards, trainable * state_bytes / shards
+        # With several GPUs, DDP's buckets hold the gradients a second time.
+        weights += gradients if network.strategy == "ddp" and group > 1 else 0
+        scratch = gradients if network.optimizer == "adamw" and not network.fused_optimizer else 0
         holes = stranded_mib(shape, group, master) if network.strategy == "fsdp" else 0
 
     gathered_bytes = network.compute_bytes if network.sharded else 0

@@ -1,12 +1,13 @@
 """What a forecast assumes, and what it knows that it leaves out."""
 
 from vrambench.catalog.workloads import profile_of
+from vrambench.memory.tokens import shortest_is_worst, shortest_sequence
 from vrambench.spec import Job
 
 
 def assumptions_of(job: Job) -> tuple[str, ...]:
     """Sentences on the lengths used."""
-    lengths, trainer = job.lengths, job.trainer
+    lengths = job.lengths
     profile = profile_of(lengths)
     if profile is None:
         notes = [
@@ -21,8 +22,11 @@ def assumptions_of(job: Job) -> tuple[str, ...]:
             f"Prompts average {min(profile.mean_prompt, lengths.max_prompt):,.0f} tokens and responses "
             f"{response:,.0f}{source}; the fullest micro-batch holds the longest of them."
         ]
-    if profile is None and trainer and trainer.token_budget and not trainer.remove_padding:
-        notes.append("Padding is taken to double the token budget; with short sequences it adds far more.")
+    if profile is None and shortest_is_worst(job):
+        notes.append(
+            "A token budget does not count padding, so short sequences are the worst there: they are taken "
+            f"to average {shortest_sequence(lengths):,} tokens, each padded to the caps."
+        )
     return tuple(notes)
 
 

@@ -3,13 +3,14 @@
 from typing import NamedTuple
 
 from vrambench.catalog.behaviour import verl_behaviour
-from vrambench.memory.activations import head_bytes, token_bytes
+from vrambench.memory.activations import head_bytes, mask_bytes, token_bytes
 from vrambench.memory.networks import Footprint, Network, footprint
 from vrambench.memory.terms import CACHE, EXACT, MIB, Term, Terms, as_cache
 from vrambench.memory.tokens import Batch
 from vrambench.spec import Critic, Job, Trainer
 
 _LAYERS_NOT_OFFLOADED = 2  # verl/utils/activation_offload.py works one layer behind the computation
+_ZERO_BUCKET_ELEMENTS = 5e8  # DeepSpeed's `reduce_bucket_size`
 
 
 class _InFlight(NamedTuple):
@@ -26,7 +27,7 @@ def forward_terms(
     """A pass without gradients: a layer or the head, whichever takes more."""
     size = footprint(network)
     head = head_bytes(job, trainer, network, batch, training=False, entropy=entropy) / MIB
-    layer = batch.tokens * token_bytes(network).layer_forward / MIB
+    layer = (batch.tokens * token_bytes(network).layer_forward + mask_bytes(trainer, batch)) / MIB
     # FSDP2 gathers into a buffer and copies out of it, so the root exists twice as the pass begins.
     copied_out = max(0.0, size.root_mib - max(head, layer)) if network.strategy == "fsdp2" else 0
     return [
@@ -45,7 +46,10 @@ def update_moments(
     `warm`: the optimizer's state exists before the update begins.
     """
     size, per_token = footprint(network), token_bytes(network)
-    checkpointing, on_gpu = part.gradient_checkpointing, not trainer.cpu_offload
+    # DeepSpeed steps offloaded state on the host, and from stage 2 sends the gradients there as they come
+    # (`stage_1_and_2.py`). verl brings it back for the update.
+    steps_on_host = part.cpu_offload or (part.optimizer_offload and network.strategy.startswith("zero"))
+    checkpointing, on_gpu = part.gradient_checkpointing, not steps_on_host
     tokens = batch.tokens / MIB
     layers = (
         min(network.shape.layers, _LAYERS_NOT_OFFLOADED)
@@ -54,15 +58,18 @@ def update_moments(
     )
     saved = tokens * layers * (per_token.boundary if checkpointing else per_token.layer_saved)
     layer = tokens * (per_token.layer_saved * checkpointing + per_token.layer_backward)
+    layer += mask_bytes(trainer, batch) / MIB
     head = head_bytes(job, trainer, network, batch, training=True, entropy=trainer.entropy_in_update) / MIB
     in_flight = _gradients_in_flight(network, size)
     cast_at_head, cast_in_layers = _autocast_mib(network, size, checkpointing)
 
-    gradients = ("gradients", size.gradients_mib * on_gpu, EXACT)
+    gradients = ("gradients", size.gradients_mib * (on_gpu or network.strategy == "zero1"), EXACT)
     state = ("optimizer_state", size.optimizer_mib * on_gpu, EXACT)
     whole = _whole_gradients(job, network, size, batch)
     held = [state, *whole] if warm else whole
     backward: Terms = [*held, ("saved_activations", saved, EXACT)]
+    if network.strategy.startswith("zero"):
+        backward.append(("gradients", _ZERO_BUCKET_ELEMENTS * network.compute_bytes / MIB, EXACT))
     if batch.count > 1:
         backward.append(gradients)
     if size.holes_mib and not part.param_offload:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from vrambench.catalog.behaviour import verl_behaviour
 from vrambench.memory.networks import Network, actor_network, critic_network, footprint, reference_network
 from vrambench.memory.terms import CACHE, EXACT, Terms
 from vrambench.spec import Critic, Job, Trainer
@@ -30,31 +31,55 @@ class Residents:
     actor: Learner
     critic: Learner | None
     reference: Network | None  # a separate one
-    at_start: Terms  # before the first update
+    at_start: Terms  # before the first step
+    gathered_reference: Terms  # from the reference's first pass on
     after_update: Terms
 
 
 def residents_of(job: Job, trainer: Trainer) -> Residents:
     """The trainer's networks, as the job lays them out."""
-    actor = _learner(trainer, trainer, actor_network(job, trainer), "")
+    actor = _learner(trainer, actor_network(job, trainer), "")
     at_start, states = [*actor.weights], [*actor.state]
     critic = reference = None
     if trainer.critic:
-        critic = _learner(trainer, trainer.critic, critic_network(actor.network, trainer.critic), "critic_")
+        critic = _learner(trainer.critic, critic_network(actor.network, trainer.critic), "critic_")
         at_start += critic.weights
         states += critic.state
+    gathered: Terms = []
     if trainer.reference and not trainer.lora_rank:
-        reference = reference_network(actor.network)
-        # verl keeps a separate reference on the host, whatever its options say.
-        if job.framework == "trl" and not trainer.cpu_offload:
+        reference = reference_network(job, trainer)
+        if not reference_on_host(job, trainer):
             at_start.append(("reference_weights", footprint(reference).weights_mib, EXACT))
-    if critic or reference:
-        at_start.append(("second_model", 1, "second_model"))
-    return Residents(actor, critic, reference, at_start, [*at_start, *states])
+        gathered = root_left_gathered(job, trainer, reference, "reference_root")
+    return Residents(actor, critic, reference, at_start, gathered, [*at_start, *gathered, *states])
 
 
-def _learner(trainer: Trainer, settings: Trainer | Critic, network: Network, prefix: str) -> Learner:
-    if trainer.cpu_offload:
+def reference_on_host(job: Job, trainer: Trainer) -> bool:
+    """Whether a separate reference's shards are offloaded."""
+    if job.framework == "trl":
+        return trainer.cpu_offload
+    return verl_behaviour(job.versions.verl).reference_on_host or trainer.reference_param_offload
+
+
+def root_left_gathered(job: Job, trainer: Trainer, network: Network, name: str) -> Terms:
+    """FSDP1 frees its root only in a backward pass, unless it is told to.
+
+    verl from 0.8 tells it only if `fsdp_size` is above 1 (`EngineEvalModeCtx`), and before that with several
+    GPUs. FSDP2 does so by itself from torch 2.8, which came after verl 0.5.
+    """
+    if network.strategy not in ("fsdp", "fsdp2"):
+        return []
+    if job.framework == "verl":
+        verl = verl_behaviour(job.versions.verl)
+        told = job.gpus > 1 if verl.reshards_root else (trainer.shard_group_size or 0) > 1
+        freed = told if network.strategy == "fsdp" else verl.frees_fsdp2_root
+    else:
+        freed = network.strategy == "fsdp2"
+    return [] if freed else [(name, footprint(network).root_mib, EXACT)]
+
+
+def _learner(settings: Trainer | Critic, network: Network, prefix: str) -> Learner:
+    if settings.cpu_offload:
         return Learner(network, settings, [], [], [])
     size = footprint(network)
     shards: Terms = [(f"{prefix}weights", size.weights_mib, EXACT)]

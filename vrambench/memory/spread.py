@@ -23,7 +23,6 @@ _SHARES = {
     "gradients": 0.05,
     "unsharded_gradients": 0.05,
     "optimizer_state": 0.04,
-    "second_model": 0.30,
     "trainer_cache": 0.08,
     CACHE: 0.12,
 }

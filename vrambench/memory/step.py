@@ -1,12 +1,14 @@
 """The trainer's side of a step: its passes, and what they leave behind."""
 
+import math
 from dataclasses import dataclass
 
+from vrambench.catalog.behaviour import verl_behaviour
 from vrambench.memory.networks import footprint
 from vrambench.memory.passes import forward_terms, update_moments
-from vrambench.memory.residents import Learner, Residents
+from vrambench.memory.residents import Learner, Residents, root_left_gathered
 from vrambench.memory.terms import CACHE, EXACT, MIB, Terms
-from vrambench.memory.tokens import fullest_batch
+from vrambench.memory.tokens import MANY_STEPS, fullest_batch
 from vrambench.spec import Job, Stage, Trainer
 
 _STATES = frozenset({"optimizer_state", "critic_optimizer_state"})
@@ -14,6 +16,7 @@ _WORKING = frozenset({"saved_activations", "layer_activations", "logits", "optim
 _TRANSIENT = _WORKING | {"allocator_holes", "gathered_weights", "gradients", "unsharded_gradients"}
 # FSDP allocates gathered weights and gradients on streams of their own, whose pools are emptied.
 _ON_DEFAULT_STREAM = _WORKING | _STATES
+_AMPLE_GAPS = 10  # times the optimizer's state
 
 Size = tuple[int, int | None]  # a micro-batch, and the token budget that takes its place
 Pass = tuple[Stage, Terms, Terms]  # what is resident, and what the pass adds
@@ -25,6 +28,7 @@ class Step:
 
     moments: list[tuple[Stage, Terms]]
     kept: Terms  # freed by the trainer, and on some stacks still not returned when the weights are synced
+    cached_mib: float  # what the allocator holds when the update ends, unless it is emptied
 
 
 def training_step(job: Job, trainer: Trainer, residents: Residents) -> Step:
@@ -47,7 +51,33 @@ def training_step(job: Job, trainer: Trainer, residents: Residents) -> Step:
         root = footprint(actor.network).root_parameters * actor.network.master_bytes / MIB
         gathered = ("sync_gather", root if actor.network.sharded else 0, EXACT)
         moments.append((Stage.CHECKPOINT, [*after, *actor.offloaded, gathered]))
-    return Step(moments, [("trainer_cache", _freed_mib(passes, after), "cache_kept")])
+    kept = ("trainer_cache", _pinned_share(residents) * _freed_mib(passes, after), "cache_kept")
+    return Step(moments, [kept], fullest + _outgrown_mib(job, trainer, passes))
+
+
+def _pinned_share(residents: Residents) -> float:
+    """Freed segments are pinned by the optimizer's state, unless it finds room in the gaps of FSDP's wrapping.
+
+    That is a guess at why 7B on four MI250X returned its whole cache, and on two did not. There the gaps
+    were 17 times the state; small ones are too scattered to take all of it.
+    """
+    gaps = _sum_mib(residents.at_start, frozenset({"allocator_holes"}))
+    return max(0.0, 1 - gaps / _AMPLE_GAPS / (_sum_mib(residents.after_update, _STATES) or math.inf))
+
+
+def _outgrown_mib(job: Job, trainer: Trainer, passes: list[Pass]) -> float:
+    """Without expandable segments, each micro-batch larger than all before it gets new blocks for its logits.
+
+    Among n in random order, the number of such records has a mean and a variance of about ln n. This is the
+    most of them in any step on any GPU. ROCm's runs behave as if their segments were not expandable.
+    """
+    expandable = verl_behaviour(job.versions.verl).expandable_segments and job.device.vendor != "amd"
+    if expandable or not trainer.remove_padding:
+        return 0.0
+    size = trainer.micro_batch, trainer.token_budget
+    records = math.log(fullest_batch(job, trainer.batch_size, *size, trainer.sequence_parallel).count)
+    records += math.sqrt(2 * records * math.log(job.gpus * (job.schedule.steps or MANY_STEPS)))
+    return records * max(_sum_mib(added, frozenset({"logits"})) for _, _, added in passes)
 
 
 def _freed_mib(passes: list[Pass], after: Terms) -> float:
@@ -82,7 +112,12 @@ def _forward_passes(job: Job, trainer: Trainer, residents: Residents) -> list[Pa
         if size != old:
             batch = fullest_batch(job, trainer.batch_size, *size, trainer.sequence_parallel)
         added = forward_terms(job, trainer, residents.reference or actor.network, batch)
-        passes.append((Stage.REFERENCE_LOGPROB, resident if residents.reference else loaded, added))
+        beside = loaded
+        if residents.reference:
+            # The pass counts its own root. The actor's is still there from the pass before.
+            beside = [term for term in resident if term not in residents.gathered_reference]
+            beside += root_left_gathered(job, trainer, actor.network, "gathered_weights")
+        passes.append((Stage.REFERENCE_LOGPROB, beside, added))
     if (critic := residents.critic) and (part := trainer.critic):
         size = _size(
             part.forward_micro_batch, part.forward_token_budget, (part.micro_batch, part.token_budget)
@@ -102,7 +137,7 @@ def _updates(job: Job, trainer: Trainer, residents: Residents) -> list[Pass]:
     def update(stage: Stage, learner: Learner, others: Terms) -> list[Pass]:
         part = learner.settings
         batch = fullest_batch(job, prompts, part.micro_batch, part.token_budget, part.sequence_parallel)
-        resident = [*residents.at_start, *others, *learner.reloaded]
+        resident = [*residents.at_start, *residents.gathered_reference, *others, *learner.reloaded]
         return [
             (stage, resident, added)
             for added in update_moments(job, trainer, part, learner.network, batch, warm=warm)

@@ -11,7 +11,6 @@ from vrambench.memory.sync import sync_moments
 from vrambench.memory.terms import EXACT, MIB, Moment, Terms, as_cache
 from vrambench.spec import Job, Stage, Trainer
 
-_CONTEXTS_MIB = 2000  # a round figure, for sizing an extensible cache before any constant is known
 _KERNELS = ("kernels", 1, "trainer_kernels")
 
 
@@ -51,7 +50,10 @@ def _floor(job: Job) -> Terms:
 
 
 def _loading(floor: Terms, residents: Residents) -> list[Moment]:
-    """FSDP1 holds the unit that it wraps twice, as the module's tensors and flattened; FSDP2 once."""
+    """FSDP1 holds the unit that it wraps twice, as the module's tensors and flattened; FSDP2 once.
+
+    Every shard passes through the GPU, whatever is offloaded afterwards (`fsdp2_load_full_state_dict`).
+    """
     moments = []
     for learner in filter(None, (residents.actor, residents.critic)):
         network, size = learner.network, footprint(learner.network)
@@ -59,6 +61,8 @@ def _loading(floor: Terms, residents: Residents) -> list[Moment]:
         wrapping: Terms = [("loading", {"fsdp": 2, "fsdp2": 1}.get(network.strategy, 0) * unit, EXACT)]
         if learner.offloaded:
             wrapping += [*learner.offloaded, ("allocator_holes", size.holes_mib, "holes")]
+        elif learner.settings.cpu_offload and network.strategy == "fsdp2":
+            wrapping.append(("loading", size.weights_mib, EXACT))
         moments.append(Moment(Stage.INITIALIZING, [*floor, *residents.at_start, *wrapping]))
     return moments
 
@@ -75,7 +79,7 @@ def _generation_alone(job: Job, floor: Terms) -> Timeline:
     if job.rollout.engine != "vllm":
         weights = ("weights", job.model.parameters * 2 / MIB, EXACT)
         return Timeline([Moment(Stage.ROLLOUT, [*floor, weights, *generation_without_vllm(job, 2)])], None)
-    engine = build_engine(job, job.already_used_mib + _CONTEXTS_MIB)
+    engine = build_engine(job, floor)
     generating = Moment(Stage.ROLLOUT, [*floor, *engine.awake, *engine.generating])
     return Timeline([*_engine_start(engine, floor), generating], engine)
 
@@ -102,28 +106,39 @@ def _trainer_alone(job: Job, trainer: Trainer, floor: Terms, residents: Resident
 
 def _colocated(job: Job, trainer: Trainer, floor: Terms, residents: Residents) -> Timeline:
     actor, at_start = residents.actor, residents.at_start
-    engine = build_engine(job, sum(term[1] for term in (*floor, *at_start)) + _CONTEXTS_MIB)
+    verl = verl_behaviour(job.versions.verl if job.framework == "verl" else None)
+    beside = [*floor, *at_start, *([] if verl.offloads_at_start else actor.offloaded)]
+    engine = build_engine(job, beside)
     step = training_step(job, trainer, residents)
     awake = [*floor, *engine.awake]
     working = [*floor, *engine.asleep] if job.rollout.sleep else awake
-    receiving = [*working, *engine.weights] if job.rollout.sleep else awake
-    stays_on_host = (
-        trainer.strategy == "fsdp2" and not verl_behaviour(job.versions.verl).stages_fsdp2_for_sync
+    # verl's own copies of vLLM allocate their cache as they generate.
+    in_parts = engine.behaviour.budget == "free" or (
+        verl.wakes_weights_first and engine.behaviour.wakes_in_parts
     )
+    receiving = [*working, *engine.weights] if job.rollout.sleep and in_parts else awake
+    stays_on_host = trainer.strategy == "fsdp2" and not (verl.stages_fsdp2_for_sync or trainer.lora_rank)
+    staged = [] if stays_on_host else actor.offloaded
+    generating = [*engine.generating, *([] if verl.offloads_for_rollout else actor.offloaded)]
 
-    moments = [*_loading(floor, residents), *_engine_start(engine, [*floor, *at_start])]
-    sending = [*receiving, *at_start, *([] if stays_on_host else actor.offloaded)]
+    moments = [*_loading(floor, residents), *_engine_start(engine, beside)]
     moments += [
-        Moment(Stage.INITIALIZING, sending + terms)
+        Moment(Stage.INITIALIZING, [*receiving, *at_start, *staged, *terms])
         for terms in sync_moments(job, trainer, actor.network, first=True)
     ]
-    moments.append(Moment(Stage.ROLLOUT, [*awake, *at_start, *engine.generating]))
+    moments.append(Moment(Stage.ROLLOUT, [*awake, *at_start, *generating]))
     moments += [Moment(stage, [*working, _KERNELS, *terms]) for stage, terms in step.moments]
 
     # From here on the optimizer's state exists, so a wake-up can fail although the start passed.
+    if job.rollout.sleep and not verl.empties_cache_before_waking and not trainer.param_offload:
+        held = [*working, _KERNELS, *residents.after_update]
+        # The trainer's cache cannot outgrow the GPU, but another process cannot reclaim it.
+        room = job.device.capacity_mib - sum(mib for _, mib, _ in held)
+        cached = ("trainer_cache", max(0.0, min(step.cached_mib, room)), EXACT)
+        moments.append(Moment(Stage.WEIGHT_SYNC, [*held, cached, *engine.weights]))
     trained = [_KERNELS, *residents.after_update, *step.kept]
     not_returned = [("trainer_cache", mib, "shards_kept") for _, mib, _ in actor.offloaded]
-    sending = [*receiving, *trained, *as_cache(not_returned), *([] if stays_on_host else actor.offloaded)]
+    sending = [*receiving, *trained, *as_cache(not_returned), *staged]
     moments += [
         Moment(Stage.WEIGHT_SYNC, sending + terms)
         for terms in sync_moments(job, trainer, actor.network, first=False)
@@ -131,7 +146,7 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, residents: Residents) -
     woken = [*awake, *trained, *not_returned]
     moments.append(Moment(Stage.WEIGHT_SYNC, woken))
     if job.schedule.steps != 1:
-        moments.append(Moment(Stage.ROLLOUT, woken + engine.generating))
+        moments.append(Moment(Stage.ROLLOUT, woken + generating))
     if job.schedule.validation:
         moments.append(Moment(Stage.VALIDATION, woken + engine.validating))
     return Timeline(moments, engine)

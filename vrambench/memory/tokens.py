@@ -13,8 +13,9 @@ _NORMAL = NormalDist()
 _DEFAULT_SPREAD = 0.5  # of the mean, when only the mean response length is known
 _PROMPT_RANGE = 4  # standard deviations from the mean prompt to the longest
 _RESPONSE_SCALE = 120  # tokens: about how much responses vary, against which a prompt's variation counts
-_MANY_STEPS = 100  # the longest measured runs; the fullest micro-batch hardly grows after that
+MANY_STEPS = 100  # the longest measured runs; the fullest micro-batch hardly grows after that
 _STEP_EXPONENT = 1 / 3
+SHORTEST_TOKENS = 64  # the shortest plausible sequences: a chat template, a question and a bare answer
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,34 +44,54 @@ def fullest_batch(
     lengths, profile = job.lengths, profile_of(job.lengths)
     sequences = math.ceil(prompts * job.rollout.samples * sequence_parallel / job.gpus)
     # The longer a job runs, the further into the tail its fullest micro-batch reaches.
-    reach = min(job.schedule.steps or _MANY_STEPS, _MANY_STEPS) ** -_STEP_EXPONENT
+    reach = min(job.schedule.steps or MANY_STEPS, MANY_STEPS) ** -_STEP_EXPONENT
     taken = sequences if budget else min(micro_batch, sequences)
-    padded = job.framework == "trl" or (job.trainer is not None and not job.trainer.remove_padding)
-    verl = verl_behaviour(job.versions.verl)
+    # The fullest micro-batch is the fullest of the whole step, whichever mini-batch it falls in.
+    trainer, verl = job.trainer, verl_behaviour(job.versions.verl)
+    drawn = sequences * max(1.0, trainer.batch_size / prompts if trainer else 1)
+    padded = job.framework == "trl" or (trainer is not None and not trainer.remove_padding)
 
     if padded and job.framework == "verl" and verl.pads_to_caps:
         prompt, response = float(lengths.max_prompt), float(lengths.max_response)
     elif padded:
-        prompt, response = _longest_lengths(lengths, profile, reach / sequences)
+        prompt, response = _longest_lengths(lengths, profile, reach / drawn)
     elif verl.sorts_by_length:
-        prompt, response = _top_lengths(lengths, profile, reach * taken / sequences)
+        prompt, response = _top_lengths(lengths, profile, reach * taken / drawn)
     else:
         # A random draw: its mean lies nearer the overall mean by the square root of its size.
-        means, tops = mean_lengths(lengths), _top_lengths(lengths, profile, reach * taken / sequences / 4)
+        means, tops = mean_lengths(lengths), _top_lengths(lengths, profile, reach * taken / drawn / 4)
         prompt, response = (m + (top - m) / math.sqrt(taken) for m, top in zip(means, tops, strict=True))
 
     tokens, count = taken * (prompt + response) / sequence_parallel, math.ceil(sequences / taken)
     if budget:
         # The budget counts real tokens, and a sequence is never split between micro-batches.
-        real = sum(_top_lengths(lengths, profile, reach))
-        if padded and profile is None:
-            # Here the caps are the best case: the shorter the sequences, the more of them are padded.
-            real /= 2
-        longest = sum(_longest_lengths(lengths, profile, reach / sequences))
-        total = sequences * real / sequence_parallel
-        tokens = max(min(total, budget) * max(1.0, (prompt + response) / real), longest / sequence_parallel)
+        longest = sum(_longest_lengths(lengths, profile, reach / drawn)) / sequence_parallel
+        total = sequences * sum(_top_lengths(lengths, profile, reach)) / sequence_parallel
         count = math.ceil(total / budget)
+        if padded:
+            # The shorter the sequences, the more of them share a budget, and each is padded.
+            real = sum(mean_lengths(lengths)) if profile else shortest_sequence(lengths)
+            held = min(sequences, math.ceil(budget * sequence_parallel / real))
+            tokens = held * (prompt + response) / sequence_parallel
+        else:
+            # Sequences of nearly one length, just short of dividing the budget, overfill it by one of them.
+            excess = 0 if profile or verl.keeps_token_budget else longest
+            tokens = max(min(total, budget + excess), longest)
     return Batch(tokens, tokens * response / (prompt + response), count)
+
+
+def shortest_sequence(lengths: Lengths) -> int:
+    """The least that sequences of unknown length are taken to average."""
+    return min(SHORTEST_TOKENS + (lengths.forced_response or 0), longest_sequence(lengths))
+
+
+def shortest_is_worst(job: Job) -> bool:
+    """Whether some pass pads its sequences under a token budget."""
+    trainer = job.trainer
+    if trainer is None or trainer.remove_padding:
+        return False
+    budgets = ("token_budget", "logprob_token_budget", "reference_token_budget", "critic.token_budget")
+    return any(job.at(f"trainer.{budget}") for budget in budgets)
 
 
 def _longest_lengths(lengths: Lengths, profile: Profile | None, share: float) -> tuple[float, float]:

@@ -10,6 +10,7 @@ from rich.text import Text
 from vrambench.report.console import console, printable
 from vrambench.report.terms import GROUPS, group_of, spoken
 from vrambench.spec import Forecast, Job, Stage, State
+from vrambench.spec.forecast import FittingLengths
 
 VERDICTS = {
     State.WITHIN_MARGIN: ("Fits", "green"),
@@ -17,7 +18,7 @@ VERDICTS = {
     State.MEMORY_FAILURE: ("Does not fit", "red"),
 }
 _OTHER_LENGTHS = {
-    "caps": "If every sequence reaches the length caps",
+    "caps": "At the worst lengths that the caps allow",
     "typical": "At the real lengths",
     "half_of_caps": "If lengths average half of the caps",
 }
@@ -39,11 +40,13 @@ def describe_job(job: Job) -> str:
 def verdict_sentence(forecast: Forecast) -> str:
     """What follows the verdict's word."""
     job, peak, stage = forecast.job, forecast.peak_mib, forecast.limiting_stage.value
-    capacity = job.device.capacity_mib
+    capacity, when = job.device.capacity_mib, forecast.fits_while and "At the worst lengths"
     if forecast.state is State.MEMORY_FAILURE:
         need = f" It needs {peak:,.0f} MiB of the {capacity:,} on each GPU." if peak > capacity else ""
-        return f"It fails in {stage}.{need}"
-    sentence = f"The peak is {peak:,.0f} MiB of {capacity:,} per GPU, in {stage}"
+        return f"{when + ' it' if when else 'It'} fails in {stage}.{need}"
+    sentence = (
+        f"{when + ' the' if when else 'The'} peak is {peak:,.0f} MiB of {capacity:,} per GPU, in {stage}"
+    )
     if forecast.state is State.ABOVE_MARGIN:
         return f"{sentence}: {capacity - peak:,.0f} MiB are left, less than the margin of {job.margin_mib:,}."
     return f"{sentence}, with {capacity - peak:,.0f} MiB to spare."
@@ -53,6 +56,8 @@ def headline(forecast: Forecast) -> tuple[str, str]:
     """The verdict's words and colour. A job is never said just to fit unless it does so safely."""
     if forecast.refusals:
         return "Will not run as written", "red"
+    if forecast.fits_while and forecast.host_fits:
+        return _fits_while(forecast, forecast.fits_while), "yellow"
     if forecast.state is not State.WITHIN_MARGIN:
         return VERDICTS[forecast.state]
     if not forecast.host_fits:
@@ -61,6 +66,14 @@ def headline(forecast: Forecast) -> tuple[str, str]:
         words = "Fits, as far as it is modelled" if forecast.safe else "Not safe: part of it is not modelled"
         return words, "yellow"
     return VERDICTS[forecast.state] if forecast.safe else ("Probably fits, but not safely", "yellow")
+
+
+def _fits_while(forecast: Forecast, means: FittingLengths) -> str:
+    side = "over" if means.or_longer else "under"
+    words = f"fits while responses average {side} {means.mean_response_tokens:,} tokens"
+    if not means.or_longer and means.mean_prompt_tokens < forecast.job.lengths.max_prompt:
+        words += f" and prompts under {means.mean_prompt_tokens:,}"
+    return f"{'As far as it is modelled, it' if forecast.unmodelled else 'It'} {words}"
 
 
 def percent(probability: float) -> str:
@@ -73,9 +86,9 @@ def print_verdict(forecast: Forecast, out: Console) -> None:
     job = forecast.job
     words, colour = headline(forecast)
     out.print(describe_job(job), style="dim", soft_wrap=True)
+    state = f" ({forecast.state.value})" if words == VERDICTS[forecast.state][0] else ""
     out.print(
-        Text.assemble((words, f"bold {colour}"), f" ({forecast.state.value}). ", verdict_sentence(forecast)),
-        soft_wrap=True,
+        Text.assemble((words, f"bold {colour}"), f"{state}. ", verdict_sentence(forecast)), soft_wrap=True
     )
     for check in forecast.checks:
         if not check.passed:
@@ -90,7 +103,7 @@ def print_verdict(forecast: Forecast, out: Console) -> None:
 
 def other_verdict_text(forecast: Forecast) -> Text | None:
     """The verdict for the lengths that the forecast does not use, if it differs."""
-    if not (other := forecast.other_verdict):
+    if not (other := forecast.other_verdict) or forecast.fits_while:
         return None
     words, colour = VERDICTS[other.state]
     figures = f" ({other.peak_mib:,.0f} MiB in {other.limiting_stage.value})."

@@ -15,7 +15,12 @@ class Group(NamedTuple):
 _OVERHEAD = Group("overhead", "o", "#8a8a8a", ())
 GROUPS = (
     _OVERHEAD,
-    Group("trainer weights", "W", "#0072b2", ("weights", "reference_weights", "gathered_weights", "loading")),
+    Group(
+        "trainer weights",
+        "W",
+        "#0072b2",
+        ("weights", "reference_weights", "reference_root", "gathered_weights", "loading"),
+    ),
     Group("optimizer", "P", "#cc79a7", ("optimizer_state", "optimizer_step")),
     Group("gradients", "G", "#8f6fd0", ("gradients", "unsharded_gradients")),
     Group("vLLM weights", "V", "#009e73", ("vllm_weights", "discarded_head")),
@@ -36,8 +41,8 @@ _SPOKEN = {
     "kernels": "trainer kernels and workspaces",
     "kv_cache": "KV cache",
     "loading": "the unit being wrapped",
+    "reference_root": "the reference's embedding and head, left gathered",
     "sampler": "vLLM's sampler",
-    "second_model": "buffers of the second model",
     "sync_copies": "copies for the weight sync",
     "sync_gather": "gathered weights in full precision",
     "trainer_cache": "freed by the trainer, not yet returned",

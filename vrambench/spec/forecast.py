@@ -1,6 +1,6 @@
 """A forecast: a timeline of stages, the checks between them, and how sure it is."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
@@ -59,6 +59,15 @@ class Verdict:
 
 
 @dataclass(frozen=True, slots=True)
+class FittingLengths:
+    """The mean lengths at which a job safely fits its GPUs, although it does not at the worst ones."""
+
+    mean_response_tokens: int
+    mean_prompt_tokens: int  # at most; at least, with `or_longer`
+    or_longer: bool = False  # short sequences are the worst, where they are padded under a token budget
+
+
+@dataclass(frozen=True, slots=True)
 class Forecast:
     """Memory is per device, as NVML counts it. For a failure, the peak is what the job would have needed."""
 
@@ -81,6 +90,7 @@ class Forecast:
     refusals: tuple[str, ...] = ()  # the assumptions that say why the framework would not start at all
     constants: str = "shipped"  # or the name of a local profile
     unsafe_because: tuple[str, ...] = ()
+    fits_while: FittingLengths | None = None  # only where the real lengths are unknown
 
     @property
     def host_fits(self) -> bool:
@@ -117,6 +127,7 @@ class Forecast:
             "host_fits": self.host_fits,
             "lengths": self.lengths,
             "other_verdict": self.other_verdict and self.other_verdict.to_dict(),
+            "fits_while": self.fits_while and asdict(self.fits_while),
             "evidence": self.evidence.value,
             "evidence_notes": list(self.evidence_notes),
             "assumptions": list(self.assumptions),

@@ -104,6 +104,7 @@ class Rollout:
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     kv_cache_bytes: int | None = None  # overrides the sizing from utilization
     temperature: float = 1.0
+    v1_engine: bool | None = None  # VLLM_USE_V1; None: the version's default
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,10 +83,16 @@ class Options:
         return value
 
     def leave_out(self, key: str, what: str) -> None:
-        """Name an option that affects memory in a way that the job cannot express."""
+        """Name an option with which the job could take more memory than is forecast."""
+        self.unmodelled.append(f"{self._shown(key)}: {what}")
+
+    def assume(self, key: str, what: str) -> None:
+        """Name an option that is not modelled, and with which the job takes no more than is forecast."""
+        self.assumed[f"option.{key}"] = f"{self._shown(key)}: {what}"
+
+    def _shown(self, key: str) -> str:
         value = self.given[key].value if key in self.given else self.defaults.get(key)
-        shown = value if isinstance(value, str) else format_value(value)
-        self.unmodelled.append(f"{key}={shown:.80}: {what}")
+        return f"{key}={value if isinstance(value, str) else format_value(value):.80}"
 
     def error(self, key: str, problem: str) -> InputError:
         """An error that names the option and where it was given."""

@@ -2,6 +2,8 @@
 
 import re
 
+from vrambench.frameworks.notebooks import cell_texts
+
 _COLOUR = re.compile(r"\x1b\[[0-9;]{0,20}[A-Za-z]|\[[0-9;]{1,5}m(?=[( ]|ray::)")
 _FENCE = re.compile(r"[ \t>]{0,8}(?:```|~~~)[`~]{0,5}[ \t]?([\w+-]{0,20})[^`]{0,80}")
 _NUMBERED = re.compile(r"[ \t]{0,8}(\d{1,6})(?:[ ]?[:|│→][ ]?|\t| |(?!\d))")
@@ -9,7 +11,7 @@ _PROMPT = re.compile(r"(?m)^(?:\([\w.-]{1,40}\) )?(?:[\w.-]{1,40}@[\w.-]{1,60}:\
 _LOOKALIKES = {"\u00a0": " ", "\u202f": " ", "\u200b": "", "\ufeff": "", "\x1a": ""}
 _CURLY = {"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'"}
 _COMMAND = re.compile(r"(?m)^[ \t]*+(?:python[\d.]* |trl grpo |accelerate launch )(?:.*\\[ \t]*\n)*+.*")
-_ASSIGNMENT = re.compile(r"(?m)^[ \t]*+(?:export )?\w++=")
+_ASSIGNMENT = re.compile(r"(?m)^[ \t]*+(?:(?:export )?\w++=|(?:source|\.) \S)")
 _MAX_BLOCKS = 20
 _MAX_PASTED_LINES = 100_000
 
@@ -21,7 +23,8 @@ def plain_texts(text: str) -> list[str]:
         text = text.replace(odd, plain)
     if text.count("\n") > _MAX_PASTED_LINES:
         return [text]
-    return [_without_prompts(_without_numbers(block)) for block in _blocks(_without_numbers(text))]
+    blocks = [_without_prompts(_without_numbers(block)) for block in _blocks(_without_numbers(text))]
+    return [plain for block in blocks for plain in (*(cell_texts(block) or ()), block)]
 
 
 def command_in_prose(text: str) -> str | None:

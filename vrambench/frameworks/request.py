@@ -15,12 +15,14 @@ from vrambench.errors import InputError
 from vrambench.files.text import display_name, read_text
 from vrambench.frameworks.dialects import dialect_of
 from vrambench.frameworks.documents import MAX_BYTES
+from vrambench.frameworks.environment import name_variables
 from vrambench.frameworks.fields import model_at
 from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
+from vrambench.frameworks.options import Options
+from vrambench.frameworks.refusals.table import refusals_of
 from vrambench.frameworks.settings import COMMAND_LINE, Framework, Setting, Source, setting_from
 from vrambench.frameworks.sources import framework_of, read_source
 from vrambench.spec import Job, ModelShape, Reading, Versions
-from vrambench.spec.reading import REFUSED
 
 __all__ = ["JobRequest", "parse_overrides", "read_job"]
 
@@ -33,17 +35,30 @@ def read_job(request: JobRequest) -> Reading:
     framework = inputs.source.framework or "verl"
     dialect = dialect_of(framework)
     job, config = dialect.read(inputs)
-    dialect.name_leftovers(job, config, inputs.source.ran)
-    assumed |= config.options.assumed
+    machine, limit_notes = _with_machine(_as_stored(job, inputs), request, inputs)
+    dialect.name_leftovers(replace(job, host_memory_mib=machine.host_memory_mib), config, inputs.source.ran)
+    name_variables(machine, config.options)
+    assumed |= config.options.assumed | limit_notes | _cut_short(job, config.options)
     assumed |= {f"source.{index}": note for index, note in enumerate(inputs.source.notes)}
-    for path, reason in dialect.refusals(job, config).items():
-        assumed[REFUSED + path] = f"{TITLES[framework]} itself would stop, whatever the memory: {reason}."
+    assumed |= refusals_of(job, config.options, inputs.source)
     critic = job.trainer and job.trainer.critic and job.trainer.critic.model
     left_out = (*inputs.source.unmodelled, *config.options.unmodelled, *job.model.unmodelled)
     unmodelled = tuple(dict.fromkeys((*left_out, *(critic.unmodelled if critic else ()))))
-    return SourcedReading(
-        _with_machine(_as_stored(job, inputs), request), assumed, unmodelled, config.options.spelling, inputs
-    )
+    return SourcedReading(machine, assumed, unmodelled, config.options.spelling, inputs)
+
+
+def _cut_short(job: Job, options: Options) -> dict[str, str]:
+    """vLLM ends a response where the context is full, whatever the response's own cap."""
+    lengths, stated = job.lengths, job.rollout.max_model_len
+    context = stated or job.model.max_positions
+    if job.rollout.engine != "vllm" or context >= lengths.max_prompt + lengths.max_response:
+        return {}
+    key = options.spelling.get("rollout.max_model_len", "max_model_len")
+    limit = f"{key}={stated}" if stated else f"The model's limit of {context:,} positions"
+    return {
+        "lengths.cut_short": f"{limit} cuts responses short: the longest prompt leaves room for "
+        f"{max(0, context - lengths.max_prompt):,} of their {lengths.max_response:,} tokens."
+    }
 
 
 def parse_overrides(overrides: Iterable[str]) -> tuple[Setting, ...]:
@@ -66,7 +81,7 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     assumed: dict[str, str] = {}
     if request.config:
         request, assumed["config"] = _on_the_study(request)
-    source = _source(request)
+    source = _source(request, overrides)
     framework = _framework(request, source, overrides)
     source = replace(source, framework=framework)
     stored = source.stored
@@ -108,13 +123,15 @@ def _on_the_study(request: JobRequest) -> tuple[JobRequest, str]:
     return replace(request, gpu=gpu, workload=workload), note
 
 
-def _source(request: JobRequest) -> Source:
+def _source(request: JobRequest, overrides: tuple[Setting, ...]) -> Source:
     if request.text is not None:
         name = "the text" if request.source is None else display_name(request.source)
-        return read_source(request.text, name, request.env, Path(request.source or "-").parent)
+        return read_source(request.text, name, request.env, Path(request.source or "-").parent, overrides)
     if request.source is not None:
         text = read_text(request.source, MAX_BYTES)
-        return read_source(text, display_name(request.source), request.env, Path(request.source).parent)
+        return read_source(
+            text, display_name(request.source), request.env, Path(request.source).parent, overrides
+        )
     if not request.describes_job:
         raise InputError("no job is given. Name a launch script or configuration, --config c2, or --model.")
     return Source("verl" if request.config else None, environment=request.env)
@@ -162,11 +179,18 @@ def _as_stored(job: Job, inputs: Inputs) -> Job:
     return job.changed(kept)
 
 
-def _with_machine(job: Job, request: JobRequest) -> Job:
+def _with_machine(job: Job, request: JobRequest, inputs: Inputs) -> tuple[Job, dict[str, str]]:
     """A bare number is GiB for a host's memory, unless it is too large for that, and MiB for the others."""
     sizes = {
         "host_memory_mib": _mib("--host-memory", request.host_memory, 16384),
         "already_used_mib": _mib("--already-used", request.already_used, 0),
         "margin_mib": _mib("--margin", request.margin, 0),
     }
-    return job.changed({name: size for name, size in sizes.items() if size is not None})
+    notes = {}
+    if request.host_memory is None and (limit := inputs.source.host_limit):
+        gpus = (request.gpus is None and limit.gpus) or job.gpus // job.nodes
+        sizes["host_memory_mib"] = mib = limit.mib * (gpus if limit.per_gpu else 1)
+        notes["host_memory_mib"] = (
+            f"A node gives the job {mib / 1024:,.0f} GiB, by {limit.origin}; --host-memory wins over that."
+        )
+    return job.changed({name: size for name, size in sizes.items() if size is not None}), notes

@@ -1,15 +1,23 @@
 """Finds the training command in a shell script, and takes its settings."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from vrambench.errors import InputError, first_few
-from vrambench.frameworks.documents import load_mapping, nearby_file
+from vrambench.frameworks.documents import load_json, load_mapping, nearby_file
+from vrambench.frameworks.host_limit import host_limit
 from vrambench.frameworks.pasted import command_in_prose
-from vrambench.frameworks.settings import VERL_KEY, Framework, Setting, Source, flatten, setting_from
-from vrambench.frameworks.shell import Command, ShellSyntaxError, UnknownKind, Word, evaluate_script, unwrap
+from vrambench.frameworks.settings import VERL_KEY, Context, Framework, Setting, Source, flatten, setting_from
+from vrambench.frameworks.shell import (
+    Command,
+    Script,
+    ShellSyntaxError,
+    UnknownKind,
+    Word,
+    evaluate_script,
+    unwrap,
+)
 
 _VERL_ENTRY = re.compile(r"main_(?:ppo|dapo|generation)|fully_async_main")
 _OTHER_TRAINER = re.compile(
@@ -20,42 +28,47 @@ _TRL_FLAG = re.compile(
     r"--(?:num.generations|max.completion.length|use.vllm|vllm.\w+|per.device.train.batch.size)"
 )
 _DISTRIBUTING = ("accelerate", "torchrun", "deepspeed")
-_ALLOCATOR = re.compile(r"PYTORCH_\w*ALLOC_CONF|PYTORCH_NO_CUDA_MEMORY_CACHING")
 
 
-def read_script(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
+def read_script(text: str, context: Context) -> Source | None:
     """The settings of the first job that the script starts; None if it starts none.
 
     The sentences around a pasted command are no bash, and their apostrophes may swallow it.
     """
     command = None if text.lstrip().startswith("#!") else command_in_prose(text)
     try:
-        source = _first_job(text, name, env, folder)
+        source = _first_job(text, context)
     except ShellSyntaxError:
         if command is None:
             raise
         source = None
-    return _first_job(command, name, env, folder) if command and source is None else source
+    return _first_job(command, context) if command and source is None else source
 
 
-def _first_job(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
-    script = evaluate_script(text, name, env)
+def _first_job(text: str, context: Context) -> Source | None:
+    name, env, folder = context.name, context.env, context.folder
+    script = evaluate_script(text, name, env, folder=folder)
     commands = [unwrap(command) for command in script.commands if command.words]
     jobs = [(command, framework) for command in commands if (framework := _framework(command))]
     if not jobs:
-        _explain(commands, script.notes, name)
+        _explain(commands, script, name)
         return None
     training = [job for job in jobs if "main_generation" not in _split(job[0])[0]] or jobs
     command, framework = training[0]
     entry, arguments = _split(command)
     known = {key: word.text for key, word in command.environment.items() if not word.unknown}
-    source = Source(framework, (), entry, command, False, script.notes, (), {**env, **known}, folder)
-    source = _verl(source, arguments, name) if framework == "verl" else _trl(source, command, arguments, name)
-    left_out = [
-        f"{key}={value}: the allocator is modelled at its defaults."
-        for key, value in known.items()
-        if _ALLOCATOR.fullmatch(key) and value
-    ]
+    source = Source(
+        framework, (), entry, command, False, script.notes, script.unread, {**env, **known}, folder
+    )
+    source = _with_ray_variables(replace(source, host_limit=host_limit(command, commands)), command)
+    source = (
+        _verl(source, arguments, context) if framework == "verl" else _trl(source, command, arguments, name)
+    )
+    left_out = []
+    if entry.endswith(".sh"):
+        left_out.append(
+            f"{entry:.80} (line {command.line}) was not read, so the options that it adds are not counted."
+        )
     if len(training) > 1:
         others = first_few(sorted({other.line for other, _ in training[1:]}))
         left_out.append(
@@ -66,6 +79,28 @@ def _first_job(text: str, name: str, env: Mapping[str, str], folder: Path) -> So
         for cause in command.conditions[:1]
     ]
     return replace(source, notes=(*source.notes, *notes), unmodelled=(*source.unmodelled, *left_out))
+
+
+def _with_ray_variables(source: Source, command: Command) -> Source:
+    """The `env_vars` of `ray job submit --runtime-env`."""
+    for launcher in command.launchers:
+        file, inline = launcher.option("--runtime-env"), launcher.option("--runtime-env-json")
+        document = None
+        if inline and not inline.unknown:
+            document = load_json(inline.text, f"--runtime-env-json on line {inline.line}")
+        elif file and (
+            path := nearby_file(file.text.lstrip("/") if file.unknown else file.text, source.folder)
+        ):
+            document = load_mapping(path)
+        elif given := file or inline:
+            note = (
+                f"Ray's runtime environment on line {given.line} is not read; give its variables with --env."
+            )
+            source = replace(source, notes=(*source.notes, note))
+        if isinstance(document, dict) and isinstance(variables := document.get("env_vars"), dict):
+            added = {str(key): str(value) for key, value in variables.items()}
+            source = replace(source, environment={**source.environment, **added})
+    return source
 
 
 def _split(command: Command) -> tuple[str, Sequence[Word]]:
@@ -97,7 +132,7 @@ def _framework(command: Command) -> Framework | None:
     return None
 
 
-def _explain(commands: list[Command], notes: tuple[str, ...], name: str) -> None:
+def _explain(commands: list[Command], script: Script, name: str) -> None:
     for command in commands:
         entry = _split(command)[0]
         place = f"{name}, line {command.line}"
@@ -105,17 +140,20 @@ def _explain(commands: list[Command], notes: tuple[str, ...], name: str) -> None
             raise InputError(f"{place}: {entry} is not modelled; verl's RL trainers and TRL's GRPO are.")
         if entry.endswith(".sh"):
             raise InputError(f"{place} starts {entry}. Give that script, and its variables with --env.")
-    if stopped := [note for note in notes if "stops" in note]:
+    if stopped := [note for note in script.notes if "stops" in note]:
         raise InputError(
             f"{name} starts no job. {' '.join(stopped)} Set its variables with --env NAME=VALUE."
         )
+    if script.unread:
+        raise InputError(f"{name} starts no job by itself. {script.unread[0]}")
 
 
-def _verl(source: Source, arguments: Sequence[Word], name: str) -> Source:
-    from vrambench.frameworks.verl.hydra_files import hydra_file_settings
+def _verl(source: Source, arguments: Sequence[Word], context: Context) -> Source:
+    from vrambench.frameworks.verl.hydra_files import with_config_file
 
+    name = context.name
     settings: list[Setting] = []
-    notes, unmodelled = list(source.notes), []
+    notes, unmodelled = list(source.notes), list(source.unmodelled)
     for word in arguments:
         cause = word.unknown[0] if word.unknown else None
         place = f"{name}, line {word.line}"
@@ -128,12 +166,8 @@ def _verl(source: Source, arguments: Sequence[Word], name: str) -> Source:
             unmodelled.append(
                 f"An argument on line {word.line} is ignored: it depends on {cause.describe()}."
             )
-    below, unread = hydra_file_settings(arguments, source, name)
-    if source.entry and not re.search(r"verl[./]trainer[./]main_", source.entry) and not below:
-        notes.append(f"{source.entry} is read with the defaults of verl.trainer.main_ppo.")
-    return replace(
-        source, settings=(*below, *settings), notes=tuple(notes), unmodelled=(*unmodelled, *unread)
-    )
+    source = replace(source, settings=tuple(settings), notes=tuple(notes), unmodelled=tuple(unmodelled))
+    return with_config_file(source, arguments, name, context.overrides)
 
 
 def _trl(source: Source, command: Command, arguments: Sequence[Word], name: str) -> Source:

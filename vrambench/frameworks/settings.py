@@ -41,6 +41,26 @@ class Setting:
 
 
 @dataclass(frozen=True, slots=True)
+class HostLimit:
+    """The host memory that a scheduler or container allows, for each node or for each GPU."""
+
+    mib: int
+    origin: str  # "Slurm's --mem"
+    per_gpu: bool = False
+    gpus: int = 0  # on a node, where the script says
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a file is read with."""
+
+    name: str
+    env: Mapping[str, str]
+    folder: Path
+    overrides: tuple[Setting, ...] = ()  # they may choose among the files of a Hydra group
+
+
+@dataclass(frozen=True, slots=True)
 class Source:
     """What a file says, whatever its form. `framework` is None where nothing in it tells."""
 
@@ -54,6 +74,8 @@ class Source:
     environment: Mapping[str, str] = field(default_factory=dict)
     folder: Path = Path()  # where the files that it names are looked for, after the working folder
     stored: Job | None = None  # where the file is a forecast or a run: its model, GPU and versions hold too
+    host_limit: HostLimit | None = None
+    groups: frozenset[str] = frozenset()  # keys that choose a file of a Hydra group, and set no option
 
 
 def setting_from(text: str, place: str, unknown: str = "") -> Setting | None:
@@ -70,6 +92,12 @@ def flatten(document: Mapping[Any, Any], place: str, prefix: str = "") -> list[S
         if len(settings) > MAX_SETTINGS:
             raise InputError(f"{place} has more than {MAX_SETTINGS:,} settings; it is not a configuration.")
     return settings
+
+
+def placed(setting: Setting, lines: Mapping[str, int]) -> Setting:
+    """With the line of its key, where that is known."""
+    line = lines.get(setting.key)
+    return replace(setting, place=f"{setting.place}, line {line}") if line else setting
 
 
 def _leaves(document: Mapping[Any, Any], prefix: str, place: str, depth: int) -> Iterator[tuple[str, Any]]:

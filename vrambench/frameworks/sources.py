@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.errors import InputError
-from vrambench.frameworks.documents import MAX_BYTES, load_json, load_yaml
+from vrambench.frameworks.documents import MAX_BYTES, load_json, load_yaml, parse_python
 from vrambench.frameworks.pasted import plain_texts
 from vrambench.frameworks.printed import read_log, traced_launch
 from vrambench.frameworks.settings import (
     MAX_SETTINGS,
     VERL_KEY,
+    Context,
     Framework,
     Setting,
     Source,
     flatten,
+    placed,
     setting_from,
 )
 from vrambench.spec import Job
@@ -27,6 +29,7 @@ from vrambench.spec import Job
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*+(?!//)([^#\s].{0,300})")
 _YAML_START = re.compile(r"""---|%YAML|- |\{? ?["']?[\w.+/@<-]+["']?[ \t]*:(?:\s|$)""")
 _JSON_START = re.compile(r"""\{\s*(?:["'}]|//)|\[\s*(?:["'][\w+~]|[{\]]|\[\s*\[)""")
+_PYTHON_START = re.compile(r"import \w|from [\w.]+ import |\"\"\"")
 _JSON_MEMBER = re.compile(r""""[^"]+"\s*:.*,\s*$""")
 _OVERRIDE_LINE = re.compile(r"[a-z_][\w.]*=\S*")
 _TRL_KEY = re.compile(
@@ -36,16 +39,18 @@ _JOB_FIELDS = {"framework", "model", "device", "lengths", "rollout"}
 _NOT_TELLING = ("dtype", "temperature", "max_steps", "max_prompt_length")
 
 
-def read_source(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source:
+def read_source(
+    text: str, name: str, env: Mapping[str, str], folder: Path, overrides: tuple[Setting, ...] = ()
+) -> Source:
     """The settings in a script, a configuration, a log, or a pasted piece of one."""
     if len(text) > MAX_BYTES:
         raise InputError(f"{name} is larger than {MAX_BYTES / 1e6:.0f} MB, too large for this kind of file.")
     if not text.strip():
         raise InputError(f"{name} is empty.")
-    errors = []
+    errors, context = [], Context(name, env, folder, overrides)
     for plain in plain_texts(text):
         try:
-            source = _read_plain(plain, name, env, folder)
+            source = _read_plain(plain, context)
         except InputError as error:
             errors.append(error)
             continue
@@ -73,12 +78,12 @@ def framework_of(settings: Iterable[Setting]) -> Framework | None:
     return "verl" if any(VERL_KEY.match(key) for key in keys) else None
 
 
-def _read_plain(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
-    first = _FIRST_LINE.search(text)
+def _read_plain(text: str, context: Context) -> Source | None:
+    first, name = _FIRST_LINE.search(text), context.name
     if first is None:
         return None
     if text.lstrip().startswith("#!") and "python" not in text.lstrip().partition("\n")[0]:
-        return _script(text, name, env, folder)
+        return _script(text, context)
     if logged := read_log(text, name):
         return logged
     if "GRPOConfig(" in text and (written := _python(text, name)):
@@ -90,30 +95,50 @@ def _read_plain(text: str, name: str, env: Mapping[str, str], folder: Path) -> S
         return _document(
             load_json("{" + text.rstrip().removesuffix("}").rstrip(",\n ") + "}", name), {}, name
         )
+    if _PYTHON_START.match(first[1]) and "verl" in text and parse_python(text):
+        raise InputError(
+            f"{name} is Python, which is not run. Give the command that it starts, or the log of a run."
+        )
     if traced := traced_launch(text):
-        return _script(traced, name, env, folder)
+        return _script(traced, context)
     if _YAML_START.match(first[1]):
-        return _yaml_or_script(text, name, env, folder)
-    return _script(text, name, env, folder) or _assignments(text, name)
+        return _yaml_or_script(text, context)
+    return _script(text, context) or _assignments(text, name)
 
 
-def _script(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
+def _script(text: str, context: Context) -> Source | None:
     from vrambench.frameworks.scripts import read_script
 
-    return read_script(text, name, env, folder)
+    return read_script(text, context)
 
 
-def _yaml_or_script(text: str, name: str, env: Mapping[str, str], folder: Path) -> Source | None:
+def _yaml_or_script(text: str, context: Context) -> Source | None:
     """A command may be pasted under a line such as `Script:`, or be the `run` of a cluster's job file."""
     has_command = "actor_rollout_ref." in text and re.search(r"actor_rollout_ref\.[\w.]{1,100}=", text)
     try:
-        document, lines = load_yaml(text, name)
+        document, lines = load_yaml(text, context.name)
     except InputError:
-        if has_command and (source := _script(text, name, env, folder)):
+        if has_command and (source := _script(text, context)):
             return source
         raise
-    source = _document(document, lines, name)
-    return _script(text, name, env, folder) if has_command and source.framework != "verl" else source
+    if isinstance(document, dict) and isinstance(document.get("defaults"), list):
+        return _composed(text, document, lines, context)
+    source = _document(document, lines, context.name)
+    return _script(text, context) if has_command and source.framework != "verl" else source
+
+
+def _composed(text: str, document: dict[Any, Any], lines: dict[str, int], context: Context) -> Source:
+    from vrambench.frameworks.hydra_defaults import compose, document_of
+
+    primary = document_of(text, context.name, document, lines)
+    # A file of a group, such as `experiment/big.yaml`, names its parents from the folder above.
+    folders = [context.folder, *context.folder.absolute().parents[: 1 if primary.package else 0]]
+    found = compose(primary, folders, context.overrides)
+    source = _of_settings(list(found.settings))
+    if source.framework is None and found.unread and not found.from_verl:
+        raise InputError(f"{found.unread[0]} Put it beside {context.name}.")
+    framework = "verl" if found.from_verl else source.framework
+    return replace(source, framework=framework, unmodelled=found.unread, groups=found.groups)
 
 
 def _python(text: str, name: str) -> Source | None:
@@ -144,9 +169,13 @@ def _document(document: Any, lines: dict[str, int], name: str) -> Source:
             return source_of(Job.from_dict(job, f"{name}: job"), name)
         if "log_history" in document:
             raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")
-        settings = [_placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
+        settings = [placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
     else:
         settings = []
+    return _of_settings(settings)
+
+
+def _of_settings(settings: list[Setting]) -> Source:
     framework = framework_of(settings) or _by_other_names(settings)
     if framework == "verl":
         settings = [
@@ -171,11 +200,6 @@ def _unwrapped(document: dict[Any, Any]) -> dict[Any, Any]:
         else item
         for key, item in document.items()
     }
-
-
-def _placed(setting: Setting, lines: dict[str, int]) -> Setting:
-    line = lines.get(setting.key)
-    return replace(setting, place=f"{setting.place}, line {line}") if line else setting
 
 
 def _assignments(text: str, name: str) -> Source:

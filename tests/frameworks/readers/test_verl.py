@@ -106,7 +106,7 @@ def test_a_global_micro_batch_is_shared_among_the_replicas():
     assert job_of(script(*GLOBAL), gpus=8).trainer.micro_batch == 2
     reading = read(script(*GLOBAL), f"{ACTOR}ppo_micro_batch_size_per_gpu=1")
     assert reading.job.trainer.micro_batch == 1
-    assert "set that to null" in said(reading)
+    assert "to null" in said(reading)
 
 
 def test_forward_passes_follow_the_token_budget_unless_given_their_own():
@@ -172,7 +172,7 @@ def test_what_is_not_modelled_is_named(override):
 
 def test_the_script_itself_can_leave_things_out():
     text = f"export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64\n{script(*FIXED, '$(cat more)')}{BASE}"
-    assert re.search("cat more.*max_split_size_mb.*more jobs", " ".join(read(text).unmodelled))
+    assert re.search("cat more.*more jobs.*max_split_size_mb", " ".join(read(text).unmodelled))
     assert read(BASE, model="Qwen/Qwen2.5-VL-3B-Instruct").unmodelled
 
 

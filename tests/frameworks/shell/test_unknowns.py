@@ -147,7 +147,7 @@ def test_commands_under_an_undecidable_condition_say_so():
 
 
 def test_assumptions_are_noted():
-    assert "env.sh (line 2)" in notes("\nsource $HOME/env.sh")
+    assert "env.sh (line 2)" in evaluate_script("\nsource $HOME/env.sh", "train.sh").unread[0]
     assert "other.sh" in notes("bash other.sh")
     assert "unset when the script starts: A, B." in notes('x ${A:-1}; [ -n "$B" ]')
     assert "does not change them: N." in notes("N=8; run $N", N="4")

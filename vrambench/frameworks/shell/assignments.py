@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from vrambench.frameworks.shell import arithmetic, variables
+from vrambench.frameworks.shell import arithmetic, files, variables
 from vrambench.frameworks.shell.expansion import expand_fields, expand_text
 from vrambench.frameworks.shell.holes import has_hole
 from vrambench.frameworks.shell.state import Shell, Variable
@@ -86,9 +86,8 @@ def declare(shell: Shell, command: str, words: Sequence[RawWord | Assignment]) -
             for field in expand_fields(shell, word):
                 if declared := _DECLARED.fullmatch(field):
                     targets.append((declared[1], bool(declared[2]), declared[3]))
-                elif has_hole(field) and not field.startswith("-"):
-                    shell.sourced_unread = True
-                    shell.notes.gather("What is declared on line {} cannot be known.", shell.line)
+                elif has_hole(variables.settle(shell, field)) and not field.startswith("-"):
+                    files.miss(shell, field, "Variables that the script generates cannot be known: {}.")
                 added += field[1:] if field.startswith("-") else ""
                 removed += field[1:] if field.startswith("+") else ""
         elif word.subscript:

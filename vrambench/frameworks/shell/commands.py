@@ -59,7 +59,7 @@ def _dispatch(shell: Shell, words: list[Word], command: Simple) -> None:
     elif name == "eval":
         programs.run_text(shell, " ".join(arguments))
     elif name in ("source", "."):
-        programs.source_file(shell, "".join(arguments[:1]).removeprefix("./"))
+        programs.source_file(shell, arguments[1:] if arguments[:1] == ["--"] else arguments)
     elif name == "printf" and len(arguments) > 2 and arguments[0] == "-v":
         text = utilities.output_of(shell, name, arguments[2:])
         variables.assign(shell, arguments[1], shell.unknown_output(command.source) if text is None else text)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from vrambench.frameworks.shell import arithmetic, devices, patterns, variables
+from vrambench.frameworks.shell import arithmetic, devices, files, patterns, variables
 from vrambench.frameworks.shell.expansion import expand_pattern, expand_text
 from vrambench.frameworks.shell.holes import has_hole, known_part
 from vrambench.frameworks.shell.state import Shell, Status
@@ -117,6 +117,8 @@ class _Test:
         text = variables.settle(shell, text)
         if operator in ("-n", "-z"):
             return text if text and not known_part(text) else bool(text) == (operator == "-n")
+        if operator in ("-e", "-f", "-r", "-s") and files.holds_settings(shell, text):
+            return True
         probe = devices.probe_status(shell, ["test", text], f"[ {operator} {known_part(text)} ]")
         return bool(text) and ("" if probe is None else probe == 0)
 

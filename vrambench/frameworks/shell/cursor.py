@@ -6,6 +6,7 @@ from collections.abc import Callable
 from vrambench.errors import InputError
 from vrambench.frameworks.shell.limits import Budget
 from vrambench.frameworks.shell.notes import Notes
+from vrambench.frameworks.shell.result import Line
 from vrambench.frameworks.shell.syntax import Redirection, Statement
 
 # No-break spaces come with text copied from a web page.
@@ -34,6 +35,7 @@ class Cursor:
         self.position = 0
         self.here_documents: list[Redirection] = []
         self._line, self._counted = line, 0
+        self._file = line.file if isinstance(line, Line) else None
 
     def over(self, text: str, line: int) -> "Cursor":
         """A cursor for text that is read again after its quoting is taken off."""
@@ -45,8 +47,8 @@ class Cursor:
         self._line += self.text.count("\n", self._counted, self.position)
         self._line -= self.text.count("\n", self.position, self._counted)
         self._counted = self.position
-        self.budget.line = self._line
-        return self._line
+        self.budget.line = Line.of(self._line, self._file) if self._file else self._line
+        return self.budget.line
 
     def peek(self) -> str:
         return self.text[self.position : self.position + 1]

@@ -59,7 +59,7 @@ def _block(outline: Outline, nodes: Sequence[Node]) -> Statement:
         if node.is_named:
             statements.append(_statement(outline, node))
         elif node.type == "&":
-            statements[-1] = syntax.Subshell(statements[-1])
+            statements[-1] = syntax.Subshell(statements[-1], background=True)
     return statements[0] if len(statements) == 1 else syntax.Block(statements)
 
 

@@ -2,15 +2,18 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from vrambench.frameworks.shell import devices, slurm, utilities, variables
-from vrambench.frameworks.shell.holes import known_part, only_holes
+from vrambench.frameworks.shell import devices, files, slurm, utilities, variables
+from vrambench.frameworks.shell.branching import rejoin
+from vrambench.frameworks.shell.cursor import ShellSyntaxError
+from vrambench.frameworks.shell.holes import only_holes
 from vrambench.frameworks.shell.launchers import SHELLS, program_name, unwrap
 from vrambench.frameworks.shell.notes import excerpt
 from vrambench.frameworks.shell.parser import parse
-from vrambench.frameworks.shell.result import Command, Launcher, Word
-from vrambench.frameworks.shell.state import Shell, State, Status, Variable
+from vrambench.frameworks.shell.result import Command, Launcher, Line, Word
+from vrambench.frameworks.shell.state import Leave, Shell, State, Status, Variable
 from vrambench.frameworks.shell.syntax import word_set
 
 # Steps that prepare a run, as opposed to questions: the script was written for them to succeed.
@@ -19,7 +22,7 @@ _HOUSEKEEPING = word_set(
     "conda mamba micromamba sync clear"
 )
 _SILENT = _HOUSEKEEPING - {"tee", "conda", "mamba", "micromamba", "module", "ulimit", "umask", "shopt"}
-_SETS_UP_TOOLS = re.compile(r"activate|conda|bashrc|profile|set_env|modules|lmod|/bin/env$")
+_LAUNCHES = re.compile(r"actor_rollout_ref|main_ppo|grpo|\w\.sh\b", re.IGNORECASE)
 
 
 def run_program(shell: Shell, words: Sequence[Word], source: str, line: int) -> Status:
@@ -33,6 +36,10 @@ def run_program(shell: Shell, words: Sequence[Word], source: str, line: int) -> 
     shell.commands.append(_finished(shell, command))
     texts, name = [word.text for word in words], program_name(words[0])
     output = utilities.output_of(shell, name, texts[1:]) if shell.state.output is not None else None
+    if name in ("cd", "pushd", "popd"):
+        files.change_folder(shell, texts[1:])
+    elif name in ("pwd", "realpath", "readlink"):
+        output = files.printed_path(shell, name, texts[1:])
     if output is not None or name in ("echo", "printf"):
         shell.write(shell.unknown_output(source) if output is None else output)
         return int(name == "expr" and output == "0\n")
@@ -45,26 +52,50 @@ def run_program(shell: Shell, words: Sequence[Word], source: str, line: int) -> 
 def run_text(shell: Shell, text: str) -> None:
     """Text that the script itself has put together, for `eval` or another shell."""
     if only_holes(text.strip()):
-        shell.notes.gather("The commands that line {} generates and runs cannot be known.", shell.line)
+        if variables.settle(shell, text).strip():
+            files.miss(
+                shell, text, "Commands that the script generates are not known, nor what they set: {}."
+            )
         shell.state.status = 0
         return
     with shell.budget.deeper():
         shell.run(parse(text, shell.line, shell.budget, shell.notes))
 
 
-def source_file(shell: Shell, path: str) -> None:
-    if path in shell.written_files:
-        run_text(shell, shell.written_files[path])
-        return
-    shell.sourced_unread |= not _SETS_UP_TOOLS.search(path)
-    shell.notes.gather("Sourced files were not read, so what they set is unknown: {}.", _shown(shell, path))
+def source_file(shell: Shell, arguments: Sequence[str]) -> None:
+    """`source FILE [ARGUMENTS]`: the file's text is read in this shell, up to any `return`."""
+    path = "".join(arguments[:1])
     shell.state.status = 0
-
-
-def _shown(shell: Shell, path: str) -> str:
-    for hole, (unknown, _) in shell.holes.meanings(path[:200]).items():
-        path = path.replace(hole, unknown.source)
-    return f"{excerpt(known_part(path))} (line {shell.line})"
+    if (written := shell.written_files.get(path.removeprefix("./"))) is not None:
+        run_text(shell, written)
+        return
+    line, body = shell.line, None
+    if file := None if files.sets_up_tools(shell, path) else files.read(shell, path):
+        with suppress(ShellSyntaxError):
+            body = parse(file.text, Line.of(1, file.name), shell.budget, shell.notes)
+    shell.budget.line = line
+    if file is None or body is None:
+        files.miss(
+            shell, path, "Sourced files are not here, or cannot be read, so what they set is not counted: {}."
+        )
+        return
+    shell.notes.gather("Sourced files were read: {}.", file.name)
+    outer, departures = shell.state.arguments, len(shell.departures)
+    before = {"BASH_SOURCE": shell.state.variables.get("BASH_SOURCE")}
+    shell.state.variables["BASH_SOURCE"] = Variable({"0": file.name})
+    shell.state.arguments = tuple(arguments[1:]) or outer
+    try:
+        with shell.budget.deeper():
+            shell.run(body)
+    except Leave as leave:
+        if leave.keyword != "return":
+            raise
+    finally:
+        rejoin(shell, departures, "return")
+        variables.restore(shell, before)
+        shell.budget.line = line
+        if arguments[1:]:
+            shell.state.arguments = outer
 
 
 def _finished(shell: Shell, command: Command) -> Command:
@@ -87,24 +118,33 @@ def _run_inner_shell(shell: Shell, command: Command) -> bool:
     command = unwrap(command)
     name, arguments = program_name(command.words[0]), command.words[1:]
     rest: list[str] = []
+    file = ""
     if name == "sbatch":
         wrapped = Launcher(name, arguments).option("--wrap")
         text = wrapped.text if wrapped else shell.state.input
     elif name in SHELLS:
-        text, rest = _shell_script(shell, [word.text for word in arguments])
+        text, rest, file = _shell_script(shell, [word.text for word in arguments])
     elif name.endswith(".sh"):
-        text, rest = _shell_script(shell, [word.text for word in command.words])
+        text, rest, file = _shell_script(shell, [word.text for word in command.words])
     else:
         return False
     if text is None:
         return False
 
     def run() -> None:
-        output, shell.state = shell.state.output, State()
-        shell.state.output, shell.state.arguments = output, tuple(rest)
+        outer, shell.state = shell.state, State()
+        shell.state.output, shell.state.folder, shell.state.arguments = (
+            outer.output,
+            outer.folder,
+            tuple(rest),
+        )
+        if file:
+            shell.budget.line = Line.of(1, file)
+            shell.state.variables |= dict.fromkeys(("0", "BASH_SOURCE"), Variable({"0": file}))
         for variable, word in command.environment.items():
             shell.state.variables[variable] = Variable({"0": word.text}, frozenset("x"), word.line)
-        slurm.apply_directives(shell, text)
+        if not file or any(launcher.name == "sbatch" for launcher in command.launchers):
+            slurm.apply_directives(shell, text)
         run_text(shell, text)
 
     own = Launcher(name, arguments if name == "sbatch" else ())
@@ -113,15 +153,20 @@ def _run_inner_shell(shell: Shell, command: Command) -> bool:
     return True
 
 
-def _shell_script(shell: Shell, arguments: list[str]) -> tuple[str | None, list[str]]:
-    """The text that a shell with these arguments would read, and that text's own arguments."""
+def _shell_script(shell: Shell, arguments: list[str]) -> tuple[str | None, list[str], str]:
+    """The text that a shell with these arguments would read, that text's own arguments, and its file."""
     for index, argument in enumerate(arguments):
         if argument.startswith(("-", "+")) or (index and re.fullmatch(r"[-+]\w*o", arguments[index - 1])):
             continue
         if any(re.fullmatch(r"-[a-z]*c[a-z]*", option) for option in arguments[:index]):
-            return argument, arguments[index + 2 :]
-        text = shell.written_files.get(argument.removeprefix("./"))
-        if text is None:
-            shell.notes.gather("Scripts that this one starts were not read: {}.", _shown(shell, argument))
-        return text, arguments[index + 1 :]
-    return shell.state.input, []
+            return argument, arguments[index + 2 :], ""
+        if (text := shell.written_files.get(argument.removeprefix("./"))) is not None:
+            return text, arguments[index + 1 :], ""
+        # Only a script that may start the job is followed: another cannot set this one's variables.
+        if (file := files.read(shell, argument)) and _LAUNCHES.search(file.text):
+            shell.notes.gather("Scripts that this one starts were read: {}.", file.name)
+            return file.text, arguments[index + 1 :], file.name
+        subject = f"{excerpt(files.shown(shell, argument))} (line {shell.line})"
+        shell.notes.gather("Scripts that this one starts were not read: {}.", subject)
+        return None, [], ""
+    return shell.state.input, [], ""

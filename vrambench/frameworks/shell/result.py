@@ -12,6 +12,21 @@ class UnknownKind(StrEnum):
     CONDITION = "undecidable condition"
 
 
+class Line(int):
+    """The number of a line in another file than the script itself, which messages then name."""
+
+    file: str
+
+    @classmethod
+    def of(cls, number: int, file: str) -> "Line":
+        line = cls(number)
+        line.file = file
+        return line
+
+    def __str__(self) -> str:
+        return f"{int(self)} of {self.file}"
+
+
 @dataclass(frozen=True)
 class Unknown:
     """Something that only running the script, or its author, could tell."""
@@ -81,3 +96,5 @@ class Script:
     commands: tuple[Command, ...]
     notes: tuple[str, ...] = ()
     """A sentence on each thing that was assumed."""
+    unread: tuple[str, ...] = ()
+    """A sentence on each file or generated text that may hold settings, and could not be read."""

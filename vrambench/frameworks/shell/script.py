@@ -1,6 +1,7 @@
 """From a script's text to the commands that it would run."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from vrambench.errors import InputError
 from vrambench.frameworks.shell import pasted, slurm
@@ -16,18 +17,23 @@ from vrambench.frameworks.shell.syntax import Statement
 
 
 def evaluate_script(
-    text: str, name: str, env: Mapping[str, str] = {}, arguments: Sequence[str] = ()
+    text: str,
+    name: str,
+    env: Mapping[str, str] = {},
+    arguments: Sequence[str] = (),
+    folder: Path | None = None,
 ) -> Script:
-    """The programs that bash would start, in order; nothing is run, and no file or real variable is read.
+    """The programs that bash would start, in order; nothing is run, and no real variable is read.
 
     `name` is for messages and `$0`. `env` is the whole environment that the script starts with; it also
     stands in for any assignment whose value cannot be known. `arguments` are `$1`, `$2` and so on.
+    With the script's `folder`, the files that it sources and the launch scripts that it starts are read too.
     """
     if len(text) > MAX_BYTES or len(text.encode(errors="replace")) > MAX_BYTES:
         raise InputError(f"{name} is larger than {MAX_BYTES / 1e6:.0f} MB, too large for a launch script.")
     budget, notes = Budget(name), Notes()
     text = pasted.visible(without_holes(text), budget)
-    shell = Shell(budget, notes, {key: without_holes(value) for key, value in env.items()}, execute)
+    shell = Shell(budget, notes, {key: without_holes(value) for key, value in env.items()}, execute, folder)
     _start(shell, arguments)
     slurm.apply_directives(shell, text)
     try:
@@ -37,7 +43,8 @@ def evaluate_script(
             notes.add(f"The script stops with status {shell.state.status} on line {leave.line}.")
     except RecursionError:
         raise budget.too_deep() from None
-    return Script(tuple(pasted.join_fragments(_without_repeats(shell.commands))), notes.sentences())
+    commands = tuple(pasted.join_fragments(_without_repeats(shell.commands)))
+    return Script(commands, notes.sentences(), shell.unread.sentences())
 
 
 def _start(shell: Shell, arguments: Sequence[str]) -> None:

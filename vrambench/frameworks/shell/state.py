@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from vrambench.frameworks.shell.holes import Holes
@@ -35,6 +36,7 @@ class State:
         self.arguments: tuple[str, ...] = ()
         self.status: Status = 0
         self.export_all = False
+        self.folder = ""  # where `cd` has led
         # Standard input, if it is known, and standard output, if something will read it.
         self.input: str | None = None
         self.output: str | None = None
@@ -63,7 +65,12 @@ class Shell:
         notes: Notes,
         env: Mapping[str, str],
         execute: Callable[["Shell", Statement], None],
+        folder: Path | None = None,
     ) -> None:
+        self.folder = folder  # the script's own; without it, no file is read
+        self.unread = Notes()
+        self.start_up_file = ""
+        self.background = False
         self.budget, self.notes, self.env = budget, notes, env
         self._execute = execute
         self.holes = Holes(budget)

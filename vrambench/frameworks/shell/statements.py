@@ -47,8 +47,9 @@ def execute(shell: Shell, statement: Statement) -> None:
             execute(shell, body)
             if isinstance(shell.state.status, int):
                 _set_status(shell, int(shell.state.status == 0))
-        case syntax.Subshell(body):
-            shell.subshell(partial(execute, shell, body))
+        case syntax.Subshell(body, background):
+            with shell.within(background=shell.background or background):
+                shell.subshell(partial(execute, shell, body))
         case syntax.While():
             _loop(shell, partial(_while, shell, statement))
         case syntax.For():
@@ -163,16 +164,21 @@ def _turn(shell: Shell, body: Statement, step: Statement = syntax.NOTHING) -> No
 
 
 def _while(shell: Shell, loop: syntax.While) -> None:
-    """`while true` is left early where it retries until something undecidable, or polls with `sleep`."""
+    """`while true` is left early where it retries until something undecidable, or polls with `sleep`.
+
+    In the background any loop is left after a few turns, since the script does not wait for it.
+    """
     endless, retries, polls = _always_true(loop.condition), 0, 0
     last: Status = 0
+    commands = len(shell.commands)
     while (status := _test(shell, loop.condition)) == 0:
-        departures, commands = len(shell.departures), len(shell.commands)
+        departures = len(shell.departures)
         _turn(shell, loop.body, loop.step)
         last = shell.state.status
         retries += len(shell.departures) > departures
-        polls += any(command.words[0].text == "sleep" for command in shell.commands[commands:])
-        if endless and (retries == _RETRIES or polls == _POLLS):
+        polls += shell.background or any(each.words[0].text == "sleep" for each in shell.commands[commands:])
+        commands = len(shell.commands)
+        if (endless and retries == _RETRIES) or ((endless or shell.background) and polls == _POLLS):
             shell.notes.gather("A loop with no known end was left after a few turns (line {}).", shell.line)
             return
     if isinstance(status, int):
@@ -193,6 +199,8 @@ def _always_true(condition: Statement) -> bool:
     if isinstance(condition, syntax.Calculation):
         return condition.expression.source.strip() == "1"
     if isinstance(condition, syntax.Simple | syntax.Conditional):
+        if condition.source.startswith("sleep "):
+            return True
         return "$" not in condition.source and not condition.source.startswith(("read", "getopts", "IFS"))
     return condition == syntax.NOTHING
 
@@ -209,7 +217,7 @@ def _for(shell: Shell, loop: syntax.For) -> None:
         _turn(shell, loop.body)
 
     _set_status(shell, 0)
-    for value in values:
+    for value in values[: _POLLS if shell.background else None]:
         if only_holes(value) and loop.name not in shell.env:
             _any_number_of_turns(shell, shell.undecidable(f"for {loop.name}", value), partial(turn, value))
         else:

@@ -100,6 +100,7 @@ class Negation(NamedTuple):
 
 class Subshell(NamedTuple):
     body: Statement
+    background: bool = False
 
 
 class Redirected(NamedTuple):

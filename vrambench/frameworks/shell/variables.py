@@ -16,6 +16,11 @@ _AMBIENT = word_set(
     "BASHPID BASH_VERSION BASH_VERSINFO PIPESTATUS $ ! -"
 )
 _SCHEDULERS = ("SLURM_", "PBS_", "OMPI_", "LSB_")
+_NO_OPTION = re.compile(
+    r"^(?:PS1|PYTHONPATH|LD_\w+|(?:WANDB|HF|NCCL|RAY|MASTER|SLURM|PROJECT|EXP(?:ERIMENT)?)_\w+)$"
+    r"|(?:DIR|HOME|FILES?|KEY|TOKEN|PORT|SEED)$",
+    re.IGNORECASE,
+)
 _UNSET = Variable()
 
 
@@ -93,6 +98,10 @@ def _unset_hole(shell: Shell, name: str, soft: bool) -> str:
 def assume_unset(shell: Shell, name: str) -> None:
     if NAME.fullmatch(name) and name not in shell.state.variables:
         shell.notes.gather("Taken as unset when the script starts: {}. --env NAME=VALUE sets one.", name)
+        if shell.start_up_file and not _NO_OPTION.search(name):
+            shell.unread.gather(
+                f"{shell.start_up_file} is not read and may set {{}}; give each with --env.", name
+            )
     elif name.isdigit() and _is_global(shell, name):
         shell.notes.gather("The script was taken to be started without these arguments: {}.", f"${name}")
 

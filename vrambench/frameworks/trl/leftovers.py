@@ -82,18 +82,3 @@ def _by_value(job: Job, config: Config, key: str, name: str) -> str | None:
         larger = options.peek(key, count, 1) > job.trainer.micro_batch
         return "evaluation is counted at the training's smaller batch." if larger else None
     return None
-
-
-def refusals(job: Job, config: Config) -> dict[str, str]:
-    """By the path of the field at fault, why `GRPOConfig` would not take the job."""
-    found = {}
-    if trainer := job.trainer:
-        sequences, step = trainer.batch_size * job.rollout.samples, trainer.micro_batch * job.gpus
-        stated = config.options.peek(config.key("generation_batch_size"), count, sequences)
-        if sequences % step or stated != sequences:
-            found["trainer.batch_size"] = (
-                "the generation batch is no whole number of prompts and micro-batches"
-            )
-        if job.rollout.samples < 2:
-            found["rollout.samples"] = "GRPO needs at least 2 generations per prompt"
-    return found

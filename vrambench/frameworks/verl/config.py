@@ -128,7 +128,7 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
     """A source's settings with overrides on top."""
     release = release_of(version)
     own = _unresolved(source.settings, defaults_of(release)) if source.ran else source.settings
-    given = merged((*own, *overrides))
+    given = merged(setting for setting in (*own, *overrides) if setting.key not in source.groups)
     unnested = "model.path" in given and not any(key.startswith("actor_rollout_ref.") for key in given)
     generation_file = source.entry.endswith("main_generation") or unnested
     defaults = defaults_of(release, generation_file)

@@ -1,47 +1,100 @@
-"""The configuration file that a verl command names with `--config-name`."""
+"""The configuration file that a verl command starts from: by `--config-name`, else its entry point's own."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from vrambench.errors import InputError
-from vrambench.frameworks.documents import load_mapping, nearby_file
-from vrambench.frameworks.settings import Setting, Source, flatten
+from vrambench.files.text import read_text
+from vrambench.frameworks.documents import MAX_BYTES, nearby_file
+from vrambench.frameworks.hydra_defaults import compose, config_file, is_verls_own, load
+from vrambench.frameworks.settings import Setting, Source
 from vrambench.frameworks.shell import Launcher, Word
 
-_STANDARD = ("ppo_trainer", "generation", "fully_async_ppo_trainer", "one_step_off_ppo_trainer")
-_MAX_PARENTS = 5
+_VERL_ENTRY = re.compile(r"(?:^|/)verl[./](?:trainer|experimental)[./]")
 
 
-def hydra_file_settings(
-    arguments: Sequence[Word], source: Source, name: str
-) -> tuple[list[Setting], list[str]]:
-    """The file's settings, which lie under the overrides, and a sentence if it could not be read."""
+def with_config_file(
+    source: Source, arguments: Sequence[Word], name: str, overrides: Iterable[Setting]
+) -> Source:
+    """The source with the file's settings under its own, or with a sentence on why it has none."""
     flags = Launcher("hydra", tuple(arguments))
+    declared = _declared(source)
     named = flags.option("--config-name", "-cn")
-    if named is None or (stem := named.text.removesuffix(".yaml")) in _STANDARD:
-        return [], []
-    if "megatron" in stem:
-        raise InputError(f"{name}, line {named.line}: {stem} trains with Megatron; only FSDP is modelled.")
-    stated = flags.option("--config-path", "-cp", "--config-dir", "-cd")
-    folder = (stated.text.lstrip("/") if stated.unknown else stated.text) if stated else "config"
-    beside_entry = Path(source.entry.removesuffix(".py").replace(".", "/")).parent / folder
-    for candidate in (folder, beside_entry, "config"):
-        if not named.unknown and (path := nearby_file(str(Path(candidate, f"{stem}.yaml")), source.folder)):
-            return _with_parents(path, _MAX_PARENTS), []
-    return [], [
-        f"--config-name {stem:.80}: the file is not here, so verl's defaults take the place of its own."
-    ]
+    stem = (named.text if named else declared.get("name", "ppo_trainer")).removesuffix(".yaml")
+    folders = _folders(flags, declared.get("path"), source)
+    path = None if named and named.unknown else config_file(stem, folders)
+    if path and not (_is_packaged(str(path.parent)) and is_verls_own(stem, name)):
+        others = _named(flags.option("--config-dir", "-cd"), source.folder)
+        root = path.parents[stem.count("/")] if not stem.startswith(("/", ".")) else path.parent
+        found = compose(load(path), [root, *others], (*source.settings, *overrides))
+        return replace(
+            source,
+            settings=(*found.settings, *source.settings),
+            unmodelled=(*source.unmodelled, *found.unread),
+            notes=(*source.notes, f"The options lie over those of {path}."),
+            groups=found.groups,
+        )
+    if not is_verls_own(stem, f"{name}, line {named.line}" if named else name) or (named and named.unknown):
+        unread = (
+            f"--config-name {stem:.80}: the file is not here, so verl's defaults take the place of its own."
+        )
+        return replace(source, unmodelled=(*source.unmodelled, unread))
+    stated = flags.option("--config-path", "-cp")
+    if stated and (stated.unknown or stated.text.startswith("/")) and not _is_packaged(stated.text):
+        unread = f"--config-path {stated.text:.80}: its {stem}.yaml is not here, so verl's own is taken."
+        return replace(source, unmodelled=(*source.unmodelled, unread))
+    if source.entry and not _VERL_ENTRY.search(source.entry):
+        note = f"{source.entry} is read with the defaults of verl.trainer.main_ppo."
+        return replace(source, notes=(*source.notes, note))
+    return source
 
 
-def _with_parents(path: Path, levels: int) -> list[Setting]:
-    """A file's settings, over those of the first file beside it that its `defaults` list names."""
-    document = load_mapping(path)
-    listed = document.pop("defaults", None)
-    names = [item for item in listed if isinstance(item, str)] if isinstance(listed, list) else []
-    if any("megatron" in item for item in names):
-        raise InputError(f"{path} trains with Megatron; only FSDP is modelled.")
-    parents = (
-        nearby_file(f"{path.parent / item}.yaml", path.parent) for item in names if item not in _STANDARD
-    )
-    parent = next(filter(None, parents), None) if levels else None
-    return (_with_parents(parent, levels - 1) if parent else []) + flatten(document, str(path))
+def _entry_file(source: Source) -> Path | None:
+    if not source.entry or source.entry.endswith(".sh") or _VERL_ENTRY.search(source.entry):
+        return None
+    file = source.entry if source.entry.endswith(".py") else source.entry.replace(".", "/") + ".py"
+    return nearby_file(file, source.folder) or nearby_file(file.lstrip("/"), source.folder)
+
+
+def _declared(source: Source) -> dict[str, str]:
+    """The `config_path` and `config_name` of `@hydra.main`, in an entry point of the user's own."""
+    with suppress(InputError):
+        if (path := _entry_file(source)) and (
+            call := re.search(r"@hydra\.main\([^)]{0,500}", read_text(path, MAX_BYTES))
+        ):
+            return dict(re.findall(r"""config_(path|name) *= *["']([^"']*)["']""", call[0]))
+    return {}
+
+
+def _folders(flags: Launcher, declared: str | None, source: Source) -> list[Path]:
+    """Hydra takes a relative `--config-path` from the entry point's folder, and `--config-dir` from here."""
+    stated, entry = flags.option("--config-path", "-cp"), _entry_file(source)
+    named = flags.option("--config-name", "-cn")
+    path = stated or Word(declared or "config", 0)
+    is_relative = not (path.unknown or path.text.startswith("/"))
+    folders = [entry.parent / path.text] if entry and is_relative else []
+    if is_relative and _VERL_ENTRY.search(source.entry):
+        folders += _named(Word(f"verl/trainer/{path.text}", 0), source.folder)
+    # A file under one of verl's own names is the job's only if the command leads to it.
+    if named and not named.text.startswith("ppo_"):
+        folders += _named(path, source.folder) + _named(Word("config", 0), source.folder) + [source.folder]
+    elif not is_relative or path.text.strip("./") != "config":
+        folders += _named(path, source.folder)
+    folders += _named(flags.option("--config-dir", "-cd"), source.folder)
+    return folders
+
+
+def _named(word: Word | None, folder: Path) -> list[Path]:
+    """Where a folder that the script names may be, if the script is run from here or from near its own."""
+    if word is None:
+        return []
+    text = word.text.lstrip("/") if word.unknown else word.text
+    bases = (folder, Path()) if word.unknown else (Path(), folder)
+    return [base / text for base in (*bases, *folder.absolute().parents[:3])]
+
+
+def _is_packaged(folder: str) -> bool:
+    return re.search(r"verl/(?:trainer|experimental/\w+)/config/?$", folder) is not None

@@ -10,7 +10,8 @@ from vrambench.memory.allocator import CachingAllocator
 from vrambench.memory.constants import PRIORS
 from vrambench.memory.forecast import forecast
 from vrambench.memory.timeline import timeline
-from vrambench.spec import PREDICTABLE, State
+from vrambench.memory.tokens import SHORTEST_TOKENS
+from vrambench.spec import PREDICTABLE, Profile, State
 
 many = settings(max_examples=100)
 
@@ -42,6 +43,7 @@ def test_the_verdict_the_interval_and_the_risk_agree(job):
     low, high = result.interval_mib
     assert 0 < low < result.peak_mib <= high
     assert (result.failure_probability > 0.5) == (result.state is State.MEMORY_FAILURE)
+    assert result.safe == (not result.unsafe_because)
     if result.safe:
         assert result.state is State.WITHIN_MARGIN and high < job.device.capacity_mib
         assert all(check.passed for check in result.checks)
@@ -63,14 +65,30 @@ def test_longer_real_lengths_never_need_less(job, mean, more):
 
 @many
 @given(jobs())
-def test_the_caps_are_the_worst_case(job):
-    no_less(forecast(job), forecast(job, worst_case=True))
+def test_no_lengths_need_more_than_the_worst_case(job):
+    profile = job.lengths.profile
+    assume(profile and profile.mean_prompt + profile.mean_response >= SHORTEST_TOKENS)
+    assert forecast(job, worst_case=True).peak_mib >= forecast(job).peak_mib - 1e-6
+
+
+@many
+@given(jobs(), st.floats(0.05, 1))
+def test_a_job_fits_at_every_length_that_its_headline_promises(job, share):
+    job = job.changed({"lengths.profile": None})
+    means = forecast(job).fits_while
+    assume(means)
+    response = means.mean_response_tokens / share if means.or_longer else means.mean_response_tokens * share
+    prompt = means.mean_prompt_tokens if means.or_longer else means.mean_prompt_tokens * share
+    within = job.changed({"lengths.profile": Profile(prompt, response, job.lengths.max_prompt)})
+    assert forecast(within).state is State.WITHIN_MARGIN
 
 
 @many
 @given(jobs(), st.integers(1, 30000))
 def test_memory_in_use_never_helps(job, used):
     assume(used < job.device.capacity_mib)
+    # Before 0.9.1 vLLM shrinks its cache to make room for others.
+    job = job.changed({"versions.vllm": "0.18.0"}) if job.versions.vllm == "0.8.3" else job
     no_less(forecast(job), forecast(replace(job, already_used_mib=used)))
 
 

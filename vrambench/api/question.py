@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypedDict
 from vrambench.errors import InputError
 from vrambench.fitting.profiles import constants_for
 from vrambench.frameworks.hydra_syntax import format_value
+from vrambench.frameworks.refusals.table import refusals_of
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.constants import Constants
 from vrambench.spec import Job, Reading
@@ -59,7 +60,7 @@ def subject_of(job: Job | Place | None, overrides: Overrides, options: JobOption
         return JobRequest(source=None if job is None else os.fspath(job), overrides=listed, **options)
     if listed or options:
         raise InputError("a Job is complete as it is; change it with Job.changed, not with options.")
-    return Reading(job)
+    return Reading(job, refusals_of(job))
 
 
 def ask(subject: JobRequest | Reading, lengths: Place | None = None, profile: str | None = None) -> Question:

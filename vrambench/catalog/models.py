@@ -67,7 +67,7 @@ def _existing_file(name: str) -> Path | None:
 
 
 def _read_json(path: Path) -> object:
-    return parse_json(read_text(path, hub.CONFIG_MAX_BYTES), str(path))
+    return parse_json(read_text(path, hub.CONFIG_MAX_BYTES, stored=True), str(path))
 
 
 def _adapter_base(path: Path) -> Resolved:

@@ -38,6 +38,7 @@ def write_rows(forecasts: Iterable[tuple[str, Forecast]], id_width: int, *, as_j
 def _line(run_id: str, result: Forecast, width: int) -> str:
     interval = "{:,.0f} to {:,.0f}".format(*result.interval_mib)
     refused = "".join(f" ({check.name})" for check in result.checks if not check.passed)
+    refused += " (will not run as written)" if result.refusals else ""
     name = " ".join(printable(run_id).split())
     figures = f"{result.state.value:14}  {result.peak_mib:8,.0f}  {interval:>16}"
     return f"{name:{width}}  {figures}  {result.limiting_stage.value}{refused}\n"

@@ -81,7 +81,7 @@ def _flash_attention(options: Options) -> bool:
         options.assumed["trainer.flash_attention"] = (
             f"With {name:.40} attention, flash-attn is taken not to be installed, so the logits are copied."
         )
-    return name.startswith("flash")
+    return name.startswith("flash") and options.environment.get("VERL_DISABLE_FLASH_ATTN_CE") != "1"
 
 
 def _strategy(options: Options) -> Literal["fsdp", "fsdp2"]:

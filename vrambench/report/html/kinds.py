@@ -55,9 +55,9 @@ def recognise(source: str) -> Input:
         return Input("study" if any((path / name).exists() for name in (PROTOCOL, SEAL)) else "run", source)
     if path.name in (PROTOCOL, SEAL) or (source in shipped_studies() and not path.exists()):
         return Input("study", source)
-    data = read_bytes(source, _LARGEST_BYTES)
-    if path.name == RECORD and path.is_file():
+    if path.name == RECORD and path.exists():
         return Input("run", source)
+    data = read_bytes(source, _LARGEST_BYTES)
     text = None if data.startswith(b"PAR1") else decode(data, display_name(source))
     kind = "predictions" if text is None else _kind_of(text[:_HEAD], display_name(source))
     if kind == "predictions" and not path.is_file():

@@ -91,7 +91,7 @@ class Asker:
             changed = reading_with(self.reading, overrides) if overrides else self.reading
         except InputError:
             return None
-        if changed.unmodelled != self.reading.unmodelled:
+        if set(changed.unmodelled) - set(self.reading.unmodelled):
             return None
         result = forecast_reading(changed, self.constants, worst_case=self.worst_case, allow_unmodelled=True)
         if len(result.unsafe_because) > len(result.refusals):

@@ -15,6 +15,7 @@ from vrambench.errors import first_few
 from vrambench.frameworks.overrides import refusals_in
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.forecast import forecast_reading
+from vrambench.memory.notes import unmodelled_of
 from vrambench.spec import Device, Forecast, Job, Reading, Stage, State
 
 _OPTIONS, _OPTIONS_THAT_CHANGE_TRAINING = 3, 2
@@ -77,7 +78,7 @@ def plan(
     runnable, repair = repaired(reading)
     asker = Asker(runnable, constants, worst_case, allow_unmodelled, repair)
     corrections, notes = _corrections(result, failed_stage)
-    gauge = Gauge(constants, corrections, reading.unmodelled, result.host_mib, refusal_keys(asker.job))
+    gauge = Gauge(constants, corrections, runnable.unmodelled, result.host_mib, refusal_keys(asker.job))
     fits = result.safe and not corrections
     has_room = fits or (not corrections and gauge.safe(asker.job))
     if among is not None:
@@ -89,22 +90,24 @@ def plan(
     else:
         found = _saving(asker, gauge)
     needs_more = not has_room and among is None and all(option.changes_training for option in found)
+    options = tuple(option for option in found if option.forecast.safe)
     return Plan(
         forecast=result,
         fits=fits,
-        options=tuple(option for option in found if option.forecast.safe),
+        options=options,
         min_gpus=fewest_gpus(asker, gauge, reading.job.device) if min_gpus or needs_more else None,
         gpu_table=tuple(fewest_gpus(asker, replace(gauge, corrections={}), device) for device in devices),
         notes=notes,
         has_room=has_room,
-        blocked_by=_blocked_by(runnable, () if allow_unmodelled else result.unmodelled),
-        withheld=tuple(option for option in found if not option.forecast.safe),
+        blocked_by=() if options else _blocked_by(asker),
+        withheld=() if options else tuple(found),
     )
 
 
-def _blocked_by(runnable: Reading, unmodelled: Sequence[str]) -> tuple[str, ...]:
-    reasons = [f"No override clears this. {refusal}" for refusal in runnable.refusals]
-    if unmodelled:
+def _blocked_by(asker: Asker) -> tuple[str, ...]:
+    reasons = [f"No override clears this. {refusal}" for refusal in asker.reading.refusals]
+    unmodelled = dict.fromkeys((*asker.reading.unmodelled, *unmodelled_of(asker.job)))
+    if unmodelled and not asker.allow_unmodelled:
         reasons.append(
             f"Some memory is not counted: {first_few([part.rstrip('.') for part in unmodelled], 2)}. "
             "Leave room for it with --already-used, or measure the job; then give --allow-unmodelled."

@@ -6,12 +6,11 @@ from functools import lru_cache
 
 from vrambench.dataset import cells as parse
 from vrambench.errors import InputError
-from vrambench.frameworks.dialects import dialect_of
+from vrambench.frameworks.refusals.table import refusals_of
 from vrambench.frameworks.request import JobRequest, parse_overrides, read_job
 from vrambench.frameworks.settings import Source
 from vrambench.frameworks.verl.config import LOGPROB, REFERENCE, UPDATE, Config, config_of
 from vrambench.spec import Job, Reading
-from vrambench.spec.reading import REFUSED
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,10 +76,7 @@ def with_refusals(reading: Reading) -> Reading:
 
 @lru_cache(maxsize=1024)
 def _refusals(job: Job) -> dict[str, str]:
-    found = dialect_of("verl").refusals(job, _plain_config(job.versions.verl))
-    return {
-        REFUSED + path: f"verl itself would stop, whatever the memory: {why}." for path, why in found.items()
-    }
+    return refusals_of(job)
 
 
 @lru_cache(maxsize=64)

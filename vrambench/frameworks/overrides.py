@@ -38,11 +38,14 @@ def job_with(reading: Reading, overrides: Sequence[str]) -> Job:
 def reading_with(reading: Reading, overrides: Sequence[str]) -> Reading:
     """The whole reading once these overrides are appended: also what it then refuses and leaves out."""
     job, config, inputs = _read_again(reading, overrides)
-    dialect_of(job.framework).name_leftovers(job, config, inputs.source.ran)
-    options = config.options
-    # A job that came without settings was never launched with these, so nothing in them is left out.
-    left_out = options.unmodelled if _is_sourced(reading) else ()
-    unmodelled = tuple(dict.fromkeys((*reading.unmodelled, *left_out)))
+    options, unmodelled = config.options, reading.unmodelled
+    if _is_sourced(reading):
+        dialect = dialect_of(job.framework)
+        old_job, old = dialect.read(inputs_of(reading))
+        dialect.name_leftovers(old_job, old, inputs.source.ran)
+        dialect.name_leftovers(job, config, inputs.source.ran)
+        kept = (part for part in unmodelled if part not in old.options.unmodelled)
+        unmodelled = tuple(dict.fromkeys((*kept, *options.unmodelled)))
     assumed = options.assumed | refusals_of(job, options, inputs.source)
     return SourcedReading(job, assumed, unmodelled, options.spelling, inputs)
 

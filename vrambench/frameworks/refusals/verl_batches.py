@@ -74,8 +74,14 @@ def _per_gpu(case: Case, each: _Pass, keys: BatchKeys, reason: str) -> Fault:
     return Fault(each.stem + "micro_batch", reason, settings=settings)
 
 
+def _mini_batch_key(case: Case, each: _Pass) -> str:
+    """The critic follows the actor unless it has its own."""
+    own = each.keys is CRITIC_UPDATE and case.options.has(_CRITIC_MINI_BATCH)
+    return _CRITIC_MINI_BATCH if own else "ppo_mini_batch_size"
+
+
 def _resized(each: _Pass, case: Case, prompts: int, reason: str) -> Fault:
-    if each.keys is CRITIC_UPDATE and case.options.has(_CRITIC_MINI_BATCH):
+    if _mini_batch_key(case, each) == _CRITIC_MINI_BATCH:
         return Fault(_CRITIC_MINI_BATCH, reason, {}, {_CRITIC_MINI_BATCH: prompts}, changes_training=True)
     path = "trainer.mini_batch_size"
     return Fault(path, reason, {path: prompts}, changes_training=True)
@@ -176,7 +182,7 @@ def _(case: Case) -> Iterator[Fault]:
     for each in _passes(case):
         batch = case.job.at("trainer.batch_size")
         if each.keys and (each.mini_batch or 0) > batch:
-            reason = f"ppo_mini_batch_size={each.mini_batch} is above train_batch_size={batch}"
+            reason = f"{_mini_batch_key(case, each)}={each.mini_batch} is above train_batch_size={batch}"
             if not case.is_on(each.keys.dynamic, case.job.at("trainer.token_budget") is not None):
                 yield _resized(each, case, _fitting_mini_batch(case, each), reason)
 
@@ -209,7 +215,7 @@ def _(case: Case) -> Iterator[Fault]:
     for each in _passes(case) if has_engine_workers(case) and not _pads_batch(case) else ():
         batch = case.job.at("trainer.batch_size")
         if each.mini_batch and batch % each.mini_batch:
-            reason = f"ppo_mini_batch_size={each.mini_batch} does not divide train_batch_size={batch}"
+            reason = f"{_mini_batch_key(case, each)}={each.mini_batch} does not divide the batch of {batch}"
             yield _resized(each, case, _fitting_mini_batch(case, each), reason)
 
 

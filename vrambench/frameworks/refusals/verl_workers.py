@@ -73,7 +73,7 @@ def _(case: Case) -> Iterator[Fault]:
     "rollout_name",
     (0, 6),
     fix=f"Set {ROLLOUT}name=vllm.",
-    prints=r"""missing mandatory value: \S*name
+    prints=r"""missing mandatory value: (?:\S*rollout\.)?name
     rollout \S+ with mode \w+ not found
     unknown rollout mode: """,
 )
@@ -233,7 +233,8 @@ def _(case: Case) -> Iterator[Fault]:
 
 @RULES.add("no_fsdp2", before=(0, 4), fix=f"Set {ACTOR}strategy=fsdp.", prints="")
 def _(case: Case) -> Iterator[Fault]:
-    if case.job.at(path := "trainer.strategy") == "fsdp2":
+    """Loose settings may come from a build between 0.3 and 0.4, which had it."""
+    if case.job.at(path := "trainer.strategy") == "fsdp2" and (case.whole or not case.options.given):
         yield Fault(path, "FSDP2 came in 0.4", {path: "fsdp", "trainer.cpu_offload": False})
 
 

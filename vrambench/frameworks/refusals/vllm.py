@@ -49,7 +49,8 @@ def _(case: Case) -> Iterator[Fault]:
     (0, 15),
     fix="Unset VLLM_ATTENTION_BACKEND.",
     prints="""vllm_use_v1=1 is not supported with vllm_attention_backend
-    attention backend 'xformers' has been removed""",
+    attention backend 'xformers' has been removed
+    unknown attention backend: 'xformers""",
 )
 def _(case: Case) -> Iterator[Fault]:
     if not _wants_xformers(case):

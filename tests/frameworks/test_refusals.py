@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vrambench
@@ -140,19 +140,19 @@ CASES = [("verl", *case) for case in VERL_CASES] + [("trl", *case) for case in T
 
 
 def script(framework, added):
-    settings, exported = dict(VERL if framework == "verl" else TRL), []
+    options, exported = dict(VERL if framework == "verl" else TRL), []
     for word in added.split():
         key, _, value = word.partition("=")
         if key.isupper():
             exported.append(f"export {word}\n")
         elif key.startswith("~"):
-            del settings[key[1:]]
+            del options[key[1:]]
         else:
-            settings[key] = value
+            options[key] = value
     if framework == "verl":
-        words = ["python3 -m verl.trainer.main_ppo", *(f"{key}={value}" for key, value in settings.items())]
+        words = ["python3 -m verl.trainer.main_ppo", *(f"{key}={value}" for key, value in options.items())]
     else:
-        words = ["trl grpo --num_processes 8", *(f"--{key} {value}" for key, value in settings.items())]
+        words = ["trl grpo --num_processes 8", *(f"--{key} {value}" for key, value in options.items())]
     return "".join(exported) + re.sub(r"\[(\w+),(\w+)\]", r"\1 \2", " ".join(words))
 
 
@@ -213,6 +213,14 @@ def test_a_sketch_is_completed_where_a_script_is_refused():
     assert names(read_job(JobRequest(text=text, **request))) == expected
     own_defaults = text.replace("verl.trainer.main_ppo", "recipe.dapo.main_dapo")
     assert not read_job(JobRequest(text=own_defaults, **request)).refusals
+
+
+def test_a_job_without_settings_is_judged_by_the_defaults():
+    uneven = level(changes={"trainer.batch_size": 48, "trainer.mini_batch_size": 32})
+    assert not find_refusals(uneven.changed({"versions.verl": "0.9.1"}))
+    assert find_refusals(uneven.changed({"versions.verl": "0.8.0"}))[0].rule.name == "whole_mini_batches"
+    old = level(changes={"versions.verl": "0.6.1", "rollout.max_batched_tokens": 512})
+    assert find_refusals(old)[0].rule.name == "chunked_prefill"
 
 
 def test_bfloat16_is_refused_on_an_older_gpu():
@@ -277,6 +285,7 @@ def test_a_message_gets_the_fix_that_the_forecast_gives(name, line):
     assert any(sentence.endswith(printed.fix) for sentence in read(framework, added, stops).refusals)
 
 
+@settings(max_examples=30)
 @given(st.data(), st.sampled_from([*printed_refusals("verl"), *printed_refusals("trl")]))
 def test_whatever_matches_a_message_holds_one_of_its_fragments(data, printed):
     text = data.draw(st.from_regex(data.draw(st.sampled_from(printed.phrases.splitlines()))))

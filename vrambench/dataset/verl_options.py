@@ -4,13 +4,15 @@ import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from vrambench.catalog.behaviour import release_of
 from vrambench.dataset import cells as parse
 from vrambench.errors import InputError
 from vrambench.frameworks.refusals.table import refusals_of
-from vrambench.frameworks.request import JobRequest, parse_overrides, read_job
-from vrambench.frameworks.settings import Source
-from vrambench.frameworks.verl.config import LOGPROB, REFERENCE, UPDATE, Config, config_of
+from vrambench.frameworks.request import JobRequest, read_job
+from vrambench.frameworks.verl.config import LOGPROB, REFERENCE, UPDATE
+from vrambench.frameworks.verl.defaults import defaults_of
 from vrambench.spec import Job, Reading
+from vrambench.spec.reading import REFUSED
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +25,7 @@ class OverriddenReading(Reading):
 
 def overrides_of(cells: dict[str, str]) -> tuple[str, ...]:
     """Hydra overrides from cells by option, however a spreadsheet spelt their flags and numbers."""
-    defaults = _plain_config(None).options.defaults
+    defaults = defaults_of(release_of(None))
     if UPDATE.dynamic in cells:
         # As in verl's own configuration, the forward passes follow the update.
         cells = dict.fromkeys((LOGPROB.dynamic, REFERENCE.dynamic), cells[UPDATE.dynamic]) | cells
@@ -77,10 +79,3 @@ def with_refusals(reading: Reading) -> Reading:
 @lru_cache(maxsize=1024)
 def _refusals(job: Job) -> dict[str, str]:
     return refusals_of(job)
-
-
-@lru_cache(maxsize=64)
-def _plain_config(version: str | None) -> Config:
-    """Writing each row out as options would take longer than its forecast; the rules read the job instead."""
-    sizes = parse_overrides(f"{keys.per_gpu}=1" for keys in (UPDATE, LOGPROB, REFERENCE))
-    return config_of(Source(), sizes, version)

@@ -17,7 +17,6 @@ class Dialect(Generic[C]):
     config_of: Callable[[Source, tuple[Setting, ...], str | None], C]
     read: Callable[[Inputs], tuple[Job, C]]
     name_leftovers: Callable[[Job, C, bool], None]
-    refusals: Callable[[Job, C], dict[str, str]]
     options_for: Callable[[Job, C], dict[str, dict[str, Any]]]
     spelt: Callable[[str, Any, C], str | None]
     derived: tuple[str, ...] = ()  # fields that follow from others and have no option of their own
@@ -29,21 +28,15 @@ def dialect_of(framework: str) -> Dialect[Any]:
     return _verl() if framework == "verl" else _trl()
 
 
-def _reasons(job: Job, config: Any) -> dict[str, str]:
-    from vrambench.frameworks.refusals.table import find_refusals
-
-    return {each.fault.subject: each.fault.reason for each in find_refusals(job, config.options)}
-
-
 def _verl() -> Dialect[Any]:
     from vrambench.frameworks.verl import config, leftovers, reader, writer
 
-    reading = (config.config_of, reader.read, leftovers.name_leftovers, _reasons)
+    reading = (config.config_of, reader.read, leftovers.name_leftovers)
     return Dialect(*reading, writer.options_for, writer.spelt)
 
 
 def _trl() -> Dialect[Any]:
     from vrambench.frameworks.trl import config, leftovers, reader, writer
 
-    reading = (config.config_of, reader.read, leftovers.name_leftovers, _reasons)
+    reading = (config.config_of, reader.read, leftovers.name_leftovers)
     return Dialect(*reading, writer.options_for, writer.spelt, writer.DERIVED)

@@ -6,7 +6,7 @@ from typing import Any
 
 from vrambench.catalog.behaviour import Release
 from vrambench.frameworks.options import Options
-from vrambench.frameworks.values import flag, word
+from vrambench.frameworks.values import flag, optional, word
 from vrambench.spec import Job
 
 
@@ -21,7 +21,8 @@ class Case:
     whole: bool = False  # a launch as it will be made, so what it leaves out is unset; else a sketch
 
     def is_on(self, key: str, otherwise: bool = False) -> bool:
-        return self.options.peek(key, flag, otherwise)
+        value = self.options.peek(key, optional(flag), None)
+        return otherwise if value is None else value
 
     def word(self, key: str, otherwise: str = "") -> str:
         return self.options.peek(key, word, otherwise)

@@ -90,3 +90,10 @@ def test_names_in_any_style():
 
 def test_written_text_is_never_a_formula():
     assert csv_text(["a", "b", "c"], [{"a": "=1+1", "b": -2}]) == "a,b,c\n'=1+1,-2,\n"
+
+
+@pytest.mark.parametrize("second", ["run_id", "Run ID"])
+def test_two_keys_of_one_name_must_agree(second):
+    assert parse(f'{{"run_id": "a", "{second}": "a"}}').rows == [["a"]]
+    with pytest.raises(InputError, match="line 2: two keys are named"):
+        parse(f'{{"run_id": "a"}}\n{{"run_id": "a", "{second}": "b"}}')

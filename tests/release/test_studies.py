@@ -88,6 +88,18 @@ def test_strict_asks_only_for_the_files_that_a_release_names(build, cli, tmp_pat
     assert cli("release", "verify", tmp_path / "out", "--strict").code == 1
 
 
+def test_the_variables_in_an_earlier_release_are_not_passed_on(build, cli, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("vrambench.study.sealing.refuse_secrets", lambda *_: None)
+        patch.setattr("vrambench.release.contributions.STORED_VARIABLES", {"JUDGE"})
+        patch.setattr("vrambench.release.scrub.STORED_VARIABLES", {"JUDGE"})
+        fields = {"variables": {"JUDGE": "opensesame-2"}, "log": f"{LOG}as opensesame-2\n"}
+        build(write_study(tmp_path / "study", slots=1, **fields), output="earlier")
+    assert build(data=tmp_path / "earlier").code == 0
+    assert cli("release", "verify", tmp_path / "out", "--strict").code == 0
+    assert b"opensesame" not in b"".join(tree(unpacked(cli, tmp_path)).values())
+
+
 def test_the_variables_that_an_earlier_version_sealed_are_not_released(build, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("vrambench.study.sealing.refuse_secrets", lambda *_: None)
     variables = {"WANDB_KEY": "opensesame-1", "JUDGE": "opensesame-2", "VLLM_USE_V1": "1"}

@@ -116,6 +116,11 @@ def _command(arguments: Sequence[str]) -> int:
 
 def run() -> None:
     """The console script."""
+    # A standard stream that was closed would give its number to the next file that is opened.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not cost the user the answer.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -174,7 +174,7 @@ def _json_objects(
     text: str, position: int, name: str, known: Collection[str]
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     """Objects with their lines, whether they stand one to a line, in an array or under one key."""
-    decoder = json.JSONDecoder()
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     line, counted = 1, 0
     while (filler := _JSON_FILLER.match(text, position)) and (start := filler.end()) < len(text):
         line, counted = line + text.count("\n", counted, start), start
@@ -182,11 +182,21 @@ def _json_objects(
             value, position = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             raise InputError(f"{name}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        except InputError as error:
+            raise InputError(f"{name}, line {line}: {error}") from None
         except (RecursionError, ValueError):
             raise InputError(f"{name}, line {line}: JSON nested too deeply, or too long a number.") from None
         if not isinstance(value, dict):
             raise InputError(f"{name}, line {line}: expected an object in braces, not {value!r:.40}.")
         yield from ((line, item) for item in _unwrapped(value, known))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    for key, item in pairs if len(value) < len(pairs) else ():
+        if item != value[key]:
+            raise InputError(f"two keys are named {key!r:.80}. Remove one.")
+    return value
 
 
 def _unwrapped(value: dict[str, Any], known: Collection[str]) -> list[dict[str, Any]]:
@@ -201,14 +211,15 @@ def _from_objects(name: str, objects: Iterator[tuple[int, dict[str, Any]]]) -> T
     positions: dict[str, int] = {}
     filled, lines = [], []
     for line, item in objects:
-        cells = {}
+        cells: dict[int, str] = {}
         for key, value in item.items():
             if key not in positions:
                 positions[key] = columns.setdefault(snake_case(key), len(columns))
-            if value is not None:
-                cells[positions[key]] = (
-                    json.dumps(value, default=str) if isinstance(value, list | dict) else str(value).strip()
-                )
+            if value is None:
+                continue
+            cell = json.dumps(value, default=str) if isinstance(value, list | dict) else str(value).strip()
+            if cell and cells.setdefault(positions[key], cell) != cell and snake_case(key):
+                raise InputError(f"{name}, line {line}: two keys are named {snake_case(key)}. Remove one.")
         filled.append(cells)
         lines.append(line)
         if len(lines) > MAX_ROWS:

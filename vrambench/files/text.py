@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import sys
+from io import BufferedReader
 from os import PathLike
 from pathlib import Path
 from typing import BinaryIO
@@ -69,7 +70,7 @@ def is_special(path: str | PathLike[str]) -> bool:
     return not (stat.S_ISREG(mode) or stat.S_ISDIR(mode))
 
 
-def open_stored(path: str | PathLike[str]) -> BinaryIO:
+def open_stored(path: str | PathLike[str]) -> BufferedReader:
     """Open a file of a run, study, profile or release. One that is no ordinary file is an `OSError`."""
     if is_special(path):
         raise OSError(errno.EINVAL, "it is a pipe or a device, and must be an ordinary file", str(path))
@@ -81,8 +82,6 @@ def read_bytes(source: str | PathLike[str], max_bytes: int | None = None, *, sto
     name, limit = display_name(source), MAX_BYTES if max_bytes is None else max_bytes
     try:
         if str(source) == "-":
-            if sys.stdin is None:
-                raise OSError(errno.EBADF, "it is closed")
             data = _at_most(sys.stdin.buffer, limit)
         else:
             with open_stored(source) if stored else Path(source).open("rb") as stream:

@@ -38,9 +38,9 @@ _ISSUED = re.compile(
     r"|Bearer [\w.=+/-]{16,})[\w-]*"
 )
 _ISSUERS = ("hf_", "sk-", "gh", "github_pat", "glpat", "wandb_v1", "xox", "AKIA", "AIza", "Bearer ")
-_URL_PASSWORD = re.compile(r"://[^/\s@]*(?::[^/\s@]+|[^/\s@:]{20})@")
+_URL_PASSWORD = re.compile(r"://(?:[^/\s@:]*:[^/\s@]+|[^/\s@:]{20,})@")
 # What follows a name in `a=b`, `a="b c"`, `'a': 'b'` and `a: b`.
-_VALUE = r"""\\?["']?(?:=|: ?)(?:\\?"([^"\\\n]*)|'([^'\n]*)|([^\s"',;&)}\]\\]*))"""
+_VALUE = r"""\\?["']?(?:=|: ?)(?:\\?"([^"\\\n]*)|'([^'\n]*)|([^\s"',;&)}\]\\]{0,2000}))"""
 _ASSIGNMENT = re.compile(rf"(?<![\w.-])([\w.-]+)(?={_VALUE})")
 _NAME_ENDS = ("key", "token", "secret", "pass", "pwd", "auth", "credential")
 _EXPORT = re.compile(r"^(?:\++|[ \t]*(?:export|declare -x)) [^\n]*", re.MULTILINE)

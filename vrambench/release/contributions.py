@@ -8,7 +8,7 @@ from vrambench.dataset.model import Configuration, assemble, short_id
 from vrambench.dataset.outcomes import read_panel
 from vrambench.dataset.stored import read_stored
 from vrambench.errors import InputError, first_few
-from vrambench.measure.secrets import LogFilter
+from vrambench.measure.secrets import HIDDEN, LogFilter
 from vrambench.measure.store import StoredRun
 from vrambench.measure.variables import STORED_VARIABLES
 from vrambench.release.archive import Member
@@ -16,13 +16,14 @@ from vrambench.release.counts import CONTRIBUTED
 from vrambench.release.document import RELEASE
 from vrambench.release.evidence import is_binary, names_in_files, run_files, scrubbed_files
 from vrambench.release.manifest import EVIDENCE, RUNS
-from vrambench.release.names import names_in_document
+from vrambench.release.names import Names, names_in_document
 from vrambench.release.opened import open_release
 from vrambench.release.scrub import Scrubber, Wishes
 from vrambench.release.studies import StudyFigures, figures_of, studies_in, vouched_files
 from vrambench.release.verify import verify_release
 from vrambench.spec import Run, codec
-from vrambench.study.layout import HEAD, LEDGER, SEAL, TIMESTAMPS
+from vrambench.study.design import Protocol, read_protocol
+from vrambench.study.layout import HEAD, LEDGER, PROTOCOL, SEAL, TIMESTAMPS
 from vrambench.study.ledger import open_launches
 from vrambench.study.opening import Study
 
@@ -85,7 +86,7 @@ def from_study(study: Study, intake: Intake) -> Contribution:
     signed = [name for name in files if name.startswith(f"{TIMESTAMPS}/")]  # by the authority, so left whole
     withheld = [name for name in files if name not in signed and is_binary(folder / name)]
     texts = sorted({*files} - {*signed, *withheld})
-    scrubber = Scrubber(names_in_files(folder, texts), intake.wishes, _secrets_of(study))
+    scrubber = Scrubber(names_in_files(folder, texts), intake.wishes, _secrets_of(study.protocol))
     figures = figures_of(study, withheld)
     for identifier in (*study.matrix.slot, *seal.predictors, *seal.files_sha256):
         scrubber.require_clean(identifier, str(folder))
@@ -102,17 +103,33 @@ def from_study(study: Study, intake: Intake) -> Contribution:
     return Contribution(folder, rows, evidence, (figures,), notes=tuple(notes))
 
 
-def _secrets_of(study: Study) -> LogFilter:
-    """The variables that an earlier version left in the design may be in its logs too."""
-    jobs = study.protocol.jobs
-    variables = {
+def _private_variables(design: Protocol) -> dict[str, str]:
+    """Those that an earlier version left in a design. Two jobs may give one name two values."""
+    return {
         f"{index}_{name}": value
-        for index, named in enumerate(jobs)
+        for index, named in enumerate(design.jobs)
         for name, value in (named.variables or {}).items()
-        if name not in STORED_VARIABLES
+        if name not in STORED_VARIABLES and value != HIDDEN
     }
-    command = [word for named in jobs for word in named.command]
-    return LogFilter(variables, command, public=f"{list(study.matrix.slot)} {[named.job for named in jobs]}")
+
+
+def _secrets_of(design: Protocol) -> LogFilter:
+    command = [word for named in design.jobs for word in named.command]
+    public = f"{design.name} {[(named.name, named.job) for named in design.jobs]}"
+    return LogFilter(_private_variables(design), command, public)
+
+
+def _without_variables(folder: Path, members: dict[str, Member], intake: Intake) -> dict[str, Member]:
+    """The files of a study in an earlier release, which may hold the values of all its variables."""
+    design = read_protocol(folder / PROTOCOL)
+    if not _private_variables(design) or not (scratch := intake.folder_for(folder)):
+        return members
+    texts = sorted(name for name in members if not name.startswith(f"{TIMESTAMPS}/"))
+    clean = scrubbed_files(folder, texts, Scrubber(Names(), intake.wishes, _secrets_of(design)), scratch)
+    return members | {
+        name: replace(member, original_sha256=members[name].original_sha256 or member.original_sha256)
+        for name, member in clean.items()
+    }
 
 
 def from_table(path: Path, intake: Intake) -> Contribution:
@@ -140,7 +157,7 @@ def from_table(path: Path, intake: Intake) -> Contribution:
 
 
 def from_release(folder: Path, intake: Intake) -> Contribution:
-    """An earlier release, taken as it is: it was scrubbed when it was built."""
+    """An earlier release, whose names were removed when it was built."""
     verification = verify_release(folder)
     if not verification.passed:
         raise InputError(f"{folder} does not verify, so nothing is built on it. {verification.failures}.")
@@ -154,6 +171,8 @@ def from_release(folder: Path, intake: Intake) -> Contribution:
                 *place, file = name.split("/", 3)
                 member = Member(scratch / name, release.entries[name].original_sha256)
                 evidence.setdefault("/".join(place) + "/", {})[file] = member
+            for top in [top for top in evidence if PROTOCOL in evidence[top]]:
+                evidence[top] = _without_variables(scratch / top, evidence[top], intake)
         else:
             notes.append(
                 f"{folder} lacks the archive that its {RELEASE} names, so only its tables were taken."

@@ -8,7 +8,7 @@ import typer
 
 from vrambench.cli.bench_options import DataOption, output_option, refuse_overwrite
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, ProfileOption, WorstCaseFlag
 from vrambench.cli.job_options import job_request, with_job_options
 from vrambench.errors import InputError, first_few
 from vrambench.frameworks.inputs import JobRequest
@@ -50,6 +50,7 @@ def command(
     ] = Path("report.html"),
     lengths: LengthsOption = None,
     worst_case: WorstCaseFlag = False,
+    allow_unmodelled: AllowUnmodelled = False,
     profile: ProfileOption = None,
     track: Annotated[
         str | None,
@@ -70,7 +71,7 @@ def command(
     _refuse_idle_options(kind, _job_flags(request) | others | {"--data": data})
     refuse_overwrite(output, lengths, *(each.source for each in inputs))
     if kind == "job":
-        page = _job_page(request, inputs, lengths, worst_case, profile)
+        page = _job_page(request, inputs, lengths, worst_case, allow_unmodelled, profile)
     elif kind == "predictions":
         page = _benchmark_page(inputs, track or "every", data, request.margin)
     else:
@@ -128,7 +129,12 @@ def _refuse_idle_options(kind: str, options: dict[str, object]) -> None:
 
 
 def _job_page(
-    request: JobRequest, inputs: list["Input"], lengths: str | None, worst_case: bool, profile: str | None
+    request: JobRequest,
+    inputs: list["Input"],
+    lengths: str | None,
+    worst_case: bool,
+    allow_unmodelled: bool,
+    profile: str | None,
 ) -> "Page":
     from vrambench.advice.growth import growth_of
     from vrambench.advice.options import Asker
@@ -141,10 +147,10 @@ def _job_page(
         request = replace(request, source=inputs[0].source, text=inputs[0].text)
     question = ask(request, lengths, profile)
     reading, constants = question.reading, question.constants
-    result = forecast_reading(reading, constants, worst_case=worst_case)
+    result = forecast_reading(reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled)
     growth = growth_of(reading.job, question.observed, constants) if question.observed else None
     sentences = growth_sentences(growth, result.job) if growth else ()
-    return forecast_page(result, Asker(reading, constants, worst_case), growth=sentences)
+    return forecast_page(result, Asker(reading, constants, worst_case, allow_unmodelled), growth=sentences)
 
 
 def _stored_page(given: "Input", profile: str | None) -> "Page":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from vrambench.files.locations import bundled
 from vrambench.memory.evidence import Coverage
-from vrambench.memory.terms import EXACT
+from vrambench.memory.terms import EXACT, Terms
 from vrambench.spec import Device, codec
 
 SHIPPED_FILE = ("baselines", "constants.json")
@@ -88,6 +88,11 @@ class Constants:
 
 
 _UNFITTED = Stack()
+
+
+def prior_mib(terms: Terms) -> float:
+    """The sum of some terms before any fit, for what must be sized while the timeline is built."""
+    return sum([mib * _UNFITTED.factors[constant] for _, mib, constant in terms])
 
 
 @cache

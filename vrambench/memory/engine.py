@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from vrambench.catalog.behaviour import VllmBehaviour, vllm_behaviour_of
+from vrambench.memory.constants import prior_mib
 from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import longest_sequence, mean_lengths, sequences_per_engine
 from vrambench.spec import Job, Rollout
@@ -17,7 +18,6 @@ _RAMP_SEQUENCES = (
 _SAMPLER_COPIES = 3.5  # in fp32: the logits, their half-precision original, probabilities and noise
 _NON_TORCH_MIB = 100  # growth outside PyTorch during profiling, which vLLM takes from its budget
 _EXTENSIBLE_MARGIN_MIB = 512
-_CONTEXTS_MIB = 2000  # a round figure, for sizing the cache before any constant is known
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,7 @@ def build_engine(job: Job, beside: Terms) -> Engine:
     else:
         # The profile's peak is the forward pass or the sampler, whichever is larger.
         taken = max(profiled, _SAMPLER_COPIES * warm_up)
-        free = job.device.capacity_mib - _CONTEXTS_MIB - sum(mib for _, mib, _ in beside) - weights
+        free = job.device.capacity_mib - prior_mib(beside) - weights
         spare = budget - weights
         if behaviour.extensible_cache:
             spare = min(spare, free - _EXTENSIBLE_MARGIN_MIB)

@@ -12,18 +12,16 @@ from vrambench.memory.host import host_mib
 from vrambench.memory.loads import judge, loads_of, stages_of
 from vrambench.memory.notes import assumptions_of, unmodelled_of
 from vrambench.memory.timeline import timeline
-from vrambench.memory.tokens import shortest_is_worst
+from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst
 from vrambench.memory.uncertainty import uncertainty_of
 from vrambench.spec import Forecast, Job, Profile, Reading, State
 from vrambench.spec.forecast import FittingLengths, Verdict
 from vrambench.spec.validate import validate
 
 _REUSED = 1024
-# The mean responses that a headline may name. No reasoning fits in fewer tokens.
-_ROUND_TOKENS = [
-    step * 10**power for power in range(1, 6) for step in (*range(10, 40, 2), *range(40, 100, 5))
-]
-_PROMPT_SHARES = (1, 1 / 2, 1 / 4)  # of the cap
+# The mean responses that a headline may name, from 50 tokens up.
+_STEPS = (*range(50, 100, 5), *range(100, 400, 20), 400, 450)
+_ROUND_TOKENS = [step * 10**power for power in range(5) for step in _STEPS]
 
 
 def forecast(job: Job, constants: Constants | None = None, *, worst_case: bool = False) -> Forecast:
@@ -144,7 +142,7 @@ def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict 
 
 
 def _fitting_lengths(job: Job, result: Forecast, constants: Constants) -> FittingLengths | None:
-    """Prompts are taken at their cap unless that leaves no room for responses of any useful length."""
+    """Prompts are taken at their cap, and halved while that leaves no room for responses as long."""
     lengths = job.lengths
     if result.state is State.WITHIN_MARGIN or lengths.forced_response or job.trainer is None:
         return None
@@ -157,9 +155,10 @@ def _fitting_lengths(job: Job, result: Forecast, constants: Constants) -> Fittin
         trial = on_any_host.changed({"lengths.profile": profile})
         return not forecast_once(trial, constants, result.unmodelled, allow_unmodelled=True).safe
 
-    prompts = [1] if or_longer else [max(1, round(share * lengths.max_prompt)) for share in _PROMPT_SHARES]
+    halvings = [lengths.max_prompt >> shift for shift in range(4)]
+    prompts = [1] if or_longer else [size for size in halvings if size >= SHORTEST_TOKENS] or halvings[:1]
     if fails(prompts[-1], means[0]):
         return None
-    prompt = next(prompt for prompt in prompts if not fails(prompt, means[0]))
+    prompt = next((size for size in prompts[:-1] if not fails(size, max(size, means[0]))), prompts[-1])
     first_failing = bisect_left(means, True, key=lambda response: fails(prompt, response))
     return FittingLengths(means[first_failing - 1], prompt, or_longer)

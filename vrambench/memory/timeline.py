@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from vrambench.catalog.behaviour import verl_behaviour
+from vrambench.memory.constants import prior_mib
 from vrambench.memory.engine import Engine, build_engine, generation_without_vllm
 from vrambench.memory.networks import footprint
 from vrambench.memory.residents import Residents, residents_of
@@ -133,7 +134,7 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, residents: Residents) -
     if job.rollout.sleep and not verl.empties_cache_before_waking and not trainer.param_offload:
         held = [*working, _KERNELS, *residents.after_update]
         # The trainer's cache cannot outgrow the GPU, but another process cannot reclaim it.
-        room = job.device.capacity_mib - sum(mib for _, mib, _ in held)
+        room = job.device.capacity_mib - prior_mib(held)
         cached = ("trainer_cache", max(0.0, min(step.cached_mib, room)), EXACT)
         moments.append(Moment(Stage.WEIGHT_SYNC, [*held, cached, *engine.weights]))
     trained = [_KERNELS, *residents.after_update, *step.kept]

@@ -57,7 +57,7 @@ def headline(forecast: Forecast) -> tuple[str, str]:
     if forecast.refusals:
         return "Will not run as written", "red"
     if forecast.fits_while and forecast.host_fits:
-        return _fits_while(forecast, forecast.fits_while), "yellow"
+        return f"It {_fits_while(forecast, forecast.fits_while)}", "yellow"
     if forecast.state is not State.WITHIN_MARGIN:
         return VERDICTS[forecast.state]
     if not forecast.host_fits:
@@ -73,7 +73,7 @@ def _fits_while(forecast: Forecast, means: FittingLengths) -> str:
     words = f"fits while responses average {side} {means.mean_response_tokens:,} tokens"
     if not means.or_longer and means.mean_prompt_tokens < forecast.job.lengths.max_prompt:
         words += f" and prompts under {means.mean_prompt_tokens:,}"
-    return f"{'As far as it is modelled, it' if forecast.unmodelled else 'It'} {words}"
+    return f"{words}, as far as it is modelled" if forecast.unmodelled else words
 
 
 def percent(probability: float) -> str:
@@ -95,6 +95,12 @@ def print_verdict(forecast: Forecast, out: Console) -> None:
             out.print(check.message, style="red", soft_wrap=True)
     for refusal in forecast.refusals:
         out.print(printable(refusal), style="red", soft_wrap=True)
+    if forecast.state is State.WITHIN_MARGIN:
+        for reason in forecast.unsafe_because:
+            if reason not in forecast.refusals and not reason.endswith(forecast.unmodelled):
+                out.print(reason, style=colour, soft_wrap=True)
+    if forecast.refusals and forecast.fits_while:
+        out.print(f"Once it starts, it {_fits_while(forecast, forecast.fits_while)}.", soft_wrap=True)
     if other := other_verdict_text(forecast):
         out.print(other, soft_wrap=True)
     if forecast.constants != "shipped":

@@ -7,7 +7,7 @@ from itertools import groupby
 from vrambench.advice.levers import saving_levers, spending_levers
 from vrambench.advice.options import Asker
 from vrambench.frameworks.overrides import job_with, overrides_for
-from vrambench.memory.forecast import forecast
+from vrambench.memory.forecast import at_caps, forecast_once
 from vrambench.report.html.text import TONES, gib
 from vrambench.spec import Forecast, Job, Reading, State
 
@@ -63,7 +63,7 @@ def tone_of(result: Forecast) -> str:
     """Good only where `predict --check` would pass."""
     if result.state is not State.WITHIN_MARGIN or result.safe:
         return TONES[result.state]
-    return "doubt" if result.host_fits else "bad"
+    return "doubt" if result.host_fits and not result.refusals else "bad"
 
 
 def fit_map(asker: Asker) -> FitMap | None:
@@ -86,7 +86,8 @@ def fit_map(asker: Asker) -> FitMap | None:
 
     def cell(size: float | None, share: float | None) -> Cell:
         changed = columns[size].changed({_RESERVATION: share} if share else {})
-        result = forecast(changed, asker.constants, worst_case=asker.worst_case)
+        judged = at_caps(changed) if asker.worst_case else changed
+        result = forecast_once(judged, asker.constants, asker.reading.unmodelled, asker.allow_unmodelled)
         return Cell(result, (size, share) == (own_size, own_share))
 
     return FitMap(

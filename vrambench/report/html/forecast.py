@@ -27,7 +27,9 @@ def forecast_page(
     result: Forecast, asker: Asker, *, growth: Sequence[str] = (), notices: Sequence[str] = ()
 ) -> Page:
     """`asker` is how the forecast was made; the map and the changes are made in the same way."""
-    advice = plan(asker.reading, asker.constants, worst_case=asker.worst_case)
+    advice = plan(
+        asker.reading, asker.constants, worst_case=asker.worst_case, allow_unmodelled=asker.allow_unmodelled
+    )
     tone = tone_of(result)
     values = {
         "forecast": result,
@@ -51,7 +53,7 @@ def forecast_page(
 
 
 def _qualifications(result: Forecast) -> list[str]:
-    sentences = [check.message for check in result.checks if not check.passed]
+    sentences = [*result.refusals, *(check.message for check in result.checks if not check.passed)]
     other = other_verdict_text(result)
     return [*sentences, other.plain] if other else sentences
 

@@ -28,7 +28,8 @@ def saved_page(document: Any, name: str) -> Page:
         document = document["forecast"]
     saved = read_forecast(document, name)
     worst_case = saved.lengths == "caps" and profile_of(saved.job.lengths) is not None
-    asker = Asker(Reading(saved.job, unmodelled=saved.unmodelled), _constants(saved.constants), worst_case)
+    reading = Reading(saved.job, unmodelled=saved.unmodelled)
+    asker = Asker(reading, _constants(saved.constants), worst_case, allow_unmodelled=saved.safe)
     now = forecast(saved.job, asker.constants, worst_case=worst_case)
     notices = []
     if now.state is not saved.state or not math.isclose(now.peak_mib, saved.peak_mib, abs_tol=_SAME_MIB):

@@ -58,6 +58,11 @@ def test_other_models_and_those_in_reports(shared):
     assert {json.loads(report)["model_id"] for report in reports} <= registry.entries().keys()
 
 
+def test_models_of_one_shape_keep_their_own_position_limits():
+    names = ("Qwen/QwQ-32B", "Qwen/QwQ-32B-Preview", "Qwen/Qwen2.5-32B")
+    assert [resolve_model(name)[0].max_positions for name in names] == [40960, 32768, 131072]
+
+
 def test_every_bundled_model_has_its_total_and_a_name_of_its_own():
     for group in json.loads(Path(registry.__file__).with_name("models.json").read_text())["models"]:
         for name in group["position_limits"]:

@@ -230,6 +230,11 @@ def test_any_other_column_is_named_and_changes_nothing(read):
     assert "owner" in reading.assumed["columns"] and "note_batch" in reading.assumed["columns"]
 
 
+def test_the_longest_response_is_an_outcome_and_is_named_where_it_could_pass_for_the_cap(read):
+    assert "max_response_tokens" in read(max_response_tokens="900").assumed["columns"]
+    assert read(max_response_length="2048", max_response_tokens="900") == read(max_response_length="2048")
+
+
 def test_measured_runs_that_differ_in_an_option_are_not_pooled(tmp_path):
     rows = [
         ROW | {"run_id": name, "state": "within_margin", "remove_padding": name} for name in ("yes", "no")
@@ -258,3 +263,8 @@ def test_no_row_that_ran_is_refused(shared):
     paths = (*shared.glob("rlvrambench/panels/*.csv"), shared / "rlvrambench-more/mi250x_7b.csv")
     rows = with_versions((row for path in paths for row in read_run_table(path)), Versions())
     assert {sentence for _, reading in rows for sentence in reading.refusals} == set()
+
+
+def test_hundreds_of_doubtful_columns_are_refused(read):
+    with pytest.raises(InputError, match=r"runs\.csv: more than 256 columns"):
+        read(**{f"offload_layer_{number}": "1" for number in range(300)})

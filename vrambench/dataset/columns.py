@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from functools import cache, lru_cache
 
 from vrambench.dataset.parts import PARTS
+from vrambench.errors import InputError
 from vrambench.files.tables import snake_case
 from vrambench.frameworks.verl.defaults import OPTIONS
 
@@ -28,7 +29,11 @@ _ALIASES = {
     "parameter_offload": ("param_offload", "actor_rollout_ref.actor.fsdp_config.param_offload"),
     "optimizer_offload": ("actor_rollout_ref.actor.fsdp_config.optimizer_offload",),
     "rollout_n": ("actor_rollout_ref.rollout.n",),
-    "rollout_tp_size": ("tensor_parallel_size", "actor_rollout_ref.rollout.tensor_model_parallel_size"),
+    "rollout_tp_size": (
+        "rollout_tp",
+        "tensor_parallel_size",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size",
+    ),
     "vllm_gpu_memory_utilization": (
         "gpu_memory_utilization",
         "actor_rollout_ref.rollout.gpu_memory_utilization",
@@ -50,20 +55,23 @@ _PUBLISHED = re.compile(
     r"|(?:run|case|legacy_dataset|(?:source_)?configuration|pair|candidate|job|attempt|experiment)_id"
     r"|configuration_(?:key|level)|panel|study|condition|note|critic|role|period|(?:training_)?seed"
     r"|(?:observed_)?state|outcome|failure_kind|(?:terminal|last_sampled|failure)_stage|eligible|launched"
-    r"|attempted|\w*peak\w*|\w*elapsed_seconds|\w+_s|(?:mean|max)_(?:prompt|response)_tokens"
+    r"|attempted|\w*peak\w*|\w*elapsed_seconds|(?:mean|max)_(?:prompt|response)_tokens"
     r"|max_actor_micro_batch_tokens|(?:steady_)?total_tokens|tokens_per_step|model_(?:family|name)"
     r"|workload_name|(?:train|val)_max_samples|lora_alpha|gpu_monitor_interval_ms|allocator_trace_\w+"
     r"|resume_mode|max_actor_ckpt_to_keep"
 )
+# These are outcomes, but in a table without the cap they may have been meant as that, and so are named.
+_REALISED = {"max_prompt_tokens": "max_prompt_length", "max_response_tokens": "max_response_length"}
 _MEASURED = re.compile(
     r"(?:^|_)(?:observed|measured|predicted|mean|avg|average|median|std|allocated|reserved|time|timing|perf"
-    r"|throughput|seconds|ms|error|failure|failed|oom|url|notes?)(?:_|$)|memory_used"
+    r"|throughput|seconds|ms|error|failure|failed|oom|url|notes?)(?:_|$)|memory_used|_s$"
 )
 _ABOUT_MEMORY = re.compile(
     r"offload|batch|bsz|parallel|mem(?:ory|_|$)|quant|dtype|precision|[bf]f?p?16|fp8|\dbit|checkpointing|padding"
     r"|packing|len(?:gth)?(?:_|$)|max_\w*(?:tokens?|seqs?|turns)|budget|cache|graph|sleep|eager|shard|fsdp"
     r"|deepspeed|megatron|sglang|zero_stage|strategy|fused|liger|flash|attn|attention|entropy_c|multi_turn"
     r"|reward_model|ref(?:erence)?_model|critic_model|teacher|target_modules|already_used|generations"
+    r"|qlora|margin|capacity|^(?:verl|vllm)$"
     r"|(?:^|_)(?:[tspe]p|rank|lora|peft|engine|backend|framework|nodes|gpus|context|images?)(?:_size)?$"
     r"|^(?:n|samples|rollouts|group_size|steps|max_steps|settings|config|overrides|args|trl_version)$"
 )
@@ -74,6 +82,7 @@ _VAGUE = frozenset(
     {"n", "name", "path", "enable", "merge", "dtype", "prompt_length", "response_length", "kl_loss"}
 )
 _ALIKE = 0.82
+_MOST_DOUBTFUL = 256  # every row is searched for a value in each
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,11 +101,15 @@ def classify(header: tuple[str, ...]) -> Columns:
     """Sort the columns, which are in snake case."""
     settings: dict[str, tuple[int, ...]] = {}
     options: dict[str, tuple[int, ...]] = {}
-    near_misses, unmodelled, unread = {}, [], []
+    near_misses: dict[int, str] = {}
+    unmodelled: list[int] = []
+    unread: list[int] = []
     for at, column in enumerate(header):
         letters = _letters(column)
         if setting := _setting_names().get(letters):
             settings[setting] = (*settings.get(setting, ()), at)
+        elif column in _REALISED and _REALISED[column] not in header:
+            unread.append(at)
         elif _PUBLISHED.fullmatch(column):
             continue
         elif key := _option_names().get(letters):
@@ -107,6 +120,11 @@ def classify(header: tuple[str, ...]) -> Columns:
             near_misses[at] = meant
         else:
             (unmodelled if _ABOUT_MEMORY.search(column) else unread).append(at)
+        if len(near_misses) + len(unmodelled) > _MOST_DOUBTFUL:
+            raise InputError(
+                f"more than {_MOST_DOUBTFUL} columns look like settings and are none, such as {column:.80}. "
+                "Remove them, or put note_ before their names."
+            )
     return Columns(settings, options, near_misses, tuple(unmodelled), tuple(unread))
 
 
@@ -142,12 +160,17 @@ def _option_names() -> dict[str, str]:
     return names
 
 
+@cache
+def _short_names() -> dict[str, str]:
+    keys = (*OPTIONS, *(alias for aliases in _ALIASES.values() for alias in aliases))
+    leaves = {leaf for key in keys if (leaf := key.rpartition(".")[2]) not in _VAGUE}
+    return {_letters(name): name for name in sorted({*SETTINGS, *leaves}) if len(name) > len("gpus")}
+
+
 def _near_miss(column: str) -> str | None:
     """Sections are left out of the comparison, or all of verl's long names would resemble each other."""
-    keys = (*_option_names().values(), *(alias for aliases in _ALIASES.values() for alias in aliases))
-    leaves = {leaf for key in keys if (leaf := key.rpartition(".")[2]) not in _VAGUE}
-    known = {_letters(name): name for name in sorted({*SETTINGS, *leaves}) if len(name) > len("gpus")}
-    for name in (column[:200], _SECTION.sub("", column[:200])):
+    known = _short_names()
+    for name in dict.fromkeys((column[:200], _SECTION.sub("", column[:200]))):
         if near := get_close_matches(_letters(name), known, n=1, cutoff=_ALIKE):
             return known[near[0]]
     return None

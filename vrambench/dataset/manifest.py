@@ -36,7 +36,7 @@ class Manifest:
         file = self.path.with_name(name)
         if name not in self.hashes:
             raise InputError(f"{self.path} does not list {name}, so that file cannot be checked.")
-        data = read_bytes(file)
+        data = read_bytes(file, stored=True)
         if sha256(data).hexdigest() != self.hashes[name]:
             raise InputError(
                 f"{file} does not match its SHA-256 in {self.path.name}: it was changed or damaged, "

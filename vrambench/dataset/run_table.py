@@ -24,7 +24,10 @@ def open_run_table(source: str | PathLike[str]) -> Table:
 
 def table_readings(table: Table) -> Iterator[tuple[str, Reading]]:
     """Each row's id and job. A row without a `run_id` goes by its configuration, else by its number."""
-    read = job_reader(table.columns)
+    try:
+        read = job_reader(table.columns)
+    except InputError as error:
+        raise InputError(f"{table.name}: {error}") from None
     ids = [table.columns.index(name) for name in ("run_id", "configuration_id") if name in table.columns]
     for index, row in enumerate(table.rows):
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import lru_cache
 from itertools import pairwise
 from operator import itemgetter
 from typing import Any
@@ -93,7 +93,7 @@ def read_settings(cells: Mapping[str, str], launcher: Mapping[str, Any]) -> Read
     return replace(reading, job=reading.job.changed(dict(launcher)), assumed=reading.assumed | notes)
 
 
-_cached_reader = cache(job_reader)
+_cached_reader = lru_cache(maxsize=64)(job_reader)
 
 
 def _part_reader(

@@ -37,7 +37,7 @@ class Sources:
 
 
 class Bisection:
-    """Takes the candidates for a ladder, by reservation and then micro-batch, and halves what is unknown."""
+    """Orders the candidates by `gpu_memory_utilization`, then micro-batch, and halves what is unknown."""
 
     uses_donors = False
 

@@ -1,8 +1,8 @@
 """Whether the `verl` extra resolves, and whether its verl finds in its vLLM all that it uses.
 
-Run as `python benchmarks/verl_extra.py PYTHON...`, with the interpreters to resolve for. It needs uv, pip 25.3
-or later and a package index; it installs nothing and runs no code of verl's or vLLM's. `--pair VERL VLLM`
-checks two versions of your choice instead. Exits with 1 if anything is missing.
+Run as `python benchmarks/verl_extra.py PYTHON...`, with the interpreters to resolve for. It needs uv,
+pip 25.3 or later and a package index; it installs nothing and runs no code of verl's or vLLM's.
+`--pair VERL VLLM` checks two versions of your choice instead. Exits with 1 if anything is missing.
 """
 
 import argparse
@@ -88,7 +88,7 @@ def reached(node: ast.AST, vllm: str, *, functions: bool) -> Iterator[ast.AST]:
         test = ast.unparse(node.test)
         if gate := re.fullmatch(r"(?:is_version_ge\(.*minver=|_VLLM_VERSION >= \w+\.parse\()'(.+)'\)", test):
             children = list(node.body if Version(vllm) >= Version(gate[1]) else node.orelse)
-        elif test.startswith("hasattr("):
+        elif test.startswith(tuple(f"hasattr({name}," for name in OBJECTS)):
             children = []
     for child in children:
         yield from reached(child, vllm, functions=functions)
@@ -146,9 +146,8 @@ def works_together(verl_version: str, vllm_version: str) -> bool:
         for use, there in uses(node, vllm)
     }
     missing = [use for use, there in found.items() if not there]
-    print(
-        f"verl {verl_version} on vLLM {vllm_version}: {len(found)} uses, missing: {', '.join(missing) or 'none'}"
-    )
+    lacks = ", ".join(missing) or "none"
+    print(f"verl {verl_version} on vLLM {vllm_version}: {len(found)} uses, missing: {lacks}")
     return not missing
 
 
@@ -164,7 +163,7 @@ def main() -> None:
             shown = ", ".join(f"{package} {pins[package]}" for package in SHOWN)
             print(f"{run(python, '--version').strip()}, {name}: {shown}", flush=True)
             pairs.append((pins["verl"], pins["vllm"]))
-    sys.exit(not all([works_together(*pair) for pair in pairs]))
+    sys.exit(False in [works_together(*pair) for pair in pairs])
 
 
 if __name__ == "__main__":

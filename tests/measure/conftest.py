@@ -24,6 +24,13 @@ OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 """
 
 
+@pytest.fixture(autouse=True)
+def without_the_hub(monkeypatch, tmp_path_factory):
+    """The checks before a launch find an empty cache, and ask no server."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+
 @pytest.fixture(scope="session")
 def nvml_library(tmp_path_factory):
     need_programs("cc")
@@ -43,6 +50,7 @@ class Bench:
             "PYTHONPATH": str(HERE),
             "COLUMNS": "160",
             "HOME": str(folder),
+            "HF_HUB_OFFLINE": "1",
         }
         self.started = []
 

@@ -39,6 +39,8 @@ for board in ("other-board", "board"):
     cluster.add_node(num_cpus=1, num_gpus=2, include_dashboard=False)
 os.environ["RAY_ADDRESS"] = cluster.address
 job = read_job(JobRequest(config="c2", gpus=4, verl_version="0.9.1")).job.changed({"nodes": 2})
+# Its trainer is a stand-in, which needs nothing that verl's does.
+os.environ["VRAMBENCH_SKIP_CHECKS"] = "all"
 measure(Request("out", job, (sys.executable, "trainer.py"), steps=1))
 """
 HEAD = """

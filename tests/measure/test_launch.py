@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from tests.measure.evidence import study_job
 from vrambench.errors import MissingRequirementError
-from vrambench.measure import launch
+from vrambench.measure.checks import software
 from vrambench.measure.commands import Ingredients, Places, verl_launch
 from vrambench.measure.preview import preview
 from vrambench.measure.request import Request
@@ -46,7 +46,7 @@ def options(command):
 
 
 def test_a_level_needs_neither_gpu_nor_verl(dry, monkeypatch):
-    monkeypatch.setattr(launch, "find_spec", lambda name: None)
+    monkeypatch.setattr(software, "find_spec", lambda name: None)
     planned = dry("--config", "c2", "--seed", 151)
     given = options(planned["command"])
     assert planned["command"][1:3] == ["-m", "verl.trainer.main_ppo"]
@@ -55,7 +55,7 @@ def test_a_level_needs_neither_gpu_nor_verl(dry, monkeypatch):
     assert (given["data.seed"], given["trainer.total_training_steps"]) == (151, 2)
     assert "/gsm8k-" in given["data.train_files"]
     assert planned["forecast"]["job"] == planned["job"]
-    no_gpu, no_verl = planned["missing"]
+    no_gpu, no_verl, *_ = planned["missing"]
     assert "no GPU" in no_gpu
     assert "verl" in no_verl
     assert "pip install '.[verl]'" in no_verl

@@ -12,6 +12,7 @@ from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.measure.request import Request
 from vrambench.measure.slurm import Slurm
 from vrambench.measure.store import find_runs
+from vrambench.memory.host import host_mib
 
 
 def test_each_request_asks_for_what_it_needs(tmp_path):
@@ -27,6 +28,24 @@ def test_each_request_asks_for_what_it_needs(tmp_path):
     assert (asked["gpus-per-node"], asked["time"], "gres" in asked) == ("a100:8", "5", False)
     asked = Slurm().sbatch_options(Request(tmp_path, job, device="cpu"))
     assert (asked["nodes"], "gres" in asked) == ("1", False)
+
+
+def test_host_memory_is_asked_for_unless_the_user_has(tmp_path, monkeypatch):
+    job = read_job(JobRequest(config="c2")).job
+    request = Request(tmp_path, job)
+    asked_mib = int(Slurm().sbatch_options(request)["mem"].removesuffix("G")) * 1024
+    assert 1.1 * host_mib(job) < asked_mib < 1.5 * host_mib(job)
+    assert Slurm().sbatch_options(Request(tmp_path, job.changed({"host_memory_mib": 4096})))["mem"] == "4G"
+    for name in ("mem-per-cpu", "mem_per_gpu"):
+        assert "mem" not in Slurm({name: "9G"}).sbatch_options(request)
+    monkeypatch.setenv("SBATCH_MEM_PER_GPU", "9G")
+    assert "mem" not in Slurm().sbatch_options(request)
+
+
+def test_cpus_are_asked_for_in_one_way(tmp_path):
+    request = Request(tmp_path, read_job(JobRequest(config="c2", gpus=1)).job)
+    assert Slurm().sbatch_options(request)["cpus-per-task"] == "13"
+    assert "cpus-per-task" not in Slurm({"cpus-per-gpu": "16"}).sbatch_options(request)
 
 
 def test_without_slurm_it_says_so(cli, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict
@@ -34,21 +35,21 @@ TINY_QWEN = {
     "max_position_embeddings": 256,
     "tie_word_embeddings": True,
 }
+# Fewer helper processes only save time: the number of CPUs that Ray is told of is left to the runner.
 SCRIPT = """#!/bin/bash
 export TOKENIZERS_PARALLELISM=false
 A=actor_rollout_ref
 python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \\
     data.train_files=$(cat where-my-data-is) data.train_batch_size=2 \\
     data.max_prompt_length=24 data.max_response_length=8 \\
-    $A.model.path=./tiny $A.model.lora_rank=8 $A.model.use_remove_padding=False \\
-    +$A.model.override_config.attn_implementation=sdpa \\
+    $A.model.path=./tiny $A.model.lora_rank=8 \\
     $A.actor.strategy=fsdp2 $A.ref.strategy=fsdp2 $A.actor.use_kl_loss=True \\
     $A.actor.ppo_mini_batch_size=2 $A.actor.ppo_micro_batch_size_per_gpu=2 \\
     $A.rollout.name=vllm $A.rollout.n=2 $A.rollout.tensor_model_parallel_size=1 \\
     $A.rollout.log_prob_micro_batch_size_per_gpu=2 $A.ref.log_prob_micro_batch_size_per_gpu=2 \\
     $A.rollout.agent.num_workers=1 reward.num_workers=1 \\
     transfer_queue.backend.SimpleStorage.num_data_storage_units=1 \\
-    ray_kwargs.ray_init.num_cpus=12 +ray_kwargs.ray_init.num_gpus=1 \\
+    +ray_kwargs.ray_init.num_gpus=1 \\
     +ray_kwargs.ray_init.object_store_memory=100000000 \\
     trainer.n_gpus_per_node=1 trainer.device=cpu trainer.logger='[console,wandb]' \\
     trainer.experiment_name=run-$(date +%s) trainer.total_epochs=15 \\
@@ -62,7 +63,14 @@ def test_the_real_trainer_marks_its_stages_in_order(bench):
     (bench.folder / "tiny" / "config.json").write_text(json.dumps(TINY_QWEN))
     (bench.folder / "train.sh").write_text(SCRIPT)
     command = bench.command(None, "train.sh", "--random-weights", "--seed", 151, "--timeout", 800)
-    bench.finish(bench.spawn(isolated(*command), **ray_variables(), **ON_THE_CPU), timeout=900)
+    # flash-attn cannot run on a CPU. The run is refused, and then takes the way out that the message gives.
+    refused = bench.finish(bench.spawn(command, PYTHONPATH=str(HERE / "packages")))
+    assert (refused.returncode, bench.output.exists()) == (2, False)
+    without = re.search("run without it.* by adding: (.+)", refused.stderr)[1].split()
+    done = bench.finish(
+        bench.spawn(isolated(*command, *without), **ray_variables(), **ON_THE_CPU), timeout=900
+    )
+    assert done.returncode == 0, done.stderr
 
     (stored,) = find_runs([bench.output])
     record, log = stored.record, (stored.folder / "log.txt").read_text()
@@ -72,6 +80,7 @@ def test_the_real_trainer_marks_its_stages_in_order(bench):
     assert stages == ["initializing", "validation", *step, "weight_sync", *step, "checkpoint", "weight_sync"]
     assert list(asdict(record.lengths).values()) == [24, 8, 24, 8]
     assert "stand-in rollout received" in log
+    assert not record.job.trainer.flash_attention
     assert record.job.versions.verl == record.environment.libraries["verl"]
     assert not (bench.folder / "my-checkpoints").exists()
     (run,) = gpu_runs([stored])

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.tuning.machine import SCRIPT, Runner
-from vrambench.measure import campaign, preview
+from vrambench.measure import campaign, preflight
 
 
 @pytest.fixture
@@ -10,6 +10,6 @@ def runner(monkeypatch, tmp_path):
     (tmp_path / "train.sh").write_text(SCRIPT)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(campaign, "measure", standin := Runner())
-    monkeypatch.setattr(preview, "find_machine", lambda request: None)
-    monkeypatch.setattr(preview, "missing_requirements", lambda request: [])
+    monkeypatch.setattr(preflight, "find_machine", lambda request: None)
+    monkeypatch.setattr(preflight, "CHECKS", {"settings": preflight.CHECKS["settings"]})
     return standin

@@ -12,7 +12,13 @@ from vrambench.cli.job_options import with_job_options
 from vrambench.cli.run_options import GRID, RunDevice, Where, spread_values
 from vrambench.errors import InputError
 from vrambench.frameworks.inputs import JobRequest
-from vrambench.measure.request import DEFAULT_GRACE_S, DEFAULT_INTERVAL_MS, DEFAULT_STEPS, Request
+from vrambench.measure.request import (
+    DEFAULT_GRACE_S,
+    DEFAULT_INTERVAL_MS,
+    DEFAULT_STALL_S,
+    DEFAULT_STEPS,
+    Request,
+)
 from vrambench.spec import State
 
 if TYPE_CHECKING:
@@ -100,7 +106,11 @@ def command(
     grace: Annotated[
         float, _option("Seconds a job may hang after a fatal message.", _RUN, "--grace", metavar="SECONDS")
     ] = DEFAULT_GRACE_S,
-    dry_run: Annotated[bool, _option("Print the command and the forecast.", _RUN, "--dry-run")] = False,
+    stall: Annotated[
+        float,
+        _option("Seconds a job may be silent and idle; 0 is for ever.", _RUN, "--stall", metavar="SECONDS"),
+    ] = DEFAULT_STALL_S,
+    dry_run: Annotated[bool, _option("Print the command, forecast and problems.", _RUN, "--dry-run")] = False,
     show_log: Annotated[bool, _option("Show the job's output as it runs.", _RUN, "--show-log")] = False,
     check: Annotated[bool, _option("Exit with 1 unless all is within the margin.", _RUN, "--check")] = False,
     as_json: JsonFlag = False,
@@ -114,7 +124,9 @@ def command(
     given: dict[str, Any] = {name: tuple(values or ()) for name, values in axes.items()}
     grid = Grid(request, context.obj, output=output, here=executor is Where.LOCAL, **given)
     shared = {"device": device.value, "steps": steps, "data": data, "random_weights": random_weights}
-    requests = requests_of(grid, **shared, interval_ms=interval, timeout_s=timeout, grace_s=grace)
+    requests = requests_of(
+        grid, **shared, interval_ms=interval, timeout_s=timeout, grace_s=grace, stall_s=stall
+    )
     options = dict(pair.partition("=")[::2] for pair in slurm or ()) if executor is Where.SLURM else None
     if dry_run:
         _preview(requests, options, as_json=as_json)

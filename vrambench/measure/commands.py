@@ -3,18 +3,24 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
 from vrambench.catalog.behaviour import release_of
 from vrambench.errors import InputError, MissingRequirementError
-from vrambench.frameworks.hydra_syntax import format_value
+from vrambench.frameworks.hydra_syntax import format_value, parse_value, split_override
 from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
 from vrambench.measure import reward
+from vrambench.measure.host import usable_cpus
 from vrambench.measure.layout import MARKS, WORK
 from vrambench.spec import Job
 
+RAY_CPUS = "ray_kwargs.ray_init.num_cpus"
+_STORAGE_UNITS = "transfer_queue.backend.SimpleStorage.num_data_storage_units"
 _PLUGIN = "vrambench.frameworks.verl.plugin"
 _QUIET: dict[str, str | None] = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -32,6 +38,7 @@ class Places:
     folder: Path
     scratch: Path
     port: int
+    cpus: int | None = None  # None: those that may be used here
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +61,31 @@ class Launch:
     random_weights: bool = False
 
 
+def verl_option(command: Sequence[str], key: str) -> object:
+    """The value that a command's last override of a key gives it; None if there is none."""
+    for prefix, name, value in filter(None, map(split_override, reversed(command))):
+        if name == key and prefix != "~":
+            with suppress(ValueError):
+                return parse_value(value)
+    return None
+
+
+def uses_transfer_queue(job: Job, command: Sequence[str]) -> bool:
+    """Whether verl runs its V1 trainer."""
+    return release_of(job.versions.verl) >= (0, 9) and verl_option(command, "trainer.use_v1") is not False
+
+
+def ray_cpus(job: Job, command: Sequence[str]) -> int:
+    """The CPUs with which one node could hold all that verl reserves in Ray. They are only counted, so
+    Ray may be told of more than there are."""
+    per_gpu = 3 if release_of(job.versions.verl) >= (0, 7) else 1  # `max_colocate_count`
+    units = verl_option(command, _STORAGE_UNITS)
+    queue = (units if isinstance(units, int) else 8) if uses_transfer_queue(job, command) else 0
+    # One for TransferQueue's controller or the older task runner, and one that must be free for Ray to
+    # place the actors that reserve none.
+    return per_gpu * (job.gpus // job.nodes) + queue + 2
+
+
 def verl_launch(job: Job, own: tuple[str, ...], ingredients: Ingredients, places: Places) -> Launch:
     """The user's own command, or one made from the job, with what a measurement changes at its end."""
     from vrambench.frameworks.verl import entry_point, launch_arguments
@@ -66,13 +98,17 @@ def verl_launch(job: Job, own: tuple[str, ...], ingredients: Ingredients, places
         )
     variables = {**_QUIET, "HYDRA_FULL_ERROR": "1", "TRITON_CACHE_DIR": str(places.scratch / "triton")}
     shared = {RUN_VARIABLE: places.run_id, MARKS_VARIABLE: str(places.folder / MARKS)}
-    if release < (0, 9) or os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower() != "auto":
+    discovers = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower() == "auto"
+    if release < (0, 9) or not discovers or not entry_points(group="verl.plugins", value=_PLUGIN):
         modules = (os.environ.get("VERL_USE_EXTERNAL_MODULES"), _PLUGIN)
         shared["VERL_USE_EXTERNAL_MODULES"] = ",".join(filter(None, modules))
     settings = _verl_settings(job, ingredients, places, release)
     if job.nodes == 1:
         variables |= {"RAY_ADDRESS": "local", "RAY_TMPDIR": str(places.scratch)}
         settings |= {"ray_kwargs.ray_init.address": "local", "ray_kwargs.ray_init.include_dashboard": False}
+        # By itself Ray counts the whole node's CPUs, whatever Slurm allows, and may count too few.
+        if verl_option(own, RAY_CPUS) is None:
+            settings[RAY_CPUS] = max(places.cpus or usable_cpus(), ray_cpus(job, own))
     else:
         # The workers of a running cluster do not inherit our environment.
         variables |= {"RAY_ADDRESS": os.environ.get("RAY_ADDRESS", "auto")}

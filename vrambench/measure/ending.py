@@ -10,12 +10,15 @@ from vrambench.files.schema import read_json
 from vrambench.measure.layout import ENDING
 from vrambench.spec import codec
 
-Cause = Literal["exited", "hung", "timeout", "interrupted", "disk_full", "sampler_failed", "not_started"]
+Cause = Literal[
+    "exited", "hung", "stalled", "timeout", "interrupted", "disk_full", "sampler_failed", "not_started"
+]
 
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    """`hung` means that the job outlived its grace after a fatal message. Times are since the epoch."""
+    """`hung` means that the job outlived its grace after a fatal message, and `stalled` that it made no
+    progress without one. Times are since the epoch."""
 
     cause: Cause
     start_s: float

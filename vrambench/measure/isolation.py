@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from vrambench.errors import InputError
+from vrambench.files.text import open_stored
 from vrambench.measure.gpus.base import Gpu
 
 # Ray puts sockets 70 characters below it, and a socket's path holds 107 (103 on macOS).
@@ -41,7 +42,7 @@ def locked(path: Path, waiting: Callable[[], object]) -> Iterator[list[int]]:
 
 def is_locked(path: Path) -> bool:
     """Whether a process holds the lock on a file now."""
-    with suppress(OSError, ImportError), path.open("rb") as stream:
+    with suppress(OSError, ImportError, InputError), open_stored(path) as stream:
         import fcntl
 
         try:
@@ -57,12 +58,17 @@ def gpu_lock_path(gpu: Gpu) -> Path:
     return folder / f"vrambench-{gpu.uuid.replace('/', '-')}.lock"
 
 
+def scratch_parent() -> str:
+    """Where `scratch_folder` makes its folder."""
+    usual = tempfile.gettempdir()
+    return usual if len(usual) <= _LONGEST_TEMPORARY else "/tmp"
+
+
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """A private temporary folder with a short path."""
-    usual = tempfile.gettempdir()
     try:
-        folder = tempfile.mkdtemp(prefix="vb-", dir=usual if len(usual) <= _LONGEST_TEMPORARY else "/tmp")
+        folder = tempfile.mkdtemp(prefix="vb-", dir=scratch_parent())
     except OSError as error:
         raise InputError(f"no temporary folder can be made: {error.strerror}. Set TMPDIR.") from None
     try:

@@ -88,7 +88,7 @@ def request_for(reading: Reading, output: Path, **settings: Any) -> Request:
     if request.device == "cpu":
         return request
     exported = {name: value for name, value in launch.environment.items() if os.environ.get(name) != value}
-    request = replace(request, variables=exported | request.variables)
+    request = replace(request, variables=exported | request.variables, refusals=reading.refusals)
     if job.framework == "trl":
         return request
     own_data = any(word.lstrip("+").startswith(_OF_DATA[0]) for word in launch.arguments)

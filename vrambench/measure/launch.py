@@ -1,10 +1,7 @@
 """From a request to the job that runs, what it needs on disk, and its command."""
 
-import os
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from vrambench.catalog.versions import installed_version
@@ -19,35 +16,17 @@ from vrambench.measure.sources import HUB_SOURCES
 from vrambench.spec import Job, Lengths, Profile, Versions
 
 
-def missing_requirements(request: Request) -> list[str]:
+def missing_requirements(request: Request, sbatch: dict[str, str] | None = None) -> list[str]:
     """Sentences on what keeps a request from starting, devices aside, and how to supply it."""
-    return [*request.unknown, *filter(None, [_missing_software(request)])]
+    from vrambench.measure.preflight import preflight  # which plans the launch with this module
+
+    return [str(it) for it in preflight(request, sbatch).problems if it.stops and it.check != "gpus"]
 
 
-def _missing_software(request: Request) -> str | None:
-    job = request.job
-    if job is None:
-        path = (os.environ | request.variables).get("PATH")
-        found = shutil.which(request.command[0], path=path)
-        return None if found else f"{request.command[0]}: no such command, or it is not executable."
-    extra = "trl" if request.device == "cpu" else job.framework
-    needed = ["torch", "verl", "ray"] if extra == "verl" else ["torch", "trl", "peft"]
-    if request.device == "gpu" and job.rollout.engine == "vllm":
-        needed.append("vllm")
-    absent = [name for name in needed if find_spec(name) is None]
-    if not absent:
-        return None
-    also = " vllm" if extra == "trl" and "vllm" in absent else ""
-    return (
-        f"this run needs {', '.join(absent)}, not installed here. "
-        f"In vrambench's folder, run: pip install '.[{extra}]'{also}"
-    )
-
-
-def check_requirements(request: Request) -> None:
-    """Refuse a request that cannot start."""
-    if missing := missing_requirements(request):
-        raise MissingRequirementError(" ".join(missing))
+def check_requirements(request: Request, sbatch: dict[str, str] | None = None) -> None:
+    """Refuse a request that cannot start, devices aside."""
+    if missing := missing_requirements(request, sbatch):
+        raise MissingRequirementError("\n".join(missing))
 
 
 def is_random(request: Request) -> bool:
@@ -114,7 +93,8 @@ def _lengths_with(data: str | None, lengths: Lengths) -> Lengths:
     return replace(lengths, workload=data if data in HUB_SOURCES else None, profile=None)
 
 
-def _prompts(request: Request, job: Job) -> Prompts | None:
+def prompts_of(request: Request, job: Job) -> Prompts | None:
+    """The prompts to prepare; None where the job brings its own."""
     data = data_of(request, job)
     if data is None or job.trainer is None:
         return None
@@ -126,7 +106,7 @@ def prepare(request: Request, job: Job, note: Callable[[str], object]) -> None:
     """Put the model and the prompts into the cache, unless they are there."""
     if is_random(request):
         write_model(job.model, note, weights=writes_weights(request, job))
-    if prompts := _prompts(request, job):
+    if prompts := prompts_of(request, job):
         write_prompts(prompts, note)
 
 
@@ -134,7 +114,7 @@ def plan_launch(request: Request, job: Job | None, places: Places) -> Launch:
     """The exact command. Nothing is written, so this also serves a dry run."""
     if job is None:
         return Launch(request.command)
-    prompts, random = _prompts(request, job), is_random(request)
+    prompts, random = prompts_of(request, job), is_random(request)
     ingredients = Ingredients(
         model=model_folder(job.model, weights=writes_weights(request, job)) if random else None,
         prompts=prompts.path if prompts else None,

@@ -97,7 +97,7 @@ def _failures(evidence: _Evidence, asked: Record) -> Iterator[Failure]:
     for trace in evidence.peaks.traces:
         if trace.lost:
             yield Failure("gpu_lost", f"A GPU stopped answering: {trace.lost}.")
-    if ending.cause not in ("exited", "hung", "timeout"):
+    if ending.cause not in ("exited", "hung", "stalled", "timeout"):
         stopped = {
             "interrupted": "The run was interrupted",
             "disk_full": "The evidence could not be written",
@@ -147,6 +147,8 @@ def _why_incomplete(evidence: _Evidence, ending: Ending, asked: Record) -> Failu
         return Failure(diagnosis.kind, "The job failed, and its log does not blame GPU memory.")
     if ending.cause == "hung":
         return Failure("hung", "The job made no progress after a fatal message.")
+    if ending.cause == "stalled":
+        return Failure("stalled", "The job made no progress, and was stopped. --stall gives it longer.")
     if ending.exit_code == 0:
         missing = _work_missing(evidence.marks, asked)
         return Failure("incomplete", f"The job exited with 0, but {missing} is not on record.")

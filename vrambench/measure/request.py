@@ -13,6 +13,7 @@ SYNTHETIC = "synthetic"
 DEFAULT_STEPS = 2  # the wake-up after the first update is where many jobs die
 DEFAULT_INTERVAL_MS = 10.0
 DEFAULT_GRACE_S = 60.0
+DEFAULT_STALL_S = 600.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,8 @@ class Request:
     unknown: tuple[str, ...] = ()  # sentences on values of the user's script that only running it would tell
     # Stored as it is. `study` and `configuration_id` also go into the `Run`.
     provenance: dict[str, Any] = field(default_factory=dict)
+    stall_s: float = DEFAULT_STALL_S  # see `stall.StallWatch`; 0: never stop it for that
+    refusals: tuple[str, ...] | None = None  # of the job's reading; None: it was not read for this run
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "output", Path(self.output))
@@ -51,6 +54,7 @@ class Request:
         _within("--interval", self.interval_ms, 1, 60_000)
         _within("--timeout", self.timeout_s, 0.001, 10**9)
         _within("--grace", self.grace_s, 0, 10**9)
+        _within("--stall", self.stall_s, 0, 10**9)
         _within("--seed", self.seed, 0, 2**32 - 1)
         _within("--gpus", self.gpus, 1, 10**6)
         _within("--margin", self.margin_mib, 0, 10**9)
@@ -77,7 +81,8 @@ class Request:
         """The request that `to_json` wrote."""
         values = {item.name: None for item in fields(cls) if item.default is None} | json.loads(text)
         job = values["job"] and Job.from_dict(values["job"])
-        return cls(**values | {"job": job, **{name: tuple(values[name]) for name in ("command", "unknown")}})
+        lists = {name: tuple(value) for name, value in values.items() if isinstance(value, list)}
+        return cls(**values | {"job": job} | lists)
 
 
 def _within(flag: str, value: float | None, low: float, high: float) -> None:

@@ -13,25 +13,19 @@ from pathlib import Path
 from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
 from vrambench.measure.commands import Launch, Places
 from vrambench.measure.environment import describe_environment
-from vrambench.measure.gpus.base import DeviceError
 from vrambench.measure.gpus.visible import pinning_variables
 from vrambench.measure.isolation import gpu_lock_path, locked, own_port, scratch_folder
-from vrambench.measure.launch import (
-    check_requirements,
-    job_to_run,
-    missing_requirements,
-    plan_launch,
-    prepare,
-)
+from vrambench.measure.launch import plan_launch, prepare
 from vrambench.measure.layout import LOG, MARKS, RECORD, WORK
-from vrambench.measure.machine import Machine, find_machine
+from vrambench.measure.machine import Machine
 from vrambench.measure.outcome import TORN
+from vrambench.measure.preflight import preflight
 from vrambench.measure.processes import end_processes, own_module, tagged
 from vrambench.measure.progress import SILENT, Follower, Observer
 from vrambench.measure.record import Record
 from vrambench.measure.request import Request
 from vrambench.measure.sampler import Orders
-from vrambench.measure.secrets import hide, secret_values
+from vrambench.measure.secrets import hide_in_command
 from vrambench.measure.store import StoredRun, load_run, new_attempt, timestamp, unwritable, write_record
 from vrambench.measure.supervisor import Plan
 from vrambench.spec import Job, State, codec
@@ -45,12 +39,10 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
     A job that fails is a result. An error is raised only for what keeps it from starting, and then no
     attempt is left. On Ctrl-C the job is stopped and recorded, and `KeyboardInterrupt` goes on.
     """
-    try:
-        machine = find_machine(request)
-    except DeviceError as error:
-        raise DeviceError(" Also, ".join([str(error), *missing_requirements(request)])) from None
-    check_requirements(request)
-    job = job_to_run(request, machine)
+    checked = preflight(request)
+    checked.require(observer)
+    machine, job = checked.machine, checked.job
+    assert machine is not None
     if job is not None:
         prepare(request, job, observer.note)
     with ExitStack() as stack:
@@ -74,6 +66,7 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
                 log_descriptor=log,
                 grace_s=request.grace_s,
                 timeout_s=request.timeout_s,
+                stall_s=request.stall_s,
             )
             observer.note(f"Measuring into {folder}")
             _supervise(plan, locks, Follower(folder, request.steps if job else None), observer)
@@ -135,7 +128,6 @@ def _first_record(
     attempt: int,
 ) -> Record:
     """What stands if everything is killed at once."""
-    secrets = secret_values(variables, launch.command)
     return Record(
         state=State.UNRESOLVED,
         failure_kind=TORN,
@@ -147,7 +139,7 @@ def _first_record(
         rehearsal=request.device == "cpu",
         job=job,
         planned_job_id=request.job.id if request.job else None,
-        command=tuple(_unicode(hide(word, secrets)) for word in launch.command),
+        command=tuple(map(_unicode, hide_in_command(launch.command, variables))),
         seed=request.seed,
         steps=request.steps if job else None,
         data=launch.data,

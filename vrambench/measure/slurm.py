@@ -7,24 +7,28 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from importlib.util import find_spec
 from math import ceil
 from pathlib import Path
 from typing import Any
 
-from vrambench.errors import InputError, MissingRequirementError, VrambenchError
+from vrambench.errors import InputError, VrambenchError
 from vrambench.files.atomic import write_json
 from vrambench.files.schema import read_json
 from vrambench.measure.campaign import Redo, Result, measure_once, standing_attempt
-from vrambench.measure.launch import check_requirements, job_to_run, prepare
+from vrambench.measure.commands import ray_cpus
+from vrambench.measure.launch import job_to_run, prepare
+from vrambench.measure.preflight import preflight
 from vrambench.measure.progress import Observer
 from vrambench.measure.ray_nodes import head_node, worker_node
 from vrambench.measure.request import Request
 from vrambench.measure.store import attempts, load_run, unwritable
+from vrambench.memory.host import host_mib
 
 _DEFAULT_MINUTES = 120
 _START_MINUTES = 10  # for preparing and cleaning up, beyond a request's own time limit
 _CPUS_PER_GPU = 8
+_MEMORY_HEADROOM = 1.25  # the forecast of host memory is rough
+_MEMORY_VARIABLES = ("SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU")
 _POLL_S = 0.5
 _ASK_QUEUE_S = 30.0
 
@@ -32,13 +36,12 @@ _ASK_QUEUE_S = 30.0
 @dataclass(frozen=True, slots=True)
 class Slurm:
     """`options` are sbatch's long options, such as `{"partition": "gpu", "mem": "384G"}`. They win over
-    the nodes, GPUs, CPUs and time that follow from each request."""
+    the nodes, GPUs, CPUs, memory and time that follow from each request."""
 
     options: dict[str, str] = field(default_factory=dict)
 
     def run(self, requests: Sequence[Request], redo: Redo, observer: Observer) -> Iterator[Result]:
         """Submit all that must run, then wait for each. Leaving early cancels the jobs that are left."""
-        _check_slurm()
         with ExitStack() as stack:
             queued = [
                 (request, standing_attempt(request, redo) or self._submit(request, redo, observer, stack))
@@ -57,20 +60,29 @@ class Slurm:
             "job-name": "vrambench",
             "nodes": str(nodes),
             "ntasks-per-node": "1",
-            "cpus-per-task": str(max(1, gpus * _CPUS_PER_GPU)),
             "time": str(ceil(limit / 60) + _START_MINUTES if limit else _DEFAULT_MINUTES),
         }
         theirs = {name.lstrip("-").replace("_", "-"): value for name, value in self.options.items()}
         if gpus and not theirs.keys() & {"gres", "gpus", "gpus-per-node", "gpus-per-task"}:
             ours["gres"] = f"gpu:{gpus}"
+        # sbatch refuses two options that each set the CPUs, or the memory.
+        if "cpus-per-gpu" not in theirs and "SBATCH_CPUS_PER_GPU" not in os.environ:
+            for_ray = ray_cpus(job, request.command) if job and job.framework == "verl" else 1
+            ours["cpus-per-task"] = str(max(for_ray, gpus * _CPUS_PER_GPU))
+        sized = theirs.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"} or os.environ.keys() & _MEMORY_VARIABLES
+        if job and not sized:
+            needed_mib = host_mib(job_to_run(request, None) or job) * _MEMORY_HEADROOM
+            ours["mem"] = f"{ceil(min(needed_mib, job.host_memory_mib or needed_mib) / 1024)}G"
         return ours | theirs
 
     def _submit(self, request: Request, redo: Redo, observer: Observer, stack: ExitStack) -> "_Submitted":
+        sbatch = self.sbatch_options(request)
+        checked = preflight(request, sbatch)
+        checked.require(observer)
         import submitit
 
-        check_requirements(request)
-        if job := job_to_run(request, None):
-            prepare(request, job, observer.note)  # here, since compute nodes often have no network
+        if checked.job:
+            prepare(request, checked.job, observer.note)  # here, since compute nodes often have no network
         folder = request.output.resolve() / f".slurm-{os.urandom(4).hex()}"
         try:
             folder.mkdir(mode=0o700, parents=True)
@@ -79,11 +91,10 @@ class Slurm:
         submitted = _Submitted(request, folder, {stored.folder.name for stored in attempts(request.output)})
         stack.callback(submitted.close)
         executor = submitit.SlurmExecutor(folder, max_num_timeout=0)
-        options = {
-            name.replace("-", "_"): value or True for name, value in self.sbatch_options(request).items()
-        }
-        cpus = f"--cpus-per-task={options['cpus_per_task']}"  # since Slurm 22.05, srun does not inherit it
-        executor.update_parameters(additional_parameters=options, stderr_to_stdout=True, srun_args=[cpus])
+        options = {name.replace("-", "_"): value or True for name, value in sbatch.items()}
+        # Since Slurm 22.05, srun does not inherit this one.
+        cpus = [f"--cpus-per-task={sbatch['cpus-per-task']}"] if "cpus-per-task" in sbatch else []
+        executor.update_parameters(additional_parameters=options, stderr_to_stdout=True, srun_args=cpus)
         try:
             submitted.job = executor.submit(run_on_node, request.to_json(), redo, str(folder))
         except submitit.core.utils.FailedJobError as error:
@@ -142,13 +153,14 @@ def run_on_node(request_json: str, redo: Redo, folder: str) -> None:
 
     request, meeting, here = Request.from_json(request_json), Path(folder), submitit.JobEnvironment()
     job = request.job if request.device == "gpu" else None
+    cpus = ray_cpus(job, request.command) if job else 0
     if job and here.global_rank:
-        worker_node(meeting, job.gpus // job.nodes)
+        worker_node(meeting, job.gpus // job.nodes, cpus)
         return
     try:
         with ExitStack() as stack:
             if job and job.nodes > 1:
-                stack.enter_context(head_node(meeting, here.hostname, job.gpus // job.nodes))
+                stack.enter_context(head_node(meeting, here.hostname, job.gpus // job.nodes, cpus))
             result = measure_once(request, redo)
         answer: dict[str, object] = {"attempt": result.stored.folder.name, "fresh": result.fresh}
     except VrambenchError as error:
@@ -160,12 +172,3 @@ def _in_queue(job_id: str) -> bool:
     """True also when the controller does not answer."""
     listed = subprocess.run(["squeue", "-h", "-j", job_id], capture_output=True, text=True, check=False)
     return bool(listed.stdout.strip()) if listed.returncode == 0 else "Invalid job id" not in listed.stderr
-
-
-def _check_slurm() -> None:
-    if find_spec("submitit") is None:
-        raise MissingRequirementError(
-            "Slurm needs submitit. In vrambench's folder, run: pip install '.[slurm]'"
-        )
-    if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
-        raise MissingRequirementError("sbatch is not on the PATH. Run this on a login node of the cluster.")

@@ -1,11 +1,15 @@
 """Real prompts: the study's workloads from the Hub, or a user's Parquet file."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
+from vrambench.catalog.hub import DEADLINE_SECONDS
 from vrambench.errors import InputError, MissingRequirementError
 
 Chat = list[dict[str, str]]
@@ -55,6 +59,34 @@ def hub_chats(source: HubSource) -> Iterator[Chat]:
             yield [{"role": "user", "content": f"{text}\n\n{source.instruction}"}]
 
 
+@cache
+def hub_fault(repository: str, kind: str) -> str | None:
+    """Why the Hub would not give a model or a data set. None also if it is too slow to tell."""
+    if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        return "HF_HUB_OFFLINE is set"
+    from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
+
+    faults = []
+
+    def ask() -> None:
+        try:
+            if kind == "dataset":
+                HfApi().list_repo_files(repository, repo_type=kind)
+            else:  # a gated model lists its files, and withholds them
+                get_hf_file_metadata(hf_hub_url(repository, "config.json"))
+        except Exception as error:
+            faults.append(_why(error))
+
+    asking = Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(DEADLINE_SECONDS)
+    return faults[0] if faults else None
+
+
+def _why(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 def cached_files(repository: str, pattern: str, kind: str) -> list[Path]:
     """The matching files of the newest revision in the Hub's cache that has any. `datasets` downloads by
     commit and leaves no `refs/main`, without which the client finds nothing offline."""
@@ -80,9 +112,8 @@ def _downloads(source: HubSource) -> Iterator[Path]:
         if not given and (cached := cached_files(source.repository, source.files, "dataset")):
             yield from cached
             return
-        why = str(error).strip().partition("\n")[0][:200] or type(error).__name__
         raise MissingRequirementError(
-            f"the data set {source.repository} cannot be fetched from the Hub ({why}). "
+            f"the data set {source.repository} cannot be fetched from the Hub ({_why(error)}). "
             "Without a network, give --data synthetic or --data FILE.parquet."
         ) from None
 
@@ -108,6 +139,8 @@ def _cells(path: Path, columns: tuple[str, ...]) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    from vrambench.files.parquet import parquet_batches
+
     try:
         with pq.ParquetFile(path) as table:
             names = {name.strip().lower(): name for name in table.schema_arrow.names}
@@ -117,7 +150,7 @@ def _cells(path: Path, columns: tuple[str, ...]) -> Iterator[Any]:
                     f"{path} has no column of prompts. It has {', '.join(names.values())}; "
                     f"name one {' or '.join(columns)}."
                 )
-            for batch in table.iter_batches(256, columns=[column]):
+            for batch in parquet_batches(table, str(path), [column]):
                 yield from batch.column(0).to_pylist()
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet: {error}") from None

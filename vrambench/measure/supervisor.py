@@ -33,7 +33,8 @@ from vrambench.measure.processes import (
     tagged,
 )
 from vrambench.measure.sampler import READY, STOP_SIGNALS, Orders
-from vrambench.measure.secrets import secret_values
+from vrambench.measure.secrets import LogFilter, script_variables
+from vrambench.measure.stall import StallWatch
 from vrambench.measure.store import concluded, write_record
 from vrambench.spec import codec
 
@@ -57,6 +58,7 @@ class Plan:
     log_descriptor: int
     grace_s: float
     timeout_s: float | None = None
+    stall_s: float = 0.0
 
 
 class Supervisor:
@@ -64,7 +66,8 @@ class Supervisor:
 
     def __init__(self, plan: Plan) -> None:
         self._plan, self._folder = plan, Path(plan.sampling.folder)
-        self._log = JobLog(plan.log_descriptor, secret_values(plan.variables, plan.command))
+        variables = plan.variables | script_variables(plan.command)
+        self._log = JobLog(plan.log_descriptor, LogFilter(variables, plan.command))
         self._signalled = False
         self._sampler = subprocess.Popen(
             own_module("measure.cluster" if plan.sampling.nodes > 1 else "measure.sampler"),
@@ -164,6 +167,7 @@ class Supervisor:
     def _watch(self, job: subprocess.Popen[bytes]) -> Cause:
         started_s = time.monotonic()
         watchdog = Watchdog(self._log, self._folder / MARKS, plain=self._plan.plain)
+        stall = StallWatch(self._folder, self._plan.stall_s, self._own_processes, plain=self._plan.plain)
         while True:
             self._log.pump(_TICK_S)
             if self._interrupted():
@@ -176,6 +180,8 @@ class Supervisor:
                 return "exited"
             if watchdog.hanging_s() > self._plan.grace_s:
                 return "hung"
+            if stall.stalled():
+                return "stalled"
             if self._plan.timeout_s is not None and time.monotonic() - started_s > self._plan.timeout_s:
                 return "timeout"
             self._reap_orphans(job.pid)

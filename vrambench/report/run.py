@@ -112,6 +112,10 @@ def print_preview(preview: Preview) -> None:
     if preview.forecast:
         print_forecast(preview.forecast)
     print_list("Before it can run", preview.missing, out, "yellow")
+    print_list("Warnings", (str(problem) for problem in preview.problems if not problem.stops), out)
+    if not preview.missing:
+        later = " The node checks its own GPUs, driver and memory." if preview.sbatch else ""
+        out.print(f"\nNo check found anything that would stop the launch.{later}", soft_wrap=True)
 
 
 def _shell_lines(launch: Launch) -> str:

@@ -1,0 +1,1 @@
+"""What is checked before a launch. `preflight` runs them all."""

@@ -9,7 +9,7 @@ import pytest
 
 from tests.needs import need_programs
 from tests.standins.board import Board, build_library
-from tests.standins.offline import HERE
+from tests.standins.offline import CHECKOUT, HERE
 
 PRELUDE = """
 import os, signal, subprocess, sys, time
@@ -47,7 +47,7 @@ class Bench:
         self.variables |= {
             "LD_LIBRARY_PATH": str(library),
             "NVML_STANDIN_STATE": str(self.board.path),
-            "PYTHONPATH": str(HERE),
+            "PYTHONPATH": f"{HERE}{os.pathsep}{CHECKOUT}",
             "COLUMNS": "160",
             "HOME": str(folder),
             "HF_HUB_OFFLINE": "1",

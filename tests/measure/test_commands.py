@@ -2,9 +2,11 @@
 
 import json
 import os
+import sys
 
 import pytest
 
+from tests.standins.offline import CHECKOUT
 from vrambench.files.schema import check
 from vrambench.measure.store import gpu_runs, load_run, rebuild_outcome
 
@@ -88,9 +90,26 @@ while '"used_mib": 5000' not in open("out/attempt-2/trace.csv").read(): time.sle
     assert (record["state"], record["failure_kind"]) == ("unresolved", "other_process")
 
 
-def test_the_hosts_process_ids_in_a_container_are_not_taken_for_strangers(bench):
-    record = bench.record("gpu.list_process(2**22 + 5, None); time.sleep(1)")
+@pytest.mark.parametrize(("pid", "mib"), [(2**22 + 5, None), (1, 9000)])
+def test_the_ids_that_a_container_gives_the_job_are_not_taken_for_strangers(bench, pid, mib):
+    record = bench.record(f"gpu.list_process({pid}, {mib}); time.sleep(1)")
     assert (record["state"], record["warnings"]) == ("within_margin", [])
+
+
+def test_a_card_with_unified_memory_is_named_and_the_others_still_serve(bench):
+    bench.board.set(0, "total", 0)
+    done = bench.run("pass")
+    assert done.returncode == 2
+    assert "shares its memory with the host" in done.stderr
+    assert "Install" not in done.stderr
+    assert bench.record("pass", CUDA_VISIBLE_DEVICES="1")["state"] == "within_margin"
+    predict = [sys.executable, "-m", "vrambench", "predict", str(CHECKOUT / "examples/train.sh")]
+    assert "shares its memory" in bench.finish(bench.spawn(predict, CUDA_VISIBLE_DEVICES="0")).stderr
+
+
+def test_amds_variables_do_not_reach_a_job_on_nvidia(bench):
+    bench.record('say("seen", os.environ.get("ROCR_VISIBLE_DEVICES"))', ROCR_VISIBLE_DEVICES="0,1")
+    assert bench.heard("seen") == "None"
 
 
 def test_no_token_is_stored(bench):

@@ -1,5 +1,6 @@
 """Which devices are visible, and AMD's two drivers."""
 
+import os
 import sys
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from vrambench.catalog.devices import DEVICES
 from vrambench.errors import InputError
+from vrambench.measure import processes
 from vrambench.measure.gpus.amd import AmdSmi, Sysfs
 from vrambench.measure.gpus.base import MIB, DeviceError, Gpu
 from vrambench.measure.gpus.visible import pinning_variables, visible_gpus
@@ -130,3 +132,22 @@ def test_amdsmi_is_read_in_hip_order_and_its_errors_become_ours(monkeypatch):
     assert (first.uuid, driver.reader(first)(), driver.processes(first)) == ("GPU-1", 3 * MIB, {9: MIB})
     with pytest.raises(DeviceError, match=r"Error code: 7 \| gone"):
         driver.reader(second)()
+
+
+@pytest.mark.parametrize("error", ["AttributeError", "KeyError", "OSError", "RuntimeError"])
+def test_an_amdsmi_that_fails_to_import_is_a_device_error(tmp_path, monkeypatch, capsys, error):
+    (tmp_path / "amdsmi.py").write_text(f"print('noise'); raise {error}('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "amdsmi", raising=False)
+    with pytest.raises(DeviceError, match="undefined symbol"):
+        AmdSmi()
+    assert not capsys.readouterr().out
+
+
+def test_a_process_that_only_shares_the_hosts_id_for_the_job_has_no_gpu_open(tmp_path, monkeypatch):
+    (device := tmp_path / "nvidiactl").touch()
+    monkeypatch.setattr(processes, "GPU_FILES", (device,))
+    assert not processes.may_use_gpu(os.getpid())
+    with device.open():
+        assert processes.may_use_gpu(os.getpid())
+    assert not processes.may_use_gpu(2**22 + 5)

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
@@ -117,6 +118,9 @@ for name in ("gsm8k", "code_standard", "code_heavy_tail", "math"):
         print(*(chat[0]["content"][0] for chat in pq.read_table(prompts.path)["prompt"].to_pylist()))
     except VrambenchError as error:
         print(error)
+from vrambench.measure.sources import hub_fault
+asked = [("openai/gsm8k", "dataset"), ("no/such", "dataset"), ("no/such", "model")]
+print(*(bool(hub_fault(*it)) for it in asked))
 """
 
 
@@ -128,7 +132,13 @@ def test_workloads_come_from_the_hub_through_its_real_client(tmp_path):
         quiet = {"HF_HUB_DISABLE_TELEMETRY": "1", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
         lines = subprocess.check_output([sys.executable, "-c", FETCH], env=clean | hub | quiet, text=True)
         server.shutdown()
-    *found, missing = lines.splitlines()
+    # As `datasets` leaves the cache: by commit alone. Our own cache is emptied, so the Hub's must serve.
+    shutil.rmtree(tmp_path / "hub/datasets--openai--gsm8k/refs")
+    offline = clean | hub | quiet | {"HF_HUB_OFFLINE": "1", "VRAMBENCH_HOME": str(tmp_path / "another")}
+    again = subprocess.check_output([sys.executable, "-c", FETCH], env=offline, text=True)
+    assert again.splitlines()[:3] == lines.splitlines()[:3]
+    *found, missing, faults = lines.splitlines()
+    assert faults == "False True True"
     assert found == ["1 2", "b d", "c"]
     assert "MATH-lighteval cannot be fetched" in missing
     assert "--data synthetic" in missing

@@ -10,7 +10,7 @@ from dataclasses import asdict
 import pytest
 
 from tests.needs import need_modules
-from tests.standins.offline import HERE, isolated, ray_variables
+from tests.standins.offline import CHECKOUT, HERE, isolated, ray_variables
 from vrambench.catalog.study import LEVELS
 from vrambench.measure.stages import read_marks
 from vrambench.measure.store import find_runs, gpu_runs
@@ -64,7 +64,7 @@ def test_the_real_trainer_marks_its_stages_in_order(bench):
     (bench.folder / "train.sh").write_text(SCRIPT)
     command = bench.command(None, "train.sh", "--random-weights", "--seed", 151, "--timeout", 800)
     # flash-attn cannot run on a CPU. The run is refused, and then takes the way out that the message gives.
-    refused = bench.finish(bench.spawn(command, PYTHONPATH=str(HERE / "packages")))
+    refused = bench.finish(bench.spawn(command, PYTHONPATH=f"{HERE / 'packages'}:{CHECKOUT}"))
     assert (refused.returncode, bench.output.exists()) == (2, False)
     without = re.search("run without it.* by adding: (.+)", refused.stderr)[1].split()
     done = bench.finish(
@@ -126,7 +126,7 @@ def test_every_level_validates_and_the_plugin_acts_only_when_asked(cli):
     done = subprocess.run(
         [sys.executable, "-c", VALIDATE],
         input=json.dumps([preview["command"][3:] for preview in previews["runs"]]),
-        env=os.environ | ON_THE_CPU | {"PYTHONPATH": str(HERE / "packages")},
+        env=os.environ | ON_THE_CPU | {"PYTHONPATH": f"{HERE / 'packages'}:{CHECKOUT}"},
         capture_output=True,
         text=True,
         check=False,

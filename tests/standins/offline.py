@@ -8,6 +8,7 @@ from pathlib import Path
 from tests.needs import lacking, need_programs
 
 HERE = Path(__file__).parent
+CHECKOUT = HERE.parents[1]  # on the path, so that children run this code and not an installed copy
 # Slurm resolves names only if there is an address besides 127.0.0.1.
 _LOOPBACK = 'ip link set lo up && ip address add 127.0.1.1/8 dev lo && exec "$@"'
 
@@ -34,7 +35,7 @@ def isolated(*command):
 def ray_variables():
     """The environment in which Ray may be started, inside `isolated`."""
     return {
-        "PYTHONPATH": os.pathsep.join(map(str, (HERE / "site", HERE / "packages", HERE))),
+        "PYTHONPATH": os.pathsep.join(map(str, (HERE / "site", HERE / "packages", HERE, CHECKOUT))),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         # Quicker on few cores: no idle workers, and none at a low priority.

@@ -56,7 +56,7 @@ def may_use_gpu(pid: int) -> bool:
     """False for a process that does not exist, or that is seen not to have a GPU's driver open."""
     if drivers := {path.resolve() for path in GPU_FILES if path.exists()}:
         with suppress(OSError):  # another user's files are not shown
-            return any(link.readlink() in drivers for link in Path(f"/proc/{pid}/fd").iterdir())
+            return any(link.resolve() in drivers for link in Path(f"/proc/{pid}/fd").iterdir())
     return psutil.pid_exists(pid)
 
 

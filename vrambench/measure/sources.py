@@ -59,11 +59,15 @@ def hub_chats(source: HubSource) -> Iterator[Chat]:
             yield [{"role": "user", "content": f"{text}\n\n{source.instruction}"}]
 
 
-@cache
 def hub_fault(repository: str, kind: str) -> str | None:
     """Why the Hub would not give a model or a data set. None also if it is too slow to tell."""
     if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
         return "HF_HUB_OFFLINE is set"
+    return _ask_hub(repository, kind)
+
+
+@cache
+def _ask_hub(repository: str, kind: str) -> str | None:
     from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_url
 
     faults = []

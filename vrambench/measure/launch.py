@@ -16,16 +16,16 @@ from vrambench.measure.sources import HUB_SOURCES
 from vrambench.spec import Job, Lengths, Profile, Versions
 
 
-def missing_requirements(request: Request, sbatch: dict[str, str] | None = None) -> list[str]:
-    """Sentences on what keeps a request from starting, devices aside, and how to supply it."""
+def missing_requirements(request: Request) -> list[str]:
+    """Sentences on what keeps a request from starting on any node. `preflight` also checks this one."""
     from vrambench.measure.preflight import preflight  # which plans the launch with this module
 
-    return [str(it) for it in preflight(request, sbatch).problems if it.stops and it.check != "gpus"]
+    return [str(it) for it in preflight(request, sbatch={}).problems if it.stops and it.check != "slurm"]
 
 
-def check_requirements(request: Request, sbatch: dict[str, str] | None = None) -> None:
-    """Refuse a request that cannot start, devices aside."""
-    if missing := missing_requirements(request, sbatch):
+def check_requirements(request: Request) -> None:
+    """Refuse a request that cannot start on any node."""
+    if missing := missing_requirements(request):
         raise MissingRequirementError("\n".join(missing))
 
 

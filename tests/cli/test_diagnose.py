@@ -61,6 +61,20 @@ def test_the_plan_leaves_room_for_another_process(cli, tmp_path):
     assert not cli(*arguments, "--already-used", "0").json["plan"]["forecast"]["job"].get("already_used_mib")
 
 
+def test_unmodelled_parts_withhold_the_plan_unless_allowed(cli):
+    arguments = "diagnose", EXAMPLE, "actor_rollout_ref.rollout.name=sglang", "--json"
+    assert not cli(*arguments).json["plan"]["options"]
+    assert cli(*arguments, "--allow-unmodelled").json["plan"]["options"]
+
+
+def test_a_refusal_is_cleared_with_the_logs_own_settings(cli, tmp_path):
+    command = "+ " + SCRIPT.replace("\\\n", "").strip() + " actor_rollout_ref.actor.ppo_mini_batch_size=2048"
+    raised = "ValueError: train_batch_size (1024) must be >= actor.ppo_mini_batch_size (2048)"
+    answer = cli("diagnose", write(tmp_path / "log", f"{command}\n{raised}"), "--gpu", "H100", "--json").json
+    assert answer["kind"] == "mini_batch_above_batch"
+    assert "ppo_mini_batch_size=" in " ".join(answer["plan"]["options"][0]["overrides"])
+
+
 def test_an_unlisted_card_is_sized_from_the_message(cli, tmp_path):
     log = write(tmp_path / "log", f"{OOM} GPU 0 has a total capacity of 15.57 GiB")
     plan = cli("diagnose", log, write(tmp_path / "train.sh", SCRIPT), "--json").json["plan"]

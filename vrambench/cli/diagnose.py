@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, ProfileOption, WorstCaseFlag
 from vrambench.cli.job_options import with_job_options
 from vrambench.errors import VrambenchError
 from vrambench.frameworks.inputs import JobRequest
@@ -27,25 +27,34 @@ def command(
     request: JobRequest,
     lengths: LengthsOption = None,
     worst_case: WorstCaseFlag = False,
+    allow_unmodelled: AllowUnmodelled = False,
     profile: ProfileOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Say why a run died and what to change. Give its launch script after the log for a plan."""
     from vrambench.frameworks.logs import Outcome, diagnose_file
+    from vrambench.frameworks.logs.refused import refusal_fix
 
     diagnosis = diagnose_file(log)
     out_of_memory = diagnosis.outcome is Outcome.MEMORY_FAILURE
     result, notes = None, list(diagnosis.notes)
-    if request.describes_job or (out_of_memory and diagnosis.launch):
+    refused = refusal_fix(diagnosis.kind, trl=False) is not None
+    if request.describes_job or ((out_of_memory or refused) and diagnosis.launch):
         from vrambench.advice.plan import plan
         from vrambench.api.question import ask
 
         request, assumed = _completed(request, diagnosis, log)
         try:
             question = ask(request, lengths, profile)
-            plan_for = partial(plan, question.reading, question.constants, worst_case=worst_case)
+            plan_for = partial(
+                plan,
+                question.reading,
+                question.constants,
+                worst_case=worst_case,
+                allow_unmodelled=allow_unmodelled,
+            )
             result = plan_for(failed_stage=diagnosis.stage if out_of_memory else None)
-            if out_of_memory and result.fits:  # The log shows no stage, so the fullest is blamed.
+            if out_of_memory and result.has_room:  # The log shows no stage, so the fullest is blamed.
                 result = plan_for(failed_stage=result.forecast.limiting_stage)
             notes += assumed
         except VrambenchError as error:

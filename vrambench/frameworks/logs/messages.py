@@ -11,7 +11,7 @@ class Weight(IntEnum):
     """The first message of the lowest weight decides, since one failure sets off many."""
 
     CAUSE = 0
-    CAUSE_BY_NAME = 1  # an exception's class, without its message
+    CAUSE_BY_NAME = 1  # an exception's class without its message, or a refusal, which a server may survive
     ERROR = 2
     SYMPTOM = 3
     DEATH = 4  # a process is gone, and nothing says why
@@ -331,10 +331,9 @@ TRIGGERS = (
     rb"kill(?<!skill)",
     rb"died",
     rb"time(?:out| limit)",
-    rb"c(?:ancell|rash)ed",
+    rb"cancelled",
     rb"interrupt",
-    rb"segmentation",
-    rb"sigsegv",
+    rb"seg(?:mentation|v)",
     rb"bad_alloc",
     rb"out_of_me",
     rb"exit(?: ?code|ed)",
@@ -343,3 +342,5 @@ TRIGGERS = (
     rb"no space left",
     rb"to serve at",
 )
+# Each trigger costs a pass over the whole log, so these are looked for only where it ends.
+LAST_WORDS = (b"crashed",)

@@ -17,8 +17,8 @@ _QUOTED = re.compile(
     r"""|-+> ?\d+ |\d+(?: {5}| +(?:f?["']|[\w.]+\(f?["']|[\w.]+ = ))"""  # a notebook's numbered source
     r"""|\[(?:prompt|response|ground_truth)\]"""
 )
-BARE_ASSERTION = re.compile(r"AssertionError:?$")
-_ASSERT = re.compile(r"(?:-+> ?\d+ +|❱ ?\d+ [│ ]+)?assert\b")
+ASSERTION = "AssertionError"
+_RAN = re.compile(r'File "|-+> ?\d+ |❱')
 _WARNING = re.compile(r"\b(?:WARNING|WARN|INFO|DEBUG)\b|\[W\d* |[a-z]Warning: |^[Ww]arning\b")
 _HANDLED = re.compile(
     r"\b(?:retrying|will retry|skipping|falling back|recovered|reducing (?:the )?(?:micro.?)?batch"
@@ -46,7 +46,10 @@ def recognise(before: list[str], line: Line, after: list[str]) -> tuple[Message,
         return None
     found = _known("".join(before[-1:]), line.text, "".join(after))
     if found is None or Weight.ERROR <= found[0].weight < Weight.HARMLESS:
-        found = _refusal(before, line.text, after) or found
+        refusal = _refusal(before, line.text, after)
+        if refusal and _EXCEPTION.match(line.text) and not _WARNING.search(line.prefix):
+            return refusal  # Its advice may read like an error that was handled.
+        found = refusal or found
     if found is None and (raised := _EXCEPTION.search(line.text)):
         aside = raised.start() > 0 or _TRANSPORT.search(line.text)
         found = SIDE_EXCEPTION if aside else EXCEPTION, line.text
@@ -73,10 +76,11 @@ def _known(before: str, text: str, after: str) -> tuple[Message, str] | None:
 
 def _refusal(before: list[str], text: str, after: list[str]) -> tuple[Message, str] | None:
     readings = [text]
-    if BARE_ASSERTION.search(text):  # Only the statement says which it is.
-        statements = [line for line in before if _ASSERT.match(line)]
-        readings += statements[-1:]
-    elif _EXCEPTION.search(text):  # Wrapped, or on the next line, where pydantic and Hydra put it.
+    if ASSERTION in text:  # Many have no words of their own, and only the statement says which it is.
+        start = max((at for at, line in enumerate(before) if _RAN.match(line)), default=len(before) - 1)
+        statement = before[start + 1 :] if before and before[start].startswith("File") else before[start:][:1]
+        readings.append(" ".join(line for line in statement if line.strip("^~")))
+    if _EXCEPTION.search(text):  # Wrapped, or on the next line, where pydantic and Hydra put it.
         rest = [line for line in after if not _QUOTED.match(line)]
         readings += [gap.join([text, *rest]) for gap in (" ", "")]
     return next(((message, reading) for reading in readings if (message := refusal_message(reading))), None)

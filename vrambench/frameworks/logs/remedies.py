@@ -116,7 +116,6 @@ _BY_KIND = {
     "vllm_memory_profiling": (
         "Another process freed GPU memory while vLLM measured its own. Start again on GPUs that are idle.",
     ),
-    "expandable_segments": ("Remove expandable_segments:True from PYTORCH_CUDA_ALLOC_CONF.",),
     "cuda_fault": ("A kernel or the card is at fault. CUDA_LAUNCH_BLOCKING=1 shows the call.",),
     "cuda_error": ("The message does not name memory. CUDA_LAUNCH_BLOCKING=1 shows the failing call.",),
     "shared_memory": ("Enlarge /dev/shm (with Docker, --shm-size or --ipc=host).", "Lower {loaders}."),

@@ -11,9 +11,9 @@ from vrambench.frameworks.logs.account import CONTEXT_BYTES, Account, Finding
 from vrambench.frameworks.logs.diagnosis import Diagnosis
 from vrambench.frameworks.logs.launch import MARKS, OVERRIDES, launch_text
 from vrambench.frameworks.logs.lines import parse_line
-from vrambench.frameworks.logs.messages import TRIGGERS, Message
+from vrambench.frameworks.logs.messages import LAST_WORDS, TRIGGERS, Message
 from vrambench.frameworks.logs.notebook import is_notebook, notebook_outputs
-from vrambench.frameworks.logs.recognise import BARE_ASSERTION, recognise
+from vrambench.frameworks.logs.recognise import ASSERTION, recognise
 from vrambench.frameworks.logs.refused import refusal_fragments
 from vrambench.frameworks.logs.stream import read_pieces
 
@@ -106,15 +106,15 @@ class LogScanner:
 
     def _consider(self, key: bytes, text: bytes, left: int, right: int, end: int) -> None:
         line = parse_line(text[left:right])
-        bare = BARE_ASSERTION.search(line.text)
-        earlier = text[max(0, left - _REACH) : left].rstrip().splitlines()[-8 if bare else -1 :]
+        asserted = ASSERTION in line.text
+        earlier = text[max(0, left - _REACH) : left].rstrip().splitlines()[-12 if asserted else -1 :]
         later = text[right : right + _REACH].lstrip().splitlines()[:2]
         found = recognise([parse_line(x).text for x in earlier], line, [parse_line(x).text for x in later])
         if len(self._known) >= _REMEMBERED_LINES:
             self._known.clear()
         if _JOB_ENDED.search(text, left, right):
             self._account.ended = True
-        elif not bare and not _CODED.search(key):
+        elif not asserted and not _CODED.search(key):
             self._known[key] = found[0] if found else None
         if found:
             before = text[max(0, right - CONTEXT_BYTES) : right]
@@ -133,9 +133,9 @@ def _candidates(folded: bytes, start: int, end: int) -> list[tuple[int, int]]:
     """The spans of the lines that hold a trigger; of a very long line, the stretches around its triggers."""
     hits = [hit.start() for trigger in _TRIGGERS for hit in trigger.finditer(folded, start, end)]
     if end == len(folded):
-        # A refusal is nearly always an exception, which the triggers find. Its many other words are worth
-        # looking for only where the log ends.
-        tail = (folded.rfind(fragment, max(start, end - _HELD_BYTES)) for fragment in refusal_fragments())
+        # Earlier in a log, a refusal is found as the exception that it nearly always is.
+        words = (*LAST_WORDS, *refusal_fragments())
+        tail = (folded.rfind(word, max(start, end - _HELD_BYTES)) for word in words)
         hits += [hit for hit in tail if hit >= 0]
     spans, covered = [], 0
     for hit in sorted(hits):

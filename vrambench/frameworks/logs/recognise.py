@@ -11,7 +11,7 @@ from vrambench.frameworks.logs.refused import refusal_message
 _TRANSPORT = re.compile(
     r"BrokenPipe|Connection\w*Error|CancelledError|EOFError|ZMQError|loop is closed|: cancelled"
 )
-_EXCEPTION = re.compile(r"(?:^|(?<=[\s\]:]))[\w.]{0,80}[A-Za-z](?:Error|Exception)(?:: |$)|^Exception: ")
+_EXCEPTION = re.compile(r"(?:^|(?<=[\s\]:]))[\w.]{0,80}[A-Za-z](?:Error|Exception)(?:: |:?$)|^Exception: ")
 _QUOTED = re.compile(
     r"""(?:❱? ?\d+ [│ ]+)?(?:(?:raise|assert|except|if|elif|echo|export) |f"|\#|\++ )"""
     r"""|-+> ?\d+ |\d+(?: {5}| +(?:f?["']|[\w.]+\(f?["']|[\w.]+ = ))"""  # a notebook's numbered source

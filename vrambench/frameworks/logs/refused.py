@@ -19,7 +19,7 @@ def refusal_fragments() -> frozenset[bytes]:
 def refusal_message(text: str) -> Message | None:
     """The refusal that the text reports, under the rule's name."""
     rule = next(filter(None, (refusal_in(text, framework) for framework in _FRAMEWORKS)), None)
-    return rule and Message(rule.name, Outcome.OTHER_FAILURE, Weight.CAUSE_BY_NAME, rule.phrases)
+    return Message(rule.name, Outcome.OTHER_FAILURE, Weight.CAUSE_BY_NAME, rule.phrases) if rule else None
 
 
 def refusal_fix(kind: str, *, trl: bool) -> str | None:

@@ -1,6 +1,8 @@
 """Each rule at settings that break it, in a release that has it and in one that does not."""
 
+import random
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,9 @@ from hypothesis import strategies as st
 
 import vrambench
 from tests.jobs import jobs, level
+from tests.needs import need_modules
 from vrambench.advice.repair import repaired
+from vrambench.catalog.versions import installed_version
 from vrambench.frameworks.overrides import refusals_in
 from vrambench.frameworks.refusals.printed import printed_refusals, refusal_in
 from vrambench.frameworks.refusals.table import find_refusals, refusals_of, rules_of
@@ -294,3 +298,44 @@ def test_whatever_matches_a_message_holds_one_of_its_fragments(data, printed):
 
 def test_an_ordinary_line_is_no_refusal():
     assert refusal_in("[validate_config] All configuration checks passed successfully!") is None
+
+
+@pytest.mark.slow
+def test_the_installed_verl_agrees_and_accepts_each_repair():
+    """`validate_config` makes only some of verl's checks, so it may accept what a worker then refuses."""
+    need_modules("verl")
+    import hydra
+    from verl.utils.config import validate_config
+
+    def accepts(overrides):
+        config = hydra.compose("ppo_trainer", overrides)
+        try:
+            validate_config(
+                config, config.actor_rollout_ref.actor.use_kl_loss, config.algorithm.adv_estimator == "gae"
+            )
+        except (AssertionError, ValueError, hydra.errors.InstantiationException):
+            return False
+        return True
+
+    in_workers = {"legacy_micro_batch", "mini_batch_among_gpus", "whole_micro_batches"}
+    choices = [
+        DYNAMIC,
+        f"{A}.use_kl_loss=True",
+        f"{A}.ppo_mini_batch_size=128",
+        "data.train_batch_size=33",
+        f"{A}.ulysses_sequence_parallel_size=2",
+        f"{M}.use_remove_padding=False",
+        *(f"{key}={size}" for key in (MICRO, LOGPROB, REFERENCE) for size in (4, 16)),
+        *(f"{key}_per_gpu=null" for key in (MICRO, LOGPROB, REFERENCE)),
+    ]
+    draw, verdicts = random.Random(1), set()
+    folder = Path(find_spec("verl").origin).parent / "trainer/config"
+    with hydra.initialize_config_dir(str(folder), version_base=None):
+        for _ in range(60):
+            added = " ".join(draw.sample(choices, 3))
+            reading = read("verl", added, installed_version("verl"))
+            overrides = script("verl", added).split()[3:]
+            verdicts.add(accepted := accepts(overrides))
+            assert names(reading) <= in_workers if accepted else names(reading), added
+            assert accepted or accepts([*overrides, *repaired(reading)[1].overrides]), added
+    assert verdicts == {True, False}

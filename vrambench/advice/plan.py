@@ -109,7 +109,7 @@ def _blocked_by(asker: Asker) -> tuple[str, ...]:
     unmodelled = dict.fromkeys((*asker.reading.unmodelled, *unmodelled_of(asker.job)))
     if unmodelled and not asker.allow_unmodelled:
         reasons.append(
-            f"Some memory is not counted: {first_few([part.rstrip('.') for part in unmodelled], 2)}. "
+            f"Some memory is not counted ({first_few([part.rstrip('.') for part in unmodelled], 2)}). "
             "Leave room for it with --already-used, or measure the job; then give --allow-unmodelled."
         )
     return tuple(reasons)

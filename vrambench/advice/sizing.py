@@ -36,7 +36,7 @@ class Sizing:
 
 
 def _counted(option: Option | None) -> dict[str, Any] | None:
-    return option and {"gpus": option.forecast.job.gpus, **option.to_dict()}
+    return {"gpus": option.forecast.job.gpus, **option.to_dict()} if option else None
 
 
 def fewest_gpus(asker: Asker, gauge: Gauge, device: Device) -> Sizing:

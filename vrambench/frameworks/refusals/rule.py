@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from vrambench.catalog.behaviour import Release
 from vrambench.frameworks.options import Options
 from vrambench.frameworks.values import flag, optional, word
 from vrambench.spec import Job
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Case:
     """What the rules look at. For a job that came without settings, `options` is empty."""
 
@@ -20,19 +22,25 @@ class Case:
     options: Options
     whole: bool = False  # a launch as it will be made, so what it leaves out is unset; else a sketch
 
+    def value(self, key: str, convert: Callable[[Any], T], otherwise: T) -> T:
+        """An option as given or by default; `otherwise` if it is null, unknown or unreadable."""
+        if key not in self.options.given and key not in self.options.defaults:
+            return otherwise
+        found = self.options.peek(key, optional(convert), None)
+        return otherwise if found is None else found
+
     def is_on(self, key: str, otherwise: bool = False) -> bool:
-        value = self.options.peek(key, optional(flag), None)
-        return otherwise if value is None else value
+        return self.value(key, flag, otherwise)
 
     def word(self, key: str, otherwise: str = "") -> str:
-        return self.options.peek(key, word, otherwise)
+        return self.value(key, word, otherwise)
 
     @property
     def runs_vllm(self) -> bool:
         """An engine that is not modelled is forecast as vLLM, but makes none of its checks."""
         rollout = self.job.rollout
         named = self.word("actor_rollout_ref.rollout.name", "vllm")
-        return rollout.engine == "vllm" and rollout.colocated and named in ("vllm", "???")
+        return rollout.engine == "vllm" and rollout.colocated and named == "vllm"
 
     @property
     def serves(self) -> bool:

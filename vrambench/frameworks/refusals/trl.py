@@ -32,8 +32,7 @@ def _key(case: Case, name: str) -> str:
 
 
 def _value(case: Case, name: str, convert: Callable[[Any], T], otherwise: T) -> T:
-    key = _key(case, name)
-    return case.options.peek(key, convert, otherwise) if case.options.has(key) else otherwise
+    return case.value(_key(case, name), convert, otherwise)
 
 
 @RULES.add(
@@ -77,7 +76,7 @@ def _(case: Case) -> Iterator[Fault]:
     samples, step = job.rollout.samples, trainer.micro_batch * job.gpus
     sequences = trainer.batch_size * samples
     key = keys_by_name(case.options.given).get("generation_batch_size", "")
-    stated = case.options.peek(key, count, sequences)
+    stated = case.value(key, count, sequences)
     if stated % step == 0 and stated == sequences:
         return
     reason = (
@@ -182,10 +181,10 @@ def _(case: Case) -> Iterator[Fault]:
     key = _key(case, "vllm_importance_sampling_correction")
     if case.job.trainer is None or case.job.rollout.engine != "vllm" or not case.is_on(key, True):
         return
-    narrowed = _value(case, "top_p", number, 1) < 1 or _value(case, "min_p", number, 0) > 0
+    narrowed = _value(case, "top_p", number, 1.0) < 1 or _value(case, "min_p", number, 0.0) > 0
     if narrowed and _value(case, "top_k", whole, 0) == 0:
         reason = "the importance sampling correction needs top_k beside top_p or min_p"
         yield Fault(key, reason, settings={key: False}, changes_training=True)
-    elif _value(case, "repetition_penalty", number, 1) != 1:
+    elif _value(case, "repetition_penalty", number, 1.0) != 1:
         reason = "the importance sampling correction does not take a repetition_penalty"
         yield Fault(key, reason, settings={key: False}, changes_training=True)

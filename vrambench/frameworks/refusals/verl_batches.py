@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from vrambench.frameworks.refusals.rule import Case, Fault, Rules, largest_divisor, nearest_multiple
@@ -36,7 +37,12 @@ def _pads_batch(case: Case) -> bool:
     return case.release >= (0, 9) and case.is_on("trainer.use_v1", True)
 
 
-def _passes(case: Case) -> Iterator[_Pass]:
+@lru_cache(maxsize=1)  # Nearly every rule asks, and a plan judges a thousand jobs.
+def _passes(case: Case) -> tuple[_Pass, ...]:
+    return tuple(_each_pass(case))
+
+
+def _each_pass(case: Case) -> Iterator[_Pass]:
     job = case.job
     if (trainer := job.trainer) is None:
         return
@@ -48,7 +54,7 @@ def _passes(case: Case) -> Iterator[_Pass]:
     if trainer.reference:
         listed.append(("trainer.reference_", "the reference", ways, REFERENCE, None))
     if critic := trainer.critic:
-        ways, own = critic.sequence_parallel, case.options.peek(_CRITIC_MINI_BATCH, count, mini_batch or 1)
+        ways, own = critic.sequence_parallel, case.value(_CRITIC_MINI_BATCH, count, mini_batch or 1)
         listed.append(("trainer.critic.", "the critic's update", ways, CRITIC_UPDATE, own))
         listed.append(("trainer.critic.forward_", "the critic's values", ways, None, None))
     for stem, name, ways, keys, prompts in listed:
@@ -143,7 +149,7 @@ def _(case: Case) -> Iterator[Fault]:
 )
 def _(case: Case) -> Iterator[Fault]:
     for each, keys, overall in _checked(case):
-        size = case.options.peek(overall, count, 0)
+        size = case.value(overall, count, 0)
         if size and size < each.replicas:
             yield _per_gpu(case, each, keys, f"{overall}={size} leaves some of the GPUs no sequence")
         elif size and (each.mini_batch or 0) % size:

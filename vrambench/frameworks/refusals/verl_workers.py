@@ -112,11 +112,11 @@ def _(case: Case) -> Iterator[Fault]:
 )
 def _(case: Case) -> Iterator[Fault]:
     options, gpus, ways = case.options, case.job.gpus, case.job.rollout.tensor_parallel
-    default = options.peek(_TENSOR_PARALLEL, count, 1) if _TENSOR_PARALLEL not in options.given else 1
+    default = case.value(_TENSOR_PARALLEL, count, 1) if _TENSOR_PARALLEL not in options.given else 1
     if case.whole and case.job.rollout.colocated and gpus % default:
         reason = f"the default tensor parallel size of {default} does not divide {gpus} GPU(s)"
         yield Fault(_TENSOR_PARALLEL, reason, settings={_TENSOR_PARALLEL: ways})
-    copies = options.peek(key := ROLLOUT + "data_parallel_size", count, 1)
+    copies = case.value(key := ROLLOUT + "data_parallel_size", count, 1)
     if copies > 1 and case.job.rollout.colocated and gpus % (ways * copies):
         yield Fault(key, f"engines of {ways * copies} GPUs do not divide {gpus}")
 
@@ -130,11 +130,10 @@ def _(case: Case) -> Iterator[Fault]:
     expert_parallel_size must be equal to tensor_model_parallel_size""",
 )
 def _(case: Case) -> Iterator[Fault]:
-    options = case.options
-    if options.peek(key := ROLLOUT + "pipeline_model_parallel_size", count, 1) > 1:
+    if case.value(key := ROLLOUT + "pipeline_model_parallel_size", count, 1) > 1:
         yield Fault(key, "the rollout has no pipeline parallelism", settings={key: 1})
-    engine = case.job.rollout.tensor_parallel * options.peek(ROLLOUT + "data_parallel_size", count, 1)
-    experts = options.peek(key := ROLLOUT + "expert_parallel_size", count, 1)
+    engine = case.job.rollout.tensor_parallel * case.value(ROLLOUT + "data_parallel_size", count, 1)
+    experts = case.value(key := ROLLOUT + "expert_parallel_size", count, 1)
     if case.runs_vllm and experts not in (1, engine):
         yield Fault(key, f"experts are split {experts} ways in an engine of {engine} GPUs", {}, {key: engine})
 
@@ -177,7 +176,7 @@ def _(case: Case) -> Iterator[Fault]:
     rollout, path = case.job.rollout, "rollout.max_batched_tokens"
     length = rollout.max_model_len or 0
     # verl compares its own option, whatever `engine_kwargs` then hands to vLLM.
-    tokens = case.options.peek(key := ROLLOUT + "max_num_batched_tokens", count, rollout.max_batched_tokens)
+    tokens = case.value(key := ROLLOUT + "max_num_batched_tokens", count, rollout.max_batched_tokens)
     if tokens < length and _in_worker(case) and case.is_on(ROLLOUT + "enable_chunked_prefill", True):
         reason = f"max_num_batched_tokens={tokens} is below max_model_len={length}"
         yield Fault(path, reason, settings={key: length})

@@ -121,7 +121,7 @@ def _(case: Case) -> Iterator[Fault]:
 def _(case: Case) -> Iterator[Fault]:
     """Until 0.11.1 the V1 engine chunks prefills whatever it is told; verl's server never tells it."""
     key, length = _ROLLOUT + "max_num_batched_tokens", case.job.rollout.max_model_len or 0
-    tokens = case.options.peek(key, count, length)
+    tokens = case.value(key, count, length)
     if tokens >= length or case.serves or case.is_on(_ROLLOUT + "enable_chunked_prefill", True):
         return
     if not (0, 8) <= case.vllm < (0, 11, 1) or (

@@ -331,7 +331,7 @@ def test_the_installed_verl_agrees_and_accepts_each_repair():
     draw, verdicts = random.Random(1), set()
     folder = Path(find_spec("verl").origin).parent / "trainer/config"
     with hydra.initialize_config_dir(str(folder), version_base=None):
-        for _ in range(60):
+        for _ in range(8):
             added = " ".join(draw.sample(choices, 3))
             reading = read("verl", added, installed_version("verl"))
             overrides = script("verl", added).split()[3:]

@@ -80,4 +80,4 @@ def open_search(
         worst_case=wishes.worst_case or only_caps,
         confirm=wishes.confirm or bool(reading.unmodelled),
     )
-    return search, [*planned.missing, *reading.refusals]
+    return search, list(planned.missing)

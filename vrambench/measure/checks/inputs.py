@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeGuard
 
 from vrambench.catalog.hub import is_hub_id
 from vrambench.errors import InputError
@@ -45,7 +46,7 @@ def settings(planned: Planned) -> Iterator[Problem]:
     return map(Problem, refusals(planned))
 
 
-def _is_plain_path(value: object) -> bool:
+def _is_plain_path(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and "://" not in value and "${" not in value
 
 
@@ -57,7 +58,7 @@ def _model_name(planned: Planned) -> str | None:
     """None for random weights, and where only verl can tell."""
     job = planned.job
     name = planned.option("actor_rollout_ref.model.path") if job.framework == "verl" else job.model.name
-    return str(name) if _is_plain_path(name) and not is_random(planned.request) else None
+    return name if _is_plain_path(name) and not is_random(planned.request) else None
 
 
 def hub_model(planned: Planned) -> str | None:

@@ -150,10 +150,11 @@ def flash_attn(planned: Planned) -> Iterator[Problem]:
     release = release_of(job.versions.verl)
     asked = planned.option(_ATTENTION) or ("flash_attention_2" if trainer.flash_attention else None)
     unpads = (0, 8) <= release < (0, 9, 1) and not uses_transfer_queue(job, planned.launch.command)
+    without: list[str] = []
     if trainer.critic:  # `load_valuehead_model` in `utils/model.py`
-        why, without = "verl loads a critic with flash-attn, whatever attn_implementation says", []
+        why = "verl loads a critic with flash-attn, whatever attn_implementation says"
     elif unpads:  # `utils/attention_utils.py` has a fallback from 0.9.1
-        why, without = f"verl {job.versions.verl} strips padding with flash-attn, whatever is set", []
+        why = f"verl {job.versions.verl} strips padding with flash-attn, whatever is set"
     elif asked == "flash_attention_2" or (trainer.remove_padding and release < (0, 8)):
         why = "verl trains with flash-attn by default"
         without = [f"++{_ATTENTION}=sdpa", "actor_rollout_ref.model.use_remove_padding=False"]

@@ -1,5 +1,8 @@
+import bz2
 import gzip
 import json
+import lzma
+import os
 from statistics import fmean
 
 import pyarrow as pa
@@ -163,3 +166,31 @@ def test_bad_files_are_refused(content, reason, tmp_path):
 def test_a_table_without_prompts_names_its_columns(tmp_path):
     with pytest.raises(InputError, match="columns are answer"):
         read_lengths(table(tmp_path, answer=["4"]))
+
+
+@given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 999)), min_size=1, max_size=12))
+def test_a_restart_never_hides_the_longest_record_of_a_step(logged):
+    text = "\n".join(console_line(StepLengths(step, mean, 1000, 9, 9)) for step, mean in logged)
+    longest = {step: max(mean for other, mean in logged if other == step) for step, _ in logged}
+    observed = from_log([text.encode()])
+    assert {step.step: step.mean_response for step in observed.steps} == longest
+    assert any("repeats" in note for note in observed.notes) or dict(logged) == longest
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("start", [b"", b'{"log_history": ['])
+def test_what_unpacks_beyond_the_limit_is_refused(compress, start, tmp_path, monkeypatch):
+    monkeypatch.setattr("vrambench.frameworks.lengths.read.MAX_STREAM_BYTES", 1_000_000)
+    (tmp_path / "log").write_bytes(compress(start + b"\n" * 2_000_000))
+    with pytest.raises(InputError, match="more than 1 MB"):
+        read_lengths(tmp_path / "log")
+
+
+def test_too_many_steps_pipes_and_devices_are_refused(tmp_path, monkeypatch):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path / "pipe", "/dev/zero"):
+        with pytest.raises(InputError, match="a pipe or a device"):
+            read_lengths(path)
+    monkeypatch.setattr("vrambench.frameworks.lengths.history.MAX_STEPS", 1)
+    with pytest.raises(InputError, match="lines of lengths"):
+        from_log([CONSOLE.encode()])

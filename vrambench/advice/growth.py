@@ -1,6 +1,7 @@
 """Lengths that a run logged: what they mean for the job, and when their growth stops it from fitting."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from statistics import linear_regression, median
 from typing import Any
@@ -13,6 +14,7 @@ from vrambench.spec import PREDICTABLE, Job, Profile, Reading, State
 from vrambench.spec.validate import validate
 
 _FEWEST_STEPS_FOR_A_TREND = 10
+_MOST_FORECASTS = 200  # in a run whose lengths keep growing, every step is a record
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,9 @@ def with_lengths(reading: Reading, observed: ObservedLengths, constants: Constan
     validate(job)
     notes = list(observed.notes)
     if observed.steps:
-        hardest = max(_records(observed), key=lambda step: _weight(_at(job, observed, step), constants))
+        hardest = max(
+            _thinned(_records(observed)), key=lambda step: _weight(_at(job, observed, step), constants)
+        )
         job = _at(job, observed, hardest)
         notes.append(f"Lengths are those of the log's hardest step, {hardest.step}.")
         longest = max(step.longest_response or step.mean_response or 0 for step in observed.steps)
@@ -75,6 +79,7 @@ def growth_of(job: Job, observed: ObservedLengths, constants: Constants) -> Grow
         if step.longest_response and step.mean_response
     ]
     tail = median(ratios) if ratios else None
+    records = _records(observed)
 
     def reaches(step: StepLengths, state: State) -> bool:
         found = forecast_once(_at(job, observed, step), constants).state
@@ -88,7 +93,7 @@ def growth_of(job: Job, observed: ObservedLengths, constants: Constants) -> Grow
             key=lambda mean: reaches(StepLengths(0, mean, round(mean * tail) if tail else None), state),
         )
         tokens = lengths[index] if index < len(lengths) else None
-        first = next((step.step for step in _records(observed) if reaches(step, state)), None)
+        first = _first(records, lambda step: reaches(step, state))
         return Crossing(
             state, tokens, first, _projected(observed, tokens) if tokens and first is None else None
         )
@@ -119,21 +124,34 @@ def _records(observed: ObservedLengths) -> list[StepLengths]:
     records: list[StepLengths] = []
     highest = [0.0] * 5
     for step in observed.steps:
-        whole = (step.mean_response or 0) + (step.mean_prompt or 0)
-        values = [
-            value or 0
-            for value in (
-                whole,
-                step.mean_response,
-                step.longest_response,
-                step.mean_prompt,
-                step.longest_prompt,
-            )
-        ]
+        values = _sizes(step)
         if not records or any(value > top for value, top in zip(values, highest, strict=True)):
             records.append(step)
             highest = list(map(max, values, highest))
     return records
+
+
+def _sizes(step: StepLengths) -> list[float]:
+    whole = (step.mean_response or 0) + (step.mean_prompt or 0)
+    sizes = (whole, step.mean_response, step.longest_response, step.mean_prompt, step.longest_prompt)
+    return [size or 0 for size in sizes]
+
+
+def _thinned(records: list[StepLengths]) -> list[StepLengths]:
+    """Records at even distances, in order, with the longest in each respect."""
+    sizes = list(map(_sizes, records))
+    longest = {column.index(max(column)) for column in zip(*sizes, strict=True)}
+    spaced = range(0, len(records), 1 + len(records) // _MOST_FORECASTS)
+    return [records[index] for index in sorted({*spaced, *longest})]
+
+
+def _first(records: list[StepLengths], reaches: Callable[[StepLengths], bool]) -> int | None:
+    """The first of the thinned records that gets there, or one of those just before it."""
+    found = next(filter(reaches, _thinned(records)), None)
+    if found is None:
+        return None
+    end = records.index(found)
+    return next(filter(reaches, records[max(0, end - len(records) // _MOST_FORECASTS) : end]), found).step
 
 
 def _projected(observed: ObservedLengths, tokens: int) -> int | None:

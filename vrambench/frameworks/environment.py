@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 
-from vrambench.catalog.behaviour import release_of
 from vrambench.frameworks.options import Options
 from vrambench.spec import Job
 
@@ -52,12 +51,5 @@ def _effects(job: Job, name: str, value: str) -> Iterator[tuple[bool, str]]:
         yield job.host_memory_mib is not None, "Ray stops workers before the host is full."
     elif name.startswith("VLLM_") and not (job.rollout.engine == "vllm" and job.rollout.colocated):
         return
-    elif name == "VLLM_USE_V1":
-        # V1 is the default from vLLM 0.8, and alone from 0.11. Only V1 counts the trainer's memory.
-        release = release_of(job.versions.vllm)
-        if value == "1" and release < (0, 8):
-            yield True, "this vLLM is forecast with its default engine, V0."
-        elif value == "0" and (0, 8) <= release < (0, 11):
-            yield False, "this vLLM is forecast with its default engine, V1."
     elif name in _COSTLY and re.fullmatch(_COSTLY[name][0], value, re.IGNORECASE):
         yield True, _COSTLY[name][1]

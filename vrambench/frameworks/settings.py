@@ -74,6 +74,7 @@ class Source:
     environment: Mapping[str, str] = field(default_factory=dict)
     folder: Path = Path()  # where the files that it names are looked for, after the working folder
     stored: Job | None = None  # where the file is a forecast or a run: its model, GPU and versions hold too
+    from_code: bool = False  # the settings are arguments in Python source
     host_limit: HostLimit | None = None
     groups: frozenset[str] = frozenset()  # keys that choose a file of a Hydra group, and set no option
 

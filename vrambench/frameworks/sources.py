@@ -153,7 +153,7 @@ def _python(text: str, name: str) -> Source | None:
     ]
     note = f"{name} is read, not run: only the plain arguments of GRPOConfig and its companions count."
     kept = tuple(setting for setting in settings if not setting.key.endswith("**"))
-    return Source("trl", kept, notes=(note,), unmodelled=tuple(unpacked))
+    return Source("trl", kept, from_code=True, notes=(note,), unmodelled=tuple(unpacked))
 
 
 def _document(document: Any, lines: dict[str, int], name: str) -> Source:

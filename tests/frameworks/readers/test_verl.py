@@ -156,7 +156,6 @@ def test_generation_alone_and_a_rollout_elsewhere():
         f"{ROLLOUT}quantization=fp8",
         f"{ROLLOUT}expert_parallel_size=2",
         "reward_model.enable=True",
-        f"{MODEL}use_liger=True",
         f"{ACTOR}optim.optimizer=Muon",
         f"{VLLM}cpu_offload_gb=4",
         f"+{MODEL}override_config.num_hidden_layers=2",

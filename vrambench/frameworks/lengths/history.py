@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
+from vrambench.errors import InputError
 from vrambench.frameworks.lengths.observed import ObservedLengths, StepLengths
 
 # verl's name, then TRL's; TRL before 0.17 logged only `completion_length`.
@@ -21,6 +22,8 @@ _METRIC = re.compile(
     r"""(\d{1,12}(?:\.\d+)?(?:[eE][+-]?\d\d?)?)(?=[\s,)}"'\x1b])""",
     re.ASCII,
 )
+_RESPONSE = re.compile(rb"_length(?:/mean|(?<=mean_length)|(?<=completion_length))")
+MAX_STEPS = 200_000
 _LONGEST_LINE_BYTES = 1 << 20
 _MOST_TOKENS = 10**9
 
@@ -34,19 +37,24 @@ def from_trainer_state(document: Any) -> ObservedLengths:
     )
 
 
-def from_log(pieces: Iterable[bytes]) -> ObservedLengths:
+def from_log(pieces: Iterable[bytes], name: str = "the log") -> ObservedLengths:
     """A console log, or the JSON lines of verl's file logger."""
-    lines = (line.decode(errors="replace") for line in _lines(pieces) if b"_length" in line)
+    lines = (line.decode(errors="replace") for line in _lines(pieces, name))
     # A line's first `step` is the logger's own.
     return _observed({key: float(value) for key, value in reversed(_METRIC.findall(line))} for line in lines)
 
 
-def _lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for piece in pieces:
-        *whole, rest = (rest[-_LONGEST_LINE_BYTES:] + piece).replace(b"\r", b"\n").split(b"\n")
-        yield from (line + b"\n" for line in whole)
-    yield rest + b"\n"
+def _lines(pieces: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """The lines that may hold lengths. The others are searched past, never split."""
+    rest, found = b"", 0
+    for piece in chain(pieces, [b"\n"]):
+        whole, _, rest = (rest[-_LONGEST_LINE_BYTES:] + piece).replace(b"\r", b"\n").rpartition(b"\n")
+        whole, end = whole + b"\n", 0
+        while hit := _RESPONSE.search(whole, end):
+            start, end = whole.rfind(b"\n", 0, hit.start()) + 1, whole.index(b"\n", hit.end()) + 1
+            if (found := found + 1) > MAX_STEPS:
+                raise InputError(f"{name} has more than {MAX_STEPS:,} lines of lengths. Give a part of it.")
+            yield whole[start:end]
 
 
 def _observed(entries: Iterable[Mapping[str, Any]]) -> ObservedLengths:

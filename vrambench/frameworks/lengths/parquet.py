@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vrambench.errors import InputError, first_few
+from vrambench.files.parquet import parquet_batches, too_many
 from vrambench.frameworks.lengths.observed import ObservedLengths
 from vrambench.frameworks.lengths.tokens import (
     CHARACTERS_PER_TOKEN,
@@ -20,6 +21,7 @@ from vrambench.frameworks.lengths.tokens import (
     token_counter,
 )
 
+_MAX_COLUMN_BYTES = 2_000_000_000
 _COUNT_COLUMNS = (
     "prompt_length",
     "prompt_len",
@@ -57,17 +59,22 @@ def from_parquet(path: Path, model: str | None) -> ObservedLengths:
     return observed
 
 
-def _cells(table: Any, column: str) -> Iterator[Any]:
+def _cells(table: Any, path: Path, column: str) -> Iterator[Any]:
     for name in table.schema_arrow.names:
         if name.strip().lower() == column:
-            for batch in table.iter_batches(batch_size=1024, columns=[name]):
+            size = 0
+            for batch in parquet_batches(table, str(path), [name]):
+                if (size := size + batch.nbytes) > _MAX_COLUMN_BYTES:
+                    raise too_many(str(path), f"over {size:,}", _MAX_COLUMN_BYTES, "bytes of prompts")
                 yield from batch.column(0).to_pylist()
             return
 
 
 def _from_counts(table: Any, path: Path) -> ObservedLengths | None:
     for column in _COUNT_COLUMNS:
-        counts = [count for cell in _cells(table, column) if (count := _count(cell, column)) is not None]
+        counts = [
+            count for cell in _cells(table, path, column) if (count := _count(cell, column)) is not None
+        ]
         if counts:
             note = f"Prompt lengths are the token counts in the column {column} of {path.name}."
             return ObservedLengths((), sum(counts) / len(counts), max(counts), (note,))
@@ -80,15 +87,15 @@ def _count(cell: Any, column: str) -> int | None:
     return round(cell) if type(cell) in (int, float) and 0 <= cell < math.inf else None
 
 
-def _prompts(table: Any, column: str) -> Iterator[Prompt]:
-    return filter(None, map(as_prompt, _cells(table, column)))
+def _prompts(table: Any, path: Path, column: str) -> Iterator[Prompt]:
+    return filter(None, map(as_prompt, _cells(table, path, column)))
 
 
 def _from_text(table: Any, path: Path, model: str | None) -> ObservedLengths | None:
-    column = next((column for column in _TEXT_COLUMNS if any(_prompts(table, column))), None)
+    column = next((column for column in _TEXT_COLUMNS if any(_prompts(table, path, column))), None)
     if column is None:
         return None
-    estimates = [estimate_tokens(prompt) for prompt in _prompts(table, column)]
+    estimates = [estimate_tokens(prompt) for prompt in _prompts(table, path, column)]
     mean, source = sum(estimates) / len(estimates), f"the column {column} of {path.name}"
     notes = []
     if {"images", "videos"} & set(table.schema_arrow.names):
@@ -103,7 +110,7 @@ def _from_text(table: Any, path: Path, model: str | None) -> ObservedLengths | N
     rows = range(len(estimates))
     sample = set(random.Random(0).sample(rows, min(len(rows), SAMPLED_PROMPTS)))
     wanted = sample.union(heapq.nlargest(_LONGEST_PROMPTS, rows, key=estimates.__getitem__))
-    counts = {row: count(prompt) for row, prompt in enumerate(_prompts(table, column)) if row in wanted}
+    counts = {row: count(prompt) for row, prompt in enumerate(_prompts(table, path, column)) if row in wanted}
     # The sample corrects the estimate, which covers every row.
     mean *= sum(counts[row] for row in sample) / max(1, sum(estimates[row] for row in sample))
     part = (

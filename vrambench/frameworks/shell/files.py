@@ -20,7 +20,8 @@ _TOOL_SETUP = re.compile(
     r"(?:^|/)(?:de)?activate$|/bin/(?:activate[\w.-]*|env)$|/\.cargo/env$|/profile\.d/|^/etc/(?:profile|bash)"
     r"|(?:^|/)(?:conda|(?:micro)?mamba|nvm)\.sh$|/init/(?:ba|z)?sh$|/spack/setup-env\.sh$"
     r"|/setvars\.sh$|/Ascend/"
-    r"|\b(?:conda|mamba|micromamba|pyenv|pixi|brew|spack|modulecmd|lmod|ssh-agent)\S* (?:shell|init|load|bash|-s)"
+    r"|\b(?:conda|mamba|micromamba|pyenv|pixi|brew|spack|modulecmd|lmod|ssh-agent)\S* "
+    r"(?:shell|init|load|bash|-s)"
 )
 _START_UP = re.compile(r"(?:^|/)\.(?:bashrc|bash_profile|profile|zshrc|zshenv)$")
 _SETTINGS_FILE = re.compile(r"(?:env|rc|\.(?:sh|bash|conf|cfg|inc|vars))(?:\.\w+)?$")

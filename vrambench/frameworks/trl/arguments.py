@@ -20,6 +20,8 @@ _LOADER_ARGUMENTS = (
     "torch_dtype",
     "quantization_config",
     "load_in_4bit",
+    "load_in_8bit",
+    "attn_implementation",
     "fast_inference",
     "model_name",
 )
@@ -78,8 +80,15 @@ def _arguments(call: ast.Call, constants: dict[str, ast.expr]) -> list[tuple[str
     first = [("model", node) for node in call.args[:1]]
     if function == "from_pretrained" and re.search("CausalLM|LanguageModel", ast.unparse(call.func)):
         return first + [(key, node) for key, node in named if key in _LOADER_ARGUMENTS]
+    if function == "from_pretrained" and "SequenceClassification" in ast.unparse(call.func):
+        return [("reward_model", node) for node in [*call.args[:1], *(node for _, node in named)][:1]]
     if function == "GRPOTrainer":
         passed = first + [(key, node) for key, node in named if key in _TRAINER_ARGUMENTS]
+        given = [*call.args[1:2], *(node for key, node in named if key == "reward_funcs")]
+        given = [constants.get(getattr(node, "id", ""), node) for node in given]
+        rewards = [each for node in given for each in getattr(node, "elts", [node])]
+        # A reward that is given as text is a model to load.
+        passed += [("reward_model", node) for node in rewards if _is_text(node, constants)]
         return [(key, node) for key, node in passed if key != "model" or _is_text(node, constants)]
     if function == "LoraConfig":
         named.insert(0, ("r", ast.Constant(8, lineno=call.lineno)))  # PEFT's default

@@ -44,6 +44,7 @@ _EARLIER: tuple[tuple[Release, dict[str, Any]], ...] = (
     ((1,), {"vllm_mode": "server"}),
     ((0, 26), {"max_prompt_length": 512}),
     ((0, 22), {"gradient_checkpointing": False}),
+    ((0, 21), {"optim": "adamw_torch"}),  # fused from transformers 4.55, which TRL 0.21 asks for
     ((0, 19), {"beta": 0.04, "bf16": False}),
 )
 _OTHER_NAMES = {
@@ -58,7 +59,8 @@ _OTHER_NAMES = {
     "use_peft": "use_lora",
     "lora_r": "lora_rank peft_config.r lora.r lora.rank lora_config.r",
     "lora_target_modules": "target_modules",
-    "gradient_checkpointing": "enable_gradient_checkpointing use_gradient_checkpointing",
+    "gradient_checkpointing": "activation_checkpointing enable_gradient_checkpointing "
+    "use_gradient_checkpointing",
     "use_liger_kernel": "use_liger_loss",
     "eval_strategy": "evaluation_strategy",
     "num_processes": "num_gpus",
@@ -70,7 +72,13 @@ _OTHER_NAMES = {
     "offload_param_device": "offload_param.device",
     "fsdp_version": "fsdp_config.version",
     "fsdp_offload_params": "fsdp_config.cpu_offload fsdp_config.offload_params",
+    "fsdp_sharding_strategy": "fsdp_config.sharding_strategy",
     "fsdp_reshard_after_forward": "reshard_after_forward",
+}
+# What a release before the one given calls an option. Its `use_liger_kernel` leaves the loss as it is.
+_EARLIER_NAMES: dict[str, tuple[Release, str]] = {
+    "dtype": ((0, 23), "torch_dtype"),
+    "use_liger_kernel": ((0, 25), "use_liger_loss"),
 }
 NAMES = {name: name for name in DEFAULTS} | {
     other: name for name, others in _OTHER_NAMES.items() for other in others.split()
@@ -101,10 +109,12 @@ class Config:
     release: Release
     keys: dict[str, str]  # by TRL's name, the key under which the user gave an option
     filed: frozenset[str]  # the keys that come from an accelerate or DeepSpeed file
+    from_code: bool = False  # Python of the user's own, which may do more than its arguments show
 
     def key(self, name: str) -> str:
         """The user's key for one of TRL's options, else TRL's own."""
-        return self.keys.get(name, name)
+        until, earlier = _EARLIER_NAMES.get(name, ((), name))
+        return self.keys.get(name, earlier if self.release < until else name)
 
     @property
     def model_key(self) -> str:
@@ -119,12 +129,17 @@ def name_of(key: str) -> str | None:
     *sections, last = key.split(".")
     if any(section.startswith(_FOREIGN) for section in sections):
         return None
+    if last == "activation_checkpointing" and any(
+        part.startswith(("fsdp", "deepspeed")) for part in sections
+    ):
+        return None  # FSDP's and DeepSpeed's own, which are not the trainer's
     return NAMES.get(".".join([*sections[-1:], last])) or NAMES.get(last)
 
 
 def keys_by_name(keys: Iterable[str]) -> dict[str, str]:
-    """The last key given wins, except that `model_init_kwargs` wins over the rest, as in `trl grpo`."""
-    ordered = sorted(keys, key=lambda key: key.startswith("model_init_kwargs."))
+    """The last key given wins, except that `model_init_kwargs` wins over the rest, as in `trl grpo`,
+    and `activation_checkpointing` over its earlier name, as in transformers 5.23."""
+    ordered = sorted(keys, key=lambda key: key.startswith("model_init_kwargs.") or "activation_check" in key)
     return {name: key for key in ordered if (name := name_of(key))}
 
 
@@ -136,7 +151,7 @@ def _is_idle(setting: Setting) -> bool:
 def config_of(source: Source, overrides: tuple[Setting, ...], version: str | None) -> Config:
     """A source's settings with overrides on top, over those of the launch files that they name."""
     release = release_of(version)
-    stated = merged((*source.settings, *overrides))
+    stated = merged(setting for setting in (*source.settings, *overrides) if setting.key not in source.groups)
     own = {k: s for k, s in stated.items() if not _is_idle(s)}
     given = own
     notes: list[str] = []
@@ -148,12 +163,16 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
     for name in ("accelerate_config", "deepspeed"):
         if key := keys_by_name(given).get(name):
             found = merged(launch_settings(name, given[key], source.folder, notes, unread))
-            given = {k: s for k, s in found.items() if name_of(k) and not _is_idle(s)} | given
+            kept = {k: s for k, s in found.items() if not _is_idle(s) and k != "activation_checkpointing"}
+            given = kept | given
     defaults = dict(DEFAULTS)
     for until, earlier in _EARLIER:
         defaults |= earlier if release < until else {}
+    defaults |= {earlier: defaults[name] for name, (_, earlier) in _EARLIER_NAMES.items()}
     options = Options(given, defaults, f"TRL {version}", _NOTED, source.environment)
     options.unmodelled += unread
     if notes:
         options.assumed["launch_files"] = " ".join(notes)
-    return Config(options, release, keys_by_name(given), frozenset(given.keys() - own))
+    from_code = source.from_code or source.entry.endswith(".py")
+    keys = keys_by_name(key for key in given if release >= (0, 25) or not key.endswith("use_liger_kernel"))
+    return Config(options, release, keys, frozenset(given.keys() - own), from_code)

@@ -7,12 +7,15 @@ from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.trl.config import Config
 from vrambench.frameworks.values import count, flag, optional, whole, word
 
+# Older accelerate files give FSDP's `ShardingStrategy` by its number.
+_BY_NUMBER = {"2": "shard_grad_op", "3": "no_shard", "4": "hybrid_shard", "5": "hybrid_shard_zero2"}
+
 
 def read_cluster(config: Config, inputs: Inputs) -> tuple[int, int]:
     """The GPUs and the nodes. `--gpus` wins over the file; an override of the processes wins over both."""
     options, total = config.options, config.key("num_processes")
     options.spelling |= {"gpus": total, "nodes": config.key("num_machines")}
-    if inputs.gpus is not None and not options.overridden(total):
+    if inputs.gpus is not None and (total in config.filed or not options.overridden(total)):
         nodes = options.peek(config.key("num_machines"), count, 1)
         return inputs.gpus, nodes if nodes > 1 and inputs.gpus % nodes == 0 else nodes_for(inputs.gpus, None)
     nodes = options.get(config.key("num_machines"), count)
@@ -89,9 +92,12 @@ def _fsdp(config: Config, argument: str) -> dict[str, Any]:
         version = 2
         options.assumed["trainer.strategy"] = "No FSDP version is given; today's transformers takes 2."
     reshard = options.take("trainer.reshard_after_forward", config.key("fsdp_reshard_after_forward"), str)
-    words = f"{argument} {reshard} {options.get(config.key('fsdp_sharding_strategy'), str)}".lower()
+    sharding = options.get(config.key("fsdp_sharding_strategy"), str)
+    words = f"{argument} {reshard} {_BY_NUMBER.get(sharding, sharding)}".lower()
     if "no_shard" in words:
         return {"strategy": "ddp"}
+    if "shard" in argument and "auto_wrap" not in argument and config.release < (1,):
+        options.leave_out(config.key("fsdp"), "without auto_wrap the whole model is gathered at once.")
     if "hybrid" in words:
         options.unmodelled.append("Hybrid sharding: the model is counted as sharded over all nodes.")
     offload = options.take("trainer.cpu_offload", config.key("fsdp_offload_params"), flag)

@@ -34,4 +34,6 @@ def launch_settings(
         )
         return []
     notes.append(f"{text:.80} is not here; by its name it is taken as {guess}, without offload.")
+    if not re.fullmatch(r"(?:deepspeed_)?(?:zero[123]|fsdp[12])\.yaml", stem):  # as in TRL's examples
+        unread.append(f"{setting.key}={text:.80}: the file is not here, so its other settings are ignored.")
     return flatten(_STRATEGIES[guess], setting.place)

@@ -7,7 +7,7 @@ from typing import Any
 from vrambench.catalog.behaviour import Release, release_of
 from vrambench.frameworks.options import Options
 from vrambench.frameworks.settings import Setting, Source, Unparsed, merged
-from vrambench.frameworks.values import flag
+from vrambench.frameworks.values import count, flag, whole
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
     CRITIC_FSDP,
@@ -22,6 +22,7 @@ from vrambench.frameworks.verl.defaults import (
 )
 
 ULYSSES = "ulysses_sequence_parallel_size"
+_ESTIMATOR = "algorithm.adv_estimator"
 _RAY_VARIABLE = re.compile(r"ray_(?:kwargs\.ray_)?init\.runtime_env\.env_vars\.(\w+)")
 
 # The fields whose defaults move the forecast by gigabytes.
@@ -129,12 +130,26 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
     release = release_of(version)
     own = _unresolved(source.settings, defaults_of(release)) if source.ran else source.settings
     given = merged(setting for setting in (*own, *overrides) if setting.key not in source.groups)
+    if _ESTIMATOR in given and given[_ESTIMATOR].value is None:  # a recipe with an estimator of its own
+        del given[_ESTIMATOR]
     unnested = "model.path" in given and not any(key.startswith("actor_rollout_ref.") for key in given)
     generation_file = source.entry.endswith("main_generation") or unnested
     defaults = defaults_of(release, generation_file)
+    if "fully_async" in source.entry or any(key.startswith("async_training.") for key in given):
+        given |= _streamed_batch(Options(given, defaults, "verl"))
     options = Options(given, defaults, f"verl {version}", _NOTED, source.environment)
     options.environment = {**source.environment, **_ray_variables(options)}
     return Config(options, release, generation_file)
+
+
+def _streamed_batch(options: Options) -> dict[str, Setting]:
+    """The fully asynchronous trainer wants `train_batch_size=0`, and takes `require_batches` mini-batches."""
+    key = "data.train_batch_size"
+    if options.peek(key, whole, 1):
+        return {}
+    batches = options.peek("async_training.require_batches", count, 1)
+    size = batches * options.get(ACTOR + "ppo_mini_batch_size", count)
+    return {key: Setting(key, size, options.given[key].place)}
 
 
 def _ray_variables(options: Options) -> dict[str, str]:

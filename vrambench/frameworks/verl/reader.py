@@ -23,6 +23,7 @@ def read(inputs: Inputs) -> tuple[Job, Config]:
     job = inputs.job(
         gpus,
         nodes,
+        config.options.environment,
         lengths=lengths,
         rollout=read_rollout(config, inputs, lengths, gpus),
         trainer=read_trainer(config, inputs.model, gpus) if trains else None,

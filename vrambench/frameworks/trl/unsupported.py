@@ -1,0 +1,157 @@
+"""The options of TRL, PEFT, accelerate and DeepSpeed that a job has no field for, with the effect of each."""
+
+import re
+from math import ceil
+
+from vrambench.frameworks.effects import (
+    EAGER,
+    MULTI_TURN,
+    PREFETCH,
+    REWARD_MODEL,
+    SAVING,
+    Effect,
+    above,
+    is_off,
+)
+from vrambench.frameworks.trl.config import Config
+from vrambench.frameworks.values import count, is_set
+from vrambench.spec import Job
+
+_PAGED = Effect("gpu", "generation is counted as transformers' plain `generate`.")
+_TRAINED_IN_FULL = Effect("gpu", "these modules are trained in full, which is not counted.")
+_OTHER_ADAPTERS = Effect("gpu", "adapters are counted at one rank, on the linear modules alone.")
+_BY_LAYER = Effect(
+    "gpu",
+    "the model is taken as wrapped layer by layer.",
+    lambda policy: "transformer" not in str(policy).lower(),
+)
+_GRAPHS = Effect(
+    "gpu", "its CUDA graphs are not counted.", lambda mode: mode in ("reduce-overhead", "max-autotune")
+)
+_DATA_PARALLEL = Effect("gpu", "only data parallelism is modelled for TRL.")
+_QUANTISATION = ("load_in_4bit", "load_in_8bit", "quantization_config")
+# By any part of the key, so that a section of that name counts with all that it holds.
+_EFFECTS = {
+    "use_dora": Effect("gpu", "DoRA's extra activations are not counted."),
+    **dict.fromkeys(("lora_modules_to_save", "modules_to_save", "trainable_token_indices"), _TRAINED_IN_FULL),
+    **dict.fromkeys(("lora_target_parameters", "target_parameters"), _OTHER_ADAPTERS),
+    **dict.fromkeys(("rank_pattern", "layer_replication"), _OTHER_ADAPTERS),
+    "cast_lm_head_to_fp32": Effect("gpu", "the head's fp32 copy is not counted."),
+    "auto_find_batch_size": Effect("nothing", "the forecast is for the batch size that is tried first."),
+    **dict.fromkeys(("use_transformers_paged", "use_transformers_continuous_batching"), _PAGED),
+    **dict.fromkeys(
+        ("max_tool_calling_iterations", "rollout_func", "tools", "environment_factory"), MULTI_TURN
+    ),
+    **dict.fromkeys(("activation_offloading", "exclude_modules", "layers_to_transform"), SAVING),
+    "ds3_gather_for_generation": SAVING._replace(when=is_off),
+    "cache_activations": Effect("gpu", "the activations that it keeps are not counted."),
+    "every_n_layers": Effect("gpu", "every layer is counted as checkpointed.", above(1)),
+    "parallelism_config": _DATA_PARALLEL,
+    "fast_inference": Effect("gpu", "Unsloth is not modelled; the job is forecast as plain TRL."),
+    "attn_implementation": EAGER,
+    "num_beams": Effect("gpu", "one beam is counted.", above(1)),
+    **dict.fromkeys(("torch_compile_mode", "dynamo_mode"), _GRAPHS),
+    "mixed_precision": Effect("gpu", "training in fp8 is not modelled.", lambda name: name == "fp8"),
+    "reward_funcs": REWARD_MODEL._replace(when=lambda names: "/" in str(names)),
+    "vllm_dtype": Effect("gpu", "vLLM's weights are counted in 16 bits.", lambda name: "32" in str(name)),
+}
+_FSDP = {
+    "auto_wrap_policy": _BY_LAYER,
+    "forward_prefetch": PREFETCH,
+    "limit_all_gathers": Effect("gpu", "two layers are counted as gathered at a time.", is_off),
+    "activation_checkpointing": SAVING,
+    "activation_checkpointing_offload": Effect("host", "the activations on the host are not counted."),
+    "ignored_modules": Effect("gpu", "these modules are counted as sharded."),
+}
+# The defaults of DeepSpeed's `zero/config.py`, at which the forecast is made.
+_ZERO_SIZES = {
+    "reduce_bucket_size": 5e8,
+    "allgather_bucket_size": 5e8,
+    "sub_group_size": 1e9,
+    "stage3_prefetch_bucket_size": 5e7,
+    "stage3_max_live_parameters": 1e9,
+    "stage3_max_reuse_distance": 1e9,
+    "stage3_param_persistence_threshold": 1e6,  # 1e5 by default; up to this, still only norms and biases
+}
+_ZERO = {
+    **{
+        name: Effect("gpu", f"it is counted at {size:,.0f}.", above(size))
+        for name, size in _ZERO_SIZES.items()
+    },
+    "zero_hpz_partition_size": Effect("gpu", "the second copy of the weights is not counted.", above(1)),
+    "mics_shard_size": Effect("gpu", "the model is counted as sharded over all GPUs.", above(0)),
+    "grad_accum_dtype": Effect("gpu", "gradients are counted in 16 bits.", lambda name: name == "fp32"),
+}
+_OTHER_MODEL = re.compile(
+    r"(?:.*\.)?(reward|judge|teacher|ref)(?:[._]model(?:[._](?:name_or_path|name|path|id))?|\.(?:name_or_)?path"
+    r"|\.model_(?:name|path|id)\w*)"
+)
+
+
+def effect_of(key: str, job: Job, config: Config) -> Effect | None:
+    """None for an option that is not known to bear on this job's memory."""
+    *sections, name = parts = key.split(".")
+    strategy = job.trainer.strategy if job.trainer else ""
+    if other := _OTHER_MODEL.fullmatch(key):
+        return _other_model(other[1], config)
+    if any(part in _QUANTISATION for part in parts):
+        return _quantised(job, config)
+    if name.startswith("parallelism_config_"):
+        splits = name.endswith("_size") and "dp_shard" not in name
+        return _DATA_PARALLEL._replace(when=above(1)) if splits else None
+    if name.startswith("fsdp_") or "fsdp_config" in sections:
+        return _FSDP.get(name.removeprefix("fsdp_")) if strategy.startswith("fsdp") else None
+    if strategy.startswith("zero") and (effect := _of_deepspeed(key, strategy)):
+        return effect
+    if sections[-1:] == ["generation_kwargs"] and name in ("max_new_tokens", "max_tokens"):
+        what = "this wins over max_completion_length, which is what is forecast."
+        return Effect("gpu", what, above(job.lengths.max_response))
+    if name == "offload" and key.endswith("checkpointing_kwargs.offload"):
+        return Effect("host", "the activations are counted on the GPU, and not on the host.")
+    if name == "cache_implementation" and job.rollout.engine != "vllm":
+        return Effect("gpu", "the KV cache is counted as a dynamic one.", lambda kind: kind != "dynamic")
+    if name == "pad_to_multiple_of":
+        return Effect("gpu", "the padding beyond the caps is not counted.", lambda size: _pads(job, size))
+    if name == "use_liger_kernel":  # where it is not the loss's option
+        return SAVING if key != config.key(name) else None
+    return next((_EFFECTS[part] for part in parts if part in _EFFECTS), None)
+
+
+def _other_model(role: str, config: Config) -> Effect:
+    if role != "ref":
+        return REWARD_MODEL._replace(what=f"a {role} model's memory is not counted.")
+    policy = config.options.peek(config.model_key, str, "")
+    return Effect("gpu", "the reference is counted at the policy's size.", lambda name: name != policy)
+
+
+def _quantised(job: Job, config: Config) -> Effect:
+    """Only a frozen 4-bit base that each GPU holds whole is sure to take less.
+
+    FSDP and ZeRO-3 shard 4-bit weights only when they are stored as floats. TRL 0.22 to 0.25 casts the
+    other weights, and with them the activations, to fp32 (`prepare_peft_model`), as many scripts do.
+    """
+    options, trainer = config.options, job.trainer
+    four_bits = any(
+        key.endswith("load_in_4bit") and options.peek(key, is_set, False) for key in options.given
+    )
+    whole = trainer and trainer.lora_rank and trainer.strategy in ("ddp", "zero1", "zero2")
+    if four_bits and whole and not config.from_code and not (0, 22) <= config.release < (0, 26):
+        return Effect("nothing", "the base model is counted unquantised, which takes more.")
+    return Effect("gpu", "a quantised base is not modelled, and here it may take more than a plain one.")
+
+
+def _of_deepspeed(key: str, strategy: str) -> Effect | None:
+    if key.endswith("optimizer.type"):
+        known = re.compile("(?:fused|cpu)?adamw?", re.IGNORECASE)
+        return Effect("gpu", "its state is counted as AdamW's.", lambda name: not known.fullmatch(str(name)))
+    if key.endswith(".overlap_comm") and strategy != "zero3":
+        return Effect("gpu", "the second bucket of gradients is not counted.")
+    return _ZERO.get(key.rpartition(".")[2])
+
+
+def _pads(job: Job, size: object) -> bool:
+    """Whether prompts and completions, each padded to a multiple, exceed the caps by over a hundredth."""
+    if size == "auto" or not is_set(size):
+        return False
+    caps = (job.lengths.max_prompt, job.lengths.max_response)
+    return sum(ceil(cap / count(size)) * count(size) for cap in caps) > 1.01 * sum(caps)

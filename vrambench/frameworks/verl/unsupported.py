@@ -1,0 +1,213 @@
+"""verl's options that bear on memory and that a job has no field for, with the effect of each."""
+
+import re
+from collections.abc import Iterable
+
+from vrambench.frameworks.effects import MULTI_TURN, PREFETCH, REWARD_MODEL, SAVING, Effect, above, is_off
+from vrambench.frameworks.values import count, dtype, flag, is_set, whole
+from vrambench.frameworks.verl.config import Config
+from vrambench.frameworks.verl.defaults import (
+    ACTOR,
+    CRITIC_FSDP,
+    ENGINE_WORKERS,
+    FSDP,
+    MODEL,
+    OLD_CRITIC_FSDP,
+    REF,
+    ROLLOUT,
+    VLLM,
+)
+from vrambench.frameworks.verl.rollout import PLAIN
+from vrambench.spec import Job, Trainer
+
+_REF_FSDP, _CRITIC_MODEL = REF + "fsdp_config.", "critic.model."
+_ENTROPY_CHUNK_ROWS = 2048
+_PARALLEL = Effect("gpu", "the rollout is forecast with tensor parallelism alone.", above(1))
+_PADDED = Effect("gpu", "the padding of packed micro-batches is not counted.")
+_QAT = Effect("gpu", "quantisation-aware training is not modelled.")
+_HYBRID = Effect("gpu", "engines then start on the trainer's GPUs too, which is not counted.")
+_COPIED_LOGITS = Effect("gpu", "the copy of the logits without flash-attn's cross-entropy is not counted.")
+_SHARED_MEMORY = Effect("host", "the copy in shared memory is not counted.")
+_RESHARDED = Effect("gpu", "this model is counted as resharded after each layer.", is_off)
+_FP32 = Effect("gpu", "this model is counted as computing in 16 bits.", lambda name: dtype(name) == "fp32")
+_WHOLE_MODEL = Effect(
+    "host",
+    "the whole model that one process gathers to save is not counted.",
+    lambda parts: "hf_model" in str(parts),
+)
+
+
+def _within(sections: Iterable[str], effects: dict[str, Effect]) -> dict[str, Effect]:
+    return {section + name: effect for section in sections for name, effect in effects.items()}
+
+
+_EFFECTS: dict[str, Effect] = {
+    "distillation.enabled": Effect("gpu", "teacher models and the distillation loss are not counted."),
+    "trainer.device": Effect("gpu", "the forecast is for a GPU.", lambda name: name not in ("cuda", "gpu")),
+    "algorithm.filter_groups.enable": Effect("host", "the host memory of resampled batches is not counted."),
+    "async_training.use_trainer_do_validate": _HYBRID,
+    "async_training.use_dynamic_resource_scheduling": _HYBRID,
+    "data.max_obs_length": MULTI_TURN,
+    "data.use_shm": _SHARED_MEMORY,
+    **_within(
+        [ROLLOUT],
+        {
+            "multi_turn.enable": MULTI_TURN,
+            "agent.default_agent_loop": MULTI_TURN._replace(when=lambda name: name != "single_turn_agent"),
+            "agent.agent_loop_config_path": MULTI_TURN,
+            "agent.agent_loop_manager_class": MULTI_TURN,
+            "data_parallel_size": _PARALLEL,
+            "expert_parallel_size": _PARALLEL,
+            "pipeline_model_parallel_size": _PARALLEL,
+            "moe_tensor_parallel_size": _PARALLEL,
+            # The engine fills its share whatever its weights, and the sync quantises beside the trainer's.
+            "quantization": Effect("gpu", "quantising the weights at each sync is not modelled."),
+            "disaggregation.enabled": Effect("gpu", "separate prefill and decode engines are not modelled."),
+            "enable_rollout_routing_replay": Effect("gpu", "recorded expert routes are not counted."),
+            "limit_images": Effect("gpu", "images and the vision tower are not counted."),
+        },
+    ),
+    **_within(
+        [MODEL, _CRITIC_MODEL],
+        {
+            "use_liger": SAVING,
+            "tiled_mlp.enabled": SAVING,
+            "use_shm": _SHARED_MEMORY,
+            "exclude_modules": Effect("nothing", "adapters are counted on the excluded modules too."),
+            "target_parameters": Effect("gpu", "adapters on these parameters are not counted."),
+            "lora_adapter_path": Effect("gpu", "the adapter's rank and targets are taken from the options."),
+            "mtp.enable": Effect("gpu", "multi-token prediction layers are not counted."),
+            "external_lib": Effect(
+                "nothing", "this code is not read; it is taken to leave the model as it is."
+            ),
+        },
+    ),
+    **_within(
+        [ACTOR, "critic."],
+        {
+            "checkpoint.save_contents": _WHOLE_MODEL,
+            "checkpoint.contents": _WHOLE_MODEL,
+            "optim.override_optimizer_config.amsgrad": Effect("gpu", "AMSGrad's third state is not counted."),
+        },
+    ),
+    **_within(
+        [FSDP, _REF_FSDP, CRITIC_FSDP, OLD_CRITIC_FSDP],
+        {
+            "qat.enable": _QAT,
+            "pad_to_length": _PADDED,
+            "forward_prefetch": PREFETCH,
+            "wrap_policy.min_num_params": Effect("gpu", "the model is taken as wrapped layer by layer."),
+            "wrap_policy.disable": Effect("gpu", "the model is taken as wrapped layer by layer."),
+            "wrap_policy.transformer_layer_cls_to_wrap": Effect(
+                "nothing", "these are taken to be the layers."
+            ),
+            "use_no_sync_for_gradient_accumulation": Effect(
+                "gpu", "the unsharded gradients are not counted."
+            ),
+            "use_orig_params": Effect(
+                "nothing", "parameters are counted as flattened, which they then view."
+            ),
+            "mixed_precision.reduce_dtype": SAVING._replace(when=lambda name: dtype(name) != "fp32"),
+            "grad_offload": SAVING,
+            "full_determinism": _COPIED_LOGITS,
+        },
+    ),
+    **_within(
+        [_REF_FSDP, CRITIC_FSDP, OLD_CRITIC_FSDP],
+        {"reshard_after_forward": _RESHARDED, "mixed_precision.param_dtype": _FP32},
+    ),
+    **_within([ACTOR, REF], {"pad_to_length": _PADDED}),
+    ACTOR + "calculate_sum_pi_squared": Effect("gpu", "its logits-sized tensors are not counted."),
+    ACTOR + "use_prefix_grouper": SAVING,
+    ACTOR + "freeze_vision_tower": SAVING,
+    ACTOR + "qat.enable": _QAT,
+    REF + "model.path": Effect("gpu", "the reference is counted at the actor's size."),
+    _CRITIC_MODEL + "enable_activation_offload": SAVING,
+}
+_HARMLESS_ENGINE_ARGUMENTS = re.compile(
+    r"seed|.*parser|(?:.*_)?log(?:_.*)?|logprobs_mode|.*tool.*|trust_remote_code|.*prefix_caching|.*mm_.*"
+    r"|enable_chunked_prefill|served_model_name|chat_template.*|tokenizer.*|scheduling_policy|download_dir"
+    r"|disable_cascade_attn|disable_custom_all_reduce|generation_config"
+)
+_HARMLESS_MODEL_CHANGES = re.compile(
+    r".*(?:dropout|pdrop|token_id)|(?:.*\.)?_?attn_implementation|rope_.*|use_cache|.*aux_loss_coef"
+)
+_REWARD_SECTIONS = ("reward_model.", "reward.reward_model.")
+
+
+def effect_of(key: str, job: Job, config: Config) -> Effect | None:
+    """None for an option that is not known to bear on this job's memory."""
+    if key.startswith(config.rollout + VLLM):
+        return _engine_argument(key.removeprefix(config.rollout + VLLM), config)
+    for section in (MODEL, _CRITIC_MODEL):
+        if key.startswith(section + "override_config."):
+            return _model_change(key.removeprefix(section + "override_config."), job)
+    if key in [section + "enable" for section in _REWARD_SECTIONS]:
+        return _reward_model(config)
+    return (job.trainer and _of_trainer(key, job.trainer, config)) or _EFFECTS.get(key)
+
+
+def is_in_use(key: str, job: Job) -> bool:
+    """Whether the job has the part that the option belongs to."""
+    if job.trainer is None:
+        return key.startswith((ROLLOUT, "rollout.", MODEL + "override_config."))
+    if key.startswith(REF):
+        return job.trainer.reference and not job.trainer.lora_rank
+    return job.trainer.critic is not None or not key.startswith("critic.")
+
+
+def _reward_model(config: Config) -> Effect:
+    """The older spelling wins where both are given (`migrate_legacy_reward_impl`)."""
+    pools = [
+        key for section in _REWARD_SECTIONS if config.options.has(key := section + "enable_resource_pool")
+    ]
+    if config.release >= (0, 6) and pools and config.options.peek(pools[0], flag, False):
+        return Effect("host", "the reward model has GPUs of its own, which are not forecast.")
+    return REWARD_MODEL
+
+
+def _of_trainer(key: str, trainer: Trainer, config: Config) -> Effect | None:
+    """The options whose effect depends on others, or on the release."""
+    section, _, name = key.rpartition(".")
+    section += "."
+    engine_workers = config.release >= ENGINE_WORKERS
+    if key == "trainer.use_legacy_worker_impl" and not engine_workers:
+        return Effect("gpu", "the older workers are forecast.", lambda use: use == "disable")
+    if key == MODEL + "lora.rank":
+        what = "this is Megatron's option; FSDP takes the rank from lora_rank."
+        return Effect("gpu", what, lambda rank: is_set(rank) and whole(rank) > trainer.lora_rank)
+    if name == "entropy_from_logits_chunk_size" and section in (ACTOR, FSDP) and trainer.chunked_entropy:
+        return Effect(
+            "gpu", f"chunks are counted as {_ENTROPY_CHUNK_ROWS:,} rows.", above(_ENTROPY_CHUNK_ROWS)
+        )
+    if key == (FSDP if engine_workers else ACTOR) + "use_torch_compile":
+        whole_logits = trainer.remove_padding and not (trainer.fused_head or trainer.chunked_entropy)
+        what = "the entropy is counted as compiled, without the copies of the logits that it otherwise makes."
+        return Effect("gpu", what, is_off) if whole_logits else None
+    if key == FSDP + "dtype" and not engine_workers and trainer.compute_dtype != "fp32":
+        return _FP32  # `fsdp_workers.py` computes in it unless `mixed_precision` is given
+    if key == _REF_FSDP + "fsdp_size":
+        what = "the reference is counted with the actor's shard group."
+        return Effect("host", what, lambda size: whole(size) > 0 and count(size) != trainer.shard_group_size)
+    return None
+
+
+def _engine_argument(name: str, config: Config) -> Effect | None:
+    if name in {in_vllm or option for option, in_vllm, _ in PLAIN.values()}:
+        return None
+    if name in ("swap_space", "mm_processor_cache_gb"):
+        return Effect("host", "more than vLLM's default of 4 GiB is not counted.", above(4))
+    if name == "compilation_config.cudagraph_mode" and config.release >= (0, 7):
+        return Effect("nothing", "graphs are counted as for FULL_AND_PIECEWISE, which captures the most.")
+    if _HARMLESS_ENGINE_ARGUMENTS.fullmatch(name):
+        return None
+    return Effect("gpu", "this argument of vLLM's is not modelled.", lambda value: value not in (None, {}))
+
+
+def _model_change(name: str, job: Job) -> Effect | None:
+    """The position limit has no weights. It is vLLM's context where `max_model_len` is not set."""
+    what = "the model is taken as its own config.json describes it."
+    if name == "max_position_embeddings":
+        takes_more = job.rollout.max_model_len is None
+        return Effect("gpu" if takes_more else "nothing", what, above(job.model.max_positions))
+    return None if _HARMLESS_MODEL_CHANGES.fullmatch(name) else Effect("gpu", what, lambda _: True)

@@ -171,6 +171,7 @@ def test_studies_of_one_name_are_never_pooled(build, tmp_path):
     assert verify_release(tmp_path / "out").passed
 
 
-def test_the_shipped_designs_add_nothing(cli, tmp_path):
+def test_the_shipped_designs_add_no_run(cli, tmp_path):
     built = cli("release", "build", "-o", tmp_path, bundled("protocols"), "--json").json
-    assert (built["runs"], built["studies"], len(built["notes"])) == (1480, [], 4)
+    sealed = sorted(path.parent.name.replace("-", "_") for path in bundled("protocols").glob("*/seal.json"))
+    assert (built["runs"], built["studies"], len(built["notes"])) == (1480, sealed, 4)

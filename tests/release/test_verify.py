@@ -35,7 +35,10 @@ def test_the_bundled_release_verifies_in_full(cli):
 def test_the_committed_files_are_current(cli, shared, tmp_path):
     """Parquet's bytes change with pyarrow, so the tables are compared by their content."""
     fresh, committed = tmp_path / "fresh", locate(None)
-    assert cli("release", "import", shared / "rlvrambench", "--output", fresh).code == 0
+    published = shutil.copytree(shared / "rlvrambench", tmp_path / "published", copy_function=shutil.copyfile)
+    (published / "panels").chmod(0o755)
+    shutil.copyfile(shared / "rlvrambench-more/mi250x_7b.csv", published / "panels/mi250x_7b.csv")
+    assert cli("release", "import", published, "--output", fresh).code == 0
     assert verify_release(fresh).passed
     dataset, suite = open_suite(fresh)
     current = (dataset, suite) == open_suite(None) and tree(fresh)["NOTICE"] == tree(committed)["NOTICE"]

@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 from vrambench.measure.campaign import Result
 from vrambench.measure.ending import Ending, write_ending
@@ -93,7 +94,7 @@ class Machine:
 
     def stand_in(self, monkeypatch):
         monkeypatch.setattr("vrambench.study.running.Local", lambda: self)
-        monkeypatch.setattr("vrambench.study.running.find_machine", lambda request: None)
-        monkeypatch.setattr("vrambench.study.running.check_requirements", lambda request: None)
+        ready = SimpleNamespace(require=lambda: None)
+        monkeypatch.setattr("vrambench.study.running.preflight", lambda *_: ready)
         monkeypatch.setattr("vrambench.measure.slurm.Slurm.run", lambda _, *arguments: self.run(*arguments))
         return self

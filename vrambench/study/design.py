@@ -7,9 +7,10 @@ from typing import Any
 from vrambench.errors import InputError
 from vrambench.files.schema import parse_json
 from vrambench.files.text import decode, read_bytes
-from vrambench.measure.request import DEFAULT_GRACE_S, DEFAULT_INTERVAL_MS, DEFAULT_STEPS
+from vrambench.measure.request import DEFAULT_GRACE_S, DEFAULT_INTERVAL_MS, DEFAULT_STEPS, SYNTHETIC
+from vrambench.measure.sources import HUB_SOURCES
 from vrambench.spec import DEFAULT_MARGIN_MIB, Job, Versions
-from vrambench.study.hashing import canonical, document_of, from_document
+from vrambench.study.hashing import canonical, document_of, file_digest, from_document
 
 # Failures that say nothing about the job, so that running it again cannot choose between outcomes.
 SETUP_FAILURES = (
@@ -124,6 +125,16 @@ def parse_protocol(data: bytes, name: str) -> tuple[Protocol, Any]:
     """The design in a file's bytes, and its JSON value. `name` is for messages."""
     document = parse_json(decode(data, name), name)
     return _checked(document, name), document
+
+
+def prompts_digest(protocol: Protocol) -> str | None:
+    """The hash of the user's own prompts, if the design names a file of them."""
+    data = protocol.measuring.data
+    if data is None or data == SYNTHETIC or data in HUB_SOURCES:
+        return None
+    if sha256 := file_digest(Path(data)):
+        return sha256
+    raise InputError(f"the design's prompts, {data}, are neither a file, a workload nor {SYNTHETIC}.")
 
 
 def _checked(document: Any, name: str) -> Protocol:

@@ -44,7 +44,8 @@ def locate(place: Place) -> Path:
     if any(os.path.lexists(folder / name) for name in (PROTOCOL, SEAL)):
         return folder
     shipped = shipped_studies()
-    name = folder.as_posix().removeprefix("protocols/").replace("-", "_")
+    name = folder.as_posix().removeprefix("protocols/")
+    name = name if name in shipped else name.replace("-", "_")
     if name in shipped and not os.path.lexists(folder):
         return shipped[name]
     raise InputError(

@@ -10,14 +10,13 @@ from typing import Literal
 
 from vrambench.errors import InputError, VrambenchError
 from vrambench.measure.campaign import Local, measure_all
-from vrambench.measure.launch import check_requirements, job_to_run
-from vrambench.measure.machine import find_machine
+from vrambench.measure.preflight import preflight
 from vrambench.measure.progress import SILENT, Observer
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.measure.secrets import hide, secret_values
 from vrambench.measure.slurm import Slurm
 from vrambench.study.code import this_code
-from vrambench.study.design import Protocol, read_protocol
+from vrambench.study.design import Protocol, prompts_digest, read_protocol
 from vrambench.study.exports import unset_variables
 from vrambench.study.layout import LOCK, PROTOCOL, RUNS
 from vrambench.study.ledger import (
@@ -34,7 +33,6 @@ from vrambench.study.matrix import Matrix, Slot, request_of
 from vrambench.study.opening import sealed_matrix
 from vrambench.study.policy import CUT_SHORT, due_slots, reason_to_stop
 from vrambench.study.recording import record_ended, record_slot
-from vrambench.study.sealing import prompts_digest
 from vrambench.study.verifying import check_study
 
 
@@ -152,8 +150,7 @@ def _request(ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, ord
 def _run_batch(ledger: Ledger, requests: dict[str, Request], orders: Orders, observer: Observer) -> set[str]:
     """The slots that were left without an attempt on record."""
     for request in requests.values():  # what keeps it from starting is raised before the ledger hears of it
-        job_to_run(request, None if orders.slurm else find_machine(request))
-        check_requirements(request)
+        preflight(request, orders.slurm.sbatch_options(request) if orders.slurm else None).require()
     for slot_id in open_launches(ledger.entries()).keys() & requests.keys():
         ledger.append(NoRun(slot_id, False, "Its runner was killed, and no run of it was found."))
     results, why = None, "The runner was stopped before it began."

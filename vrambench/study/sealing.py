@@ -14,15 +14,13 @@ from vrambench.dataset.model import Dataset
 from vrambench.errors import InputError, first_few
 from vrambench.files.atomic import json_text, replacing, write_json
 from vrambench.files.text import read_bytes
-from vrambench.measure.request import SYNTHETIC
-from vrambench.measure.sources import HUB_SOURCES
 from vrambench.spec import DEFAULT_MARGIN_MIB
 from vrambench.study import layout
 from vrambench.study.checks.evidence import evidence_files
 from vrambench.study.code import this_code
-from vrambench.study.design import Protocol, parse_protocol
+from vrambench.study.design import Protocol, parse_protocol, prompts_digest
 from vrambench.study.exports import refuse_secrets
-from vrambench.study.hashing import bytes_digest, digest, document_of, file_digest, from_document, signed
+from vrambench.study.hashing import bytes_digest, digest, document_of, from_document, signed
 from vrambench.study.ledger import holding, start_ledger
 from vrambench.study.matrix import Matrix
 from vrambench.study.opening import planned_matrix
@@ -65,16 +63,6 @@ def seal_study(folder: Path, predictions: Files = (), models: Files = (), data: 
         prompts_sha256=prompts_digest(protocol),
     )
     return _write(folder, seal, files)
-
-
-def prompts_digest(protocol: Protocol) -> str | None:
-    """The hash of the user's own prompts, if the design names a file of them."""
-    data = protocol.measuring.data
-    if data is None or data == SYNTHETIC or data in HUB_SOURCES:
-        return None
-    if sha256 := file_digest(Path(data)):
-        return sha256
-    raise InputError(f"the design's prompts, {data}, are neither a file, a workload nor {SYNTHETIC}.")
 
 
 def _refuse_if_begun(folder: Path) -> None:

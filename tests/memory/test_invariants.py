@@ -5,7 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from tests.jobs import jobs
+from tests.jobs import jobs, level
 from vrambench.memory.allocator import CachingAllocator
 from vrambench.memory.constants import PRIORS
 from vrambench.memory.forecast import forecast
@@ -71,12 +71,15 @@ def test_no_lengths_need_more_than_the_worst_case(job):
     assert forecast(job, worst_case=True).peak_mib >= forecast(job).peak_mib - 1e-6
 
 
-@many
-@given(jobs(), st.floats(0.05, 1))
-def test_a_job_fits_at_every_length_that_its_headline_promises(job, share):
-    job = job.changed({"lengths.profile": None})
+@given(st.sampled_from(["0.5.0", "0.9.1"]), st.sampled_from([16, 32]), st.booleans(), st.floats(0.05, 1))
+def test_a_job_fits_at_every_length_that_its_headline_promises(verl, micro_batch, padded, share):
+    batches = {"trainer.micro_batch": micro_batch, "trainer.batch_size": 256}
+    if padded:
+        batches |= {"trainer.remove_padding": False, "trainer.token_budget": 4096}
+    job = level(gpu="A100-80GB", changes=batches | {"lengths.workload": None, "versions.verl": verl})
+    job = job.changed({"lengths.max_prompt": 512, "lengths.max_response": 3584})
     means = forecast(job).fits_while
-    assume(means)
+    assert means.or_longer == padded
     response = means.mean_response_tokens / share if means.or_longer else means.mean_response_tokens * share
     prompt = means.mean_prompt_tokens if means.or_longer else means.mean_prompt_tokens * share
     within = job.changed({"lengths.profile": Profile(prompt, response, job.lengths.max_prompt)})

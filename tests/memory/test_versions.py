@@ -108,7 +108,7 @@ def test_only_verl_0_8_wakes_the_weights_beside_the_trainers_cache():
 
 def test_without_expandable_segments_the_cache_outgrows_the_largest_micro_batch():
     nvidia, amd = (job("0.8.0", changes={"trainer.micro_batch": 2}, gpu=gpu) for gpu in ("H200", "MI300X"))
-    # 16 micro-batches in each of 100 steps on 2 GPUs: ln 16 + sqrt(2 ln 16 ln 200) records, of 4 x 1/4 copies.
+    # 16 micro-batches in each of 100 steps on 2 GPUs: ln 16 + sqrt(2 ln 16 ln 200) records, of one copy.
     assert held_at_waking(amd) - held_at_waking(nvidia) == pytest.approx(8.193 * ONE_COPY, rel=1e-3)
 
 

@@ -39,12 +39,12 @@ class VerlBehaviour:
     """From `workers/engine/fsdp/transformer_impl.py`, `utils/fsdp_utils.py` and the workers before them."""
 
     engine_in_own_process: bool
-    # How the logits are divided by the temperature: in place through a view, into a copy, or only unless it is 1.
+    # The temperature divides the logits: in place through a view, into a copy, or so only unless it is 1.
     scales_logits: Literal["in_place", "always", "unless_one"]
     defers_gradient_sync: bool  # whole gradients stay on every rank until the last micro-batch
     pads_to_caps: bool  # without padding removal; later versions pad to the longest sequence
-    # A rank's longest sequences share a micro-batch. `ray_trainer.py` sorts them. The V1 trainer does not, but
-    # takes them in the order in which they finished generating (`v1/replay_buffer.py`), which is nearly that.
+    # A rank's longest sequences share a micro-batch. `ray_trainer.py` sorts them. The V1 trainer does not,
+    # but takes them in the order in which they finished (`v1/replay_buffer.py`), which is nearly that.
     sorts_by_length: bool
     keeps_token_budget: bool  # earlier versions fix the number of micro-batches first, and may overfill one
     reference_on_host: bool  # whatever its options say
@@ -91,8 +91,8 @@ def verl_behaviour(version: str | None) -> VerlBehaviour:
 class VllmBehaviour:
     """From `v1/worker/gpu_worker.py`, `v1/worker/utils.py` and `config/vllm.py`."""
 
-    # What `gpu_memory_utilization` bounds: the engine's own memory; everything on the GPU (the V1 engine up to
-    # 0.9.0); or the KV cache alone, as a share of what is free (verl's own copies of vLLM up to 0.6.3).
+    # What `gpu_memory_utilization` bounds: the engine's own memory; everything on the GPU (the V1 engine up
+    # to 0.9.0); or the KV cache alone, as a share of what is free (verl's own copies of vLLM up to 0.6.3).
     budget: Literal["engine", "device", "free"]
     wakes_in_parts: bool  # `wake_up` takes tags
     admission_check: bool  # the whole budget must be free at start-up

@@ -56,7 +56,7 @@ def training_step(job: Job, trainer: Trainer, residents: Residents) -> Step:
 
 
 def _pinned_share(residents: Residents) -> float:
-    """Freed segments are pinned by the optimizer's state, unless it finds room in the gaps of FSDP's wrapping.
+    """Freed segments are pinned by the optimizer's state, unless it fits in the gaps of FSDP's wrapping.
 
     That is a guess at why 7B on four MI250X returned its whole cache, and on two did not. There the gaps
     were 17 times the state; small ones are too scattered to take all of it.

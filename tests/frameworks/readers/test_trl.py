@@ -122,7 +122,7 @@ def test_the_launcher_gives_the_gpus_and_the_strategy(tmp_path, launch, gpus, st
         "max_completion_length=null",
         "reward_funcs=org/judge",
         "use_dora=true",
-        "optim=paged_adamw_8bit",
+        "optim=ademamix",
         "deepspeed=absent.json",
         "attn_implementation=eager",
     ],

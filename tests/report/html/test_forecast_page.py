@@ -97,7 +97,7 @@ def test_a_failure_gets_its_reason_and_changes_that_work(cli, report, no_charts)
 
 def test_no_green_tick_when_the_host_is_too_small(report, no_charts):
     page = report("--config", "c2", "--host-memory", "8GB")
-    assert verdict(page).text.startswith("✕Fits the GPUs, but not the host")
+    assert verdict(page).text.startswith("✕Does not fit the host")
     assert not page.all("td", "good")
 
 

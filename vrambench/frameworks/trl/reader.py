@@ -1,5 +1,6 @@
 """From TRL's options to a job."""
 
+import re
 from typing import Any, NamedTuple
 
 from vrambench.frameworks.fields import length_cap, lora_targets
@@ -13,6 +14,10 @@ from vrambench.spec.job import Dtype, Optimizer
 USUAL_PROMPT = 512
 _BATCHED_TOKENS = 4096  # `generation/vllm_generation.py`
 _FOREACH_OPTIMIZERS = ("adamw_torch", "adamw_hf")
+# Optimizers that hold no more than AdamW does.
+_NO_LARGER = re.compile(
+    r"^(?!.*(?:galore|apollo|anyprecision|grok)).*(?:adamw|lion|sgd|adafactor|adagrad|rmsprop)"
+)
 _PEFT_TARGETS = ("q_proj", "v_proj")
 
 
@@ -202,7 +207,8 @@ def _optimizer(config: Config) -> Optimizer:
     name = config.options.take("trainer.optimizer", config.key("optim"), word)
     if not name.startswith("adamw") or "4bit" in name:
         counted = "8-bit AdamW's" if "8bit" in name else "AdamW's"
-        config.options.leave_out(config.key("optim"), f"its state is counted as {counted}, on the GPU.")
+        note = config.options.assume if _NO_LARGER.search(name) else config.options.leave_out
+        note(config.key("optim"), f"its state is counted as {counted}, on the GPU.")
     return "adamw_8bit" if "8bit" in name else "adamw"
 
 

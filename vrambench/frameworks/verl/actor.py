@@ -110,7 +110,8 @@ def _sequence_parallel(config: Config) -> int:
 def _optimizer(options: Options, path: str, section: str) -> Optimizer:
     name = options.take(path, section + "optim.optimizer", word)
     if name not in ("adamw", "adam", "adamw8bit", "adam8bit"):
-        options.leave_out(section + "optim.optimizer", "its state is counted as AdamW's.")
+        note = options.assume if name in ("sgd", "adafactor", "adagrad", "rmsprop") else options.leave_out
+        note(section + "optim.optimizer", "its state is counted as AdamW's.")
     return "adamw_8bit" if name.endswith("8bit") and "adam" in name else "adamw"
 
 

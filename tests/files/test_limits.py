@@ -1,7 +1,10 @@
 """Files that would take unbounded time or memory."""
 
+import bz2
+import gzip
 import io
 import json
+import lzma
 import os
 import tracemalloc
 
@@ -65,6 +68,15 @@ def test_a_large_or_endless_file_is_refused(tmp_path):
     for source, limit in ((path, None), ("/dev/zero", 2_000_000)):
         with pytest.raises(InputError, match="is larger than"):
             read_bytes(source, limit)
+
+
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+def test_a_log_may_unpack_to_only_so_many_times_its_size(cli, tmp_path, monkeypatch, library):
+    monkeypatch.setattr("vrambench.frameworks.logs.stream._FREE_BYTES", 1000)
+    (path := tmp_path / "log").write_bytes(library.compress(b"the same line\n" * 100_000))
+    assert "unpacks to more than the limit" in cli("diagnose", path).err
+    path.write_bytes(library.compress("".join(f"line {n}\n" for n in range(10_000)).encode()))
+    assert cli("diagnose", path).code == 0
 
 
 def test_a_pipe_is_input_but_no_stored_file():

@@ -18,6 +18,7 @@ from vrambench.errors import InputError
 from vrambench.files.text import display_name, sniff_encoding
 
 _PIECE_BYTES = 1 << 20
+_FREE_BYTES, _MAX_RATIO = 100_000_000, 100
 _OPENERS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
@@ -35,7 +36,7 @@ def read_pieces(source: str | PathLike[str]) -> Iterator[bytes]:
             raw: Any = (
                 sys.stdin.buffer if str(source) == "-" else stack.enter_context(Path(source).open("rb"))
             )
-            yield from _as_utf8(_decompressed(raw), name)
+            yield from _as_utf8(_decompressed(raw, name), name)
     except FileNotFoundError:
         raise InputError(f"{name}: no such file.") from None
     except IsADirectoryError:
@@ -44,7 +45,19 @@ def read_pieces(source: str | PathLike[str]) -> Iterator[bytes]:
         raise InputError(f"{name} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _decompressed(raw: Any) -> Iterator[bytes]:
+class _Counted:
+    """A stream that knows how much was read from it, which a pipe does not."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.size = stream, 0
+
+    def read(self, count: int = -1) -> bytes:
+        data: bytes = self._stream.read(count)
+        self.size += len(data)
+        return data
+
+
+def _decompressed(raw: Any, name: str) -> Iterator[bytes]:
     buffered = raw if hasattr(raw, "peek") else BufferedReader(raw)
     head = buffered.peek(8)
     opener = next((opener for magic, opener in _OPENERS.items() if head.startswith(magic)), None)
@@ -52,8 +65,15 @@ def _decompressed(raw: Any) -> Iterator[bytes]:
         yield from iter(lambda: buffered.read(_PIECE_BYTES), b"")
         return
     # The archive of a job that was killed has no end; what precedes the cut is still good.
-    with opener(buffered) as stream, suppress(EOFError):
-        yield from iter(lambda: stream.read1(_PIECE_BYTES), b"")
+    packed, size = _Counted(buffered), 0
+    with opener(packed) as stream, suppress(EOFError):
+        while piece := stream.read1(_PIECE_BYTES):
+            if (size := size + len(piece)) > _FREE_BYTES + _MAX_RATIO * packed.size:
+                raise InputError(
+                    f"{name} unpacks to more than the limit of {_FREE_BYTES / 1e6:,.0f} MB plus {_MAX_RATIO} "
+                    "times its size. If it is a real log, unpack it and give that, or its end."
+                )
+            yield piece
 
 
 def _as_utf8(pieces: Iterator[bytes], name: str) -> Iterator[bytes]:

@@ -106,8 +106,8 @@ def test_a_machine_in_order_is_ready(node, cli):
         ({"drivers": {"compute_capability": "7.5"}}, (), "driver", True, "these GPUs have 7.5"),
         ({}, ("--env", "CC=no-such-cc"), "compiler", True, "Install gcc"),
         ({"flash_attn": "is not installed"}, (), "flash_attn", True, "pip install flash-attn"),
-        ({"cpus": 8}, (), "cpus", False, "Ray is told that it has 16"),
-        ({}, (f"{RAY_CPUS}=15",), "cpus", True, f"{RAY_CPUS}=16"),
+        ({"cpus": 8}, (), "cpus", False, "Ray is told that it has 15"),
+        ({}, (f"{RAY_CPUS}=14",), "cpus", True, f"{RAY_CPUS}=15"),
         ({"memory": 32 * GIB}, (), "host_memory", True, "container or allocation allows 32 GiB"),
         ({"free": 32 * GIB}, (), "host_memory", False, "32 GiB are free"),
         ({"disk": 4 * GIB}, ("--random-weights",), "disk", True, "set VRAMBENCH_HOME"),
@@ -132,7 +132,7 @@ def test_a_launch_gives_all_of_the_dry_runs_problems_and_writes_nothing(node, cl
     result = cli("measure")
     assert (result.code, (tmp_path / "runs").exists()) == (2, False)
     assert all(line in result.err for line in node.planned["missing"])
-    assert "Warning: verl reserves 16 CPUs" in result.err
+    assert "Warning: verl reserves 15 CPUs" in result.err
     assert "VRAMBENCH_SKIP_CHECKS=packages,flash_attn,host_memory " in result.err
     monkeypatch.setenv("VRAMBENCH_SKIP_CHECKS", "packages,flash_attn,host_memory")
     assert list(node.dry()) == [("cpus", False)]
@@ -169,9 +169,9 @@ def test_a_flash_attn_built_for_another_torch_is_found_by_importing_it(tmp_path,
 @pytest.mark.parametrize(
     ("overrides", "cpus"),
     [
-        ((), 16),
-        (("trainer.use_v1=False",), 8),
-        (("transfer_queue.backend.SimpleStorage.num_data_storage_units=2",), 10),
+        ((), 15),
+        (("trainer.use_v1=False",), 7),
+        (("transfer_queue.backend.SimpleStorage.num_data_storage_units=2",), 9),
     ],
 )
 def test_ray_is_told_of_the_cpus_that_verl_reserves(node, overrides, cpus):

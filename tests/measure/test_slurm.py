@@ -44,7 +44,7 @@ def test_host_memory_is_asked_for_unless_the_user_has(tmp_path, monkeypatch):
 
 def test_cpus_are_asked_for_in_one_way(tmp_path):
     request = Request(tmp_path, read_job(JobRequest(config="c2", gpus=1)).job)
-    assert Slurm().sbatch_options(request)["cpus-per-task"] == "13"
+    assert Slurm().sbatch_options(request)["cpus-per-task"] == "12"
     assert "cpus-per-task" not in Slurm({"cpus-per-gpu": "16"}).sbatch_options(request)
 
 

@@ -81,9 +81,7 @@ def ray_cpus(job: Job, command: Sequence[str]) -> int:
     per_gpu = 3 if release_of(job.versions.verl) >= (0, 7) else 1  # `max_colocate_count`
     units = verl_option(command, _STORAGE_UNITS)
     queue = (units if isinstance(units, int) else 8) if uses_transfer_queue(job, command) else 0
-    # One for TransferQueue's controller or the older task runner, and one that must be free for Ray to
-    # place the actors that reserve none.
-    return per_gpu * (job.gpus // job.nodes) + queue + 2
+    return per_gpu * (job.gpus // job.nodes) + queue + 1  # TransferQueue's controller, or the task runner
 
 
 def verl_launch(job: Job, own: tuple[str, ...], ingredients: Ingredients, places: Places) -> Launch:

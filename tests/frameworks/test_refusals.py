@@ -71,6 +71,7 @@ VERL_CASES = [
     ("option_too_new", f"{M}.use_fused_kernels=True", "0.3.0", "0.4.0"),
     ("vllm_version", "", "0.9.0/0.12.0", "0.8.0/0.12.0"),
     ("vllm_version", LORA, "0.9.1/0.29.0", "0.9.1/0.28.0"),
+    ("vllm_version", "trainer.v1.trainer_mode=colocate_async", "0.9.1/0.35.0", "0.9.1/0.31.0"),
     ("rollout_name", f"~{R}.name", "0.6.0", "0.5.0"),
     ("sync_mode", f"{R}.mode=sync", "0.7.0", "0.6.1"),
     ("hybrid_engine", "actor_rollout_ref.hybrid_engine=False", "0.8.0", None),

@@ -51,7 +51,7 @@ def test_a_dry_run_names_the_next_trial_and_writes_nothing(cli, runner):
 
 
 def test_it_goes_on_from_earlier_runs_and_never_exceeds_its_budget(cli, runner):
-    runner.extra_mib = 6000
+    runner.extra_mib = 7000
     whole = cli(*TUNE, "--budget", 6, "--output", "whole", "--json").json
     assert len(whole["trials"]) > 1
     assert cli(*TUNE, "--budget", 1, "--json").json["stop"] == "budget_spent"

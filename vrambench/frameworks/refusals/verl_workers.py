@@ -17,6 +17,7 @@ RULES = Rules("verl")
 _MIB = 1 << 20
 _BUCKET = ROLLOUT + "checkpoint_engine.update_weights_bucket_megabytes"
 _TENSOR_PARALLEL = ROLLOUT + "tensor_model_parallel_size"
+_TRAINER_MODE = "trainer.v1.trainer_mode"
 _LARGEST_RANK = 512
 # The oldest vLLM that each release imports (`third_party/vllm/__init__.py`).
 _OLDEST_VLLM: tuple[tuple[Release, Release], ...] = (((0, 9), (0, 18)), ((0, 5), (0, 7)))
@@ -56,7 +57,8 @@ def _(case: Case) -> Iterator[Fault]:
     prints=r"""vllm version \S+ not supported
     vllm version \S+ support has been removed
     ppo lora is not supported before vllm
-    no attribute 'get_unstacked_mapper""",
+    no attribute 'get_unstacked_mapper
+    unexpected keyword argument 'wait_for_inflight_requests""",
 )
 def _(case: Case) -> Iterator[Fault]:
     release, vllm, versions = case.release, case.vllm, case.job.versions
@@ -67,6 +69,8 @@ def _(case: Case) -> Iterator[Fault]:
     # 0.9.1's `utils/vllm/utils.py` loads adapters through a method that vLLM later dropped.
     elif _has_adapters(case) and (vllm < (0, 7, 3) or (release == (0, 9, 1) and vllm >= (0, 29))):
         yield Fault("versions.vllm", f"{pair} cannot load LoRA adapters")
+    elif case.runs_vllm and release == (0, 9, 1) and vllm >= (0, 35) and "async" in case.word(_TRAINER_MODE):
+        yield Fault("versions.vllm", f"{pair} cannot pause generation, as the asynchronous trainers do")
 
 
 @RULES.add(

@@ -71,7 +71,7 @@ def test_no_lengths_need_more_than_the_worst_case(job):
     assert forecast(job, worst_case=True).peak_mib >= forecast(job).peak_mib - 1e-6
 
 
-@given(st.sampled_from(["0.5.0", "0.9.1"]), st.sampled_from([32, 64]), st.booleans(), st.floats(0.05, 1))
+@given(st.sampled_from(["0.5.0", "0.9.1"]), st.sampled_from([64, 128]), st.booleans(), st.floats(0.05, 1))
 def test_a_job_fits_at_every_length_that_its_headline_promises(verl, micro_batch, padded, share):
     batches = {"trainer.micro_batch": micro_batch, "trainer.batch_size": 256}
     if padded:

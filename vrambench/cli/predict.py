@@ -75,7 +75,6 @@ def _table(source: str, named: Versions, how: dict[str, bool], profile: str | No
     from vrambench.dataset.run_table import read_run_table, with_versions
     from vrambench.files.text import display_name
     from vrambench.fitting.profiles import constants_for
-    from vrambench.frameworks.refusals.table import refusals_of
     from vrambench.memory.forecast import forecast_each
     from vrambench.report.forecast_rows import write_rows
     from vrambench.spec.validate import validate
@@ -88,7 +87,7 @@ def _table(source: str, named: Versions, how: dict[str, bool], profile: str | No
             raise InputError(f"{display_name(source)}, run {run_id}: {error}") from None
     forecasts = zip(
         (run_id for run_id, _ in rows),
-        forecast_each((reading for _, reading in rows), constants, refusals_of, **how),
+        forecast_each((reading for _, reading in rows), constants, **how),
         strict=True,
     )
     return write_rows(forecasts, max(len(run_id) for run_id, _ in rows), as_json=as_json)

@@ -1,7 +1,7 @@
 """From a job to its forecast."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from vrambench.catalog.workloads import profile_of
@@ -57,7 +57,6 @@ def forecast_reading(
 def forecast_each(
     readings: Iterable[Reading],
     constants: Constants,
-    refusals_of: Callable[[Job], dict[str, str]] = lambda _: {},
     *,
     worst_case: bool = False,
     allow_unmodelled: bool = False,
@@ -69,9 +68,8 @@ def forecast_each(
         if known is None or known[0] != reading:
             if len(recent) >= _REUSED:
                 recent.clear()
-            checked = replace(reading, assumed=reading.assumed | refusals_of(reading.job))
             result = forecast_reading(
-                checked, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled
+                reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled
             )
             known = recent[reading.job] = reading, result
         yield known[1]

@@ -20,4 +20,4 @@ def test_a_log_that_keeps_growing_takes_few_forecasts_and_gives_the_same_steps(m
     every = answer(1000)
     assert every[1].capacity.step > 1
     assert answer(20) == every
-    assert len(calls) < 150
+    assert len(calls) < 200

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from statistics import linear_regression, median
 from typing import Any
 
@@ -46,9 +47,7 @@ def with_lengths(reading: Reading, observed: ObservedLengths, constants: Constan
     validate(job)
     notes = list(observed.notes)
     if observed.steps:
-        hardest = max(
-            _thinned(_records(observed)), key=lambda step: _weight(_at(job, observed, step), constants)
-        )
+        hardest = _hardest(job, observed, constants)
         job = _at(job, observed, hardest)
         notes.append(f"Lengths are those of the log's hardest step, {hardest.step}.")
         longest = max(step.longest_response or step.mean_response or 0 for step in observed.steps)
@@ -93,7 +92,8 @@ def growth_of(job: Job, observed: ObservedLengths, constants: Constants) -> Grow
             key=lambda mean: reaches(StepLengths(0, mean, round(mean * tail) if tail else None), state),
         )
         tokens = lengths[index] if index < len(lengths) else None
-        first = _first(records, lambda step: reaches(step, state))
+        found = _first(records, lambda step: reaches(step, state))
+        first = found.step if found else None
         return Crossing(
             state, tokens, first, _projected(observed, tokens) if tokens and first is None else None
         )
@@ -111,6 +111,14 @@ def _at(job: Job, observed: ObservedLengths, step: StepLengths) -> Job:
         longest_response=step.longest_response,
     )
     return job.changed({"lengths.profile": profile})
+
+
+def _hardest(job: Job, observed: ObservedLengths, constants: Constants) -> StepLengths:
+    """Of steps that are equally hard, the first."""
+    records = _records(observed)
+    weight = cache(lambda step: _weight(_at(job, observed, step), constants))
+    top = max(map(weight, _thinned(records)))
+    return _first(records, lambda step: weight(step) >= top) or records[0]
 
 
 def _weight(job: Job, constants: Constants) -> tuple[float, float]:
@@ -145,13 +153,13 @@ def _thinned(records: list[StepLengths]) -> list[StepLengths]:
     return [records[index] for index in sorted({*spaced, *longest})]
 
 
-def _first(records: list[StepLengths], reaches: Callable[[StepLengths], bool]) -> int | None:
+def _first(records: list[StepLengths], reaches: Callable[[StepLengths], bool]) -> StepLengths | None:
     """The first of the thinned records that gets there, or one of those just before it."""
     found = next(filter(reaches, _thinned(records)), None)
     if found is None:
         return None
     end = records.index(found)
-    return next(filter(reaches, records[max(0, end - len(records) // _MOST_FORECASTS) : end]), found).step
+    return next(filter(reaches, records[max(0, end - len(records) // _MOST_FORECASTS) : end]), found)
 
 
 def _projected(observed: ObservedLengths, tokens: int) -> int | None:

@@ -101,6 +101,15 @@ def test_a_part_that_the_job_lacks_takes_nothing():
     assert not read(None, *FIXED, "critic.fsdp.reshard_after_forward=False").unmodelled
 
 
+def test_hybrid_sharding_differs_only_across_nodes():
+    hybrid = (*TRL, "accelerate_config=fsdp1", "fsdp_reshard_after_forward=HYBRID_SHARD")
+    assert (bool(read(None, *hybrid, gpus=8).unmodelled), bool(read(None, *hybrid, gpus=16).unmodelled)) == (False, True)
+
+
+def test_a_trl_configuration_exports_its_env():
+    assert "NCCL_BUFFSIZE" in read(None, *TRL, "env.NCCL_BUFFSIZE=33554432").unmodelled[0]
+
+
 def test_launch_files_are_read_whole(tmp_path):
     zero = {"stage": 3, "stage3_max_live_parameters": 3e9, "reduce_bucket_size": "auto", "overlap_comm": True}
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero, "activation_checkpointing": {}}))

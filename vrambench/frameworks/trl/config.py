@@ -169,7 +169,9 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
     for until, earlier in _EARLIER:
         defaults |= earlier if release < until else {}
     defaults |= {earlier: defaults[name] for name, (_, earlier) in _EARLIER_NAMES.items()}
-    options = Options(given, defaults, f"TRL {version}", _NOTED, source.environment)
+    # `TrlParser` exports a configuration's `env` section.
+    exported = {key[4:]: str(setting.value) for key, setting in own.items() if key.startswith("env.")}
+    options = Options(given, defaults, f"TRL {version}", _NOTED, {**source.environment, **exported})
     options.unmodelled += unread
     if notes:
         options.assumed["launch_files"] = " ".join(notes)

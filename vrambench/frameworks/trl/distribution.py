@@ -7,6 +7,7 @@ from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.trl.config import Config
 from vrambench.frameworks.values import count, flag, optional, whole, word
 
+HYBRID = "option.hybrid_shard"  # on one node it is full sharding
 # Older accelerate files give FSDP's `ShardingStrategy` by its number.
 _BY_NUMBER = {"2": "shard_grad_op", "3": "no_shard", "4": "hybrid_shard", "5": "hybrid_shard_zero2"}
 
@@ -99,7 +100,7 @@ def _fsdp(config: Config, argument: str) -> dict[str, Any]:
     if "shard" in argument and "auto_wrap" not in argument and config.release < (1,):
         options.leave_out(config.key("fsdp"), "without auto_wrap the whole model is gathered at once.")
     if "hybrid" in words:
-        options.unmodelled.append("Hybrid sharding: the model is counted as sharded over all nodes.")
+        options.assumed[HYBRID] = "Hybrid sharding: the model is counted as sharded over all the GPUs."
     offload = options.take("trainer.cpu_offload", config.key("fsdp_offload_params"), flag)
     return {
         "strategy": "fsdp2" if version == 2 else "fsdp",

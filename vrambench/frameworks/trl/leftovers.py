@@ -7,6 +7,7 @@ from vrambench.frameworks.effects import record
 from vrambench.frameworks.settings import COMMAND_LINE
 from vrambench.frameworks.spelling import near_miss
 from vrambench.frameworks.trl.config import DEFAULTS, NAMES, Config, name_of
+from vrambench.frameworks.trl.distribution import HYBRID
 from vrambench.frameworks.trl.unsupported import effect_of
 from vrambench.frameworks.values import count, is_set
 from vrambench.spec import Job, Trainer
@@ -43,6 +44,8 @@ def name_leftovers(job: Job, config: Config, ran: bool) -> None:
                 ignored.append(key)
     if ignored:
         options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
+    if job.nodes > 1 and HYBRID in options.assumed:
+        options.unmodelled.append(options.assumed.pop(HYBRID))
     if job.trainer and job.schedule.validation:
         _evaluation(job.trainer, config)
     if config.has("max_prompt_length") and config.release >= (0, 26):

@@ -151,6 +151,8 @@ def is_in_use(key: str, job: Job) -> bool:
     """Whether the job has the part that the option belongs to."""
     if job.trainer is None:
         return key.startswith((ROLLOUT, "rollout.", MODEL + "override_config."))
+    if ".checkpoint." in key and not job.schedule.checkpoint:
+        return False
     if key.startswith(REF):
         return job.trainer.reference and not job.trainer.lora_rank
     return job.trainer.critic is not None or not key.startswith("critic.")

@@ -194,3 +194,8 @@ def test_too_many_steps_pipes_and_devices_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("vrambench.frameworks.lengths.history.MAX_STEPS", 1)
     with pytest.raises(InputError, match="lines of lengths"):
         from_log([CONSOLE.encode()])
+
+
+def test_a_step_without_a_number_is_said_to_be_left_out(tmp_path):
+    (tmp_path / "state").write_text(STATE.replace("200.5", "null"))
+    assert "left out" in read_lengths(tmp_path / "state").notes[0]

@@ -103,7 +103,10 @@ def test_a_part_that_the_job_lacks_takes_nothing():
 
 def test_hybrid_sharding_differs_only_across_nodes():
     hybrid = (*TRL, "accelerate_config=fsdp1", "fsdp_reshard_after_forward=HYBRID_SHARD")
-    assert (bool(read(None, *hybrid, gpus=8).unmodelled), bool(read(None, *hybrid, gpus=16).unmodelled)) == (False, True)
+    assert (bool(read(None, *hybrid, gpus=8).unmodelled), bool(read(None, *hybrid, gpus=16).unmodelled)) == (
+        False,
+        True,
+    )
 
 
 def test_a_trl_configuration_exports_its_env():

@@ -102,6 +102,16 @@ def test_a_script_that_starts_the_job_is_followed(tmp_path):
     assert "absent.sh" in read(f"bash absent.sh {' '.join(FIXED)}").unmodelled[0]
 
 
+def test_a_script_may_resubmit_itself_or_run_a_sweep(tmp_path):
+    again = 'if [ -z "$SLURM_JOB_ID" ]; then sbatch "$0"; exit; fi\nbash odd.sh\n'
+    sweep = "for n in {8..200}; do N=$n bash run.sh; done"
+    write(tmp_path, {"run.sh": again + JOB, "odd.sh": "if grpo", "sweep.sh": sweep})
+    assert job_of(source=tmp_path / "run.sh") == job_of(JOB)
+    reading = read(source=tmp_path / "sweep.sh")
+    assert reading.job.rollout.samples == 8
+    assert "more jobs" in reading.unmodelled[0]
+
+
 @pytest.mark.parametrize(
     ("before", "mib"),
     [

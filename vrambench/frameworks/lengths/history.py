@@ -59,9 +59,10 @@ def _lines(pieces: Iterable[bytes], name: str) -> Iterator[bytes]:
 
 def _observed(entries: Iterable[Mapping[str, Any]]) -> ObservedLengths:
     steps: list[StepLengths] = []
-    numbered = True
+    numbered, unreadable = True, 0
     for entry in entries:
         if (mean_response := _value(entry, _MEAN_RESPONSE)) is None:
+            unreadable += any(key in entry for key in _MEAN_RESPONSE)
             continue
         step = _whole(_value(entry, _STEP))
         numbered = numbered and step is not None
@@ -74,7 +75,8 @@ def _observed(entries: Iterable[Mapping[str, Any]]) -> ObservedLengths:
                 _whole(_value(entry, _LONGEST_PROMPT)),
             )
         )
-    return ObservedLengths.of_steps(steps, _notes(steps, numbered))
+    skipped = [f"{unreadable} step(s) whose mean length is no number are left out."] if unreadable else []
+    return ObservedLengths.of_steps(steps, (*_notes(steps, numbered), *skipped))
 
 
 def _notes(steps: list[StepLengths], numbered: bool) -> Iterator[str]:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from os.path import realpath
 
 from vrambench.frameworks.shell import devices, files, slurm, utilities, variables
 from vrambench.frameworks.shell.branching import rejoin
 from vrambench.frameworks.shell.cursor import ShellSyntaxError
 from vrambench.frameworks.shell.holes import only_holes
 from vrambench.frameworks.shell.launchers import SHELLS, program_name, unwrap
-from vrambench.frameworks.shell.notes import excerpt
+from vrambench.frameworks.shell.notes import Notes, excerpt
 from vrambench.frameworks.shell.parser import parse
 from vrambench.frameworks.shell.result import Command, Launcher, Line, Word
 from vrambench.frameworks.shell.state import Leave, Shell, State, Status, Variable
@@ -148,9 +149,22 @@ def _run_inner_shell(shell: Shell, command: Command) -> bool:
         run_text(shell, text)
 
     own = Launcher(name, arguments if name == "sbatch" else ())
-    with shell.within(launchers=(*command.launchers, own)):
+    with shell.within(launchers=(*command.launchers, own), running=(*shell.running, file)):
         shell.subshell(run)
     return True
+
+
+def _is_worth_following(shell: Shell, file: files.File) -> bool:
+    """If it may start the job. One that resubmits itself is read once, and a sweep twice."""
+    if realpath(file.name) in map(realpath, shell.running) or shell.followed.count(file.name) > 1:
+        return False
+    line = shell.line
+    try:
+        return bool(_LAUNCHES.search(file.text) and parse(file.text, 1, shell.budget, Notes()))
+    except ShellSyntaxError:
+        return False
+    finally:
+        shell.budget.line = line
 
 
 def _shell_script(shell: Shell, arguments: list[str]) -> tuple[str | None, list[str], str]:
@@ -162,8 +176,8 @@ def _shell_script(shell: Shell, arguments: list[str]) -> tuple[str | None, list[
             return argument, arguments[index + 2 :], ""
         if (text := shell.written_files.get(argument.removeprefix("./"))) is not None:
             return text, arguments[index + 1 :], ""
-        # Only a script that may start the job is followed: another cannot set this one's variables.
-        if (file := files.read(shell, argument)) and _LAUNCHES.search(file.text):
+        if (file := files.read(shell, argument)) and _is_worth_following(shell, file):
+            shell.followed.append(file.name)
             shell.notes.gather("Scripts that this one starts were read: {}.", file.name)
             return file.text, arguments[index + 1 :], file.name
         subject = f"{excerpt(files.shown(shell, argument))} (line {shell.line})"

@@ -34,7 +34,7 @@ def size_mib(text: str) -> int:
 def variables_of(options: str) -> dict[str, str]:
     """What Slurm would set for these options of `sbatch`, `salloc` or `srun`."""
     options = " " + re.sub("[\"']", "", options)
-    found = {}
+    found: dict[str, str] = {}
     for pattern, names in _DIRECTIVES.items():
         for value in re.findall(rf"\s{pattern}(?!\S)", options)[-1:]:
             found |= dict.fromkeys(names, str(size_mib(value)) if "--mem" in pattern else value)

@@ -71,6 +71,8 @@ class Shell:
         self.unread = Notes()
         self.start_up_file = ""
         self.background = False
+        self.running: tuple[str, ...] = (budget.name,)  # the scripts under way, outermost first
+        self.followed: list[str] = []
         self.budget, self.notes, self.env = budget, notes, env
         self._execute = execute
         self.holes = Holes(budget)

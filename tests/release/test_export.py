@@ -24,7 +24,7 @@ def test_datasets_opens_every_config(export, tmp_path, monkeypatch):
         name: datasets.load_dataset(str(tmp_path / "out"), name, split="train", cache_dir=str(tmp_path / "c"))
         for name in (None, "runs", "configurations", "stage_peaks")
     }
-    assert [len(table) for table in tables.values()] == [1447, 1447, 489, built["stage_peaks"]]
+    assert [len(table) for table in tables.values()] == [1483, 1483, 501, built["stage_peaks"]]
     assert tables["runs"].features["observed_peak_mib"].dtype == "float64"
     text = repr([table.to_dict() for table in tables.values()]).encode()
     assert b"~/models/qwen" in text and [secret for secret in SECRETS if secret in text] == []

@@ -62,7 +62,7 @@ def test_the_bundled_release_verifies_as_a_wheel_lays_it_out(tmp_path, monkeypat
 
 def test_a_release_of_the_first_format_still_verifies_and_opens():
     found = statuses(SAMPLE)
-    assert found.pop("study sample, originals") == "skipped"
+    assert found.pop("study sample, originals") == "noted"
     assert set(found.values()) == {"passed"}
     assert {"archive", "counts", "labels", "baseline scores", "run records", "study sample"} <= found.keys()
     assert len(load_dataset(SAMPLE).runs) == 28

@@ -8,6 +8,7 @@ import pytest
 
 from tests.needs import need_programs
 from tests.standins import board
+from tests.standins.offline import CHECKOUT
 from tests.tuning.machine import SCRIPT
 from vrambench.fitting.profiles import load_profile, profile_path
 from vrambench.frameworks.request import JobRequest, read_job
@@ -165,7 +166,9 @@ def test_through_the_real_runner_on_a_stand_in_gpu_and_trainer(tmp_path):
     variables = {name: value for name, value in os.environ.items() if "VISIBLE_DEVICES" not in name} | {
         "LD_LIBRARY_PATH": str(board.build_library(tmp_path)),
         "NVML_STANDIN_STATE": str(gpus.path),
-        "PYTHONPATH": str(tmp_path),
+        "PYTHONPATH": f"{tmp_path}{os.pathsep}{CHECKOUT}",
+        # The stand-in trainer loads nothing and takes no memory.
+        "VRAMBENCH_SKIP_CHECKS": "packages,versions,compiler,flash_attn,host_memory,disk,model,data",
     }
     command = [
         sys.executable,

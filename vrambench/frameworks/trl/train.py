@@ -31,7 +31,8 @@ def train(settings: dict[str, Any]) -> None:
 
     gc.freeze()
     gc.enable()
-    prompts = Dataset(pq.read_table(settings.pop("dataset_name"), columns=["prompt"]))
+    # datasets 5.2 would make a fingerprint by pickling pyarrow 27's own types, which can fail.
+    prompts = Dataset(pq.read_table(settings.pop("dataset_name"), columns=["prompt"]), fingerprint="prompts")
     of_model = {item.name for item in fields(ModelConfig)} - {item.name for item in fields(GRPOConfig)}
     model = ModelConfig(**{name: value for name, value in settings.items() if name in of_model})
     config = GRPOConfig(**{name: value for name, value in settings.items() if name not in of_model})

@@ -98,9 +98,11 @@ def command(
     )
     data = str(Path(prompts).resolve()) if prompts and _is_file(prompts) else prompts
     measuring = partial(_with, steps=steps, data=data, random_weights=random_weights or None)
-    design, notes = (
-        (copied_design(source, axes), []) if source else fresh_design(folder, axes, measuring(Measuring()))
-    )
+    notes: list[str] = []
+    if source:
+        design = copied_design(source, axes, notes)
+    else:
+        design, notes = fresh_design(folder, axes, measuring(Measuring()))
     design = _with(
         design,
         name=name,

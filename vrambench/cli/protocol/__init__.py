@@ -2,7 +2,19 @@
 
 import typer
 
-from vrambench.cli.protocol import amend, collect, import_, inputs, new, run, seal, status, timestamp, verify
+from vrambench.cli.protocol import (
+    amend,
+    bundle,
+    collect,
+    import_,
+    inputs,
+    new,
+    run,
+    seal,
+    status,
+    timestamp,
+    verify,
+)
 
 app = typer.Typer(
     no_args_is_help=True, help="Design, seal, run and score a study whose predictions come first."
@@ -12,6 +24,7 @@ app.command("inputs")(inputs.command)
 app.command("seal")(seal.command)
 app.command("timestamp")(timestamp.command)
 app.command("run")(run.command)
+app.command("bundle")(bundle.command)
 app.command("amend")(amend.command)
 app.command("status")(status.command)
 app.command("collect")(collect.command)

@@ -27,6 +27,9 @@ def command(
     ] = None,
     ca: CertificateOption = None,
     data: DataOption = None,
+    again: Annotated[
+        bool, typer.Option("--again", help="Replace the seal of a study that has no run and no ledger entry.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Make the predictions and fix them, with the design, before anything runs."""
@@ -35,6 +38,7 @@ def command(
     from vrambench.study.hashing import document_of
     from vrambench.study.layout import own_study
     from vrambench.study.opening import open_study
+    from vrambench.study.resealing import reseal_study
     from vrambench.study.sealing import seal_study
     from vrambench.study.stamping import stamp_study
     from vrambench.study.status import status_of
@@ -44,7 +48,8 @@ def command(
         raise InputError("--ca has no effect without --timestamp URL.")
     folder, authority = own_study(folder), authority_at(timestamp, ca) if timestamp else None
     models = [(name, Path(file)) for name, file in pairs("--model-file", model_file)]
-    seal = seal_study(folder, [_named(text) for text in predictions or ()], models, data)
+    sealing = reseal_study if again else seal_study
+    seal = sealing(folder, [_named(text) for text in predictions or ()], models, data)
     try:
         if authority:
             stamp_study(folder, authority)

@@ -1,10 +1,10 @@
 """What stands between a job and "safe", in the user's terms: vLLM's two start-up tests, and our own."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from vrambench.memory.engine import Engine
 from vrambench.memory.terms import Moment
-from vrambench.spec import Check, Job, Stage, State
+from vrambench.spec import Check, Forecast, Job, Stage, State
 
 _SAFE_RISK = 0.05  # the share of runs that lie above a 90% interval
 
@@ -44,25 +44,27 @@ def cache_room_check(job: Job, engine: Engine) -> Check:
     return Check("kv_cache_room", Stage.INITIALIZING, needed, room, message)
 
 
-def gpu_reasons(
-    job: Job, state: State, peak: float, stage: Stage, high: float, risk: float, checks: Sequence[Check]
-) -> Iterator[str]:
-    """Why the GPUs may not hold the job. `high` is the top of its interval, `risk` its chance of failing."""
-    capacity = job.device.capacity_mib
-    if failed := [check.message for check in checks if not check.passed]:
+def unsafe_because(result: Forecast, allow_unmodelled: bool) -> Iterator[str]:
+    """Every reason why a job may not run, its refusals aside."""
+    yield from gpu_reasons(result)
+    if not result.host_fits:
+        needed, room = result.host_mib / 1024, (result.job.host_memory_mib or 0) / 1024
+        yield f"Each node needs about {needed:,.0f} GiB of host memory, and has {room:,.0f}."
+    if not allow_unmodelled:
+        yield from (f"Not modelled: {part}" for part in result.unmodelled)
+
+
+def gpu_reasons(result: Forecast) -> Iterator[str]:
+    """Why the GPUs may not hold the job."""
+    job, peak, high, risk = result.job, result.peak_mib, result.interval_mib[1], result.failure_probability
+    capacity, stage = job.device.capacity_mib, result.limiting_stage.value
+    if failed := [check.message for check in result.checks if not check.passed]:
         yield from failed
-    elif state is State.MEMORY_FAILURE:
-        yield f"It runs out of GPU memory in {stage.value}: it needs {peak:,.0f} MiB of {capacity:,}."
-    elif state is State.ABOVE_MARGIN:
+    elif result.state is State.MEMORY_FAILURE:
+        yield f"It runs out of GPU memory in {stage}: it needs {peak:,.0f} MiB of {capacity:,}."
+    elif result.state is State.ABOVE_MARGIN:
         yield f"The peak of {peak:,.0f} MiB leaves less than the margin of {job.margin_mib:,} MiB free."
     elif high >= capacity:
         yield f"The 90% interval reaches {high:,.0f} MiB, and the GPU has {capacity:,}."
     elif risk >= _SAFE_RISK:
         yield f"The chance of a memory failure is {risk:.0%}, which is not below {_SAFE_RISK:.0%}."
-
-
-def host_reasons(job: Job, host_mib: float) -> Iterator[str]:
-    """The host is judged only if its memory is known."""
-    if job.host_memory_mib is not None and host_mib > job.host_memory_mib:
-        room = job.host_memory_mib / 1024
-        yield f"Each node needs about {host_mib / 1024:,.0f} GiB of host memory, and has {room:,.0f}."

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from vrambench.catalog.workloads import profile_of
-from vrambench.memory.checks import admission_check, cache_room_check, gpu_reasons, host_reasons
+from vrambench.memory.checks import admission_check, cache_room_check, gpu_reasons, unsafe_because
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.evidence import weigh_evidence
 from vrambench.memory.host import host_mib
@@ -94,13 +94,7 @@ def forecast_once(
     unmodelled = tuple(dict.fromkeys((*left_out, *unmodelled_of(job))))
     evidence, doubts = weigh_evidence(job, constants.coverage, unmodelled=bool(unmodelled))
     low, high, risk = uncertainty_of(job, loads, peak, line.engine, stack, doubts)
-    host = host_mib(job)
-    reasons = (
-        *gpu_reasons(job, state, peak, limiting, high, risk, checks),
-        *host_reasons(job, host),
-        *(() if allow_unmodelled else (f"Not modelled: {part}" for part in unmodelled)),
-    )
-    return Forecast(
+    result = Forecast(
         job=job,
         state=state,
         peak_mib=peak,
@@ -109,16 +103,17 @@ def forecast_once(
         limiting_stage=limiting,
         stages=stages_of(loads, stack.factors),
         checks=tuple(checks),
-        host_mib=host,
+        host_mib=host_mib(job),
         evidence=evidence,
-        safe=not reasons,
-        unsafe_because=reasons,
+        safe=True,
         lengths="caps" if profile_of(job.lengths) is None else "typical",
         evidence_notes=tuple(doubt.note for doubt in doubts),
         assumptions=assumptions_of(job),
         unmodelled=unmodelled,
         constants=constants.name,
     )
+    reasons = tuple(unsafe_because(result, allow_unmodelled))
+    return replace(result, safe=False, unsafe_because=reasons) if reasons else result
 
 
 def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict | None:
@@ -142,7 +137,7 @@ def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict 
 def _fitting_lengths(job: Job, result: Forecast, constants: Constants) -> FittingLengths | None:
     """Prompts are taken at their cap, and halved while that leaves no room for responses as long."""
     lengths = job.lengths
-    if result.state is State.WITHIN_MARGIN or lengths.forced_response or job.trainer is None:
+    if result.safe or lengths.forced_response or job.trainer is None or not any(gpu_reasons(result)):
         return None
     or_longer, on_any_host = shortest_is_worst(job), replace(job, host_memory_mib=None)
     means = [tokens for tokens in _ROUND_TOKENS if tokens < lengths.max_response] + [lengths.max_response]

@@ -39,6 +39,20 @@ def test_it_spans_the_models_lengths_and_kinds_of_training():
     assert not any(map(needs_checkpoint, JOBS))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"gpus": 2},
+        {"framework": "verl"},
+        {"rollout.engine": "vllm"},
+        {"trainer.strategy": "fsdp2"},
+        {"trainer.reference": True, "trainer.lora_rank": 0},
+    ],
+)
+def test_weights_that_are_sharded_or_loaded_by_path_are_still_written(change):
+    assert needs_checkpoint(JOBS[0].changed(change))
+
+
 def test_the_update_limits_every_setting_on_both_sides_of_capacity():
     forecasts = [vrambench.predict(job) for job in open_jobs()]
     assert {forecast.limiting_stage for forecast in forecasts} == {Stage.ACTOR_UPDATE}

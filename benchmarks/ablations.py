@@ -25,7 +25,7 @@ from vrambench.catalog.workloads import WORKLOADS
 from vrambench.memory.constants import PRIORS, Stack
 from vrambench.spec import Job, Profile, State
 
-WRAPPING_TERM = "vrambench.memory.networks.stranded_mib"  # memory/wrapping.py's function, where it is used
+WRAPPING_TERM = "vrambench.memory.trainers.fsdp.fragmentation_mib"  # where it is used
 MI250X_CONSTANTS = ("shards_kept", "cache_kept")
 STARTING_VALUES = "vrambench.memory.constants._UNFITTED"
 SOLVER_SPREADS = "vrambench.fitting.solve._SPREADS"

@@ -12,7 +12,7 @@ from benchmarks.tracing import traced_peak_mib
 from vrambench.catalog.devices import resolve_device
 from vrambench.catalog.models import resolve_model
 from vrambench.memory.constants import Stack
-from vrambench.memory.residents import residents_of
+from vrambench.memory.states import model_states
 from vrambench.memory.step import training_step
 from vrambench.memory.terms import CACHE, amounts_mib
 from vrambench.spec import Job, Lengths, Rollout, Stage, Trainer, Versions
@@ -76,7 +76,7 @@ CASES = {
 def modelled_peak_mib(job: Job) -> float:
     """The update's tensors as the timeline counts them, with every factor at its prior."""
     assert job.trainer is not None
-    step = training_step(job, job.trainer, residents_of(job, job.trainer))
+    step = training_step(job, job.trainer, model_states(job, job.trainer))
     moments = (
         amounts_mib(terms, Stack().factors) for stage, terms in step.moments if stage is Stage.ACTOR_UPDATE
     )

@@ -6,11 +6,11 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.jobs import jobs, level
-from vrambench.memory.allocator import CachingAllocator
 from vrambench.memory.constants import PRIORS
 from vrambench.memory.forecast import forecast
 from vrambench.memory.timeline import timeline
 from vrambench.memory.tokens import SHORTEST_TOKENS
+from vrambench.memory.trainers.allocator import CachingAllocator
 from vrambench.spec import PREDICTABLE, Profile, State
 
 many = settings(max_examples=100)

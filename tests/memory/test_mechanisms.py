@@ -3,7 +3,7 @@
 import pytest
 
 from tests.jobs import MISTRAL, PHI, QWEN_7B, level
-from vrambench.memory.engine import graph_count
+from vrambench.memory.engines.vllm import graph_count
 from vrambench.memory.forecast import forecast
 from vrambench.spec import Critic, Evidence, Rollout, Stage, State, Versions
 

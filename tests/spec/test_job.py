@@ -5,8 +5,8 @@ from hypothesis import given
 
 from tests.jobs import jobs, level
 from vrambench.errors import InputError
+from vrambench.memory.validate import validate
 from vrambench.spec import Critic, Job
-from vrambench.spec.validate import validate
 
 
 @given(jobs())

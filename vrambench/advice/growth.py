@@ -11,8 +11,8 @@ from vrambench.catalog.workloads import profile_of
 from vrambench.frameworks.lengths import ObservedLengths, StepLengths
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
+from vrambench.memory.validate import validate
 from vrambench.spec import PREDICTABLE, Job, Profile, Reading, State
-from vrambench.spec.validate import validate
 
 _FEWEST_STEPS_FOR_A_TREND = 10
 _MOST_FORECASTS = 200  # in a run whose lengths keep growing, every step is a record

@@ -1,48 +1,25 @@
-"""The settings that a plan may change, the values that it tries, and what each change costs."""
+"""The settings that a plan may change in any job, beside those that its trainer and its engine offer."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
 
+from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.engines import serving_engine
+from vrambench.memory.levers import Changes, Lever, divisors, halvings, ladder, switch, trained_parts, wider
 from vrambench.memory.tokens import longest_sequence
+from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Critic, Job, Trainer
 
-Changes = dict[str, Any]  # by dotted path, as for `Job.changed`
-
-_UTILIZATIONS = tuple(step / 20 for step in range(1, 19))
 _LORA_RANK = 32
 _SMALL_BUCKET_MIB = 512
-_FEWEST_SEQUENCES = 32
 _SHORTEST_RESPONSE = 256
-
-
-@dataclass(frozen=True, slots=True)
-class Lever:
-    """One thing to change. Its steps go from the mildest to the strongest."""
-
-    name: str
-    steps: tuple[Changes, ...]
-    effort: float  # of one step: an order among changes, and no measure of speed
-    effect: str
-    changes_training: bool = False
-
-    def cost(self, step: int) -> float:
-        """Any change costs one, so that fewer changes come first."""
-        return 1 + self.effort * (step + 1)
-
-
-def _ladder(name: str, path: str, values: Sequence[Any], effort: float, effect: str) -> Lever:
-    return Lever(name, tuple({path: value} for value in values), effort, effect)
-
-
-def _switch(name: str, wanted: object, changes: Changes, effort: float, effect: str) -> Lever:
-    return Lever(name, (changes,) if wanted else (), effort, effect)
 
 
 def saving_levers(job: Job) -> list[Lever]:
     """The changes that may lower a job's peak. Where two set the same field, the later one wins."""
-    levers = list(_engine_levers(job)) if job.rollout.engine == "vllm" and job.rollout.colocated else []
+    engine = serving_engine(job)
+    levers = list(engine.levers(job)) if engine else []
     if job.trainer:
+        levers += _sync_levers(job, job.trainer) if engine else ()
         levers += [*_batch_levers(job, job.trainer), *_trainer_levers(job, job.trainer)]
         levers += _training_levers(job, job.trainer)
     return [lever for lever in levers if lever.steps]
@@ -57,23 +34,15 @@ def spending_levers(job: Job) -> list[Lever]:
             whole = _sequences(job, trainer, trainer) * longest_sequence(job.lengths)
             budgets = [trainer.token_budget * k // 2 for k in (3, 4, 6, 8, 12, 16)]
             larger = [budget for budget in budgets if budget <= whole]
-            levers.append(_ladder("token budget", "trainer.token_budget", larger, 0, effect))
+            levers.append(ladder("token budget", "trainer.token_budget", larger, 0, effect))
         else:
             larger = [
-                size for size in _divisors(_sequences(job, trainer, trainer)) if size > trainer.micro_batch
+                size for size in divisors(_sequences(job, trainer, trainer)) if size > trainer.micro_batch
             ]
-            levers.append(_ladder("micro-batch", "trainer.micro_batch", larger, 0, effect))
-    if job.rollout.engine == "vllm" and job.rollout.colocated and job.rollout.kv_cache_bytes is None:
-        levers.append(_more_reservation(job))
+            levers.append(ladder("micro-batch", "trainer.micro_batch", larger, 0, effect))
+    if engine := serving_engine(job):
+        levers += engine.spending_levers(job)
     return [lever for lever in levers if lever.steps]
-
-
-def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, min(number, 1024) + 1) if number % size == 0]
-
-
-def _halvings(value: int, least: int) -> list[int]:
-    return [value >> shift for shift in range(1, value.bit_length()) if value >> shift >= least]
 
 
 def _sequences(job: Job, trainer: Trainer, part: Trainer | Critic) -> int:
@@ -82,87 +51,16 @@ def _sequences(job: Job, trainer: Trainer, part: Trainer | Critic) -> int:
     return max(1, prompts * job.rollout.samples * part.sequence_parallel // job.gpus)
 
 
-def _wider(job: Job, current: int) -> list[int]:
-    """The larger numbers of a node's GPUs among which the attention heads can be split."""
-    heads, kv_heads = job.model.heads, job.model.kv_heads
-    return [
-        ways
-        for ways in _divisors(job.gpus // job.nodes)
-        if ways > current and heads % ways == 0 and (kv_heads % ways == 0 or ways % kv_heads == 0)
-    ]
-
-
-def _more_reservation(job: Job) -> Lever:
-    higher = [value for value in _UTILIZATIONS if value > job.rollout.utilization + 0.001]
-    return _ladder(
-        "more reservation", "rollout.utilization", higher, 0.1, "a larger KV cache; generation may be faster"
-    )
-
-
-def _engine_levers(job: Job) -> Iterator[Lever]:
-    rollout, model = job.rollout, job.model
-    longest = longest_sequence(job.lengths)
-    yield _switch(
-        "context length",
-        (rollout.max_model_len or model.max_positions) > longest,
-        {"rollout.max_model_len": longest},
-        0,
-        "no cost while no sequence exceeds the length caps",
-    )
-    if rollout.kv_cache_bytes is None:
-        lower = [value for value in reversed(_UTILIZATIONS) if value < rollout.utilization - 0.001]
-        yield _ladder(
-            "less reservation",
-            "rollout.utilization",
-            lower,
-            0.3,
-            "a smaller KV cache; generation may be slower",
-        )
-        yield _more_reservation(job)
-    fewer = _halvings(rollout.max_num_seqs, _FEWEST_SEQUENCES)
-    yield _ladder(
-        "sequences at once",
-        "rollout.max_num_seqs",
-        fewer,
-        2,
-        "fewer sequences at once; generation may be slower",
-    )
-    ways = _wider(job, rollout.tensor_parallel)
-    yield _ladder(
-        "tensor parallelism",
-        "rollout.tensor_parallel",
-        ways,
-        2.5,
-        "fewer engines, and more traffic in generation",
-    )
-    yield _switch(
-        "eager",
-        not rollout.enforce_eager,
-        {"rollout.enforce_eager": True},
-        4,
-        "no CUDA graphs; generation is slower",
-    )
-    if not (trainer := job.trainer):
-        return
-    yield _switch(
-        "sleep", not rollout.sleep, {"rollout.sleep": True}, 1, "vLLM sleeps and wakes at every step"
-    )
-    if job.framework == "verl":
-        yield _switch(
-            "layered summon",
-            not rollout.layered_summon or rollout.load_format.startswith("dummy"),
-            {"rollout.layered_summon": True, "rollout.load_format": "safetensors"},
-            0.5,
-            "vLLM loads the base model from disk, and only the adapters are synced",
-        )
+def _sync_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
+    rollout = job.rollout
+    if behaviour_of(job).exports_state_dict:
+        wanted = not rollout.layered_summon or rollout.load_format.startswith("dummy")
+        changes = {"rollout.layered_summon": True, "rollout.load_format": "safetensors"}
+        effect = "the engine loads the base model from disk, and only the adapters are synced"
+        yield switch("layered summon", wanted, changes, 0.5, effect)
         smaller = rollout.bucket_mib > _SMALL_BUCKET_MIB and not trainer.lora_rank
-        yield _switch(
-            "bucket",
-            smaller,
-            {"rollout.bucket_mib": _SMALL_BUCKET_MIB},
-            1.5,
-            "the weight sync makes more transfers",
-        )
+        effect = "the weight sync makes more transfers"
+        yield switch("bucket", smaller, {"rollout.bucket_mib": _SMALL_BUCKET_MIB}, 1.5, effect)
 
 
 def _batch_lever(
@@ -178,14 +76,14 @@ def _batch_lever(
     effect = "more, smaller micro-batches; usually slower"
     if budget:
         least = -(-longest_sequence(job.lengths) // part.sequence_parallel)
-        smaller = [*_halvings(budget, least + 1), *([least] if least < budget else [])]
-        return _ladder(f"{name} token budget", f"{prefix}token_budget", smaller, effort, effect)
+        smaller = [*halvings(budget, least + 1), *([least] if least < budget else [])]
+        return ladder(f"{name} token budget", f"{prefix}token_budget", smaller, effort, effect)
     assert job.trainer is not None
     sizes, ceiling = [], micro_batch or 0
-    for divisor in reversed(_divisors(_sequences(job, job.trainer, part))):
+    for divisor in reversed(divisors(_sequences(job, job.trainer, part))):
         if divisor <= 0.8 * ceiling:
             sizes.append(ceiling := divisor)
-    return _ladder(f"{name} micro-batch", f"{prefix}micro_batch", sizes, effort, effect)
+    return ladder(f"{name} micro-batch", f"{prefix}micro_batch", sizes, effort, effect)
 
 
 def _batch_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
@@ -205,17 +103,14 @@ def _batch_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
 
 def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     moved = "moved to the host and back at every step; slower, and needs host RAM"
-    parts: list[tuple[str, str, Trainer | Critic]] = [("", "trainer.", trainer)]
-    if trainer.critic:
-        parts.append(("critic ", "trainer.critic.", trainer.critic))
     effort: float
-    for owner, prefix, part in parts:
+    for owner, prefix, part in trained_parts(trainer):
         for name, field, effort, effect in (
             ("parameter offload", "param_offload", 2, f"{owner}weights are {moved}"),
             ("optimizer offload", "optimizer_offload", 2, f"{owner}optimizer state is {moved}"),
             ("checkpointing", "gradient_checkpointing", 2, f"{owner}activations are recomputed; slower"),
         ):
-            yield _switch(owner + name, not getattr(part, field), {prefix + field: True}, effort, effect)
+            yield switch(owner + name, not getattr(part, field), {prefix + field: True}, effort, effect)
     for name, field, effort, effect in (
         ("padding removal", "remove_padding", 0.2, "padding is skipped; needs flash-attn"),
         ("fused head", "fused_head", 2, "logits are computed in chunks, and again in the backward pass"),
@@ -227,41 +122,20 @@ def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
             "saved activations go to the host; slower, and needs host RAM",
         ),
     ):
-        yield _switch(name, not getattr(trainer, field), {f"trainer.{field}": True}, effort, effect)
-    yield _switch(
-        "sharding",
-        trainer.strategy in ("ddp", "zero1", "zero2") and job.gpus > 1,
-        {"trainer.strategy": "fsdp2" if trainer.strategy == "ddp" else "zero3"},
-        2,
-        "weights are sharded over the GPUs; more traffic between them",
-    )
+        yield switch(name, not getattr(trainer, field), {f"trainer.{field}": True}, effort, effect)
     replicated = (trainer.shard_group_size or job.gpus) < job.gpus
-    yield _switch(
+    yield switch(
         "whole shard group", replicated, {"trainer.shard_group_size": None}, 2, "more traffic between GPUs"
     )
-    ways = _wider(job, trainer.sequence_parallel) if trainer.remove_padding else []
-    yield _ladder(
+    ways = wider(job, trainer.sequence_parallel) if trainer.remove_padding else []
+    yield ladder(
         "sequence parallelism",
         "trainer.sequence_parallel",
         ways,
         3,
         "sequences are split; more traffic between GPUs",
     )
-    yield _switch(
-        "FSDP2",
-        trainer.strategy == "fsdp",
-        {"trainer.strategy": "fsdp2"},
-        3,
-        "FSDP2 cannot resume a checkpoint of FSDP1",
-    )
-    for owner, prefix, part in parts:
-        yield _switch(
-            f"{owner}offload policy",
-            trainer.strategy in ("fsdp", "fsdp2") and not part.cpu_offload,
-            {"trainer.strategy": "fsdp2", f"{prefix}cpu_offload": True},
-            12,
-            f"FSDP2 keeps {owner}weights and optimizer on the host; much slower, and needs host RAM",
-        )
+    yield from TRAINERS[trainer.strategy].levers(job, trainer)
 
 
 def _training_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
@@ -284,7 +158,7 @@ def _training_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     )
     yield lever("8-bit Adam", eight_bit, 4, "the optimizer's state is quantised; needs bitsandbytes")
     shorter = (
-        [] if job.lengths.forced_response else _halvings(job.lengths.max_response, _SHORTEST_RESPONSE)[:3]
+        [] if job.lengths.forced_response else halvings(job.lengths.max_response, _SHORTEST_RESPONSE)[:3]
     )
     yield lever(
         "shorter responses", [{"lengths.max_response": n} for n in shorter], 5, "long responses are cut off"

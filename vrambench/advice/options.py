@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vrambench.advice.levers import Changes, Lever
 from vrambench.advice.repair import Repair, joined, refusal_keys
 from vrambench.errors import InputError
 from vrambench.frameworks.overrides import overrides_for, reading_with
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import at_caps, forecast_reading
+from vrambench.memory.levers import Changes, Lever
 from vrambench.spec import Forecast, Job, Reading
 
 _NO_REPAIR = Repair()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-from vrambench.advice.levers import Lever, saving_levers, spending_levers
+from vrambench.advice.levers import saving_levers, spending_levers
 from vrambench.advice.options import Asker, Option, brief
 from vrambench.advice.pressure import SAFE, Gauge
 from vrambench.advice.repair import refusal_keys, repaired
@@ -14,8 +14,8 @@ from vrambench.advice.sizing import Sizing, fewest_gpus
 from vrambench.errors import first_few
 from vrambench.frameworks.overrides import refusals_in
 from vrambench.memory.constants import Constants, shipped
-from vrambench.memory.forecast import forecast_reading
-from vrambench.memory.notes import unmodelled_of
+from vrambench.memory.forecast import forecast_reading, unmodelled_of
+from vrambench.memory.levers import Lever
 from vrambench.spec import Device, Forecast, Job, Reading, Stage, State
 
 _OPTIONS, _OPTIONS_THAT_CHANGE_TRAINING = 3, 2

@@ -8,8 +8,8 @@ from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
 from vrambench.memory.host import host_mib
 from vrambench.memory.timeline import timeline
+from vrambench.memory.validate import validate
 from vrambench.spec import Forecast, Job, Stage
-from vrambench.spec.validate import validate
 
 SAFE = 0.0
 IMPOSSIBLE = float("inf")
@@ -51,10 +51,10 @@ class Gauge:
                 total * self.corrections.get(stage, 1)
                 - (capacity if only_asked else job.limit_mib - _CUSHION_MIB),
             )
-        if engine := line.engine:
-            excess += max(0.0, engine.context_cache_mib + CACHE_RESERVE_MIB - engine.cache_room_mib)
+        if cache := line.cache:
+            excess += max(0.0, cache.needed_mib + CACHE_RESERVE_MIB - cache.room_mib)
         host_room = job.host_memory_mib or max(self.host_in_use_mib, _HOST_PER_GPU_MIB * job.gpus / job.nodes)
-        excess += max(0.0, host_mib(job) - host_room)
+        excess += max(0.0, host_mib(job, line.states) - host_room)
         excess += _REFUSAL_MIB * len(refusal_keys(job) - self.refused)
         if excess:
             return _DOUBTFUL + excess

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from vrambench.advice.levers import Changes
 from vrambench.errors import InputError
 from vrambench.frameworks.fields import option_fields
 from vrambench.frameworks.overrides import overrides_clearing, reading_with, refusals_in
 from vrambench.frameworks.refusals.table import Refusal, find_refusals
+from vrambench.memory.levers import Changes
+from vrambench.memory.validate import validate
 from vrambench.spec import Job, Reading
-from vrambench.spec.validate import validate
 
 _MOST_STEPS = 24  # one fix can undo another, as a larger batch and a smaller mini-batch might
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from vrambench.advice.levers import Changes, Lever
 from vrambench.advice.pressure import IMPOSSIBLE, SAFE, Gauge
+from vrambench.memory.levers import Changes, Lever
 from vrambench.spec import Job
 
 UNCHANGED = -1

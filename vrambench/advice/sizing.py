@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vrambench.advice.levers import Changes, saving_levers
+from vrambench.advice.levers import saving_levers
 from vrambench.advice.options import Asker, Option
 from vrambench.advice.pressure import Gauge
 from vrambench.advice.repair import harmless_changes, refusal_keys
 from vrambench.advice.search import Search
+from vrambench.memory.levers import Changes
 from vrambench.spec import Device, Job
 
 _NODE_GPUS = 8

@@ -1,10 +1,12 @@
 """Which library versions a forecast is for: those named, else those installed, else the current ones."""
 
 import re
+from functools import lru_cache
 
-from vrambench.catalog.behaviour import Release, release_of
 from vrambench.errors import InputError
 from vrambench.spec import Versions
+
+Release = tuple[int, ...]
 
 CURRENT = {"verl": "0.9.1", "trl": "1.20.0"}
 TITLES = {"verl": "verl", "trl": "TRL", "vllm": "vLLM"}
@@ -32,6 +34,13 @@ _VLLM_ASKED: dict[str, tuple[tuple[Release, str], ...]] = {
     ),
 }
 _VERSION = re.compile(r"v?(\d{1,4}(?:\.\d{1,4})+[\w.+-]{0,40})", re.ASCII)
+
+
+@lru_cache(maxsize=256)
+def release_of(version: str | None) -> Release:
+    """The leading numbers of a version; the newest behaviour if it is not known."""
+    found = re.match(r"v?(\d+(?:\.\d+)*)", version or "")
+    return tuple(int(part) for part in found[1].split(".")) if found else (999,)
 
 
 def installed_version(package: str) -> str | None:

@@ -7,7 +7,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from vrambench.catalog.behaviour import VERL_TIMERS
 from vrambench.dataset import cells as parse
 from vrambench.dataset.columns import KNOWN_COLUMNS, classify
 from vrambench.dataset.model import Configuration, Dataset, assemble, default_case_id, short_id
@@ -15,6 +14,7 @@ from vrambench.dataset.run_table import open_run_table
 from vrambench.dataset.settings import read_settings
 from vrambench.errors import InputError, suggest
 from vrambench.files.tables import snake_case
+from vrambench.frameworks.verl.behaviour import VERL_TIMERS
 from vrambench.spec import Job, Run, Stage, State
 
 _STAGES = {stage.value: stage for stage in Stage} | VERL_TIMERS  # the MI250X runs use verl's names

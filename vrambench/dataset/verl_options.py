@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from vrambench.catalog.behaviour import release_of
+from vrambench.catalog.versions import release_of
 from vrambench.dataset import cells as parse
 from vrambench.errors import InputError
 from vrambench.frameworks.refusals.table import refusals_of

@@ -14,8 +14,8 @@ from vrambench.fitting.realised import counted_profile, with_counts
 from vrambench.measure.layout import RECORD
 from vrambench.measure.record import Record
 from vrambench.measure.store import StoredRun, find_runs
+from vrambench.memory.validate import validate
 from vrambench.spec import Run, State
-from vrambench.spec.validate import validate
 
 _OVERSHOOT = 1.02  # a driver's count can pass the nominal capacity by a little
 _LEAST_PEAK_MIB = 256  # less than one context

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
-from vrambench.catalog.behaviour import release_of
+from vrambench.catalog.versions import release_of
 from vrambench.catalog.workloads import Workload
 from vrambench.frameworks.settings import Setting, Source
 from vrambench.spec import Device, Job, ModelShape, Reading, Versions

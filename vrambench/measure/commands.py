@@ -10,7 +10,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from vrambench.catalog.behaviour import release_of
+from vrambench.catalog.versions import release_of
 from vrambench.errors import InputError, MissingRequirementError
 from vrambench.frameworks.hydra_syntax import format_value, parse_value, split_override
 from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE

@@ -1,46 +1,45 @@
-"""What stands between a job and "safe", in the user's terms: vLLM's two start-up tests, and our own."""
+"""What stands between a job and "safe", in the user's terms: an engine's two start-up tests, and our own."""
 
 from collections.abc import Iterator
 
-from vrambench.memory.engine import Engine
-from vrambench.memory.terms import Moment
+from vrambench.memory.engines import ENGINES, CacheRoom
+from vrambench.memory.usage import Usage
 from vrambench.spec import Check, Forecast, Job, Stage, State
 
 _SAFE_RISK = 0.05  # the share of runs that lie above a 90% interval
 
 
-def admission_check(job: Job, moment: Moment, need_mib: float) -> Check:
-    """vLLM's whole budget must be free when it starts (`request_memory` in `v1/worker/utils.py`)."""
-    asked = job.rollout.utilization * job.device.usable_mib
-    taken = need_mib - asked
+def admission_check(job: Job, usage: Usage) -> Check:
+    """The engine's whole budget must be free when it starts."""
+    title, asked = ENGINES[job.rollout.engine].title, usage.moment.terms[-1][1]
+    taken = usage.need_mib - asked
     free = job.device.capacity_mib - taken
-    message = f"vLLM asks for {asked:,.0f} MiB at start-up, and {free:,.0f} MiB are free."
+    message = f"{title} asks for {asked:,.0f} MiB at start-up, and {free:,.0f} MiB are free."
     if asked > free:
         holder = "The trainer's weights, the" if job.trainer else "The"
         message = (
-            f"vLLM refuses to start: gpu_memory_utilization {job.rollout.utilization:g} asks for "
+            f"{title} refuses to start: gpu_memory_utilization {job.rollout.utilization:g} asks for "
             f"{asked:,.0f} MiB of free memory, and only {max(free, 0):,.0f} MiB are free. "
             f"{holder} contexts and anything else on the GPU already hold {taken:,.0f} MiB."
         )
-    return Check("vllm_admission", moment.stage, asked, free, message)
+    return Check(f"{job.rollout.engine}_admission", usage.moment.stage, asked, free, message)
 
 
-def cache_room_check(job: Job, engine: Engine) -> Check:
-    """The KV cache must hold one sequence of `max_model_len` tokens (`v1/core/kv_cache_utils.py`)."""
-    room, needed = engine.cache_room_mib, engine.context_cache_mib
-    sequence = f"one sequence of {engine.context_tokens:,} tokens needs {needed:,.0f} MiB"
+def cache_room_check(job: Job, cache: CacheRoom) -> Check:
+    """The KV cache must hold one sequence of `max_model_len` tokens."""
+    room, needed = cache.room_mib, cache.needed_mib
+    refuses = f"{ENGINES[job.rollout.engine].title} refuses to start"
+    sequence = f"one sequence of {cache.tokens:,} tokens needs {needed:,.0f} MiB"
     message = f"The KV cache gets {room:,.0f} MiB; {sequence}."
     if room <= 0:
-        others = ", with all else on the GPU," if engine.behaviour.budget != "engine" else ""
+        others = ", with all else on the GPU," if cache.shares_budget else ""
         message = (
-            f"vLLM refuses to start: its weights and activations{others} exceed its budget of "
-            f"{engine.budget_mib:,.0f} MiB by {-room:,.0f} MiB, which leaves nothing for the KV cache."
+            f"{refuses}: its weights and activations{others} exceed its budget of "
+            f"{cache.budget_mib:,.0f} MiB by {-room:,.0f} MiB, which leaves nothing for the KV cache."
         )
     elif needed > room:
-        unset = (
-            " (max_model_len is unset, so it is the model's limit)" if not job.rollout.max_model_len else ""
-        )
-        message = f"vLLM refuses to start: the KV cache gets {room:,.0f} MiB, and {sequence}{unset}."
+        unset = "" if job.rollout.max_model_len else " (max_model_len is unset, so it is the model's limit)"
+        message = f"{refuses}: the KV cache gets {room:,.0f} MiB, and {sequence}{unset}."
     return Check("kv_cache_room", Stage.INITIALIZING, needed, room, message)
 
 

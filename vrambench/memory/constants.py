@@ -6,7 +6,6 @@ from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from vrambench.files.locations import bundled
-from vrambench.memory.evidence import Coverage
 from vrambench.memory.terms import EXACT, Terms
 from vrambench.spec import Device, codec
 
@@ -34,7 +33,7 @@ PRIORS = {
     "sampler_warm_up": Prior(4, 1, "copies of the fp32 logits of max_num_seqs sequences"),
     "prefill_activations": Prior(1.5, 0.5, "factor: activations of a prefill"),
     "sampler_cache": Prior(10, 8, "copies of the running sequences' logits left in the cache, at 256"),
-    "holes": Prior(1, 0.05, "factor: memory stranded by FSDP1's wrapping"),
+    "holes": Prior(1, 0.05, "factor: the fragmentation that FSDP1's wrapping leaves"),
     "gathered_weights": Prior(1, 0.3, "factor: gathered units"),
     "forward_activations": Prior(1, 0.2, "factor: a pass without gradients"),
     "update_cache": Prior(0, 0.3, "share of a layer's blocks that stay cached beside the logits"),
@@ -55,13 +54,24 @@ class Stack:
     """The constants of one vendor's software. One that is not listed has its prior."""
 
     values: dict[str, float] = field(default_factory=dict)
-    interval_scale: float = 2.0  # held-out errors, in units of the spread that `memory.spread` assigns
+    interval_scale: float = 2.0  # held-out errors, in units of the spread that `memory.uncertainty` assigns
     runs: int = 0
 
     @cached_property
     def factors(self) -> dict[str, float]:
         """What each term is multiplied by."""
         return {EXACT: 1.0} | {name: prior.value for name, prior in PRIORS.items()} | self.values
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """What was measured on one kind of GPU. It says how sure a forecast is, and never changes its peak."""
+
+    vendor: str
+    versions: tuple[str, ...] = ()
+    traits: tuple[str, ...] = ()
+    largest: dict[str, float] = field(default_factory=dict)
+    setups: tuple[str, ...] = ()  # model size, GPU count and adaptation
 
 
 @dataclass(frozen=True)

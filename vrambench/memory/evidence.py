@@ -1,21 +1,16 @@
 """Whether runs like a job were measured, and how much to doubt a forecast where they were not."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
-from vrambench.catalog.behaviour import release_of
+from vrambench.catalog.versions import TITLES, release_of
+from vrambench.memory.behaviour import FRAMEWORKS, ExtrapolationError, behaviour_of
+from vrambench.memory.constants import Coverage
+from vrambench.memory.engines import ENGINES
 from vrambench.memory.tokens import longest_sequence
+from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Evidence, Job, Trainer, Versions
-
-
-class Doubt(NamedTuple):
-    """One way in which a job lies outside the evidence, and the standard deviation that it adds."""
-
-    note: str
-    mib: float
-    share: float  # of the memory that is not vLLM's fixed budget
 
 
 class _Trait(NamedTuple):
@@ -37,10 +32,9 @@ class _Size(NamedTuple):
     share: float
 
 
-# The doubts are judgements, since no run exists to fit them to: contexts and communicators differ by
+# The errors are judgements, since no run exists to fit them to: contexts and communicators differ by
 # hundreds of MiB between machines, and the trainer's terms agree with PyTorch's tracker within 5%.
 _TRAITS = {
-    "trl": _Trait("TRL", lambda job, _: job.framework == "trl", 500, 0.04),
     "generation_alone": _Trait("generation alone", lambda job, _: job.trainer is None, 300, 0),
     "remote_rollout": _Trait("a rollout on other GPUs", lambda job, _: not job.rollout.colocated, 300),
     "one_gpu": _Trait("a single GPU", lambda job, _: job.gpus == 1, 200),
@@ -51,11 +45,8 @@ _TRAITS = {
         "sequence parallelism", lambda _, part: part.sequence_parallel > 1, 300, 0.02
     ),
     "optimizer_offload": _Trait("optimizer offload", lambda _, part: part.optimizer_offload, 200),
-    "cpu_offload": _Trait("FSDP2's offload policy", lambda _, part: part.cpu_offload, 300, 0.02),
+    "cpu_offload": _Trait("model states kept on the host", lambda _, part: part.cpu_offload, 300, 0.02),
     "activation_offload": _Trait("activation offload", lambda _, part: part.activation_offload, 100, 0.03),
-    "other_strategy": _Trait(
-        "a strategy other than FSDP1", lambda _, part: part.strategy != "fsdp", 200, 0.02
-    ),
     "shard_groups": _Trait(
         "several shard groups", lambda job, part: (part.shard_group_size or job.gpus) < job.gpus
     ),
@@ -73,12 +64,14 @@ _TRAITS = {
     "whole_summon": _Trait(
         "a LoRA sync that gathers the whole model",
         lambda job, part: (
-            job.framework == "verl" and part.lora_rank and (part.lora_merge or not job.rollout.layered_summon)
+            part.lora_rank
+            and (part.lora_merge or not job.rollout.layered_summon)
+            and behaviour_of(job).serves_adapters
         ),
         200,
         0.03,
     ),
-    "eager": _Trait("vLLM without CUDA graphs", lambda job, _: job.rollout.enforce_eager, 200, 0),
+    "eager": _Trait("an engine without CUDA graphs", lambda job, _: job.rollout.enforce_eager, 200, 0),
     "graphs": _Trait("CUDA graphs", lambda job, _: not job.rollout.enforce_eager, 300, 0),
     "never_asleep": _Trait("an engine that never sleeps", lambda job, _: not job.rollout.sleep, 200, 0.02),
 }
@@ -91,29 +84,18 @@ _SIZES = {
     "max_num_seqs": _Size("sequences at once", lambda job, _: job.rollout.max_num_seqs, 1, 400, 0),
     "batched_tokens": _Size("batched tokens", lambda job, _: job.rollout.max_batched_tokens, 1, 300, 0),
 }
-_OTHER_GPU = (400, 0.01)
-_OTHER_VENDOR = (2000, 0.30)  # about what separates the MI250X runs from their forecasts on A100 constants
-_OTHER_VERSIONS = (300, 0.02)
-_UNMODELLED = (500, 0.05)
+_OTHER_GPU = ExtrapolationError(400, 0.01)
+_OTHER_VENDOR = ExtrapolationError(2000, 0.30)  # about the MI250X runs' errors on A100 constants
+_OTHER_VERSIONS = ExtrapolationError(300, 0.02)
+_UNMODELLED = ExtrapolationError(500, 0.05)
 _NO_TRAINER = Trainer()
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """What was measured on one kind of GPU. It says how sure a forecast is, and never changes its peak."""
-
-    vendor: str
-    versions: tuple[str, ...] = ()
-    traits: tuple[str, ...] = ()
-    largest: dict[str, float] = field(default_factory=dict)
-    setups: tuple[str, ...] = ()  # model size, GPU count and adaptation
 
 
 @cache
 def _versions(versions: Versions) -> str:
-    found = {"verl": versions.verl, "TRL": versions.trl, "vLLM": versions.vllm}
     return " and ".join(
-        f"{name} {'.'.join(map(str, release_of(version)[:2]))}" for name, version in found.items() if version
+        f"{TITLES.get(name, name)} {'.'.join(map(str, release_of(version)[:2]))}"
+        for name, version in versions.items()
     )
 
 
@@ -122,9 +104,22 @@ def _setup(job: Job) -> str:
     return f"{job.model.model_type}/{job.model.parameters}/{job.gpus}/{adaptation}"
 
 
-def _traits(job: Job) -> list[str]:
+def _traits(job: Job) -> dict[str, tuple[str, ExtrapolationError]]:
+    """A job's libraries and settings by name, each in words and with the error that it adds if it is new."""
     trainer = job.trainer or _NO_TRAINER
-    return [name for name, trait in _TRAITS.items() if trait.present(job, trainer)]
+    libraries = {
+        job.framework: FRAMEWORKS[job.framework],
+        trainer.strategy: TRAINERS[trainer.strategy],
+        job.rollout.engine: ENGINES[job.rollout.engine],
+    }
+    found = {
+        name: (each.title, error) for name, each in libraries.items() if (error := each.extrapolation_error)
+    }
+    return found | {
+        name: (trait.phrase, ExtrapolationError(trait.mib, trait.share))
+        for name, trait in _TRAITS.items()
+        if trait.present(job, trainer)
+    }
 
 
 def extend_coverage(coverage: dict[str, Coverage], jobs: Iterable[Job]) -> dict[str, Coverage]:
@@ -147,25 +142,26 @@ def extend_coverage(coverage: dict[str, Coverage], jobs: Iterable[Job]) -> dict[
 
 def weigh_evidence(
     job: Job, coverage: dict[str, Coverage], *, unmodelled: bool
-) -> tuple[Evidence, list[Doubt]]:
+) -> tuple[Evidence, dict[str, ExtrapolationError]]:
     """The kind of evidence behind a forecast, and each way in which the job goes beyond it."""
-    doubts = [Doubt("a part that is not modelled", *_UNMODELLED)] if unmodelled else []
+    beyond = {"a part that is not modelled": _UNMODELLED} if unmodelled else {}
     device, trainer = job.device, job.trainer or _NO_TRAINER
     kin = [known for known in coverage.values() if known.vendor == device.vendor]
     if device.name not in coverage:
-        doubts.append(Doubt(f"no run on {device.name}", *(_OTHER_GPU if kin else _OTHER_VENDOR)))
+        beyond[f"no run on {device.name}"] = _OTHER_GPU if kin else _OTHER_VENDOR
     kin = kin or list(coverage.values())
     versions = _versions(job.versions)
     if not any(versions in known.versions for known in kin):
-        doubts.append(Doubt(f"no run with {versions or 'unknown versions'}", *_OTHER_VERSIONS))
-    for name in _traits(job):
+        beyond[f"no run with {versions or 'unknown versions'}"] = _OTHER_VERSIONS
+    for name, (phrase, error) in _traits(job).items():
         if not any(name in known.traits for known in kin):
-            trait = _TRAITS[name]
-            doubts.append(Doubt(f"no run with {trait.phrase}", trait.mib, trait.share))
+            beyond[f"no run with {phrase}"] = error
     for name, size in _SIZES.items():
         largest = max([known.largest.get(name, 0) for known in kin], default=0)
         if largest and size.of(job, trainer) > largest * size.slack:
-            doubts.append(Doubt(f"no run with more than {largest:,.0f} {size.phrase}", size.mib, size.share))
-    if doubts:
-        return Evidence.EXTRAPOLATED, doubts
-    return Evidence.MEASURED if _setup(job) in coverage[device.name].setups else Evidence.INTERPOLATED, []
+            beyond[f"no run with more than {largest:,.0f} {size.phrase}"] = ExtrapolationError(
+                size.mib, size.share
+            )
+    if beyond:
+        return Evidence.EXTRAPOLATED, beyond
+    return Evidence.MEASURED if _setup(job) in coverage[device.name].setups else Evidence.INTERPOLATED, {}

@@ -9,14 +9,13 @@ from vrambench.memory.checks import admission_check, cache_room_check, gpu_reaso
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.evidence import weigh_evidence
 from vrambench.memory.host import host_mib
-from vrambench.memory.loads import judge, loads_of, stages_of
-from vrambench.memory.notes import assumptions_of, unmodelled_of
 from vrambench.memory.timeline import timeline
-from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst
+from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst, shortest_sequence
 from vrambench.memory.uncertainty import uncertainty_of
+from vrambench.memory.usage import judge, stages_of, usages_of
+from vrambench.memory.validate import validate
 from vrambench.spec import Forecast, Job, Profile, Reading, State
 from vrambench.spec.forecast import FittingLengths, Verdict
-from vrambench.spec.validate import validate
 
 _REUSED = 1024
 # The mean responses that a headline may name, from 50 tokens up.
@@ -86,14 +85,14 @@ def forecast_once(
     """The forecast of a valid job, at its own lengths alone. `left_out`: what its reader cannot model."""
     stack, capacity = constants.stack(job.device), job.device.capacity_mib
     line = timeline(job)
-    loads = loads_of(line.moments, stack.factors, capacity)
-    state, peak, limiting = judge(job, loads, line.cache_has_room)
-    checks = [admission_check(job, load.moment, load.need_mib) for load in loads if load.moment.only_asked]
-    if line.engine:
-        checks.append(cache_room_check(job, line.engine))
+    usages = usages_of(line.moments, stack.factors, capacity)
+    state, peak, limiting = judge(job, usages, line.cache_has_room)
+    checks = [admission_check(job, usage) for usage in usages if usage.moment.only_asked]
+    if line.cache:
+        checks.append(cache_room_check(job, line.cache))
     unmodelled = tuple(dict.fromkeys((*left_out, *unmodelled_of(job))))
-    evidence, doubts = weigh_evidence(job, constants.coverage, unmodelled=bool(unmodelled))
-    low, high, risk = uncertainty_of(job, loads, peak, line.engine, stack, doubts)
+    evidence, beyond = weigh_evidence(job, constants.coverage, unmodelled=bool(unmodelled))
+    low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, list(beyond.values()))
     result = Forecast(
         job=job,
         state=state,
@@ -101,14 +100,14 @@ def forecast_once(
         interval_mib=(low, high),
         failure_probability=risk,
         limiting_stage=limiting,
-        stages=stages_of(loads, stack.factors),
+        stages=stages_of(job, usages, stack.factors),
         checks=tuple(checks),
-        host_mib=host_mib(job),
+        host_mib=host_mib(job, line.states),
         evidence=evidence,
         safe=True,
         lengths="caps" if profile_of(job.lengths) is None else "typical",
-        evidence_notes=tuple(doubt.note for doubt in doubts),
-        assumptions=assumptions_of(job),
+        evidence_notes=tuple(beyond),
+        assumptions=_assumptions(job),
         unmodelled=unmodelled,
         constants=constants.name,
     )
@@ -129,8 +128,8 @@ def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict 
     else:
         name = "typical"
     line = timeline(job)
-    loads = loads_of(line.moments, constants.stack(job.device).factors, job.device.capacity_mib)
-    verdict = Verdict(name, *judge(job, loads, line.cache_has_room))
+    usages = usages_of(line.moments, constants.stack(job.device).factors, job.device.capacity_mib)
+    verdict = Verdict(name, *judge(job, usages, line.cache_has_room))
     return verdict if verdict.state is not result.state else None
 
 
@@ -155,3 +154,38 @@ def _fitting_lengths(job: Job, result: Forecast, constants: Constants) -> Fittin
     prompt = next((size for size in prompts[:-1] if not fails(size, max(size, means[0]))), prompts[-1])
     first_failing = bisect_left(means, True, key=lambda response: fails(prompt, response))
     return FittingLengths(means[first_failing - 1], prompt, or_longer)
+
+
+def _assumptions(job: Job) -> tuple[str, ...]:
+    """Sentences on the lengths used."""
+    lengths = job.lengths
+    profile = profile_of(lengths)
+    if profile is None:
+        notes = [
+            f"Every sequence reaches the caps: {lengths.max_prompt:,} prompt and "
+            f"{lengths.forced_response or lengths.max_response:,} response tokens. "
+            "Real lengths come from --workload or --lengths."
+        ]
+    else:
+        source = f" ({lengths.workload})" if lengths.workload and lengths.profile is None else ""
+        response = min(lengths.forced_response or profile.mean_response, lengths.max_response)
+        notes = [
+            f"Prompts average {min(profile.mean_prompt, lengths.max_prompt):,.0f} tokens and responses "
+            f"{response:,.0f}{source}; the fullest micro-batch holds the longest of them."
+        ]
+    if profile is None and shortest_is_worst(job):
+        notes.append(
+            "A token budget does not count padding, so short sequences are the worst there: they are taken "
+            f"to average {shortest_sequence(lengths):,} tokens, each padded to the caps."
+        )
+    return tuple(notes)
+
+
+def unmodelled_of(job: Job) -> tuple[str, ...]:
+    """The job's options, and the parts of its models, that no term covers."""
+    critic = job.trainer.critic if job.trainer else None
+    return (
+        *job.unmodelled,
+        *job.model.unmodelled,
+        *(critic.model.unmodelled if critic and critic.model else ()),
+    )

@@ -3,10 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from vrambench.catalog.behaviour import verl_behaviour
-from vrambench.memory.networks import footprint
-from vrambench.memory.passes import forward_terms, update_moments
-from vrambench.memory.residents import Learner, Residents, root_left_gathered
+from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.states import ModelStates, RoleStates
 from vrambench.memory.terms import CACHE, EXACT, MIB, Terms
 from vrambench.memory.tokens import MANY_STEPS, fullest_batch
 from vrambench.spec import Job, Stage, Trainer
@@ -31,11 +29,11 @@ class Step:
     cached_mib: float  # what the allocator holds when the update ends, unless it is emptied
 
 
-def training_step(job: Job, trainer: Trainer, residents: Residents) -> Step:
+def training_step(job: Job, trainer: Trainer, states: ModelStates) -> Step:
     """The fullest moments of the last step, and of saving a checkpoint."""
-    passes = [*_forward_passes(job, trainer, residents), *_updates(job, trainer, residents)]
+    passes = [*_forward_passes(job, trainer, states), *_updates(job, trainer, states)]
     moments = [(stage, [*resident, *added]) for stage, resident, added in passes]
-    actor, after = residents.actor, residents.after_update
+    actor, after = states.actor, states.after_update
     # The update inherits the cache of the fullest pass so far. Offloading empties it, where emptying works.
     fullest = max(_sum_mib(added, _TRANSIENT) for _, _, added in passes)
     cached = [
@@ -48,21 +46,21 @@ def training_step(job: Job, trainer: Trainer, residents: Residents) -> Step:
         moments.append((passes[0][0], [*after, *actor.reloaded, (CACHE, fullest, "cache_kept")]))
     if job.schedule.checkpoint:
         moments.append((Stage.CHECKPOINT, cached))
-        root = footprint(actor.network).root_parameters * actor.network.master_bytes / MIB
-        gathered = ("sync_gather", root if actor.network.sharded else 0, EXACT)
+        root = actor.role.root_parameters * actor.role.master_bytes / MIB
+        gathered = ("sync_gather", root if states.backend.sharded else 0, EXACT)
         moments.append((Stage.CHECKPOINT, [*after, *actor.offloaded, gathered]))
-    kept = ("trainer_cache", _pinned_share(residents) * _freed_mib(passes, after), "cache_kept")
+    kept = ("trainer_cache", _pinned_share(states) * _freed_mib(passes, after), "cache_kept")
     return Step(moments, [kept], fullest + _outgrown_mib(job, trainer, passes))
 
 
-def _pinned_share(residents: Residents) -> float:
+def _pinned_share(states: ModelStates) -> float:
     """Freed segments are pinned by the optimizer's state, unless it fits in the gaps of FSDP's wrapping.
 
     That is a guess at why 7B on four MI250X returned its whole cache, and on two did not. There the gaps
     were 17 times the state; small ones are too scattered to take all of it.
     """
-    gaps = _sum_mib(residents.at_start, frozenset({"allocator_holes"}))
-    return max(0.0, 1 - gaps / _AMPLE_GAPS / (_sum_mib(residents.after_update, _STATES) or math.inf))
+    gaps = _sum_mib(states.at_start, frozenset({"allocator_holes"}))
+    return max(0.0, 1 - gaps / _AMPLE_GAPS / (_sum_mib(states.after_update, _STATES) or math.inf))
 
 
 def _outgrown_mib(job: Job, trainer: Trainer, passes: list[Pass]) -> float:
@@ -71,11 +69,11 @@ def _outgrown_mib(job: Job, trainer: Trainer, passes: list[Pass]) -> float:
     Among n in random order, the number of such records has a mean and a variance of about ln n. This is the
     most of them in any step on any GPU. ROCm's runs behave as if their segments were not expandable.
     """
-    expandable = verl_behaviour(job.versions.verl).expandable_segments and job.device.vendor != "amd"
+    expandable = behaviour_of(job).expandable_segments and job.device.vendor != "amd"
     if expandable or not trainer.remove_padding:
         return 0.0
     size = trainer.micro_batch, trainer.token_budget
-    records = math.log(fullest_batch(job, trainer.batch_size, *size, trainer.sequence_parallel).count)
+    records = math.log(fullest_batch(job, trainer.batch_size, *size, trainer.sequence_parallel).micro_batches)
     records += math.sqrt(2 * records * math.log(job.gpus * (job.schedule.steps or MANY_STEPS)))
     return records * max(_sum_mib(added, frozenset({"logits"})) for _, _, added in passes)
 
@@ -95,10 +93,10 @@ def _size(micro_batch: int | None, budget: int | None, fallback: Size) -> Size:
     return fallback if micro_batch is None and budget is None else (micro_batch or 1, budget)
 
 
-def _forward_passes(job: Job, trainer: Trainer, residents: Residents) -> list[Pass]:
+def _forward_passes(job: Job, trainer: Trainer, states: ModelStates) -> list[Pass]:
     actor, resident = (
-        residents.actor,
-        residents.at_start if job.schedule.steps == 1 else residents.after_update,
+        states.actor,
+        states.at_start if job.schedule.steps == 1 else states.after_update,
     )
     loaded = [*resident, *actor.reloaded]
     old = _size(
@@ -106,47 +104,51 @@ def _forward_passes(job: Job, trainer: Trainer, residents: Residents) -> list[Pa
     )
     batch = fullest_batch(job, trainer.batch_size, *old, trainer.sequence_parallel)
     # The old log-probabilities always come with the entropy.
-    passes = [(Stage.OLD_LOGPROB, loaded, forward_terms(job, trainer, actor.network, batch, entropy=True))]
+    passes = [
+        (Stage.OLD_LOGPROB, loaded, states.backend.forward(job, trainer, actor.role, batch, entropy=True))
+    ]
     if trainer.reference:
         size = _size(trainer.reference_micro_batch, trainer.reference_token_budget, old)
         if size != old:
             batch = fullest_batch(job, trainer.batch_size, *size, trainer.sequence_parallel)
-        added = forward_terms(job, trainer, residents.reference or actor.network, batch)
+        added = states.backend.forward(job, trainer, states.reference or actor.role, batch)
         beside = loaded
-        if residents.reference:
+        if states.reference:
             # The pass counts its own root. The actor's is still there from the pass before.
-            beside = [term for term in resident if term not in residents.gathered_reference]
-            beside += root_left_gathered(job, trainer, actor.network, "gathered_weights")
+            beside = [term for term in resident if term not in states.gathered_reference]
+            beside.append(
+                ("gathered_weights", states.backend.left_gathered_mib(job, trainer, actor.role), EXACT)
+            )
         passes.append((Stage.REFERENCE_LOGPROB, beside, added))
-    if (critic := residents.critic) and (part := trainer.critic):
+    if (critic := states.critic) and (part := trainer.critic):
         size = _size(
             part.forward_micro_batch, part.forward_token_budget, (part.micro_batch, part.token_budget)
         )
         batch = fullest_batch(job, trainer.batch_size, *size, part.sequence_parallel)
-        added = forward_terms(job, trainer, critic.network, batch)
+        added = states.backend.forward(job, trainer, critic.role, batch)
         passes.append((Stage.CRITIC_VALUES, [*resident, *critic.reloaded], added))
     return passes
 
 
-def _updates(job: Job, trainer: Trainer, residents: Residents) -> list[Pass]:
+def _updates(job: Job, trainer: Trainer, states: ModelStates) -> list[Pass]:
     prompts = min(trainer.mini_batch_size or trainer.batch_size, trainer.batch_size)
     first_step = job.schedule.steps == 1
     # With several mini-batches, the optimizer steps within the first update already.
     warm = not first_step or prompts < trainer.batch_size
 
-    def update(stage: Stage, learner: Learner, others: Terms) -> list[Pass]:
-        part = learner.settings
+    def update(stage: Stage, each: RoleStates, others: Terms) -> list[Pass]:
+        part = each.settings
         batch = fullest_batch(job, prompts, part.micro_batch, part.token_budget, part.sequence_parallel)
-        resident = [*residents.at_start, *residents.gathered_reference, *others, *learner.reloaded]
+        resident = [*states.at_start, *states.gathered_reference, *others, *each.reloaded]
         return [
             (stage, resident, added)
-            for added in update_moments(job, trainer, part, learner.network, batch, warm=warm)
+            for added in states.backend.update(job, trainer, each.role, batch, warm=warm)
         ]
 
-    actor, critic = residents.actor, residents.critic
+    actor, critic = states.actor, states.critic
     if critic is None:
         return update(Stage.ACTOR_UPDATE, actor, [])
     return [
-        *update(Stage.CRITIC_UPDATE, critic, [] if first_step else actor.state),
-        *update(Stage.ACTOR_UPDATE, actor, critic.state),
+        *update(Stage.CRITIC_UPDATE, critic, [] if first_step else actor.optimizer),
+        *update(Stage.ACTOR_UPDATE, actor, critic.optimizer),
     ]

@@ -11,6 +11,7 @@ from vrambench.spec import Stage
 
 MIB = float(1 << 20)
 ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+PINNED_ROUNDING = 1.4  # PyTorch's pinned allocator rounds each tensor up to a power of two
 
 EXACT = ""  # in place of a constant's name: the term follows from the libraries' source
 
@@ -27,7 +28,7 @@ class Moment(NamedTuple):
 
     stage: Stage
     terms: Terms
-    only_asked: bool = False  # vLLM's admission check: the memory must be free, but is not taken
+    only_asked: bool = False  # an engine's admission check: the memory must be free, but is not taken
 
 
 def as_cache(terms: Iterable[Term]) -> Terms:

@@ -1,12 +1,12 @@
 """How many tokens the fullest micro-batch holds, and how many sequences generate at once."""
 
 import math
-from dataclasses import dataclass
 from functools import lru_cache
 from statistics import NormalDist
 
-from vrambench.catalog.behaviour import verl_behaviour
 from vrambench.catalog.workloads import profile_of
+from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.roles import Batch
 from vrambench.spec import Job, Lengths, Profile
 
 _NORMAL = NormalDist()
@@ -16,15 +16,6 @@ _RESPONSE_SCALE = 120  # tokens: about how much responses vary, against which a 
 MANY_STEPS = 100  # the longest measured runs; the fullest micro-batch hardly grows after that
 _STEP_EXPONENT = 1 / 3
 SHORTEST_TOKENS = 64  # the shortest plausible sequences: a chat template, a question and a bare answer
-
-
-@dataclass(frozen=True, slots=True)
-class Batch:
-    """The fullest micro-batch of a pass, on one GPU."""
-
-    tokens: float  # through the layers, padding included
-    response_tokens: float
-    count: int  # micro-batches in the pass
 
 
 def longest_sequence(lengths: Lengths) -> int:
@@ -47,15 +38,15 @@ def fullest_batch(
     reach = min(job.schedule.steps or MANY_STEPS, MANY_STEPS) ** -_STEP_EXPONENT
     taken = sequences if budget else min(micro_batch, sequences)
     # The fullest micro-batch is the fullest of the whole step, whichever mini-batch it falls in.
-    trainer, verl = job.trainer, verl_behaviour(job.versions.verl)
+    trainer, behaviour = job.trainer, behaviour_of(job)
     drawn = sequences * max(1.0, trainer.batch_size / prompts if trainer else 1)
-    padded = job.framework == "trl" or (trainer is not None and not trainer.remove_padding)
+    padded = behaviour.always_pads or (trainer is not None and not trainer.remove_padding)
 
-    if padded and job.framework == "verl" and verl.pads_to_caps:
+    if padded and behaviour.pads_to_caps:
         prompt, response = float(lengths.max_prompt), float(lengths.max_response)
     elif padded:
         prompt, response = _longest_lengths(lengths, profile, reach / drawn)
-    elif verl.sorts_by_length:
+    elif behaviour.sorts_by_length:
         prompt, response = _top_lengths(lengths, profile, reach * taken / drawn)
     else:
         # A random draw: its mean lies nearer the overall mean by the square root of its size.
@@ -75,7 +66,7 @@ def fullest_batch(
             tokens = held * (prompt + response) / sequence_parallel
         else:
             # Sequences of nearly one length, just short of dividing the budget, overfill it by one of them.
-            excess = 0 if profile or verl.keeps_token_budget else longest
+            excess = 0 if profile or behaviour.keeps_token_budget else longest
             tokens = max(min(total, budget + excess), longest)
     return Batch(tokens, tokens * response / (prompt + response), count)
 
@@ -138,10 +129,9 @@ def _capped_tail_mean(mean: float, spread: float, cap: int, threshold: float) ->
     return (below + cap * _NORMAL.cdf(-at_cap)) / _NORMAL.cdf(-threshold)
 
 
-def sequences_per_engine(job: Job) -> int:
-    """The responses that one engine is asked for in a step."""
+def sequences_per_engine(job: Job, ways: int) -> int:
+    """The responses that one engine, spread over `ways` GPUs, is asked for in a step."""
     rollout = job.rollout
     if job.trainer is None:
         return rollout.max_num_seqs
-    ways = rollout.tensor_parallel if rollout.engine == "vllm" else 1
     return math.ceil(job.trainer.batch_size * rollout.samples * ways / job.gpus)

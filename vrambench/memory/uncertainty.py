@@ -1,16 +1,40 @@
 """A forecast's 90% interval and its probability of failure."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vrambench.catalog.workloads import profile_of
+from vrambench.memory.behaviour import ExtrapolationError
 from vrambench.memory.constants import Stack
-from vrambench.memory.engine import Engine
-from vrambench.memory.evidence import Doubt
-from vrambench.memory.loads import Load
-from vrambench.memory.spread import Z_90, probability_above, spread_mib
+from vrambench.memory.engines import CacheRoom
 from vrambench.memory.terms import CACHE, amounts_mib
+from vrambench.memory.usage import Usage
 from vrambench.spec import Job
+
+# Errors follow a logistic distribution, whose tails are heavier than a normal one's.
+_LOGISTIC = math.pi / math.sqrt(3)
+Z_90 = math.log(19) / _LOGISTIC
+
+_BASE_MIB = 100
+# Which terms make a moment uncertain, as shares of their size. A stack's `interval_scale` sets the level.
+_SHARES = {
+    "cuda_graphs": 0.10,
+    "allocator_holes": 0.05,
+    "prefill_activations": 0.15,
+    "sampler": 0.25,
+    "sync_copies": 0.03,
+    "sync_gather": 0.05,
+    "gathered_weights": 0.10,
+    "gradients": 0.05,
+    "unsharded_gradients": 0.05,
+    "optimizer_state": 0.04,
+    "trainer_cache": 0.08,
+    CACHE: 0.12,
+}
+_BY_LENGTH = ("logits", "saved_activations", "layer_activations")
+_KNOWN_LENGTH_SHARE, _TYPICAL_LENGTH_SHARE = 0.03, 0.10
+_BUDGETED = ("kv_cache", "engine_weights", "engine_reservation", "driver", "other_processes")
 
 # Moments below these shares of the peak cannot move the interval.
 _NEAR, _NEAR_BEYOND_THE_EVIDENCE = 0.8, 0.6
@@ -29,34 +53,63 @@ class Uncertainty(NamedTuple):
 
 def uncertainty_of(
     job: Job,
-    loads: Sequence[Load],
+    usages: Sequence[Usage],
     peak_mib: float,
-    engine: Engine | None,
+    cache: CacheRoom | None,
     stack: Stack,
-    doubts: Sequence[Doubt],
+    beyond: Sequence[ExtrapolationError],
 ) -> Uncertainty:
     """The moments err together, so the riskiest one gives the probability."""
     capacity, scale = job.device.capacity_mib, stack.interval_scale
     lengths_vary = profile_of(job.lengths) is not None and not job.lengths.forced_response
-    least_mib = peak_mib * (_NEAR_BEYOND_THE_EVIDENCE if doubts else _NEAR)
+    least_mib = peak_mib * (_NEAR_BEYOND_THE_EVIDENCE if beyond else _NEAR)
     low = high = risk = 0.0
-    for moment, need, peak, counts in loads:
+    for moment, need, peak, counts in usages:
         if peak < least_mib:
             continue
         amounts = amounts_mib(moment.terms, stack.factors)
-        need_spread = spread = spread_mib(amounts, lengths_vary, scale, doubts)
+        need_spread = spread = spread_mib(amounts, lengths_vary, scale, beyond)
         if amounts.pop(CACHE, 0):
-            need_spread = spread_mib(amounts, lengths_vary, scale, doubts)
+            need_spread = spread_mib(amounts, lengths_vary, scale, beyond)
         risk = max(risk, probability_above(need, need_spread, capacity))
         need_top = need + Z_90 * need_spread
         if counts or need_top > capacity:
             high = max(high, need_top, min(peak + Z_90 * spread, capacity))
         if counts:
             low = max(low, peak - Z_90 * spread)
-    if engine:
-        # The weights' share of vLLM's budget is exact; what its profile takes is not.
-        room_spread = 200 + 0.01 * abs(engine.budget_mib - engine.cache_room_mib)
-        risk = max(risk, probability_above(engine.context_cache_mib, room_spread, engine.cache_room_mib))
+    if cache:
+        # The weights' share of the engine's budget is exact; what its profile takes is not.
+        room_spread = 200 + 0.01 * abs(cache.budget_mib - cache.room_mib)
+        risk = max(risk, probability_above(cache.needed_mib, room_spread, cache.room_mib))
         if job.trainer and peak_mib + job.rollout.bucket_mib > capacity:
             risk = max(risk, _SPIKE_PROBABILITY)
     return Uncertainty(low, high, risk)
+
+
+def base_spread_mib(amounts: Mapping[str, float], lengths_vary: bool) -> float:
+    """The standard deviation inside the evidence, up to a stack's scale."""
+    variance, by_length = float(_BASE_MIB**2), 0.0
+    for name, mib in amounts.items():
+        if name in _SHARES:
+            variance += (mib * _SHARES[name]) ** 2
+        elif name in _BY_LENGTH:
+            by_length += mib
+    return math.sqrt(
+        variance + (by_length * (_TYPICAL_LENGTH_SHARE if lengths_vary else _KNOWN_LENGTH_SHARE)) ** 2
+    )
+
+
+def spread_mib(
+    amounts: Mapping[str, float], lengths_vary: bool, scale: float, beyond: Sequence[ExtrapolationError]
+) -> float:
+    """The standard deviation of a moment, widened for each way in which the job leaves the evidence."""
+    variance = (scale * base_spread_mib(amounts, lengths_vary)) ** 2
+    if beyond:
+        modelled = sum(mib for name, mib in amounts.items() if name not in _BUDGETED)
+        variance += sum(each.mib**2 + (each.share * modelled) ** 2 for each in beyond)
+    return math.sqrt(variance)
+
+
+def probability_above(mean_mib: float, spread: float, level_mib: float) -> float:
+    """The chance that the true memory exceeds a level."""
+    return 0.5 + 0.5 * math.tanh(_LOGISTIC * (mean_mib - level_mib) / spread / 2)

@@ -59,7 +59,7 @@ class Trainer:
     lora_rank: int = 0  # 0: full fine-tuning
     lora_targets: tuple[str, ...] | None = None  # None: all linear modules
     lora_merge: bool = False  # whether adapters are merged into the weights sent to the rollout
-    strategy: Literal["fsdp", "fsdp2", "ddp", "zero1", "zero2", "zero3"] = "fsdp"
+    strategy: str = "fsdp"  # a name in `memory.trainers.TRAINERS`
     shard_group_size: int | None = None  # None: all GPUs
     reshard_after_forward: bool = True
     sequence_parallel: int = 1
@@ -85,7 +85,7 @@ class Trainer:
 class Rollout:
     """The generating side. With `colocated` off it runs on other GPUs and takes no memory here."""
 
-    engine: Literal["vllm", "transformers"] = "vllm"
+    engine: str = "vllm"  # a name in `memory.engines.ENGINES`
     colocated: bool = True
     samples: int = 1  # responses per prompt
     utilization: float = 0.5
@@ -145,13 +145,24 @@ class Versions:
     verl: str | None = None
     trl: str | None = None
     vllm: str | None = None
+    others: tuple[tuple[str, ...], ...] | None = None  # pairs of any other library's name and version
+
+    def items(self) -> list[tuple[str, str]]:
+        """Each library whose version is known."""
+        own = {"verl": self.verl, "trl": self.trl, "vllm": self.vllm}
+        pairs = [*own.items(), *((pair[0], pair[-1]) for pair in self.others or () if pair)]
+        return [(name, version) for name, version in pairs if version]
+
+    def of(self, library: str) -> str | None:
+        """One library's version."""
+        return dict(self.items()).get(library)
 
 
 @dataclass(frozen=True, slots=True)
 class Job:
     """`gpus` is the total over all nodes. Without a trainer the job only generates."""
 
-    framework: Literal["verl", "trl"]
+    framework: str
     model: ModelShape
     device: Device
     gpus: int
@@ -164,6 +175,9 @@ class Job:
     margin_mib: int = DEFAULT_MARGIN_MIB
     already_used_mib: int = 0  # by other processes, on each GPU
     host_memory_mib: int | None = None  # per node
+    # Options that change memory and that no other field expresses, each as `option=value: what is left out`.
+    unmodelled: tuple[str, ...] = ()  # these could take more than is forecast
+    uncounted_savings: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:

@@ -16,8 +16,8 @@ from vrambench.catalog.workloads import resolve_workload
 from vrambench.errors import InputError, first_few
 from vrambench.measure.launch import job_to_run
 from vrambench.measure.request import Request
+from vrambench.memory.validate import validate
 from vrambench.spec import Job
-from vrambench.spec.validate import validate
 from vrambench.study.design import Grid, NamedJob, Protocol
 
 

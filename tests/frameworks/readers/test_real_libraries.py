@@ -22,7 +22,7 @@ from tests.frameworks.readers.inputs import (
 )
 from tests.jobs import level
 from tests.needs import need_modules
-from vrambench.catalog.behaviour import release_of
+from vrambench.catalog.versions import release_of
 from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.launch import launch_of
 from vrambench.frameworks.options import Options

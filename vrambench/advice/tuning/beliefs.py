@@ -10,7 +10,7 @@ from vrambench.fitting.equations import SHORTEST, has_known_lengths, is_modelled
 from vrambench.fitting.realised import as_it_ran, with_profile
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
-from vrambench.memory.spread import Z_90, probability_above
+from vrambench.memory.uncertainty import Z_90, probability_above
 from vrambench.spec import Evidence, Forecast, Job, Run, State
 
 _HOPELESS = 0.05  # the chance below which the 90% interval lies wholly above the limit

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from vrambench.advice.levers import Changes, saving_levers, spending_levers
+from vrambench.advice.levers import saving_levers, spending_levers
 from vrambench.advice.pressure import CACHE_RESERVE_MIB, is_possible
 from vrambench.advice.tuning.sizes import RESERVATION, batch_of, batch_path, reserves
 from vrambench.errors import InputError
 from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
+from vrambench.memory.levers import Changes
 from vrambench.memory.timeline import timeline
 from vrambench.spec import Job, Reading, State
 
@@ -35,7 +36,7 @@ def candidates_of(
     if job.trainer is None:
         raise InputError("tune needs a job that trains. For generation alone, use vrambench plan.")
     if reservations and not reserves(job):
-        raise InputError("--reservations has no effect: this job gives vLLM no share of these GPUs.")
+        raise InputError("--reservations has no effect: this job gives no engine a share of these GPUs.")
     own = {batch_path(job): batch_of(job), RESERVATION: job.rollout.utilization}
     sizes = sorted(set(batches or [batch_of(job), *_steps(job, batch_path(job))]))
     shares = sorted(set(reservations or [job.rollout.utilization, *_steps(job, RESERVATION)]))
@@ -71,8 +72,8 @@ def _highest_fitting(job: Job, size: int, shares: Sequence[float], constants: Co
 
 
 def _is_starved(job: Job) -> bool:
-    engine = timeline(job).engine if reserves(job) else None
-    return engine is not None and engine.cache_room_mib < engine.context_cache_mib + CACHE_RESERVE_MIB
+    engine = timeline(job).cache if reserves(job) else None
+    return engine is not None and engine.room_mib < engine.needed_mib + CACHE_RESERVE_MIB
 
 
 def _refuse_unused(flag: str, given: Sequence[float], used: set[float]) -> None:

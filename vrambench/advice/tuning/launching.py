@@ -20,8 +20,8 @@ from vrambench.measure.jobs import request_for
 from vrambench.measure.preview import preview
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.memory.constants import shipped
+from vrambench.memory.validate import validate
 from vrambench.spec import Reading
-from vrambench.spec.validate import validate
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from vrambench.memory.engines import serving_engine
 from vrambench.spec import DEFAULT_MARGIN_MIB, Job, Lengths, Schedule
 
 RESERVATION = "rollout.utilization"
@@ -23,8 +24,8 @@ def sizes_of(job: Job) -> tuple[int, float]:
 
 
 def reserves(job: Job) -> bool:
-    """Whether the reservation decides how much of these GPUs vLLM takes."""
-    return job.rollout.engine == "vllm" and job.rollout.colocated and job.rollout.kv_cache_bytes is None
+    """Whether the reservation decides how much of these GPUs the engine takes."""
+    return serving_engine(job) is not None and job.rollout.kv_cache_bytes is None
 
 
 def batch_name(job: Job) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from vrambench.catalog.behaviour import Release
+from vrambench.catalog.versions import Release
 from vrambench.frameworks.options import Options
 from vrambench.frameworks.values import flag, optional, word
 from vrambench.spec import Job

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
-from vrambench.catalog.behaviour import Release, release_of
-from vrambench.catalog.versions import CURRENT, TITLES, vllm_asked_by
+from vrambench.catalog.versions import CURRENT, TITLES, Release, release_of, vllm_asked_by
 from vrambench.frameworks.fields import explicit
 from vrambench.frameworks.options import Options
 from vrambench.frameworks.refusals import vllm

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from vrambench.catalog.behaviour import Release
+from vrambench.catalog.versions import Release
 from vrambench.frameworks.refusals.rule import Case, Fault, Rules, largest_divisor, nearest_multiple
 from vrambench.frameworks.trl.config import keys_by_name
 from vrambench.frameworks.values import count, flag, is_set, number, whole, word

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from vrambench.catalog.behaviour import Release
+from vrambench.catalog.versions import Release
 from vrambench.frameworks.refusals.rule import Case, Fault, Rules
 from vrambench.frameworks.refusals.verl_batches import has_engine_workers
 from vrambench.frameworks.refusals.vllm import extends_context

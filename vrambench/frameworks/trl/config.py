@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from vrambench.catalog.behaviour import Release, release_of
+from vrambench.catalog.versions import Release, release_of
 from vrambench.frameworks.options import Options
 from vrambench.frameworks.settings import Setting, Source, merged
 from vrambench.frameworks.trl.launch_files import launch_settings

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from vrambench.catalog.behaviour import Release, release_of
+from vrambench.catalog.versions import Release, release_of
 from vrambench.frameworks.options import Options
 from vrambench.frameworks.settings import Setting, Source, Unparsed, merged
 from vrambench.frameworks.values import count, flag, whole

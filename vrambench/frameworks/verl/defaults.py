@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from vrambench.catalog.behaviour import Release
+from vrambench.catalog.versions import Release
 
 ACTOR = "actor_rollout_ref.actor."
 FSDP = "actor_rollout_ref.actor.fsdp_config."

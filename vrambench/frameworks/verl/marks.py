@@ -8,8 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from vrambench.catalog.behaviour import VERL_TIMERS
 from vrambench.frameworks.marks import RUN_VARIABLE, stage, step_done
+from vrambench.frameworks.verl.behaviour import VERL_TIMERS
 from vrambench.spec import Stage
 
 # A stage lasts until the next, so rewards and advantages count for the stage before them. `gen` opens only

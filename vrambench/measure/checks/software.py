@@ -15,8 +15,7 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from vrambench.catalog.behaviour import release_of
-from vrambench.catalog.versions import installed_version
+from vrambench.catalog.versions import installed_version, release_of
 from vrambench.measure.checks.problem import Planned, Problem
 from vrambench.measure.commands import uses_transfer_queue
 

@@ -11,12 +11,12 @@ from vrambench.errors import InputError
 from vrambench.fitting.profiles import SHIPPED, constants_for
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast
+from vrambench.memory.validate import validate
 from vrambench.report.growth import growth_sentences
 from vrambench.report.html.forecast import forecast_page
 from vrambench.report.html.page import Page
 from vrambench.spec import Forecast, Reading, codec
 from vrambench.spec.forecast import Check
-from vrambench.spec.validate import validate
 
 _SAME_MIB = 1.0
 _LARGEST_MIB = 1e15

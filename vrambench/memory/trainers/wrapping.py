@@ -1,16 +1,16 @@
-"""The memory that wrapping a model in FSDP1 leaves stranded.
+"""The fragmentation that wrapping a model in FSDP1 leaves.
 
 Each unit is moved to the GPU, broadcast from rank 0, flattened and cut to its shard. The shard lands in a
 freed broadcast or flattening buffer, and pins that whole segment. Replaying those allocations
-(`torch/distributed/fsdp/_init_utils.py`, `_flat_param.py`) gives the size of the holes.
+(`torch/distributed/fsdp/_init_utils.py`, `_flat_param.py`) gives the size of the gaps.
 """
 
 from collections import deque
 from collections.abc import Sequence
 from functools import lru_cache
 
-from vrambench.memory.allocator import Block, CachingAllocator
 from vrambench.memory.terms import MIB
+from vrambench.memory.trainers.allocator import Block, CachingAllocator
 from vrambench.spec import ModelShape
 
 _BUCKET_BYTES = 250 << 20  # PARAM_BROADCAST_BUCKET_SIZE
@@ -19,7 +19,7 @@ _MODULE_ORDER = ("q_proj", "k_proj", "v_proj", "o_proj", "qkv_proj", "gate_proj"
 
 
 @lru_cache(maxsize=512)
-def stranded_mib(shape: ModelShape, group: int, element_bytes: int) -> float:
+def fragmentation_mib(shape: ModelShape, group: int, element_bytes: int) -> float:
     """Reserved memory that no tensor uses and that `empty_cache` cannot return."""
     allocator = CachingAllocator()
     layer = [elements * element_bytes for elements in _layer_tensors(shape)]

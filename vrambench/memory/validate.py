@@ -3,13 +3,19 @@
 from collections.abc import Iterator
 
 from vrambench.errors import InputError
+from vrambench.memory.behaviour import FRAMEWORKS
+from vrambench.memory.engines import serving_engine
+from vrambench.memory.trainers import TRAINERS
 from vrambench.spec.job import Critic, Job, Trainer
 
 _LARGEST = 1 << 31
 
 
 def validate(job: Job) -> None:
-    """Refuse an impossible job, with the first reason."""
+    """Refuse an impossible job, with the first reason. The registries refuse a library that they lack."""
+    FRAMEWORKS[job.framework]
+    if job.trainer:
+        TRAINERS[job.trainer.strategy]
     for name, value in _counts(job):
         if value is not None and not 1 <= value <= _LARGEST:
             raise InputError(f"{name} is {value}; it must be between 1 and {_LARGEST:,}.")
@@ -41,7 +47,7 @@ def _counts(job: Job) -> Iterator[tuple[str, int | None]]:
     yield "the log-probability token budget", trainer.logprob_token_budget
     yield "the reference's micro-batch", trainer.reference_micro_batch
     yield "the reference's token budget", trainer.reference_token_budget
-    for owner, part in _learners(trainer):
+    for owner, part in _trained(trainer):
         yield f"the {owner}'s micro-batch", part.micro_batch
         yield f"the {owner}'s token budget", part.token_budget
         yield f"the {owner}'s sequence parallelism", part.sequence_parallel
@@ -50,7 +56,7 @@ def _counts(job: Job) -> Iterator[tuple[str, int | None]]:
         yield "the critic's forward token budget", trainer.critic.forward_token_budget
 
 
-def _learners(trainer: Trainer) -> list[tuple[str, Trainer | Critic]]:
+def _trained(trainer: Trainer) -> list[tuple[str, Trainer | Critic]]:
     return [("actor", trainer), ("critic", trainer.critic)] if trainer.critic else [("actor", trainer)]
 
 
@@ -62,37 +68,19 @@ def _problems(job: Job) -> Iterator[str]:
         yield f"the margin is {job.margin_mib:,} MiB; it must be 0 or more and below the GPU's {capacity:,}."
     if not 0 <= job.already_used_mib <= capacity:
         yield f"{job.already_used_mib:,} MiB cannot already be used on a GPU of {capacity:,} MiB."
-    if job.rollout.engine == "vllm" and job.rollout.colocated:
-        yield from _engine_problems(job)
+    if engine := serving_engine(job):
+        yield from engine.problems(job)
     elif job.trainer is None and not job.rollout.colocated:
         yield "the job has no trainer and generates on other GPUs, so nothing runs on these."
     if job.trainer:
         yield from _trainer_problems(job, job.trainer)
 
 
-def _engine_problems(job: Job) -> Iterator[str]:
-    utilization, ways, model = job.rollout.utilization, job.rollout.tensor_parallel, job.model
-    if not 0 < utilization <= 1:
-        yield f"gpu_memory_utilization is {utilization:g}; it is a share of the GPU, above 0 and at most 1."
-    if job.gpus % ways:
-        yield (
-            f"tensor parallelism {ways} does not divide the number of GPUs, {job.gpus}. "
-            "Lower the rollout's tensor parallel size, or give more GPUs with --gpus."
-        )
-    if model.heads % ways:
-        yield f"tensor parallelism {ways} does not divide the {model.heads} attention heads of {model.name}."
-    if model.kv_heads % ways and ways % model.kv_heads:
-        yield (
-            f"tensor parallelism {ways} is neither a divisor nor a multiple of the {model.kv_heads} "
-            f"key-value heads of {model.name}."
-        )
-
-
 def _trainer_problems(job: Job, trainer: Trainer) -> Iterator[str]:
     group = trainer.shard_group_size
     if group and group < job.gpus and job.gpus % group:
         yield f"the shard group size {group} does not divide the number of GPUs, {job.gpus}."
-    for owner, part in _learners(trainer):
+    for owner, part in _trained(trainer):
         model = (part.model if isinstance(part, Critic) else None) or job.model
         ways = part.sequence_parallel
         if not 0 <= part.lora_rank <= _LARGEST:

@@ -1,0 +1,85 @@
+"""What a framework does with memory, as plain data that the timeline and the backends read."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple, Protocol
+
+from vrambench.memory.heads import LossHead
+from vrambench.registry import Registry
+from vrambench.spec import Job, Versions
+
+
+class ExtrapolationError(NamedTuple):
+    """The standard deviation that a forecast gains for one way in which a job leaves the measured runs."""
+
+    mib: float
+    share: float  # of the memory that is not the engine's fixed budget
+
+
+UNMEASURED = ExtrapolationError(500, 0.04)  # of a library that no run has used
+
+
+@dataclass(frozen=True, slots=True)
+class Behaviour:
+    """The defaults are those of a plain training loop in one process for each GPU."""
+
+    head: LossHead
+
+    engine_in_own_process: bool = False
+    # Round figures for Python, PyTorch and their libraries.
+    host_mib_per_gpu: int = 5000
+    host_mib_per_node: int = 1000
+
+    always_pads: bool = False  # whatever `remove_padding` says
+    pads_to_caps: bool = False  # and not to the longest sequence
+    sorts_by_length: bool = False  # a rank's longest sequences share a micro-batch
+    keeps_token_budget: bool = True  # else the number of micro-batches is fixed first, and one may overfill
+
+    loads_untied_once: bool = False  # one rank of a shard group reads the weights, and broadcasts them
+    upcasts_trained: bool = False  # a sharded model's trained parameters become fp32 under mixed precision
+    fused_optimizer: bool = False
+    reference_on_host: Literal["always", "by_option", "with_actor"] = "by_option"
+    # When the outermost unit, the embedding and the head, is told to reshard after a forward pass.
+    reshards_root: Literal["never", "with_several_gpus", "with_shard_group"] = "never"
+    torch_reshards_root: bool = True  # as FSDP2 does by itself from torch 2.8
+    defers_gradient_sync: bool = False  # whole gradients stay on every rank until the last micro-batch
+    expandable_segments: bool = False  # switched on for training
+
+    offloads_at_start: bool = True  # before the engine starts
+    offloads_for_rollout: bool = True
+    serves_adapters: bool = False  # the engine holds them apart from the base, unless they are merged
+    deep_sleep: bool = True  # the engine drops its weights, unless they are the base of an adapter
+    extends_cache: bool = False  # the engine may size its cache from what is free, if it can
+    bundles_engine: bool = False  # old releases of the engine come as the framework's own patched copies
+
+    empties_cache_before_waking: bool = True
+    wakes_weights_first: bool = True  # and the KV cache only after the sync
+    exports_state_dict: bool = False  # else tensor by tensor
+    stages_shards_for_sync: bool = False  # offloaded shards return whole, even where they could be streamed
+    sync_bucket: bool = False
+    layered_summon_falls_back: bool = False  # it finds no adapter, and clones the layers' shards instead
+
+
+class Behaving(Protocol):
+    """The part of a framework that a forecast needs. `frameworks.Framework` is the whole."""
+
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def extrapolation_error(self) -> ExtrapolationError | None: ...
+
+    def behaviour(self, versions: Versions) -> Behaviour: ...
+
+
+FRAMEWORKS: Registry[Behaving] = Registry("framework", "vrambench.frameworks")
+
+
+def behaviour_of(job: Job) -> Behaviour:
+    """What a job's framework does, at the job's versions."""
+    return _behaviour(FRAMEWORKS[job.framework], job.versions)
+
+
+@lru_cache(maxsize=256)
+def _behaviour(framework: Behaving, versions: Versions) -> Behaviour:
+    return framework.behaviour(versions)

@@ -1,0 +1,108 @@
+"""What every rollout engine answers, with the answers of a serving engine as the defaults."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from vrambench.memory.behaviour import UNMEASURED, ExtrapolationError
+from vrambench.memory.levers import Lever, halvings, ladder, switch, wider
+from vrambench.memory.terms import Terms
+from vrambench.memory.tokens import longest_sequence
+from vrambench.registry import Registry
+from vrambench.spec import Job
+
+_UTILIZATIONS = tuple(step / 20 for step in range(1, 19))
+_FEWEST_SEQUENCES = 32
+
+
+@dataclass(frozen=True, slots=True)
+class CacheRoom:
+    """The KV cache that an engine's budget leaves, and what one sequence of the greatest length needs."""
+
+    room_mib: float
+    needed_mib: float
+    tokens: int
+    budget_mib: float
+    shares_budget: bool = False  # all else on the GPU counts against it
+
+
+@dataclass(frozen=True, slots=True)
+class EngineMemory:
+    """The engine's part of one GPU. A term named `engine_...` is shown under the engine's own name."""
+
+    awake: Terms
+    generating: Terms  # beside that
+    asleep: Terms = field(default_factory=list)
+    weights: Terms | None = None  # woken first for the weight sync; None if it wakes only whole
+    warm_up: Terms = field(default_factory=list)
+    validating: Terms = field(default_factory=list)
+    must_be_free_mib: float | None = None  # at start-up, if it checks
+    cache: CacheRoom | None = None
+
+
+class RolloutEngine(ABC):
+    """How a library generates."""
+
+    title: str
+    extrapolation_error: ExtrapolationError | None = UNMEASURED  # None: the constants were made for it
+    shares_weights = False  # it generates on the trainer's own weights, so it neither sleeps nor is synced
+
+    @abstractmethod
+    def memory(self, job: Job, beside: Terms) -> EngineMemory:
+        """`beside` is what the GPU holds already when the engine starts."""
+
+    def problems(self, job: Job) -> Iterator[str]:
+        """Why no machine could start this engine."""
+        utilization, ways, model = job.rollout.utilization, job.rollout.tensor_parallel, job.model
+        if not 0 < utilization <= 1:
+            yield f"gpu_memory_utilization is {utilization:g}; it is a share, above 0 and at most 1."
+        if job.gpus % ways:
+            yield (
+                f"tensor parallelism {ways} does not divide the number of GPUs, {job.gpus}. "
+                "Lower the rollout's tensor parallel size, or give more GPUs with --gpus."
+            )
+        if model.heads % ways:
+            heads = f"{model.heads} attention heads of {model.name}"
+            yield f"tensor parallelism {ways} does not divide the {heads}."
+        if model.kv_heads % ways and ways % model.kv_heads:
+            yield (
+                f"tensor parallelism {ways} is neither a divisor nor a multiple of the {model.kv_heads} "
+                f"key-value heads of {model.name}."
+            )
+
+    def levers(self, job: Job) -> Iterator[Lever]:
+        """The engine's settings that a plan may move to make a job fit."""
+        rollout, longest = job.rollout, longest_sequence(job.lengths)
+        too_long = (rollout.max_model_len or job.model.max_positions) > longest
+        effect = "no cost while no sequence exceeds the length caps"
+        yield switch("context length", too_long, {"rollout.max_model_len": longest}, 0, effect)
+        if rollout.kv_cache_bytes is None:
+            lower = [value for value in reversed(_UTILIZATIONS) if value < rollout.utilization - 0.001]
+            effect = "a smaller KV cache; generation may be slower"
+            yield ladder("lower utilization", "rollout.utilization", lower, 0.3, effect)
+        yield from self.spending_levers(job)
+        fewer = halvings(rollout.max_num_seqs, _FEWEST_SEQUENCES)
+        effect = "fewer sequences at once; generation may be slower"
+        yield ladder("sequences at once", "rollout.max_num_seqs", fewer, 2, effect)
+        ways, effect = wider(job, rollout.tensor_parallel), "fewer engines, and more traffic in generation"
+        yield ladder("tensor parallelism", "rollout.tensor_parallel", ways, 2.5, effect)
+        effect = "no CUDA graphs; generation is slower"
+        yield switch("eager", not rollout.enforce_eager, {"rollout.enforce_eager": True}, 4, effect)
+        effect = f"{self.title} sleeps and wakes at every step"
+        yield switch("sleep", job.trainer and not rollout.sleep, {"rollout.sleep": True}, 1, effect)
+
+    def spending_levers(self, job: Job) -> Iterator[Lever]:
+        """Those that turn spare memory into speed."""
+        if job.rollout.kv_cache_bytes is None:
+            higher = [value for value in _UTILIZATIONS if value > job.rollout.utilization + 0.001]
+            effect = "a larger KV cache; generation may be faster"
+            yield ladder("higher utilization", "rollout.utilization", higher, 0.1, effect)
+
+
+ENGINES: Registry[RolloutEngine] = Registry("engine", "vrambench.memory.engines")
+
+
+def serving_engine(job: Job) -> RolloutEngine | None:
+    """The engine, if it runs on the job's GPUs with weights and a cache of its own."""
+    engine = ENGINES[job.rollout.engine]
+    return engine if job.rollout.colocated and not engine.shares_weights else None

@@ -1,0 +1,77 @@
+"""The ways in which frameworks get from the last hidden state to log-probabilities."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from vrambench.memory.roles import Batch, Role
+from vrambench.spec import Job, Trainer
+
+_FUSED_CHUNK_TOKENS = 512  # verl/utils/experimental/torch_functional.py
+_FUSED_BYTES_PER_LOGIT = 18  # the chunk's logits, their fp32 copy, probabilities and gradient
+_ENTROPY_CHUNK_TOKENS = 2048  # verl/utils/torch_functional.py
+_TILE_TOKENS, _TILE_VOCABULARY = 4096, 32768  # trl/kernels/chunked_logprob.py
+# These models scale or soft-cap their logits out of place.
+_RESCALED_COPIES = {"cohere": 2, "gemma2": 3, "granite": 2, "granitemoe": 2}
+
+
+class LossHead(Protocol):
+    def size_bytes(
+        self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, training: bool, entropy: bool
+    ) -> float:
+        """The logits, and what is computed from them, for a whole micro-batch."""
+
+
+@dataclass(frozen=True, slots=True)
+class WholeLogits:
+    """Logits for the prompt and the response, in the compute dtype."""
+
+    # The temperature divides them: in place through a view, into a copy, or so only unless it is 1.
+    scaling: Literal["in_place", "always", "unless_one"] = "unless_one"
+
+    def size_bytes(
+        self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, training: bool, entropy: bool
+    ) -> float:
+        vocabulary, element = role.shape.vocab_size, role.compute_bytes
+        if trainer.fused_head:
+            return min(batch.tokens, _FUSED_CHUNK_TOKENS) * vocabulary * _FUSED_BYTES_PER_LOGIT
+        # Flash-attn's cross-entropy writes the gradient over the logits, so one copy is the least.
+        in_place = self.scaling == "in_place" and trainer.remove_padding
+        copies = 1 if in_place or (self.scaling == "unless_one" and job.rollout.temperature == 1) else 2
+        copies = max(copies, _RESCALED_COPIES.get(role.shape.model_type, 1))
+        chunk = 0.0
+        if entropy and training:
+            # The logits must survive, beside a gradient from each of their two uses and the sum of those.
+            copies = 6 if trainer.chunked_entropy and not trainer.entropy_checkpointing else 4
+        if training and not trainer.flash_attention:
+            # `logprobs_from_logits_v2` saves every row's log-softmax, which autocast computes in fp32.
+            copies += 4 // element
+        if training and in_place:
+            # Autograd's `CopySlices` holds the gradient, a result, a clone and the quotient.
+            copies = max(copies, 4)
+        if not trainer.remove_padding:
+            # The real rows are copied out again, and this path's entropy is neither compiled nor chunked.
+            copies += 6 if entropy else 1
+        elif entropy and not training and trainer.chunked_entropy:
+            chunk = min(batch.tokens, _ENTROPY_CHUNK_TOKENS) * vocabulary * 12
+        elif entropy:
+            copies = max(copies, 2)
+        return batch.tokens * vocabulary * element * copies + chunk
+
+
+@dataclass(frozen=True, slots=True)
+class ResponseLogits:
+    """Logits for the response alone: whole and in fp32, or tile by tile."""
+
+    tiled: bool = False
+
+    def size_bytes(
+        self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, training: bool, entropy: bool
+    ) -> float:
+        shape = role.shape
+        if trainer.fused_head or self.tiled:
+            # The tile, and the casts of two slices of the head.
+            rows = min(batch.response_tokens, _TILE_TOKENS) + 2 * shape.hidden_size
+            return rows * _TILE_VOCABULARY * role.compute_bytes
+        # Accelerate returns the logits in fp32; the temperature and log-softmax each copy them.
+        logits = batch.response_tokens * shape.vocab_size * (16 if training else 10)
+        return logits + shape.embedding_parameters * role.compute_bytes

@@ -1,0 +1,42 @@
+"""Bytes that one token takes in a transformer's layers."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from vrambench.memory.roles import Role
+
+
+class TokenBytes(NamedTuple):
+    """Per token."""
+
+    boundary: float  # a layer's input, which is all that gradient checkpointing saves
+    layer_saved: float  # what one layer saves for its backward pass
+    layer_backward: float  # the gradients in flight beside that
+    layer_forward: float  # the most that a layer holds when no gradient is recorded
+    head_input: float  # the last norm, its output and their gradients
+
+
+@lru_cache(maxsize=1024)
+def token_bytes(role: Role) -> TokenBytes:
+    """Counted from the layers of transformers' Llama family, with a fused attention kernel."""
+    shape, element, stream = role.shape, role.compute_bytes, role.stream_bytes
+    hidden, inner = shape.hidden_size, shape.active_intermediate_size
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    # A norm saves its input in fp32, and the normalised value too if its own weight is trained.
+    norm = 4 if role.lora_rank else 4 + stream
+    # Under autocast each of the five projections that follow a norm saves a cast of its own.
+    # PEFT's fp32 adapters make it so for a half-precision base too, and their gradients pass through fp32.
+    upcast = role.autocast and role.lora_rank > 0
+    projected = (5 if upcast or stream != element else 2) * element * hidden
+    attention = 2 * element * (queries + keys) + (norm * (queries + keys) if shape.qk_norm else 0)
+    routed = 3 * element * hidden * shape.experts_per_token
+    adapters = element * role.lora_rank * len(shape.linears)
+    return TokenBytes(
+        boundary=stream * hidden,
+        layer_saved=2 * norm * hidden + projected + attention + 4 * element * inner + routed + adapters,
+        layer_backward=3 * element * inner + 12 * hidden
+        if upcast
+        else 2 * element * inner + 2 * stream * hidden,
+        layer_forward=(5 if role.lora_rank else 3) * element * inner + routed + 4 * stream * hidden,
+        head_input=(norm + 2 * stream) * hidden,
+    )

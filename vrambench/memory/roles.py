@@ -1,0 +1,61 @@
+"""The networks of a job: the actor, the critic and a separate reference."""
+
+from typing import NamedTuple
+
+from vrambench.spec import ModelShape
+
+
+class Role(NamedTuple):
+    """One network, and how it is to be laid out over the GPUs."""
+
+    shape: ModelShape
+    group: int  # GPUs that share one copy
+    master_bytes: int
+    compute_bytes: int
+    reshards: bool = True
+    value_head: bool = False
+    trained: bool = True
+    lora_rank: int = 0
+    lora_targets: tuple[str, ...] | None = None
+    optimizer: str = "adamw"
+    fused_optimizer: bool = False
+    gradient_checkpointing: bool = True
+    param_offload: bool = False
+    optimizer_offload: bool = False
+    cpu_offload: bool = False
+    upcast: bool = False  # trained parameters are kept in fp32, whatever they were loaded in
+    autocast: bool = False  # weights are used as they are stored, and each operation casts them
+
+    @property
+    def stream_bytes(self) -> int:
+        """The width of the residual stream: under autocast it stays that of the stored weights."""
+        return self.master_bytes if self.autocast else self.compute_bytes
+
+    @property
+    def adapters(self) -> int:
+        """Elements of the LoRA adapters."""
+        return self.shape.lora_parameters(self.lora_rank, self.lora_targets) if self.lora_rank else 0
+
+    @property
+    def root_parameters(self) -> int:
+        """Elements outside the layers. A value head takes the place of an untied output head."""
+        dropped = self.value_head and not self.shape.tied_embeddings
+        return self.shape.non_layer_parameters - dropped * self.shape.embedding_parameters
+
+    @property
+    def parameters(self) -> int:
+        """Every element, adapters included."""
+        return self.shape.all_layer_parameters + self.root_parameters + self.adapters
+
+    @property
+    def trainable(self) -> int:
+        """The elements that get gradients."""
+        return (self.adapters or self.parameters) if self.trained else 0
+
+
+class Batch(NamedTuple):
+    """The fullest micro-batch of a pass, on one GPU."""
+
+    tokens: float  # through the layers, padding included
+    response_tokens: float
+    micro_batches: int  # in the pass

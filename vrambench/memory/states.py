@@ -1,0 +1,99 @@
+"""What a trainer holds between its passes."""
+
+from dataclasses import dataclass
+
+from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.roles import Role
+from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, Terms
+from vrambench.memory.trainers import TRAINERS, TrainerBackend
+from vrambench.spec import Critic, Job, Trainer
+
+
+@dataclass(frozen=True, slots=True)
+class RoleStates:
+    """A trained role, its settings, and its long-lived memory."""
+
+    role: Role
+    settings: Trainer | Critic
+    weights: Terms  # always on the GPU
+    optimizer: Terms  # likewise, once it has stepped
+    offloaded: Terms  # on the host, and brought back for each pass
+
+    @property
+    def reloaded(self) -> Terms:
+        """The offloaded shards once they are back."""
+        return [*self.offloaded, *((CACHE, mib, "reload_cache") for _, mib, _ in self.offloaded)]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelStates:
+    """The roles of a job, and all that stays on the GPU while none of them works."""
+
+    backend: TrainerBackend
+    actor: RoleStates
+    critic: RoleStates | None
+    reference: Role | None  # a separate one; with LoRA the actor serves, its adapters switched off
+    reference_on_host: bool
+    at_start: Terms  # before the first step
+    gathered_reference: Terms  # from the reference's first pass on
+    after_update: Terms
+
+
+def model_states(job: Job, trainer: Trainer) -> ModelStates:
+    """The trainer's roles, as its backend lays them out."""
+    backend, loaded = TRAINERS[trainer.strategy], _role(job, trainer, trainer)
+    actor = _states(backend, backend.prepare(job, loaded), trainer, "")
+    at_start, optimizers = [*actor.weights], [*actor.optimizer]
+    critic = reference = None
+    if part := trainer.critic:
+        value_model = _role(job, trainer, part)._replace(shape=part.model or job.model, value_head=True)
+        critic = _states(backend, backend.prepare(job, value_model), part, "critic_")
+        at_start += critic.weights
+        optimizers += critic.optimizer
+    gathered: Terms = []
+    where = {"always": True, "by_option": trainer.reference_param_offload, "with_actor": trainer.cpu_offload}
+    on_host = where[behaviour_of(job).reference_on_host]
+    if trainer.reference and not trainer.lora_rank:
+        reference = backend.prepare(job, loaded._replace(trained=False))
+        if not on_host:
+            at_start.append(("reference_weights", backend.footprint(reference).weights_mib, EXACT))
+        gathered = [("reference_root", backend.left_gathered_mib(job, trainer, reference), EXACT)]
+    after = [*at_start, *gathered, *optimizers]
+    return ModelStates(backend, actor, critic, reference, on_host, at_start, gathered, after)
+
+
+def actor_of(job: Job, trainer: Trainer) -> Role:
+    """The policy."""
+    return TRAINERS[trainer.strategy].prepare(job, _role(job, trainer, trainer))
+
+
+def _role(job: Job, trainer: Trainer, part: Trainer | Critic) -> Role:
+    fused = trainer.fused_optimizer
+    return Role(
+        shape=job.model,
+        group=min(trainer.shard_group_size or job.gpus, job.gpus),
+        master_bytes=ELEMENT_BYTES[trainer.master_dtype],
+        compute_bytes=ELEMENT_BYTES[trainer.compute_dtype],
+        reshards=trainer.reshard_after_forward,
+        lora_rank=part.lora_rank,
+        lora_targets=trainer.lora_targets,
+        optimizer=part.optimizer,
+        fused_optimizer=behaviour_of(job).fused_optimizer if fused is None else fused,
+        gradient_checkpointing=part.gradient_checkpointing,
+        param_offload=part.param_offload,
+        optimizer_offload=part.optimizer_offload,
+        cpu_offload=part.cpu_offload,
+    )
+
+
+def _states(backend: TrainerBackend, role: Role, settings: Trainer | Critic, prefix: str) -> RoleStates:
+    if role.cpu_offload:
+        return RoleStates(role, settings, [], [], [])
+    size = backend.footprint(role)
+    shards: Terms = [(f"{prefix}weights", size.weights_mib, EXACT)]
+    state: Terms = [] if role.optimizer_offload else [(f"{prefix}optimizer_state", size.optimizer_mib, EXACT)]
+    if role.param_offload:
+        return RoleStates(role, settings, [], state, shards)
+    return RoleStates(
+        role, settings, [*shards, ("allocator_holes", size.fragmentation_mib, "holes")], state, []
+    )

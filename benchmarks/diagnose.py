@@ -19,7 +19,7 @@ LOGS: dict[str, Callable[[int], str]] = {
     "allocator warnings": lambda number: f"{PREFIX}{WARNING} while trying to allocate {number} bytes\n",
     "one line": lambda number: f"token {number} of an answer that never ends, ",
 }
-SCAN = "import json, vrambench.frameworks.logs as logs; print(json.dumps(logs.diagnose_file('-').to_dict()))"
+SCAN = "import json, vrambench.logs as logs; print(json.dumps(logs.diagnose_file('-').to_dict()))"
 
 
 def scan(line: Callable[[int], str], megabytes: int) -> tuple[float, float]:

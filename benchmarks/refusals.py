@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from vrambench.errors import InputError
-from vrambench.frameworks.shell import evaluate_script
+from vrambench.shell import evaluate_script
 
 LIMIT_SECONDS = 2.0
 LARGE_BYTES = 9_000_000
@@ -82,7 +82,7 @@ def timed(text: str) -> tuple[float, bool]:
 def import_seconds() -> float:
     code = (
         "import time, vrambench.frameworks; start = time.perf_counter(); "
-        "import vrambench.frameworks.shell; print(time.perf_counter() - start)"
+        "import vrambench.shell; print(time.perf_counter() - start)"
     )
     return min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))
 

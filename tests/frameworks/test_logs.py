@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vrambench.errors import InputError
-from vrambench.frameworks.logs import LogScanner, Outcome, diagnose_file
-from vrambench.frameworks.logs.messages import MESSAGES
-from vrambench.frameworks.logs.remedies import remedies
+from vrambench.logs import LogScanner, Outcome, diagnose_file
+from vrambench.logs.messages import MESSAGES
+from vrambench.logs.remedies import remedies
 from vrambench.spec import Stage
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 1 has a total capacity of 39.52 GiB"  # noqa: E501

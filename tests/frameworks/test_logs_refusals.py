@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from vrambench.frameworks.logs import LogScanner
 from vrambench.frameworks.refusals.printed import printed_refusals
+from vrambench.logs import LogScanner
 
 RULES = [(framework, rule) for framework in ("verl", "trl") for rule in printed_refusals(framework)]
 LATER = "(Worker pid=3) shutting down\n" * 700

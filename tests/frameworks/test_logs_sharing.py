@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vrambench.frameworks.logs import LogScanner
+from vrambench.logs import LogScanner
 
 SHARE = "actor_rollout_ref.rollout.gpu_memory_utilization"
 OFFLOAD = "actor_rollout_ref.actor.fsdp_config.param_offload"

@@ -5,12 +5,12 @@ from hypothesis import strategies as st
 
 from tests.jobs import level
 from tests.tuning.machine import a_run, truth
-from vrambench.advice.tuning.beliefs import Basis, Standing
-from vrambench.advice.tuning.policy import outlook
-from vrambench.advice.tuning.sizes import at_most, size_of
 from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import at_caps
 from vrambench.spec import Run, State
+from vrambench.tuning.beliefs import Basis, Standing
+from vrambench.tuning.policy import outlook
+from vrambench.tuning.sizes import at_most, size_of
 
 
 def setting(batch, reservation, gpu="A100-40GB"):

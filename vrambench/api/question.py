@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypedDict
 
+from vrambench.config.hydra_syntax import format_value
 from vrambench.errors import InputError
 from vrambench.fitting.profiles import constants_for
-from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.refusals.table import refusals_of
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.constants import Constants

@@ -13,7 +13,7 @@ from vrambench.errors import VrambenchError
 from vrambench.frameworks.inputs import JobRequest
 
 if TYPE_CHECKING:
-    from vrambench.frameworks.logs import Diagnosis
+    from vrambench.logs import Diagnosis
 
 
 @with_job_options
@@ -32,8 +32,8 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Say why a run died and what to change. Give its launch script after the log for a plan."""
-    from vrambench.frameworks.logs import Outcome, diagnose_file
-    from vrambench.frameworks.logs.refused import refusal_fix
+    from vrambench.logs import Outcome, diagnose_file
+    from vrambench.logs.refused import refusal_fix
 
     diagnosis = diagnose_file(log)
     out_of_memory = diagnosis.outcome is Outcome.MEMORY_FAILURE
@@ -80,7 +80,7 @@ def command(
 def _completed(request: JobRequest, diagnosis: "Diagnosis", log: str) -> tuple[JobRequest, list[str]]:
     """The request with what the log says wherever the user says nothing, and sentences on that."""
     from vrambench.catalog.devices import device_with_total
-    from vrambench.frameworks.logs import Owner
+    from vrambench.logs import Owner
 
     notes = []
     if diagnosis.launch and request.source is None and request.config is None:

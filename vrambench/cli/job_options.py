@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
+from vrambench.config.hydra_syntax import split_override
 from vrambench.errors import InputError
-from vrambench.frameworks.hydra_syntax import split_override
 from vrambench.frameworks.inputs import JobRequest
 
 Command = Callable[..., None]

@@ -17,7 +17,7 @@ from vrambench.frameworks.inputs import JobRequest
 from vrambench.measure.request import DEFAULT_STEPS
 
 if TYPE_CHECKING:
-    from vrambench.advice.tuning.session import Tuned
+    from vrambench.tuning.session import Tuned
 
 Number = TypeVar("Number", int, float)
 
@@ -66,9 +66,6 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Find the largest micro-batch and reservation that fit, in as few trial runs as can be."""
-    from vrambench.advice.tuning.launching import Wishes, open_search
-    from vrambench.advice.tuning.session import Stop, rehearse, tune
-    from vrambench.advice.tuning.summary import summary_of
     from vrambench.api.question import ask
     from vrambench.fitting.profiles import DEFAULT, LocalProfile, chosen_name, load_profile, profile_path
     from vrambench.measure.jobs import read_for_measuring
@@ -76,6 +73,9 @@ def command(
     from vrambench.report.forecast import describe_job
     from vrambench.report.progress import live_progress
     from vrambench.report.tuning import print_tuning
+    from vrambench.tuning.launching import Wishes, open_search
+    from vrambench.tuning.session import Stop, rehearse, tune
+    from vrambench.tuning.summary import summary_of
 
     if not request.describes_job:
         raise InputError("name the job to tune, such as: vrambench tune train.sh --budget 3")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, Generic, TypeVar
 
+from vrambench.config.settings import Setting, Source
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.settings import Setting, Source
 from vrambench.spec import Job
 
 C = TypeVar("C")  # the framework's view of the settings; it has `options` and `model_key`

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.values import is_set, number
+from vrambench.config.options import Options
+from vrambench.config.values import is_set, number
 from vrambench.spec import Job
 
 Test = Callable[[Any], bool]

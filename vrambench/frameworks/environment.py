@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from vrambench.frameworks.options import Options
+from vrambench.config.options import Options
 from vrambench.spec import Job
 
 _ALLOCATOR = re.compile(r"PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF")

@@ -5,9 +5,9 @@ from typing import Any
 
 from vrambench.catalog.models import resolve_model
 from vrambench.catalog.workloads import Workload
+from vrambench.config.options import Options
+from vrambench.config.values import count, module_names
 from vrambench.errors import InputError, VrambenchError, first_few
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.values import count, module_names
 from vrambench.spec import Job, ModelShape
 
 Batching = tuple[int, int | None]  # a micro-batch, and the token budget that takes its place

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from math import ceil
 
-from vrambench.frameworks.settings import HostLimit
-from vrambench.frameworks.shell import Command, Launcher
-from vrambench.frameworks.shell.slurm import size_mib, variables_of
+from vrambench.config.settings import HostLimit
+from vrambench.shell import Command, Launcher
+from vrambench.shell.slurm import size_mib, variables_of
 
 _SLURM = ("sbatch", "salloc", "srun")
 _MEMORY = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU")

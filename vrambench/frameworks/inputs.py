@@ -7,7 +7,7 @@ from typing import Any
 
 from vrambench.catalog.versions import release_of
 from vrambench.catalog.workloads import Workload
-from vrambench.frameworks.settings import Setting, Source
+from vrambench.config.settings import Setting, Source
 from vrambench.spec import Device, Job, ModelShape, Reading, Versions
 
 

@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from vrambench.config.hydra_syntax import format_value
+from vrambench.config.settings import Setting, Unparsed, merged
 from vrambench.frameworks.dialects import dialect_of
-from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.overrides import inputs_of
-from vrambench.frameworks.settings import Setting, Unparsed, merged
 from vrambench.frameworks.verl import entry_point
 from vrambench.spec import Job, Reading
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from vrambench.config.hydra_syntax import format_value
 from vrambench.errors import InputError
 from vrambench.frameworks.dialects import Dialect, dialect_of
 from vrambench.frameworks.fields import explicit, option_fields
-from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.inputs import Inputs, SourcedReading
 from vrambench.frameworks.refusals.rule import Fault
 from vrambench.frameworks.refusals.table import Refusal, find_refusals, refusals_of

@@ -4,8 +4,8 @@ import ast
 import re
 from typing import Any
 
-from vrambench.frameworks.documents import literal, parse_python
-from vrambench.frameworks.settings import Setting, Source, flatten, setting_from
+from vrambench.config.documents import literal, parse_python
+from vrambench.config.settings import Setting, Source, flatten, setting_from
 
 _OVERRIDES = re.compile(r"overrides: ?\[")
 _STRING = r"""'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+\""""

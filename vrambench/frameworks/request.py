@@ -11,16 +11,16 @@ from vrambench.catalog.devices import local_gpu_count, parse_memory_mib, resolve
 from vrambench.catalog.models import resolve_model
 from vrambench.catalog.versions import TITLES, resolve_versions
 from vrambench.catalog.workloads import resolve_workload
+from vrambench.config.documents import MAX_BYTES
+from vrambench.config.options import Options
+from vrambench.config.settings import COMMAND_LINE, Framework, Setting, Source, setting_from
 from vrambench.errors import InputError
 from vrambench.files.text import display_name, read_text
 from vrambench.frameworks.dialects import dialect_of
-from vrambench.frameworks.documents import MAX_BYTES
 from vrambench.frameworks.environment import name_variables
 from vrambench.frameworks.fields import model_at
 from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
-from vrambench.frameworks.options import Options
 from vrambench.frameworks.refusals.table import refusals_of
-from vrambench.frameworks.settings import COMMAND_LINE, Framework, Setting, Source, setting_from
 from vrambench.frameworks.sources import framework_of, read_source
 from vrambench.spec import Job, ModelShape, Reading, Versions
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vrambench.config.documents import load_json, load_mapping, nearby_file
+from vrambench.config.pasted import command_in_prose
+from vrambench.config.settings import VERL_KEY, Context, Framework, Setting, Source, flatten, setting_from
 from vrambench.errors import InputError, first_few
-from vrambench.frameworks.documents import load_json, load_mapping, nearby_file
 from vrambench.frameworks.host_limit import host_limit
-from vrambench.frameworks.pasted import command_in_prose
-from vrambench.frameworks.settings import VERL_KEY, Context, Framework, Setting, Source, flatten, setting_from
-from vrambench.frameworks.shell import (
+from vrambench.shell import (
     Command,
     Script,
     ShellSyntaxError,

@@ -9,11 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vrambench.errors import InputError
-from vrambench.frameworks.documents import MAX_BYTES, load_json, load_yaml, parse_python
-from vrambench.frameworks.pasted import plain_texts
-from vrambench.frameworks.printed import read_log, traced_launch
-from vrambench.frameworks.settings import (
+from vrambench.config.documents import MAX_BYTES, load_json, load_yaml, parse_python
+from vrambench.config.pasted import plain_texts
+from vrambench.config.settings import (
     MAX_SETTINGS,
     VERL_KEY,
     Context,
@@ -24,6 +22,8 @@ from vrambench.frameworks.settings import (
     placed,
     setting_from,
 )
+from vrambench.errors import InputError
+from vrambench.frameworks.printed import read_log, traced_launch
 from vrambench.spec import Job
 
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*+(?!//)([^#\s].{0,300})")
@@ -128,7 +128,7 @@ def _yaml_or_script(text: str, context: Context) -> Source | None:
 
 
 def _composed(text: str, document: dict[Any, Any], lines: dict[str, int], context: Context) -> Source:
-    from vrambench.frameworks.hydra_defaults import compose, document_of
+    from vrambench.config.hydra_defaults import compose, document_of
 
     primary = document_of(text, context.name, document, lines)
     # A file of a group, such as `experiment/big.yaml`, names its parents from the folder above.

@@ -1,6 +1,6 @@
 """A job that vrambench already holds, as its framework's settings, so that overrides apply to it."""
 
-from vrambench.frameworks.settings import Source, flatten, setting_from
+from vrambench.config.settings import Source, flatten, setting_from
 from vrambench.frameworks.trl import launch_config, launch_shape
 from vrambench.frameworks.verl import entry_point, launch_arguments
 from vrambench.spec import Job

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.catalog.versions import release_of
+from vrambench.config.hydra_syntax import format_value, parse_value, split_override
 from vrambench.errors import InputError, MissingRequirementError
-from vrambench.frameworks.hydra_syntax import format_value, parse_value, split_override
 from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
 from vrambench.measure import reward
 from vrambench.measure.host import usable_cpus

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from vrambench.frameworks.logs import LogScanner, Outcome
+from vrambench.logs import LogScanner, Outcome
 from vrambench.measure.secrets import hide
 
 _CHUNK_BYTES = 1 << 16

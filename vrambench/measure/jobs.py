@@ -9,8 +9,8 @@ from typing import Any
 
 from vrambench.catalog import study
 from vrambench.catalog.versions import installed_version, resolve_versions
+from vrambench.config.hydra_syntax import format_value
 from vrambench.errors import InputError
-from vrambench.frameworks.hydra_syntax import format_value
 from vrambench.frameworks.launch import launch_of
 from vrambench.frameworks.overrides import inputs_of
 from vrambench.frameworks.request import JobRequest, read_job

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from vrambench.frameworks.logs import Diagnosis, Outcome
+from vrambench.logs import Diagnosis, Outcome
 from vrambench.report.console import console, printable
 from vrambench.report.forecast import print_list
 

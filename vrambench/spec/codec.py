@@ -13,6 +13,7 @@ from vrambench.errors import InputError, suggest
 T = TypeVar("T")
 
 NOT_IN_ID = {"identity": False}
+OPTIONS_IN_ID = {"identity": "options"}  # of sentences like `option=value: why`, only the options count
 
 _PLAIN = frozenset({bool, int, float, str})
 _fields: Callable[[Any], tuple[Field[Any], ...]] = cache(fields)
@@ -28,6 +29,8 @@ def encode(value: Any, *, identity: bool = False) -> Any:
             item = getattr(value, field.name)
             if item is None or (identity and (item == field.default or field.metadata == NOT_IN_ID)):
                 continue
+            if identity and field.metadata == OPTIONS_IN_ID:
+                item = sorted({sentence.partition(": ")[0] for sentence in item})
             document[field.name] = item if type(item) in _PLAIN else encode(item, identity=identity)
         return document
     if isinstance(value, tuple | list):

@@ -4,7 +4,7 @@ A field at its default is left out of the job's id. So a default here is part of
 never changes; a framework's own defaults are filled in by its reader.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from vrambench.spec import codec
@@ -176,8 +176,8 @@ class Job:
     already_used_mib: int = 0  # by other processes, on each GPU
     host_memory_mib: int | None = None  # per node
     # Options that change memory and that no other field expresses, each as `option=value: what is left out`.
-    unmodelled: tuple[str, ...] = ()  # these could take more than is forecast
-    uncounted_savings: tuple[str, ...] = ()
+    unmodelled: tuple[str, ...] = field(default=(), metadata=codec.OPTIONS_IN_ID)  # they could take more
+    uncounted_savings: tuple[str, ...] = field(default=(), metadata=codec.OPTIONS_IN_ID)
 
     @property
     def id(self) -> str:

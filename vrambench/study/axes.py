@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
+from vrambench.config.documents import MAX_BYTES
 from vrambench.errors import InputError
 from vrambench.files.text import read_text
-from vrambench.frameworks.documents import MAX_BYTES
 from vrambench.frameworks.launch import launch_of
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.measure.jobs import request_for

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.frameworks.readers.inputs import ACTOR, EXAMPLES, FIXED, QWEN, ROLLOUT, job_of, read, said, script
+from vrambench.config.hydra_syntax import format_value, parse_value
 from vrambench.errors import InputError, VrambenchError
 from vrambench.frameworks.fields import explicit
-from vrambench.frameworks.hydra_syntax import format_value, parse_value
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.forecast import forecast
 

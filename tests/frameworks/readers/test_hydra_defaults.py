@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tests.frameworks.readers.inputs import FIXED, QWEN, job_of, read, script
 from tests.needs import need_modules
+from vrambench.config.hydra_defaults import compose, load
+from vrambench.config.settings import flatten, merged
 from vrambench.errors import InputError
-from vrambench.frameworks.hydra_defaults import compose, load
 from vrambench.frameworks.request import parse_overrides
-from vrambench.frameworks.settings import flatten, merged
 
 OWN = f"algorithm: {{adv_estimator: grpo}}\nactor_rollout_ref: {{model: {{path: {QWEN}}}}}\n"
 LONG = "data: {max_response_length: 4096}\n"

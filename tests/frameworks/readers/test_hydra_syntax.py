@@ -2,7 +2,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from vrambench.frameworks.hydra_syntax import (
+from vrambench.config.hydra_syntax import (
     NotOrdinaryError,
     format_value,
     parse_ordinary,

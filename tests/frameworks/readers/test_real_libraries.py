@@ -23,11 +23,11 @@ from tests.frameworks.readers.inputs import (
 from tests.jobs import level
 from tests.needs import need_modules
 from vrambench.catalog.versions import release_of
-from vrambench.frameworks.hydra_syntax import format_value
+from vrambench.config.hydra_syntax import format_value
+from vrambench.config.options import Options
+from vrambench.config.settings import flatten
 from vrambench.frameworks.launch import launch_of
-from vrambench.frameworks.options import Options
 from vrambench.frameworks.overrides import overrides_for
-from vrambench.frameworks.settings import flatten
 from vrambench.frameworks.trl import launch_config
 from vrambench.frameworks.trl.config import DEFAULTS
 from vrambench.frameworks.trl.launch_files import PRESETS

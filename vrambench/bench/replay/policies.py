@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from vrambench.advice.tuning.beliefs import Standing
-from vrambench.advice.tuning.policy import Outlook, outlook
 from vrambench.bench.replay.cases import Option
 from vrambench.bench.replay.panels import ladder_rank
 from vrambench.bench.replay.rules import Decision, Screens, decision_for
 from vrambench.fitting.fit import fit_constants
 from vrambench.memory.constants import Constants
 from vrambench.spec import Run, State
+from vrambench.tuning.beliefs import Standing
+from vrambench.tuning.policy import Outlook, outlook
 
 _DECISIONS = {
     Standing.FITS: Decision.APPROVE,

@@ -75,7 +75,7 @@ def command(
 ) -> None:
     """Write a study's design to DIR/protocol.json, and show what it would run and cost."""
     from vrambench.catalog.devices import parse_memory_mib
-    from vrambench.frameworks.hydra_syntax import split_override
+    from vrambench.config.hydra_syntax import split_override
     from vrambench.report.study import print_status
     from vrambench.spec import Versions
     from vrambench.study.axes import Axes

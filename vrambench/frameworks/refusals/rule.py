@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from vrambench.catalog.versions import Release
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.values import flag, optional, word
+from vrambench.config.options import Options
+from vrambench.config.values import flag, optional, word
 from vrambench.spec import Job
 
 T = TypeVar("T")

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cache
 
 from vrambench.catalog.versions import CURRENT, TITLES, Release, release_of, vllm_asked_by
+from vrambench.config.options import Options
+from vrambench.config.settings import Source
 from vrambench.frameworks.fields import explicit
-from vrambench.frameworks.options import Options
 from vrambench.frameworks.refusals import vllm
 from vrambench.frameworks.refusals.rule import Case, Fault, Rule
-from vrambench.frameworks.settings import Source
 from vrambench.spec import Job
 from vrambench.spec.reading import REFUSED
 

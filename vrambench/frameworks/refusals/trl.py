@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from vrambench.catalog.versions import Release
+from vrambench.config.values import count, flag, is_set, number, whole, word
 from vrambench.frameworks.refusals.rule import Case, Fault, Rules, largest_divisor, nearest_multiple
 from vrambench.frameworks.trl.config import keys_by_name
-from vrambench.frameworks.values import count, flag, is_set, number, whole, word
 
 RULES = Rules("trl")
 

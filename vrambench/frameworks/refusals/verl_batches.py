@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from vrambench.config.values import count
 from vrambench.frameworks.refusals.rule import Case, Fault, Rules, largest_divisor, nearest_multiple
-from vrambench.frameworks.values import count
 from vrambench.frameworks.verl.config import CRITIC_UPDATE, LOGPROB, REFERENCE, UPDATE, BatchKeys
 from vrambench.frameworks.verl.defaults import ENGINE_WORKERS
 

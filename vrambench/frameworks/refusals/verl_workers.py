@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from vrambench.catalog.versions import Release
+from vrambench.config.settings import COMMAND_LINE, Unparsed
+from vrambench.config.values import count
 from vrambench.frameworks.refusals.rule import Case, Fault, Rules
 from vrambench.frameworks.refusals.verl_batches import has_engine_workers
 from vrambench.frameworks.refusals.vllm import extends_context
-from vrambench.frameworks.settings import COMMAND_LINE, Unparsed
-from vrambench.frameworks.values import count
 from vrambench.frameworks.verl.config import ULYSSES
 from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, NEVER, OPTIONS, ROLLOUT
 

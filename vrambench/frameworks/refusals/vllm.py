@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from vrambench.config.values import count
 from vrambench.frameworks.refusals.rule import Case, Fault, Rules
-from vrambench.frameworks.values import count
 
 RULES = Rules("vllm")
 

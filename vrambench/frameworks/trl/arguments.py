@@ -8,9 +8,9 @@ from contextlib import suppress
 from operator import add, floordiv, mul, sub
 from typing import Any
 
-from vrambench.frameworks.documents import literal, parse_python
-from vrambench.frameworks.settings import Setting
-from vrambench.frameworks.shell import Word
+from vrambench.config.documents import literal, parse_python
+from vrambench.config.settings import Setting
+from vrambench.shell import Word
 
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _CALLS = {"GRPOConfig": "", "ModelConfig": "", "GRPOTrainer": "", "LoraConfig": "peft_config."}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from vrambench.catalog.versions import Release, release_of
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.settings import Setting, Source, merged
+from vrambench.config.options import Options
+from vrambench.config.settings import Setting, Source, merged
+from vrambench.config.values import is_unset
 from vrambench.frameworks.trl.launch_files import launch_settings
-from vrambench.frameworks.values import is_unset
 
 # From `GRPOConfig`, `ModelConfig` and `accelerate launch`. None stands for an option that is unset.
 DEFAULTS: dict[str, Any] = {

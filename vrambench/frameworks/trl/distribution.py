@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from vrambench.config.values import count, flag, optional, whole, word
 from vrambench.frameworks.fields import nodes_for
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.trl.config import Config
-from vrambench.frameworks.values import count, flag, optional, whole, word
 
 HYBRID = "option.hybrid_shard"  # on one node it is full sharding
 # Older accelerate files give FSDP's `ShardingStrategy` by its number.

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vrambench.frameworks.documents import load_mapping, nearby_file
-from vrambench.frameworks.settings import Setting, flatten
+from vrambench.config.documents import load_mapping, nearby_file
+from vrambench.config.settings import Setting, flatten
 
 _ZERO = {f"zero{stage}": {"distributed_type": "DEEPSPEED", "zero_stage": stage} for stage in (1, 2, 3)}
 _FSDP = {f"fsdp{version}": {"distributed_type": "FSDP", "fsdp_version": version} for version in (1, 2)}

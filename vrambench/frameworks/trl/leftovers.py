@@ -2,14 +2,14 @@
 
 import re
 
+from vrambench.config.settings import COMMAND_LINE
+from vrambench.config.spelling import near_miss
+from vrambench.config.values import count, is_set
 from vrambench.errors import first_few
 from vrambench.frameworks.effects import record
-from vrambench.frameworks.settings import COMMAND_LINE
-from vrambench.frameworks.spelling import near_miss
 from vrambench.frameworks.trl.config import DEFAULTS, NAMES, Config, name_of
 from vrambench.frameworks.trl.distribution import HYBRID
 from vrambench.frameworks.trl.unsupported import effect_of
-from vrambench.frameworks.values import count, is_set
 from vrambench.spec import Job, Trainer
 
 _EVALUATION_BATCH = 8

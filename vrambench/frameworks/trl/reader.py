@@ -3,11 +3,11 @@
 import re
 from typing import Any, NamedTuple
 
+from vrambench.config.values import count, dtype, flag, number, optional, whole, word
 from vrambench.frameworks.fields import length_cap, lora_targets
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.trl.config import Config, config_of
 from vrambench.frameworks.trl.distribution import read_cluster, read_sharding
-from vrambench.frameworks.values import count, dtype, flag, number, optional, whole, word
 from vrambench.spec import Job, Lengths, ModelShape, Rollout, Schedule, Trainer
 from vrambench.spec.job import Dtype, Optimizer
 

@@ -3,6 +3,7 @@
 import re
 from math import ceil
 
+from vrambench.config.values import count, is_set
 from vrambench.frameworks.effects import (
     EAGER,
     MULTI_TURN,
@@ -14,7 +15,6 @@ from vrambench.frameworks.effects import (
     is_off,
 )
 from vrambench.frameworks.trl.config import Config
-from vrambench.frameworks.values import count, is_set
 from vrambench.spec import Job
 
 _PAGED = Effect("gpu", "generation is counted as transformers' plain `generate`.")

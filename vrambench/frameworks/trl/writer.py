@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from vrambench.config.hydra_syntax import format_value
+from vrambench.config.settings import Source
+from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
-from vrambench.frameworks.hydra_syntax import format_value
-from vrambench.frameworks.settings import Source
 from vrambench.frameworks.trl.config import Config, config_of
 from vrambench.frameworks.trl.reader import rank_implies_lora
-from vrambench.frameworks.values import DTYPE_NAMES
 from vrambench.spec import Job, Trainer
 
 Values = dict[str, Any]  # by option

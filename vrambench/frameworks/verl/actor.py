@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
+from vrambench.config.options import Options
+from vrambench.config.values import count, dtype, flag, number, optional, whole, word
 from vrambench.frameworks.fields import lora_targets, model_at
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.values import count, dtype, flag, number, optional, whole, word
 from vrambench.frameworks.verl.batches import read_batching, size_key
 from vrambench.frameworks.verl.config import CRITIC_UPDATE, LOGPROB, REFERENCE, ULYSSES, UPDATE, Config
 from vrambench.frameworks.verl.defaults import ACTOR, ATTENTION, ENGINE_WORKERS, FSDP, MODEL, REF

@@ -1,7 +1,7 @@
 """Micro-batches and token budgets, in verl's three ways of giving them."""
 
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.values import count, flag, optional
+from vrambench.config.options import Options
+from vrambench.config.values import count, flag, optional
 from vrambench.frameworks.verl.config import BatchKeys, Config
 
 

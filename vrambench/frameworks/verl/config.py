@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from vrambench.catalog.versions import Release, release_of
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.settings import Setting, Source, Unparsed, merged
-from vrambench.frameworks.values import count, flag, whole
+from vrambench.config.options import Options
+from vrambench.config.settings import Setting, Source, Unparsed, merged
+from vrambench.config.values import count, flag, whole
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
     CRITIC_FSDP,

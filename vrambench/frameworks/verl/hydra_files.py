@@ -6,12 +6,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from vrambench.config.documents import MAX_BYTES, nearby_file
+from vrambench.config.hydra_defaults import compose, config_file, is_verls_own, load
+from vrambench.config.settings import Setting, Source
 from vrambench.errors import InputError
 from vrambench.files.text import read_text
-from vrambench.frameworks.documents import MAX_BYTES, nearby_file
-from vrambench.frameworks.hydra_defaults import compose, config_file, is_verls_own, load
-from vrambench.frameworks.settings import Setting, Source
-from vrambench.frameworks.shell import Launcher, Word
+from vrambench.shell import Launcher, Word
 
 _VERL_ENTRY = re.compile(r"(?:^|/)verl[./](?:trainer|experimental)[./]")
 

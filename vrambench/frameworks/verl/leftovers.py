@@ -2,12 +2,12 @@
 
 import re
 
+from vrambench.config.options import Options
+from vrambench.config.settings import COMMAND_LINE, Setting
+from vrambench.config.spelling import near_miss
+from vrambench.config.values import count, dtype, flag, is_set, whole
 from vrambench.errors import first_few
 from vrambench.frameworks.effects import record
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.settings import COMMAND_LINE, Setting
-from vrambench.frameworks.spelling import near_miss
-from vrambench.frameworks.values import count, dtype, flag, is_set, whole
 from vrambench.frameworks.verl.config import ULYSSES, Config
 from vrambench.frameworks.verl.defaults import (
     ENGINE_WORKERS,

@@ -1,9 +1,9 @@
 """From verl's options to a job."""
 
+from vrambench.config.options import Options
+from vrambench.config.values import count, flag, optional, whole
 from vrambench.frameworks.fields import nodes_for
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.options import Options
-from vrambench.frameworks.values import count, flag, optional, whole
 from vrambench.frameworks.verl.actor import read_trainer
 from vrambench.frameworks.verl.config import Config, config_of
 from vrambench.frameworks.verl.rollout import read_lengths, read_rollout

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from vrambench.config.values import count, counts, dtype, flag, number, optional, word
 from vrambench.frameworks.fields import length_cap
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.values import count, counts, dtype, flag, number, optional, word
 from vrambench.frameworks.verl.config import Config
 from vrambench.frameworks.verl.defaults import VLLM
 from vrambench.spec import Lengths, Rollout

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vrambench.frameworks.settings import Setting, Source
+from vrambench.config.settings import Setting, Source
 from vrambench.frameworks.stored import source_of
 from vrambench.frameworks.verl.defaults import ACTOR, MODEL, ROLLOUT
 from vrambench.spec import Job

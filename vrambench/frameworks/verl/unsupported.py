@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from vrambench.config.values import count, dtype, flag, is_set, whole
 from vrambench.frameworks.effects import MULTI_TURN, PREFETCH, REWARD_MODEL, SAVING, Effect, above, is_off
-from vrambench.frameworks.values import count, dtype, flag, is_set, whole
 from vrambench.frameworks.verl.config import Config
 from vrambench.frameworks.verl.defaults import (
     ACTOR,

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from vrambench.config.hydra_syntax import format_value
+from vrambench.config.settings import Source
+from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
 from vrambench.frameworks.fields import explicit
-from vrambench.frameworks.hydra_syntax import format_value
-from vrambench.frameworks.settings import Source
-from vrambench.frameworks.values import DTYPE_NAMES
 from vrambench.frameworks.verl import actor, rollout
 from vrambench.frameworks.verl.batches import size_key
 from vrambench.frameworks.verl.config import (

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from vrambench.config.pasted import plain_texts
 from vrambench.errors import InputError
 from vrambench.files.schema import parse_json
 from vrambench.files.text import decode, display_name, read_bytes
-from vrambench.frameworks.pasted import plain_texts
 from vrambench.measure.layout import RECORD
 from vrambench.study.layout import PROTOCOL, SEAL, shipped_studies
 

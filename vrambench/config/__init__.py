@@ -1,0 +1,1 @@
+"""YAML, JSON, Hydra and notebooks, read without running them."""

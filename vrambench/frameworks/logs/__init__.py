@@ -1,6 +1,0 @@
-"""Why a run died, from its log."""
-
-from vrambench.frameworks.logs.diagnosis import Diagnosis, OtherProcesses, Outcome, Owner
-from vrambench.frameworks.logs.scanner import LogScanner, diagnose_file
-
-__all__ = ["Diagnosis", "LogScanner", "OtherProcesses", "Outcome", "Owner", "diagnose_file"]

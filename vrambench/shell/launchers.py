@@ -1,0 +1,154 @@
+"""Programs that only start another program."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vrambench.shell.limits import MAX_DEPTH
+from vrambench.shell.result import Command, Launcher, Word
+from vrambench.shell.syntax import word_set
+
+SHELLS = frozenset({"bash", "sh", "zsh", "dash"})
+_PLAIN = (
+    "srun salloc sbatch nohup env time timeout stdbuf exec sudo nice ionice setsid taskset numactl "
+    "unbuffer mpirun mpiexec torchrun deepspeed uvx"
+)
+# Each launcher, with the subcommands under which it starts something.
+_LAUNCHERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(_PLAIN.split(), ()),
+    **dict.fromkeys(("uv", "conda", "mamba", "micromamba", "poetry", "pixi", "pdm", "pipenv"), ("run",)),
+    **dict.fromkeys(("docker", "podman", "apptainer", "singularity"), ("exec", "run")),
+    "ray": ("job",),
+    "accelerate": ("launch",),
+    "nsys": ("profile",),
+}
+_MODULES = {
+    "torch.distributed.run": "torchrun",
+    "torch.distributed.launch": "torchrun",
+    "accelerate.commands.launch": "accelerate",
+}
+# These take a Python file or module, with no interpreter in front of it.
+_RUN_PYTHON = frozenset({"torchrun", "accelerate", "deepspeed", "uv"})
+_CONTAINERS = frozenset({"docker", "podman", "apptainer", "singularity"})
+# Options whose value is a name of the user's choice, which may look like a program's.
+_NAMING = word_set(
+    "-n -p -J -w --name --prefix --python --job-name --partition --with --from --extra --group --workdir "
+    "--chdir --cwd --project --directory --working-dir --container-name"
+)
+_TRL_COMMANDS = word_set("grpo rloo sft dpo kto reward ppo vllm-serve")
+_PYTHON = re.compile(r"python[0-9.]*")
+_SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+
+
+def unwrap(command: Command) -> Command:
+    """The Python, `trl` or shell command that the launchers in front of it start.
+
+    The launchers go to `launchers`, and the variables that they set to `environment`. `torchrun x.py`
+    becomes `python x.py`. `evaluate_script` has already replaced `bash -c "…"` by the commands inside.
+    """
+    for _ in range(MAX_DEPTH):
+        inner = _unwrap_one(command)
+        if inner is None:
+            break
+        command = inner
+    return command
+
+
+def program_name(word: Word) -> str:
+    return word.text.rpartition("/")[2]
+
+
+def _unwrap_one(command: Command) -> Command | None:
+    words = command.words
+    if not words:
+        return None
+    if words[0].unknown and not words[0].text and len(words) > 1:
+        return _past_unknown(command)
+    name, start = program_name(words[0]), 1
+    if _PYTHON.fullmatch(name):
+        start = next((i + 2 for i, word in enumerate(words[:4]) if word.text == "-m"), len(words))
+        name = _MODULES.get(words[start - 1].text, "")
+        if not name:
+            return None
+    elif not _is_launcher(words, 0):
+        return None
+    end = next((index for index in range(start, len(words)) if _starts_program(name, words, index)), None)
+    if end is None:
+        return None
+    own, inner = words[start:end], words[end:]
+    if inner[0].text in ("-m", "--module"):
+        # The flag only says what the first operand is; more of the launcher's options may come between.
+        module = next((i for i in range(1, len(inner)) if _is_module(inner, i)), 1)
+        own, inner = own + inner[1:module], (Word("-m", inner[0].line), *inner[module:])
+    if name in _RUN_PYTHON and (inner[0].text == "-m" or inner[0].text.endswith(".py")):
+        inner = (Word("python", inner[0].line), *inner)
+    return replace(
+        command,
+        words=inner,
+        environment={**command.environment, **_settings(name, own)},
+        launchers=(*command.launchers, Launcher(name, own)),
+    )
+
+
+def _past_unknown(command: Command) -> Command | None:
+    """`$PYTHON -m module` and `$LAUNCHER python …`, where the variable is unknown."""
+    first, *rest = command.words
+    if _is_python_operand(command.words, 1):
+        return replace(command, words=(replace(first, text="python"), *rest))
+    return replace(command, words=tuple(rest)) if _starts_program("", command.words, 1) else None
+
+
+def _is_python_operand(words: Sequence[Word], index: int) -> bool:
+    text = next((word.text for word in words[index : index + 2] if word.text != "-u"), "")
+    return text == "-m" or text.endswith(".py")
+
+
+def _is_module(words: Sequence[Word], index: int) -> bool:
+    text = words[index].text
+    return bool(re.fullmatch(r"[A-Za-z_][\w.]*", text)) and (index == 1 or "." in text)
+
+
+def _is_launcher(words: Sequence[Word], index: int) -> bool:
+    subcommands = _LAUNCHERS.get(program_name(words[index]))
+    if subcommands is None:
+        return False
+    return not subcommands or any(word.text in subcommands for word in words[index + 1 : index + 4])
+
+
+def _starts_program(launcher: str, words: Sequence[Word], index: int) -> bool:
+    """Launchers have too many options to list, so the program is found by its own name."""
+    word, previous = words[index], words[index - 1].text
+    name = program_name(word)
+    if launcher in _RUN_PYTHON and word.text in ("-m", "--module"):
+        return True
+    if (previous in _NAMING and launcher != "time") or re.search("^-|[=:]", word.text):
+        return False
+    if launcher in _CONTAINERS and name == "exec":
+        return False
+    if name == "trl":
+        return any(following.text in _TRL_COMMANDS for following in words[index + 1 : index + 2])
+    if word.unknown and not word.text:
+        return (
+            launcher not in _RUN_PYTHON
+            and not previous.startswith("-")
+            and _is_python_operand(words, index + 1)
+        )
+    return (
+        bool(_PYTHON.fullmatch(name))
+        or name in SHELLS
+        or name.endswith((".py", ".sh"))
+        or _is_launcher(words, index)
+    )
+
+
+def _settings(launcher: str, arguments: Sequence[Word]) -> dict[str, Word]:
+    settings = {}
+    for index, word in enumerate(arguments):
+        text, option = word.text, arguments[index - 1].text if index else ""
+        if text.startswith(("--env=", "--export=")):
+            option, _, text = text.partition("=")
+        if launcher in ("env", "sudo") or option in ("-e", "-x", "--env", "--export"):
+            for item in re.split(r",(?=\w+=)", text) if option == "--export" else [text]:
+                if setting := _SETTING.fullmatch(item):
+                    settings[setting[1]] = replace(word, text=setting[2])
+    return settings

@@ -1,0 +1,79 @@
+"""A search's result as JSON values."""
+
+from typing import Any
+
+from vrambench.advice.options import brief
+from vrambench.catalog.workloads import profile_of
+from vrambench.measure.store import StoredRun
+from vrambench.spec import Job, Run, codec
+from vrambench.tuning.beliefs import Belief
+from vrambench.tuning.session import Tuned
+from vrambench.tuning.sizes import batch_name, batch_of, describe, reserves, size_of
+
+
+def summary_of(tuned: Tuned) -> dict[str, Any]:
+    """`best` is null unless a setting is sure to fit. Candidates come largest first."""
+    known, job = tuned.outlook, tuned.outlook.beliefs[0].job
+    profile = profile_of(job.lengths)
+    return {
+        "format_version": 1,
+        "stop": tuned.stop.value,
+        "budget": tuned.budget,
+        "largest_means": _meaning(job),
+        "best": _setting(tuned, known.best),
+        "best_at_caps": _setting(tuned, (tuned.at_caps or known).best),
+        "next": _setting(tuned, tuned.next_trial),
+        "larger_in_doubt": len(known.doubtful),
+        "lengths": profile and codec.encode(profile),
+        "folder": str(tuned.search.folder),
+        "new_trials": tuned.fresh,
+        "trials": [_trial(stored) for stored in tuned.trials],
+        "candidates": [
+            _sizes(belief.job)
+            | {
+                "standing": belief.standing.value,
+                "basis": belief.basis.value,
+                "peak_mib": belief.forecast.peak_mib,
+                "chance_within_margin": belief.chance,
+            }
+            for belief in sorted(known.beliefs, key=lambda belief: size_of(belief.job), reverse=True)
+        ],
+    }
+
+
+def _meaning(job: Job) -> str:
+    measure = f"{batch_name(job)} times reservation" if reserves(job) else batch_name(job)
+    return f"the greatest {measure} whose peak leaves {job.margin_mib:,} MiB free"
+
+
+def _sizes(job: Job) -> dict[str, Any]:
+    return {"setting": describe(job), "batch": batch_of(job), "reservation": job.rollout.utilization}
+
+
+def _setting(tuned: Tuned, belief: Belief | None) -> dict[str, Any] | None:
+    if belief is None:
+        return None
+    candidate = tuned.search.candidate_of(belief)
+    return _sizes(belief.job) | {
+        "overrides": list(candidate.overrides),
+        "changes": candidate.changes,
+        "basis": belief.basis.value,
+        "runs": [_run(run) for run in belief.runs],
+        "limit_mib": belief.job.limit_mib,
+        "chance_within_margin": belief.chance,
+        "forecast": brief(belief.forecast),
+    }
+
+
+def _run(run: Run) -> dict[str, Any]:
+    return _sizes(run.job) | {
+        "run_id": run.run_id,
+        "state": run.state.value,
+        "observed_peak_mib": run.observed_peak_mib,
+        "failure_kind": run.failure_kind,
+    }
+
+
+def _trial(stored: StoredRun) -> dict[str, Any]:
+    assert stored.run is not None
+    return _run(stored.run) | {"reason": stored.record.reason, "folder": str(stored.folder)}

@@ -6,9 +6,9 @@ import pytest
 
 from tests.release.conftest import SAMPLE
 from tests.release.evidence import LOG, OOM, SECRETS, run_slots, tree, write_study
+from vrambench import logs
 from vrambench.dataset.load import load_dataset
 from vrambench.files.locations import bundled
-from vrambench.frameworks import logs
 from vrambench.release import build as building
 from vrambench.release.archive import Member
 from vrambench.release.manifest import Entry

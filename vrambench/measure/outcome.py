@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from vrambench import logs
 from vrambench.errors import InputError
-from vrambench.frameworks import logs
 from vrambench.measure.ending import Ending, read_ending
 from vrambench.measure.layout import ENDING, LOG, MARKS
 from vrambench.measure.peaks import Peaks, read_peaks

@@ -4,8 +4,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from vrambench import logs
 from vrambench.errors import InputError
-from vrambench.frameworks import logs
 from vrambench.measure.isolation import is_locked
 from vrambench.measure.layout import LOG, RECORD
 from vrambench.measure.store import StoredRun, attempts

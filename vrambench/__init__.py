@@ -1,10 +1,14 @@
 """Will this RL training job fit on my GPUs? Forecast it, measure it, and score the forecasters."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vrambench._version import __version__
+from vrambench.aliases import AliasFinder
 from vrambench.errors import InputError, MissingRequirementError, VrambenchError
+
+sys.meta_path.insert(0, AliasFinder())
 
 # Resolved on first use, so that importing the package inside a trainer costs nothing.
 _LAZY = {

@@ -1,0 +1,92 @@
+"""Where modules and names went, so that programs and pickles that say the old place keep working.
+
+An old module is the new module itself under a second name. Nothing is imported until it is asked for.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+# `module` or `module:Name`, under `vrambench.`. A package takes its modules along, and moves chain.
+MOVED = {
+    "advice.levers:Lever": "memory.levers:Lever",
+    "advice.tuning": "tuning",
+    "catalog.behaviour:release_of": "catalog.versions:release_of",
+    "frameworks.documents": "config.documents",
+    "frameworks.hydra_syntax": "config.hydra_syntax",
+    "frameworks.logs": "logs",
+    "frameworks.options": "config.options",
+    "frameworks.pasted": "config.pasted",
+    "frameworks.settings": "config.settings",
+    "frameworks.shell": "shell",
+    "frameworks.spelling": "config.spelling",
+    "frameworks.values": "config.values",
+    "memory.allocator": "memory.trainers.allocator",
+    "memory.spread": "memory.uncertainty",
+    "memory.wrapping": "memory.trainers.wrapping",
+    "spec.validate": "memory.validate",
+}
+
+_ROOT = "vrambench."
+_LOST_NAMES = {old.partition(":")[0] for old in MOVED if ":" in old}
+_LOST_MODULES = {old.rpartition(".")[0] for old in MOVED if ":" not in old}
+
+
+def _current(module: str) -> str:
+    head, tail = module, ""
+    while head and head not in MOVED:
+        head, _, last = head.rpartition(".")
+        tail = f".{last}{tail}"
+    return _current(MOVED[head] + tail) if head else module
+
+
+def _forward(module: ModuleType) -> None:
+    """Let `module` answer for what left it, after whatever it resolves lazily itself."""
+    here = module.__name__.removeprefix(_ROOT)
+    own: Callable[[str], object] | None = vars(module).get("__getattr__")
+
+    def __getattr__(name: str) -> object:
+        if new := MOVED.get(f"{here}:{name}"):
+            place, _, name = new.partition(":")
+            return getattr(import_module(_ROOT + place), name)
+        if new := MOVED.get(f"{here}.{name}"):
+            return import_module(_ROOT + new)
+        if own:
+            return own(name)
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+    vars(module)["__getattr__"] = __getattr__
+
+
+class AliasFinder:
+    """First on `sys.meta_path`, or a moved package's files would be loaded again under their old names."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if not name.startswith(_ROOT):
+            return None
+        old = name.removeprefix(_ROOT)
+        if _current(old) != old:
+            from importlib.util import find_spec
+
+            spec = find_spec(_ROOT + _current(old))
+            return spec and ModuleSpec(name, _AliasLoader(name, spec.origin or ""), origin=spec.origin)
+        if old not in _LOST_NAMES and old not in _LOST_MODULES:
+            return None
+        spec = PathFinder.find_spec(name, path) or ModuleSpec(name, None)
+        # From a zip file or a frozen program, a module's own loader is the only one that can read it.
+        if spec.loader is None or type(spec.loader) is SourceFileLoader:
+            spec.loader = _AliasLoader(name, spec.origin or "")
+        return spec
+
+
+class _AliasLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        old = self.name.removeprefix(_ROOT)
+        if _current(old) != old:
+            sys.modules[self.name] = import_module(_ROOT + _current(old))
+            return
+        if self.path:  # else the module is gone, and only some of its names survive
+            super().exec_module(module)
+        _forward(module)

@@ -20,7 +20,7 @@ from benchmarks.calibration import score_draw, starting_point
 from vrambench.bench.accuracy import hold_out, summarize
 from vrambench.bench.benchmark import open_benchmark
 from vrambench.bench.predictor import Prediction, TaskView
-from vrambench.bench.rules.timeline import Timeline
+from vrambench.bench.rules.timeline import TimelineRule
 from vrambench.catalog.workloads import WORKLOADS
 from vrambench.memory.constants import PRIORS, Stack
 from vrambench.spec import Job, Profile, State
@@ -82,7 +82,7 @@ def without_mi250x_constants() -> AbstractContextManager[None]:
     return _with(patch.dict(PRIORS, pinned), patch(SOLVER_SPREADS, spreads), patch(STARTING_VALUES, Stack()))
 
 
-class PriorsAlone(Timeline):
+class PriorsAlone(TimelineRule):
     """The forecast, shown no run."""
 
     def predict(self, task: TaskView) -> Iterable[Prediction]:
@@ -112,7 +112,7 @@ def _scores(rule: type) -> tuple[int, float, int]:
     return overall["correct_three_state"], error, overall["approved_memory_failure"]
 
 
-def queries(rule: type = Timeline) -> str:
+def queries(rule: type = TimelineRule) -> str:
     return "{} right; {:,.0f} MiB; {} failures approved".format(*_scores(rule))
 
 
@@ -124,7 +124,7 @@ def queries_from_drawn_priors(draws: int) -> str:
     scores = []
     for seed in range(draws):
         with drawn_priors(seed):
-            scores.append(_scores(Timeline))
+            scores.append(_scores(TimelineRule))
     right, error, approved = map(_range, zip(*scores, strict=True))
     return f"{right} right; {error} MiB; {approved} failures approved"
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import vrambench
 from vrambench.bench.accuracy import held_out_trials, summarize
-from vrambench.bench.rules.timeline import Timeline
+from vrambench.bench.rules.timeline import TimelineRule
 
 
 def figures() -> dict[str, dict[str, Any]]:
     """Each test's results."""
     results = {}
     for name, track in (("400_queries", "all"), ("family_folds", "family_holdout")):
-        report = vrambench.evaluate(Timeline, track=track)
+        report = vrambench.evaluate(TimelineRule, track=track)
         kept = ("queries", "correct_three_state", "approved_memory_failure", "approved_above_margin")
         results[name] = {key: report["overall"][key] for key in kept}
         results[name]["mean_error_mib"] = report["peaks"]["overall"]["mean_absolute_error_mib"]

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from vrambench.bench.benchmark import open_suite
-from vrambench.dataset.manifest import entry_for
+from vrambench.dataset.stored import entry_for
 
 
 @pytest.fixture

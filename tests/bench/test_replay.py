@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vrambench.bench.benchmark import open_suite
-from vrambench.bench.replay.cases import Candidate, Case, Option, gather_cases
-from vrambench.bench.replay.charging import walk
-from vrambench.bench.replay.rules import RULES, Decision, DirectScreen
+from vrambench.bench.replay.cases import CandidateView, ReplayCandidate, ReplayCase, gather_cases
+from vrambench.bench.replay.rules import RULES, Decision, DirectScreen, walk
 from vrambench.bench.replay.scores import case_scores
 from vrambench.dataset.load import load_dataset
 from vrambench.dataset.model import assemble
@@ -25,11 +24,13 @@ def case(*candidates):
     def attempts(states):
         return tuple(Run("r", donor.job, state) for state in states)
 
-    return Case(
+    return ReplayCase(
         "case",
         tuple(
-            Candidate(
-                Option(f"c{n}", donor.job, donor), attempts(screen), tuple(attempts([s]) for s in hidden)
+            ReplayCandidate(
+                CandidateView(f"c{n}", donor.job, donor),
+                attempts(screen),
+                tuple(attempts([s]) for s in hidden),
             )
             for n, (screen, hidden) in enumerate(candidates)
         ),

@@ -8,6 +8,9 @@ import pytest
 import vrambench
 from vrambench.bench.rules import load_rule
 from vrambench.bench.running import run_rule
+from vrambench.fitting.fit import fit_constants
+from vrambench.memory.constants import shipped
+from vrambench.memory.forecast import forecast
 from vrambench.spec import State
 
 ROOT = Path(__file__).parents[2]
@@ -59,6 +62,19 @@ def test_without_measurements_nothing_is_copied_or_approved(every):
 def test_the_timeline_beats_copying_on_the_400_queries():
     overall = vrambench.evaluate(load_rule("timeline"))["overall"]
     assert overall["correct_three_state"] > 352 and overall["approved_memory_failure"] <= 2
+
+
+def test_the_timeline_learns_from_the_sources_and_never_from_the_shipped_constants(every):
+    view = every.view(every.narrowed("horizon_transfer").tasks[0])
+    jobs = [query.job for query in view.queries]
+
+    def peaks(task):
+        return [each.peak_mib for each in load_rule("timeline")().predict(task)]
+
+    unfitted = peaks(replace(view, sources=()))
+    assert unfitted == [forecast(job, fit_constants(())).peak_mib for job in jobs]
+    assert unfitted != [forecast(job, shipped()).peak_mib for job in jobs]
+    assert unfitted != peaks(view) == [forecast(job, fit_constants(view.runs)).peak_mib for job in jobs]
 
 
 def test_a_rule_that_saw_the_targets_says_so_wherever_it_is_scored(cli, tmp_path):

@@ -3,7 +3,7 @@ from collections import Counter
 from dataclasses import fields, replace
 from hashlib import sha256
 
-from vrambench.bench.inputs import export_inputs
+from vrambench.bench.benchmark import export_inputs
 from vrambench.bench.predictor import Query
 from vrambench.bench.replay.panels import PANELS, panel_cases
 from vrambench.bench.tasks import HARDER_TRACKS

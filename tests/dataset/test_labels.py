@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vrambench.dataset.load import load_dataset
-from vrambench.dataset.margin import with_margin
-from vrambench.dataset.model import assemble, label
+from vrambench.dataset.model import assemble, label, with_margin
 from vrambench.errors import InputError
 from vrambench.spec import PREDICTABLE, Run, State
 

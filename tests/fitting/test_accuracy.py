@@ -4,7 +4,7 @@ import pytest
 
 import vrambench
 from vrambench.bench import accuracy
-from vrambench.bench.rules.timeline import Timeline
+from vrambench.bench.rules.timeline import TimelineRule
 
 
 @pytest.fixture(scope="module")
@@ -13,13 +13,13 @@ def trials():
 
 
 def test_the_400_queries():
-    overall = vrambench.evaluate(Timeline)["overall"]
+    overall = vrambench.evaluate(TimelineRule)["overall"]
     assert overall["three_state_accuracy"] >= 0.99
     assert overall["approved_memory_failure"] == 0 and overall["approved_above_margin"] <= 2
 
 
 def test_the_family_folds():
-    assert vrambench.evaluate(Timeline, track="family_holdout")["overall"]["correct_three_state"] >= 89
+    assert vrambench.evaluate(TimelineRule, track="family_holdout")["overall"]["correct_three_state"] >= 89
 
 
 @pytest.mark.slow

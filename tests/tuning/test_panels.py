@@ -2,12 +2,10 @@ import csv
 
 import pytest
 
-from vrambench.bench.replay.charging import walk
-from vrambench.bench.replay.curves import replay_panels
+from vrambench.bench.replay.curves import budget_rows, replay_panels
 from vrambench.bench.replay.panels import PANELS, panel_cases
 from vrambench.bench.replay.policies import Bisection
-from vrambench.bench.replay.rules import Decision, DirectScreen
-from vrambench.bench.replay.stored import budget_rows
+from vrambench.bench.replay.rules import Decision, DirectScreen, walk
 from vrambench.dataset.load import load_dataset
 from vrambench.files.locations import bundled
 from vrambench.files.schema import check, read_json

@@ -12,7 +12,7 @@ from vrambench.bench.predictor import Prediction, Predictor
 from vrambench.bench.running import run_rule
 from vrambench.bench.scoring.answers import match
 from vrambench.bench.scoring.report import comparison, query_rows, score
-from vrambench.dataset.published import at
+from vrambench.dataset.run_table import at
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json, write_text
 from vrambench.files.tables import csv_text

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 from typing import Any
 
+from vrambench.bench.scoring.labels import average
 from vrambench.dataset.model import Dataset
 from vrambench.fitting.design import Setting, settings_of, stage_peaks_mib
 from vrambench.fitting.fit import fit_constants
@@ -86,27 +86,22 @@ def summarize(trials: Sequence[Trial]) -> dict[str, Any]:
     ]
     return {
         "settings": len(trials),
-        "labels_right": _mean(trial.forecast.state is trial.truth for trial in trials),
+        "labels_right": average(trial.forecast.state is trial.truth for trial in trials),
         "failures": sum(trial.truth is State.MEMORY_FAILURE for trial in trials),
         "approved_memory_failure": sum(trial.truth is State.MEMORY_FAILURE for trial in approved),
         "approved_above_margin": sum(trial.truth is State.ABOVE_MARGIN for trial in approved),
-        "usable_approved": _mean(trial.forecast.state is State.WITHIN_MARGIN for trial in usable),
+        "usable_approved": average(trial.forecast.state is State.WITHIN_MARGIN for trial in usable),
         "peaks": len(peaks),
-        "mean_error_mib": _mean(abs(result.peak_mib - peak) for result, peak in peaks),
+        "mean_error_mib": average(abs(result.peak_mib - peak) for result, peak in peaks),
         "worst_underestimate_mib": max((peak - result.peak_mib for result, peak in peaks), default=None),
-        "interval_coverage": _mean(
+        "interval_coverage": average(
             result.interval_mib[0] <= peak <= result.interval_mib[1] for result, peak in peaks
         ),
         "stage_errors": {stage.value: _stage_error(trials, stage) for stage in _SCORED_STAGES},
-        "terminal_stage_right": _mean(died),
+        "terminal_stage_right": average(died),
     }
 
 
 def _stage_error(trials: Sequence[Trial], stage: Stage) -> float | None:
     measured = ((trial, stage_peaks_mib(trial.setting).get((stage,))) for trial in trials)
-    return _mean(abs(trial.forecast.stages[stage].peak_mib / peak - 1) for trial, peak in measured if peak)
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    listed = list(values)
-    return fmean(listed) if listed else None
+    return average(abs(trial.forecast.stages[stage].peak_mib / peak - 1) for trial, peak in measured if peak)

@@ -1,20 +1,19 @@
-"""The selected tasks, together with the measurements that they refer to."""
+"""The selected tasks with their measurements, and what a method may see of them."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
-from vrambench.bench.figures import published_figures
 from vrambench.bench.predictor import Query, TaskView
-from vrambench.bench.suite import Suite, read_suite, suite_of
-from vrambench.bench.tasks import ALL, PUBLISHED_TRACKS, Question, Task, selection_named, tracks_of
+from vrambench.bench.suite import Suite, published_figures, read_suite, suite_of
+from vrambench.bench.tasks import ALL, PUBLISHED_TRACKS, QueryIds, Task, selection_named, tracks_of
 from vrambench.bench.tracks import published_tasks
 from vrambench.dataset.load import Source, load_dataset, locate
-from vrambench.dataset.margin import with_margin
-from vrambench.dataset.model import Dataset
+from vrambench.dataset.model import Configuration, Dataset, with_margin
 from vrambench.dataset.published import Published, read_benchmark, read_published
 from vrambench.errors import InputError, first_few
 from vrambench.files.locations import bundled
-from vrambench.spec import State
+from vrambench.spec import Run, State
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Benchmark:
     def tasks(self) -> tuple[Task, ...]:
         return _selected(self.suite, self.selection)
 
-    def questions(self) -> Iterator[tuple[Task, Question]]:
+    def questions(self) -> Iterator[tuple[Task, QueryIds]]:
         """Every selected query, with its task."""
         return ((task, question) for task in self.tasks for question in task.queries)
 
@@ -99,3 +98,51 @@ def _selected(suite: Suite, selection: str) -> tuple[Task, ...]:
 def configurations_of(tasks: Iterable[Task]) -> set[str]:
     """The ids of the tasks' sources and targets."""
     return {key for task in tasks for key in (*task.sources, *(each.target for each in task.queries))}
+
+
+def export_inputs(benchmark: Benchmark) -> list[dict[str, Any]]:
+    """One object for each task: its sources with their measurements, and its targets with settings alone."""
+    by_id = benchmark.dataset.by_id
+    return [
+        {
+            "task_id": task.task_id,
+            "track": task.track,
+            "source": [_source(by_id[key]) for key in task.sources],
+            "targets": [
+                {
+                    "query_id": question.query_id,
+                    "matched_source_configuration_id": question.matched_source,
+                    "settings": _settings(by_id[question.target]),
+                    "job": by_id[question.target].job.to_dict(),
+                }
+                for question in task.queries
+            ],
+        }
+        for task in benchmark.tasks
+    ]
+
+
+def _settings(configuration: Configuration) -> dict[str, str]:
+    return {"configuration_id": configuration.id, "case_id": configuration.case_id} | configuration.settings
+
+
+def _source(source: Configuration) -> dict[str, Any]:
+    # Text, as in the published outcomes.csv, so that one reader serves every track.
+    measurements = source.published or {
+        "configuration_id": source.id,
+        "observed_state": source.state.value,
+        "eligible_processes": str(source.eligible_runs),
+        "max_completed_run_peak_mib": "" if source.peak_mib is None else str(source.peak_mib),
+        "recorded_attempts": str(source.recorded_attempts),
+    }
+    return {
+        "settings": _settings(source),
+        "measurements": measurements,
+        "job": source.job.to_dict(),
+        "runs": [_run(run) for run in source.runs],
+    }
+
+
+def _run(run: Run) -> dict[str, Any]:
+    names = ("run_id", "seed", "state", "observed_peak_mib", "stage_peaks_mib", "failure_kind")
+    return {name: getattr(run, name) for name in (*names, "terminal_stage", "elapsed_seconds")}

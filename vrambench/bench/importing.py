@@ -16,7 +16,7 @@ from vrambench.files.atomic import replacing
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportedRelease:
     """`confirmed_labels` counts the published labels that were recomputed from their runs."""
 
     dataset: Dataset
@@ -25,7 +25,7 @@ class Imported:
     unconfirmed_labels: int
 
 
-def import_published(source: Path, output: Path, tasks: Path | None = None) -> Imported:
+def import_published(source: Path, output: Path, tasks: Path | None = None) -> ImportedRelease:
     """Check a published folder and write it to `output`, with the tasks in `output/tasks` unless named.
 
     Nothing is written until every file has been read and every label confirmed.
@@ -46,4 +46,4 @@ def import_published(source: Path, output: Path, tasks: Path | None = None) -> I
         with replacing(path) as stream:
             stream.write(data)
     has_runs = [bool(each.runs) for each in dataset.labelled if each.published]
-    return Imported(dataset, suite, has_runs.count(True), has_runs.count(False))
+    return ImportedRelease(dataset, suite, has_runs.count(True), has_runs.count(False))

@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from vrambench.bench.benchmark import Benchmark
-from vrambench.bench.figures import Figures
 from vrambench.bench.predictions import Submission
 from vrambench.bench.scoring.answers import Answer, match, tracks_in
 from vrambench.bench.scoring.labels import label_scores, ratio
 from vrambench.bench.scoring.peaks import peak_scores
 from vrambench.bench.scoring.resampling import confidence_intervals
+from vrambench.bench.suite import Figures
 from vrambench.bench.tasks import ALL, EVERY, tracks_of
 from vrambench.errors import InputError
 

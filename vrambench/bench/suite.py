@@ -5,21 +5,66 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vrambench.bench.figures import Figures, published_figures
 from vrambench.bench.replay.design import Design, published_design
+from vrambench.bench.rules import RULES
 from vrambench.bench.tasks import TRACKS, Task
 from vrambench.bench.tracks import harder_tasks, published_tasks
+from vrambench.dataset.cells import number, whole
 from vrambench.dataset.model import Dataset
 from vrambench.dataset.published import Published
+from vrambench.dataset.run_table import at
 from vrambench.errors import InputError, first_few
 from vrambench.files.atomic import json_text
 from vrambench.files.schema import check, read_json
+from vrambench.files.tables import read_table
 from vrambench.spec import codec
 
 T = TypeVar("T")
 
 _FORMAT_VERSION = 1
 _DESIGN, _FIGURES = "decision_replay.json", "published_figures.json"
+_COUNTS = (
+    "queries",
+    "approved",
+    "approved_within_margin",
+    "approved_above_margin",
+    "approved_memory_failure",
+    "rejected_within_margin",
+    "target_within_margin",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    """One method on one track, under the score's key names."""
+
+    method: str
+    track: str
+    queries: int
+    correct_three_state: int
+    approved: int
+    approved_within_margin: int
+    approved_above_margin: int
+    approved_memory_failure: int
+    rejected_within_margin: int
+    target_within_margin: int
+
+
+def published_figures(published: Published) -> tuple[Figures, ...]:
+    """The rows of published/estimator_scores.csv, without the rules that are computed here."""
+    path = published.root / "published" / "estimator_scores.csv"
+    if not path.is_file():
+        return ()
+    columns = ("method", "track", "three_state_accuracy", *_COUNTS)
+    figures = []
+    for place, row in read_table(path, columns).require(*columns).records():
+        with at(place):
+            counts = {name: whole(row[name], name) or 0 for name in _COUNTS}
+            # The accuracy is given to four decimals, which is enough to recover the count.
+            correct = round((number(row["three_state_accuracy"], "the accuracy") or 0) * counts["queries"])
+        if row["method"] not in RULES:
+            figures.append(Figures(row["method"], row["track"], correct_three_state=correct, **counts))
+    return tuple(figures)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ TRACKS = (*PUBLISHED_TRACKS, *HARDER_TRACKS)
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class QueryIds:
     """One query, by configuration ids."""
 
     query_id: str
@@ -27,7 +27,7 @@ class Task:
     task_id: str
     track: str
     sources: tuple[str, ...]
-    queries: tuple[Question, ...]
+    queries: tuple[QueryIds, ...]
 
 
 def selection_named(name: str) -> str:

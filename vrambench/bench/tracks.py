@@ -1,14 +1,14 @@
-"""How each track's tasks are made: the published ones from queries.csv, the harder ones from the runs."""
+"""How each track's tasks are made, and which source stands closest to each target."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import log
 
-from vrambench.bench.matching import donor_for, nearest_to
-from vrambench.bench.tasks import PUBLISHED_TRACKS, Question, Task
+from vrambench.bench.tasks import PUBLISHED_TRACKS, QueryIds, Task
 from vrambench.dataset.model import BENCHMARK, Configuration, Dataset, short_id
 from vrambench.dataset.published import Published
 from vrambench.errors import InputError
-from vrambench.spec import Job, State
+from vrambench.spec import Job, State, Trainer
 
 _FOLD_STUDIES = ("boundary", "four_gpu")  # the study's own pool for its family folds
 # Scores stay comparable only while a track's queries and sources do, so later panels are in no track.
@@ -22,13 +22,65 @@ _COLUMNS = ("query_id", "task_id", "track", "source_configuration_id", "target_c
 Matcher = Callable[[Job, Iterable[Configuration]], Configuration | None]
 
 
+def _trainer(job: Job) -> Trainer:
+    return job.trainer or Trainer()
+
+
+def _level(job: Job) -> tuple[int, float, bool]:
+    return _trainer(job).micro_batch, job.rollout.utilization, _trainer(job).param_offload
+
+
+def _apart(one: float, other: float) -> float:
+    return round(abs(log(one / other)), 9)
+
+
+def donor_for(job: Job, pool: Iterable[Configuration]) -> Configuration | None:
+    """The study's choice: the same workload and level; then the same GPU, count, family and nearest size."""
+    level, workload = _level(job), job.lengths.workload
+    return min(
+        (each for each in pool if each.job.lengths.workload == workload and _level(each.job) == level),
+        key=lambda each: (
+            each.job.device != job.device,
+            each.job.gpus != job.gpus,
+            each.job.model.model_type != job.model.model_type,
+            _apart(each.job.model.parameters, job.model.parameters),
+            each.id,
+        ),
+        default=None,
+    )
+
+
+def nearest_to(job: Job, pool: Iterable[Configuration]) -> Configuration | None:
+    """The closest in the settings that matter most to memory, taken in that order."""
+    closest = list(pool)
+    distances: tuple[Callable[[Job], float], ...] = (
+        lambda other: _apart(other.rollout.utilization, job.rollout.utilization),
+        lambda other: other.rollout.sleep != job.rollout.sleep,
+        lambda other: _trainer(other).param_offload != _trainer(job).param_offload,
+        lambda other: _apart(other.model.parameters, job.model.parameters),
+        lambda other: other.gpus != job.gpus,
+        lambda other: _apart(_trainer(other).micro_batch, _trainer(job).micro_batch),
+        lambda other: other.lengths.workload != job.lengths.workload,
+        lambda other: (other.lengths != job.lengths) + (other.schedule != job.schedule),
+    )
+    for distance in distances:
+        closest = _least(closest, distance)
+    return min(closest, key=lambda each: each.id, default=None)
+
+
+def _least(pool: list[Configuration], distance: Callable[[Job], float]) -> list[Configuration]:
+    distances = [distance(each.job) for each in pool]
+    least = min(distances, default=0)
+    return [each for each, apart in zip(pool, distances, strict=True) if apart == least]
+
+
 def published_tasks(published: Published, dataset: Dataset) -> list[Task]:
     """The tasks of queries.csv, under their published ids."""
-    grouped: dict[tuple[str, str], list[Question]] = defaultdict(list)
+    grouped: dict[tuple[str, str], list[QueryIds]] = defaultdict(list)
     for place, row in published.table("queries.csv", *_COLUMNS).records():
         if problem := _problem(row, dataset):
             raise InputError(f"{place}: {problem}.")
-        question = Question(row["query_id"], row["target_configuration_id"], row["source_configuration_id"])
+        question = QueryIds(row["query_id"], row["target_configuration_id"], row["source_configuration_id"])
         grouped[row["task_id"], row["track"]].append(question)
     return [
         Task(task_id, track, tuple(sorted({str(each.matched_source) for each in asked})), tuple(asked))
@@ -103,7 +155,7 @@ def _task(
     for target in targets:
         matched = match(target.job, sources)
         questions.append(
-            Question(short_id("query", track, target.id), target.id, matched.id if matched else None)
+            QueryIds(short_id("query", track, target.id), target.id, matched.id if matched else None)
         )
     questions.sort(key=lambda question: question.query_id)
     return Task(f"{track}-{name}", track, tuple(each.id for each in sources), tuple(questions))

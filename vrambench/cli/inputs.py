@@ -16,8 +16,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Export what an estimator may see: each task's measured sources, and its targets without outcomes."""
-    from vrambench.bench.benchmark import open_benchmark
-    from vrambench.bench.inputs import export_inputs
+    from vrambench.bench.benchmark import export_inputs, open_benchmark
 
     tasks = export_inputs(open_benchmark(data, track, margin))
     if output is None:

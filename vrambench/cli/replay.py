@@ -12,7 +12,7 @@ from vrambench.files.atomic import json_text, write_text
 from vrambench.files.locations import bundled
 
 if TYPE_CHECKING:
-    from vrambench.bench.replay.cases import Case
+    from vrambench.bench.replay.cases import ReplayCase
     from vrambench.bench.suite import Suite
     from vrambench.dataset.model import Dataset
 
@@ -77,7 +77,7 @@ def command(
 
 def _published(
     dataset: "Dataset", suite: "Suite", data: str | None
-) -> tuple[tuple["Case", ...], tuple[int, ...]]:
+) -> tuple[tuple["ReplayCase", ...], tuple[int, ...]]:
     from vrambench.bench.replay.cases import gather_cases
 
     if suite.design is None or not suite.design.cases or not suite.design.budgets:
@@ -120,7 +120,7 @@ def _on_panels(names: list[str], rules: list[str], budgets: list[int], data: str
 
 def _stored(report: dict[str, Any], folder: Path, check: bool, as_json: bool) -> None:
     from vrambench.bench.baselines import stale
-    from vrambench.bench.replay.stored import FILE, brief
+    from vrambench.bench.replay.curves import FILE, brief
 
     text = json_text(brief(report))
     problems = stale({FILE: text}, folder) if check else []

@@ -174,7 +174,7 @@ def _benchmark_page(inputs: list["Input"], track: str, data: str | None, margin:
     from vrambench.bench.benchmark import open_benchmark
     from vrambench.bench.leaderboard import Entrant
     from vrambench.bench.predictions import read_predictions
-    from vrambench.bench.replay.stored import budget_rows
+    from vrambench.bench.replay.curves import budget_rows
     from vrambench.catalog.devices import parse_memory_mib
     from vrambench.report.console import console
     from vrambench.report.html.benchmark import benchmark_page

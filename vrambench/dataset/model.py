@@ -1,16 +1,18 @@
-"""Configurations, and the one rule that labels them."""
+"""Configurations, and the one rule that labels them, at any safety margin."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import sha256
+from typing import Any
 
 from vrambench.errors import InputError, first_few
 from vrambench.spec import PREDICTABLE, Job, Run, Stage, State
 
 BENCHMARK = "benchmark"  # the panel of the published benchmark's configurations
 SEEDS_FOR_A_LABEL = 3
+_TRAINER = ("algorithm", "lora_rank", "micro_batch", "batch_size", "param_offload")
 
 
 def label(runs: Iterable[Run]) -> State:
@@ -43,7 +45,7 @@ class Configuration:
     eligible_runs: int = 0
     recorded_attempts: int = 0  # with those that the study excluded and that are not among the runs
     assumed: dict[str, str] = field(default_factory=dict)  # as in `Reading`
-    settings: dict[str, str] = field(default_factory=dict)  # the settings as their table spelt them
+    settings: dict[str, str] = field(default_factory=dict)  # the settings in their table's own cells
     published: dict[str, str] = field(default_factory=dict)  # the outcome row that the study published
 
     @property
@@ -142,3 +144,52 @@ def _configuration(key: str, runs: list[Run], known: Configuration | None) -> Co
                 f"configuration {key}. Give it a configuration id of its own."
             )
     return known.with_runs(replace(run, job=known.job, panel=known.panel) for run in runs)
+
+
+def job_summary(job: Job) -> dict[str, Any]:
+    """The settings that tell jobs apart, to filter and group by; the job itself says everything."""
+    return {
+        "framework": job.framework,
+        "model": job.model.name,
+        "gpu": job.device.name,
+        "gpus": job.gpus,
+        "capacity_mib": job.device.capacity_mib,
+        "margin_mib": job.margin_mib,
+        "workload": job.lengths.workload,
+        "max_prompt": job.lengths.max_prompt,
+        "max_response": job.lengths.max_response,
+        **{name: getattr(job.trainer, name, None) for name in _TRAINER},
+        "samples": job.rollout.samples,
+        "utilization": job.rollout.utilization,
+        "sleep": job.rollout.sleep,
+        "steps": job.schedule.steps,
+    }
+
+
+def with_margin(dataset: Dataset, margin_mib: int) -> Dataset:
+    """Every job with this margin. A failure stays a failure; a completed run is judged by its peak."""
+    return Dataset(tuple(_at_margin(each, margin_mib) for each in dataset.configurations))
+
+
+def _state(peak_mib: float | None, job: Job) -> State:
+    if peak_mib is None:
+        return State.UNRESOLVED
+    return State.ABOVE_MARGIN if peak_mib > job.limit_mib else State.WITHIN_MARGIN
+
+
+def _at_margin(old: Configuration, margin_mib: int) -> Configuration:
+    capacity_mib = old.job.device.capacity_mib
+    if not 0 <= margin_mib < capacity_mib:
+        raise InputError(
+            f"the margin is {margin_mib} MiB; it must be at least 0 and below the GPU's {capacity_mib} MiB."
+        )
+    job = replace(old.job, margin_mib=margin_mib)
+    new = replace(
+        old, job=job, published={}, settings=old.settings | {"margin_limit_mib": str(job.limit_mib)}
+    )
+    if not old.runs:
+        return replace(new, state=_state(old.peak_mib, job)) if old.completed else new
+    return new.with_runs(
+        replace(run, job=job, state=_state(run.observed_peak_mib, job) if run.completed else run.state)
+        for run in old.runs
+    )

@@ -10,7 +10,7 @@ from typing import Any
 from vrambench.dataset import cells as parse
 from vrambench.dataset.columns import KNOWN_COLUMNS, classify
 from vrambench.dataset.model import Configuration, Dataset, assemble, default_case_id, short_id
-from vrambench.dataset.run_table import open_run_table
+from vrambench.dataset.run_table import at, open_run_table
 from vrambench.dataset.settings import read_settings
 from vrambench.errors import InputError, suggest
 from vrambench.files.tables import snake_case
@@ -76,18 +76,14 @@ def read_panel(source: str | PathLike[str]) -> Dataset:
     runs = []
     described: dict[str, Configuration] = {}
     for place, row in table.records():
-        try:
+        with at(place):
             configuration = _configuration(row, Path(source).stem)
             peaks = {match[1]: parse.mebibytes(row[match[0]], match[0]) for match in stage_columns}
             measured = {name: peak for name, peak in peaks.items() if peak is not None}
             runs.append(read_run(row, configuration, measured))
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
         described.setdefault(configuration.id, configuration)
-    try:
+    with at(table.name):
         return assemble(runs, described.values())
-    except InputError as error:
-        raise InputError(f"{table.name}: {error}") from None
 
 
 def _state(cell: str) -> State:
@@ -100,8 +96,8 @@ def _state(cell: str) -> State:
 def _configuration(row: Mapping[str, str], panel: str) -> Configuration:
     study, condition = row.get("panel") or row.get("study") or panel, row.get("condition", "")
     kinds = classify(tuple(row))
-    read = {at for ats in (*kinds.settings.values(), *kinds.options.values()) for at in ats}
-    settings = {column: cell for at, (column, cell) in enumerate(row.items()) if at in read}
+    read = {index for each in (*kinds.settings.values(), *kinds.options.values()) for index in each}
+    settings = {column: cell for index, (column, cell) in enumerate(row.items()) if index in read}
     reading = read_settings(row, _LAUNCHER.get(study, {}))
     if reading.unmodelled:
         raise InputError(

@@ -1,18 +1,17 @@
 """The RLVRAMBench layout as published: `benchmark/`, and beside it `extracts/` and `panels/`."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
 from vrambench.catalog.study import A100_STACK
 from vrambench.dataset import cells as parse
-from vrambench.dataset.manifest import Manifest
 from vrambench.dataset.model import BENCHMARK, Configuration, Dataset
 from vrambench.dataset.outcomes import read_panel, read_run
+from vrambench.dataset.run_table import at
 from vrambench.dataset.settings import read_settings
+from vrambench.dataset.stored import Manifest
 from vrambench.errors import InputError, first_few
 from vrambench.files.schema import read_json
 from vrambench.files.tables import Table, parse_table, read_table
@@ -104,15 +103,6 @@ def relabelled(dataset: Dataset) -> Dataset:
             "Check that runs.csv is whole and belongs to this version of the benchmark."
         )
     return Dataset(tuple(computed))
-
-
-@contextmanager
-def at(place: str) -> Iterator[None]:
-    """Begin the message of any input error in the block with its place."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{place}: {error}") from None
 
 
 def _by_id(table: Table) -> dict[str, tuple[str, dict[str, str]]]:

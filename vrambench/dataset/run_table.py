@@ -1,6 +1,7 @@
 """A run table's rows as jobs to forecast. Outcomes and labels are not read."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from os import PathLike
@@ -14,6 +15,15 @@ from vrambench.files.tables import Table, read_table
 from vrambench.spec import Reading, Versions
 
 
+@contextmanager
+def at(place: str) -> Iterator[None]:
+    """Begin the message of any input error in the block with its place."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
 def open_run_table(source: str | PathLike[str]) -> Table:
     """The cells of a run table, however it was saved."""
     table = read_table(source, ("run_id", *KNOWN_COLUMNS))
@@ -24,10 +34,8 @@ def open_run_table(source: str | PathLike[str]) -> Table:
 
 def table_readings(table: Table) -> Iterator[tuple[str, Reading]]:
     """Each row's id and job. A row without a `run_id` goes by its configuration, else by its number."""
-    try:
+    with at(table.name):
         read = job_reader(table.columns)
-    except InputError as error:
-        raise InputError(f"{table.name}: {error}") from None
     ids = [table.columns.index(name) for name in ("run_id", "configuration_id") if name in table.columns]
     for index, row in enumerate(table.rows):
         try:

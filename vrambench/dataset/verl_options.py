@@ -24,7 +24,7 @@ class OverriddenReading(Reading):
 
 
 def overrides_of(cells: dict[str, str]) -> tuple[str, ...]:
-    """Hydra overrides from cells by option, however a spreadsheet spelt their flags and numbers."""
+    """Hydra overrides from cells by option, however a spreadsheet wrote their flags and numbers."""
     defaults = defaults_of(release_of(None))
     if UPDATE.dynamic in cells:
         # As in verl's own configuration, the forward passes follow the update.

@@ -9,10 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from vrambench.dataset.manifest import entry_for
-from vrambench.dataset.model import Configuration, Dataset, assemble
-from vrambench.dataset.stored import FORMAT_VERSION, INDEX
-from vrambench.dataset.summary import job_summary
+from vrambench.dataset.model import Configuration, Dataset, assemble, job_summary
+from vrambench.dataset.stored import FORMAT_VERSION, INDEX, entry_for
 from vrambench.files.atomic import json_text, replacing
 from vrambench.spec import Run
 

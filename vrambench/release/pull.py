@@ -8,9 +8,8 @@ from typing import Any
 
 from vrambench.dataset.hub import COMMIT, Repository
 from vrambench.dataset.hub_client import Remote, open_remote
-from vrambench.dataset.manifest import Manifest
 from vrambench.dataset.model import BENCHMARK
-from vrambench.dataset.stored import INDEX
+from vrambench.dataset.stored import INDEX, Manifest
 from vrambench.errors import InputError, VrambenchError, first_few
 from vrambench.files.schema import read_json
 from vrambench.release.checks import Verification

@@ -9,15 +9,14 @@ from pathlib import Path
 from typing import Literal
 
 from vrambench.bench.benchmark import Benchmark
-from vrambench.bench.matching import nearest_to
 from vrambench.bench.predictions import checked, read_predictions
 from vrambench.bench.predictor import Prediction
 from vrambench.bench.rules import RULES, load_rule
-from vrambench.bench.rules.learned import fit_components
-from vrambench.bench.rules.proxies import Proxies
+from vrambench.bench.rules.learned import Proxies, fit_components
 from vrambench.bench.running import run_rule
 from vrambench.bench.suite import Suite
-from vrambench.bench.tasks import Question, Task
+from vrambench.bench.tasks import QueryIds, Task
+from vrambench.bench.tracks import nearest_to
 from vrambench.dataset.load import load_dataset
 from vrambench.dataset.model import Configuration, Dataset
 from vrambench.errors import InputError, first_few
@@ -120,7 +119,7 @@ def _as_benchmark(matrix: Matrix, sources: Dataset) -> Benchmark:
     targets = [Configuration(f"target:{each.configuration_id}", each.job) for each in matrix.targets]
     nearest = (nearest_to(target.job, sources.configurations) for target in targets)
     questions = tuple(
-        Question(key, target.id, source.id if source else None)
+        QueryIds(key, target.id, source.id if source else None)
         for key, target, source in zip(matrix.target, targets, nearest, strict=True)
     )
     task = Task("this study", _TRACK, tuple(sources.by_id), questions)

@@ -9,8 +9,7 @@ from pathlib import Path
 from vrambench.bench.predictions import prediction_row, predictions_text
 from vrambench.catalog.versions import installed_version
 from vrambench.dataset.load import Source, load_dataset
-from vrambench.dataset.margin import with_margin
-from vrambench.dataset.model import Dataset
+from vrambench.dataset.model import Dataset, with_margin
 from vrambench.errors import InputError, first_few
 from vrambench.files.atomic import json_text, replacing, write_json
 from vrambench.files.text import read_bytes

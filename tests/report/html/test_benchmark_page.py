@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from vrambench.bench.replay.curves import budget_rows
 from vrambench.bench.replay.scores import BUDGET
-from vrambench.bench.replay.stored import budget_rows
 from vrambench.files.locations import bundled
 from vrambench.report.html.budget_chart import budget_charts
 from vrambench.report.html.drawing import NARROW_INCHES, inline

@@ -14,7 +14,7 @@ Attempts = tuple[Run, ...]  # of one slot, in order; none if it never started
 
 
 @dataclass(frozen=True, slots=True)
-class Option:
+class CandidateView:
     """A candidate as a rule sees it."""
 
     candidate_id: str
@@ -23,10 +23,10 @@ class Option:
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
+class ReplayCandidate:
     """A setting to approve or reject."""
 
-    option: Option
+    option: CandidateView
     screen: Attempts
     evaluation: tuple[Attempts, ...]
 
@@ -44,14 +44,14 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
-class Case:
+class ReplayCase:
     """Candidates that share one budget, in the order in which the published rules screen them."""
 
     case_id: str
-    candidates: tuple[Candidate, ...]
+    candidates: tuple[ReplayCandidate, ...]
 
 
-def gather_cases(design: Design, dataset: Dataset) -> tuple[Case, ...]:
+def gather_cases(design: Design, dataset: Dataset) -> tuple[ReplayCase, ...]:
     """The design's cases, with their runs. A replacement names its `slot_id` and its `attempt_number`."""
     planned = [candidate for case in design.cases for candidate in case.candidates]
     roles = [(each.screen_slot, "screen") for each in planned]
@@ -65,7 +65,7 @@ def gather_cases(design: Design, dataset: Dataset) -> tuple[Case, ...]:
     if sum(len(attempts) - 1 for attempts in slots.values()) > design.replacements_in_all:
         raise InputError(f"the decision runs hold more than {design.replacements_in_all} replacements.")
     return tuple(
-        Case(case.case_id, tuple(_candidate(each, slots, dataset) for each in case.candidates))
+        ReplayCase(case.case_id, tuple(_candidate(each, slots, dataset) for each in case.candidates))
         for case in design.cases
     )
 
@@ -106,7 +106,7 @@ def _check_attempts(slot: str, attempts: Attempts, design: Design) -> None:
             )
 
 
-def _candidate(design: CandidateDesign, slots: dict[str, Attempts], dataset: Dataset) -> Candidate:
+def _candidate(design: CandidateDesign, slots: dict[str, Attempts], dataset: Dataset) -> ReplayCandidate:
     recorded = [slots.get(slot, ()) for slot in (design.screen_slot, *design.evaluation_slots)]
     job = next((run.job for attempts in recorded for run in attempts), None)
     if job is None or design.donor not in dataset.by_id:
@@ -118,4 +118,6 @@ def _candidate(design: CandidateDesign, slots: dict[str, Attempts], dataset: Dat
         tuple(run for run in attempts if flag(run.details.get("launched", ""), "launched") is not False)
         for attempts in recorded
     )
-    return Candidate(Option(design.candidate_id, job, dataset.by_id[design.donor]), screen, tuple(evaluation))
+    return ReplayCandidate(
+        CandidateView(design.candidate_id, job, dataset.by_id[design.donor]), screen, tuple(evaluation)
+    )

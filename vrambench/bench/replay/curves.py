@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from vrambench.bench.plugins import load_plugin
-from vrambench.bench.replay.cases import Case
-from vrambench.bench.replay.charging import Walk, walk
-from vrambench.bench.replay.policies import Sources
-from vrambench.bench.replay.rules import RULES, Rule
+from vrambench.bench.replay.cases import ReplayCase
+from vrambench.bench.replay.policies import SourceRuns
+from vrambench.bench.replay.rules import RULES, Policy, Walk, walk
 from vrambench.bench.replay.scores import BUDGET, GPU_SECONDS, case_scores, summarise
+from vrambench.bench.rules import load_plugin
 from vrambench.bench.scoring.labels import ratio
 from vrambench.dataset.model import Dataset
 from vrambench.errors import InputError, VrambenchError
+from vrambench.files.locations import bundled
+from vrambench.files.schema import read_json
 
 POOLED = "pooled"
 BUILT_IN = {name: f"{rule.__module__}:{rule.__name__}" for name, rule in RULES.items()} | {
@@ -22,17 +23,18 @@ BUILT_IN = {name: f"{rule.__module__}:{rule.__name__}" for name, rule in RULES.i
 
 _ENTRY_POINTS = "vrambench.policies"
 _BUDGETS = (0, 1, 2, 3, 4, 6)
+FILE = "replay.json"  # in baselines/, since the larger panels take a while
 
 
-def load_rules(names: Iterable[str]) -> dict[str, Callable[[], Rule]]:
+def load_rules(names: Iterable[str]) -> dict[str, Callable[[], Policy]]:
     """Built-in rules, installed ones, and those given as `package.module:Class`."""
     return {name: load_plugin(name, BUILT_IN, _ENTRY_POINTS, "next_screen") for name in names}
 
 
 def replay_panels(
-    panels: Mapping[str, Sequence[Case]],
+    panels: Mapping[str, Sequence[ReplayCase]],
     dataset: Dataset,
-    rules: Mapping[str, Callable[[], Rule]],
+    rules: Mapping[str, Callable[[], Policy]],
     budgets: Sequence[int] = (),
 ) -> dict[str, Any]:
     """Each rule at each budget: on each panel, pooled if there are several, and case by case.
@@ -43,8 +45,8 @@ def replay_panels(
     budgets = sorted(set(budgets or (*(budget for budget in _BUDGETS if budget < most), most)))
 
     @cache
-    def without(model: str) -> Sources:
-        return Sources([run for run in dataset.runs if run.job.model.name != model])
+    def without(model: str) -> SourceRuns:
+        return SourceRuns([run for run in dataset.runs if run.job.model.name != model])
 
     summary: list[dict[str, Any]] = []
     per_case = []
@@ -67,7 +69,7 @@ def replay_panels(
 
 
 def _walk(
-    name: str, make: Callable[[], Rule], case: Case, budget: int, without: Callable[[str], Sources]
+    name: str, make: Callable[[], Policy], case: ReplayCase, budget: int, without: Callable[[str], SourceRuns]
 ) -> Walk:
     try:
         rule = make()
@@ -89,3 +91,18 @@ def _summed(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "within_margin_recall": ratio(total["approved_within_margin"], total["within_margin_targets"]),
         "gpu_time_share": ratio(total["spent_gpu_seconds"], total["screen_all_gpu_seconds"]),
     }
+
+
+def budget_rows() -> list[dict[str, Any]]:
+    """The `summary` of `vrambench replay --panel all`: a row for each panel, rule and budget.
+
+    `panel` is `six_level`, `7b`, `mi250x` or `pooled`. `within_margin_recall` is the share of usable settings
+    found, for `budget_target_attempts_per_case` or for `gpu_time_share`.
+    """
+    rows: list[dict[str, Any]] = read_json(bundled("baselines", FILE))["summary"]
+    return rows
+
+
+def brief(report: dict[str, Any]) -> dict[str, Any]:
+    """A report as it is stored: without its thousands of single cases."""
+    return report | {"per_case": []}

@@ -6,7 +6,7 @@ Their settings have three seeds. In each of three rotations one is the screen an
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from vrambench.bench.replay.cases import Candidate, Case, Option
+from vrambench.bench.replay.cases import CandidateView, ReplayCandidate, ReplayCase
 from vrambench.dataset.model import BENCHMARK, SEEDS_FOR_A_LABEL, Configuration, Dataset
 from vrambench.spec import Job, State
 
@@ -18,7 +18,7 @@ PANELS: dict[str, Callable[[Configuration], bool]] = {
 }
 
 
-def panel_cases(name: str, dataset: Dataset) -> tuple[Case, ...]:
+def panel_cases(name: str, dataset: Dataset) -> tuple[ReplayCase, ...]:
     """A case holds two or more settings of one job within one study, once for each rotation."""
     taken = [
         each for each in dataset.configurations if PANELS[name](each) and len(each.runs) == SEEDS_FOR_A_LABEL
@@ -30,7 +30,7 @@ def panel_cases(name: str, dataset: Dataset) -> tuple[Case, ...]:
     cases = []
     for group in groups.values():
         if len(ordered := sorted(group.values(), key=lambda each: ladder_rank(each.job))) > 1:
-            options = [Option(each.id, each.job, _donor(each, taken)) for each in ordered]
+            options = [CandidateView(each.id, each.job, _donor(each, taken)) for each in ordered]
             cases += [_rotation(ordered, options, screen) for screen in range(SEEDS_FOR_A_LABEL)]
     return tuple(sorted(cases, key=lambda case: case.case_id))
 
@@ -65,12 +65,14 @@ def _donor(target: Configuration, others: Iterable[Configuration]) -> Configurat
     return min(donors, key=lambda each: abs(each.job.model.parameters - model.parameters), default=None)
 
 
-def _rotation(configurations: Sequence[Configuration], options: Sequence[Option], screen: int) -> Case:
+def _rotation(
+    configurations: Sequence[Configuration], options: Sequence[CandidateView], screen: int
+) -> ReplayCase:
     candidates = []
     for configuration, option in zip(configurations, options, strict=True):
         slots = [(run,) for run in sorted(configuration.runs, key=lambda run: (run.seed or 0, run.run_id))]
-        candidates.append(Candidate(option, slots.pop(screen), tuple(slots)))
+        candidates.append(ReplayCandidate(option, slots.pop(screen), tuple(slots)))
     first = configurations[0]
     job = first.job
     about = (first.study, job.model.name.rpartition("/")[2], job.lengths.workload, f"{job.gpus}gpu", first.id)
-    return Case(f"{'/'.join(map(str, about))}/rotation-{screen + 1}", tuple(candidates))
+    return ReplayCase(f"{'/'.join(map(str, about))}/rotation-{screen + 1}", tuple(candidates))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from vrambench.bench.replay.cases import Option
+from vrambench.bench.replay.cases import CandidateView
 from vrambench.bench.replay.panels import ladder_rank
 from vrambench.bench.replay.rules import Decision, Screens, decision_for
 from vrambench.fitting.fit import fit_constants
@@ -19,7 +19,7 @@ _DECISIONS = {
 }
 
 
-class Sources:
+class SourceRuns:
     """What a rule may learn from for free: every run but those of the case's model, on any GPU.
 
     A rule that has a method `prepare` is given them before it screens. Cases of one model share one object,
@@ -41,12 +41,12 @@ class Bisection:
 
     uses_donors = False
 
-    def next_screen(self, options: Sequence[Option], screens: Screens) -> str | None:
+    def next_screen(self, options: Sequence[CandidateView], screens: Screens) -> str | None:
         decisions = self.decide(options, screens)
         unknown = [key for key in decisions if decisions[key] is Decision.ABSTAIN and key not in screens]
         return unknown[len(unknown) // 2] if unknown else None
 
-    def decide(self, options: Sequence[Option], screens: Screens) -> dict[str, Decision]:
+    def decide(self, options: Sequence[CandidateView], screens: Screens) -> dict[str, Decision]:
         ladder = [each.candidate_id for each in sorted(options, key=lambda each: ladder_rank(each.job))]
         seen = {key: decision_for(run.state if run else State.UNRESOLVED) for key, run in screens.items()}
         decisions = dict.fromkeys(ladder, Decision.ABSTAIN)
@@ -59,23 +59,23 @@ class Bisection:
 
 
 class Tune:
-    """`advice.tuning.policy`, from constants that never saw the case's model."""
+    """`tuning.policy`, from constants that never saw the case's model."""
 
     uses_donors = False
 
-    def prepare(self, sources: Sources) -> None:
+    def prepare(self, sources: SourceRuns) -> None:
         self._sources = sources
 
-    def next_screen(self, options: Sequence[Option], screens: Screens) -> str | None:
+    def next_screen(self, options: Sequence[CandidateView], screens: Screens) -> str | None:
         known = self._outlook(options, screens)
         trial = known.next_trial
         return options[known.beliefs.index(trial)].candidate_id if trial else None
 
-    def decide(self, options: Sequence[Option], screens: Screens) -> dict[str, Decision]:
+    def decide(self, options: Sequence[CandidateView], screens: Screens) -> dict[str, Decision]:
         beliefs = zip(options, self._outlook(options, screens).beliefs, strict=True)
         return {option.candidate_id: _DECISIONS[belief.standing] for option, belief in beliefs}
 
-    def _outlook(self, options: Sequence[Option], screens: Screens) -> Outlook:
+    def _outlook(self, options: Sequence[CandidateView], screens: Screens) -> Outlook:
         """Each budget walks the first steps again, so they are remembered."""
         jobs, runs = tuple(each.job for each in options), [run for run in screens.values() if run]
         key, known = (jobs, *(run.run_id for run in runs)), self._sources.outlooks

@@ -6,9 +6,8 @@ from itertools import product
 from statistics import mean
 from typing import Any
 
-from vrambench.bench.replay.cases import Candidate, Case
-from vrambench.bench.replay.charging import Walk, walk
-from vrambench.bench.replay.rules import RULES, Decision, Rule
+from vrambench.bench.replay.cases import ReplayCandidate, ReplayCase
+from vrambench.bench.replay.rules import RULES, Decision, Policy, Walk, walk
 from vrambench.bench.scoring.labels import ratio
 from vrambench.spec import PREDICTABLE, State
 
@@ -25,7 +24,7 @@ _REFERENCES = {"approve_all": Decision.APPROVE, "abstain_all": Decision.ABSTAIN}
 
 
 def replay(
-    cases: Sequence[Case], budgets: Sequence[int], rules: Mapping[str, type[Rule]] = RULES
+    cases: Sequence[ReplayCase], budgets: Sequence[int], rules: Mapping[str, type[Policy]] = RULES
 ) -> dict[str, Any]:
     """Every rule at every budget: summed over the cases, case by case, and beside two free references."""
     summary, per_case = [], []
@@ -53,7 +52,7 @@ def summarise(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     }
 
 
-def case_scores(case: Case, walked: Walk) -> dict[str, Any]:
+def case_scores(case: ReplayCase, walked: Walk) -> dict[str, Any]:
     """One rule on one case. An approval of an unresolved candidate is counted, and never as right."""
     decided = [(walked.decisions[each.option.candidate_id], each) for each in case.candidates]
     count = Counter((decision, each.truth) for decision, each in decided)
@@ -84,7 +83,7 @@ def case_scores(case: Case, walked: Walk) -> dict[str, Any]:
     }
 
 
-def _gpu_seconds(case: Case, walked: Walk) -> dict[str, int]:
+def _gpu_seconds(case: ReplayCase, walked: Walk) -> dict[str, int]:
     """A run costs its duration on each of its GPUs; one that recorded none, the mean of its case's."""
     screens = [run for each in case.candidates for run in each.screen]
     hidden = [run for each in case.candidates for slot in each.evaluation for run in slot]
@@ -96,7 +95,7 @@ def _gpu_seconds(case: Case, walked: Walk) -> dict[str, int]:
     }
 
 
-def _possible(candidate: Candidate) -> tuple[State, ...]:
+def _possible(candidate: ReplayCandidate) -> tuple[State, ...]:
     if candidate.truth is not State.UNRESOLVED:
         return (candidate.truth,)
     if candidate.ever(_FAILURE):
@@ -104,7 +103,7 @@ def _possible(candidate: Candidate) -> tuple[State, ...]:
     return (_ABOVE, _FAILURE) if candidate.ever(_ABOVE) else PREDICTABLE
 
 
-def _sensitivity(decided: Sequence[tuple[Decision, Candidate]]) -> dict[str, Any]:
+def _sensitivity(decided: Sequence[tuple[Decision, ReplayCandidate]]) -> dict[str, Any]:
     """The range of the scores over every labelling that the unresolved candidates could have."""
     approvals = [decision is Decision.APPROVE for decision, _ in decided]
     recalls, wrong = [], []

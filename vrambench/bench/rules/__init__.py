@@ -1,7 +1,13 @@
-"""The reference predictors, by name. Each is imported only when it is used."""
+"""Rules by name: our own, an entry point or `package.module:Class`. Each is imported only when used."""
 
-from vrambench.bench.plugins import load_plugin
+import sys
+from collections.abc import Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
 from vrambench.bench.predictor import Predictor
+from vrambench.errors import InputError, suggest
 
 RULES = {
     "source_label": "vrambench.bench.rules.copying:SourceLabel",
@@ -11,7 +17,7 @@ RULES = {
     "component_regression": "vrambench.bench.rules.learned:ComponentRegression",
     "logistic": "vrambench.bench.rules.learned:Logistic",
     "lightgbm": "vrambench.bench.rules.learned:LightGBM",
-    "timeline": "vrambench.bench.rules.timeline:Timeline",
+    "timeline": "vrambench.bench.rules.timeline:TimelineRule",
     "shipped": "vrambench.bench.rules.timeline:Shipped",
 }
 
@@ -20,3 +26,48 @@ def load_rule(name: str) -> type[Predictor]:
     """A reference rule, an entry point of the group `vrambench.rules`, or `package.module:Class`."""
     rule: type[Predictor] = load_plugin(name, RULES, "vrambench.rules", "predict")
     return rule
+
+
+def load_plugin(name: str, built_in: Mapping[str, str], group: str, method: str) -> Any:
+    """The class that `name` stands for, which must have `method`. `group` is that of the entry points."""
+    target = built_in.get(name.strip().lower().replace("-", "_"))
+    if target is None:
+        target = name if ":" in name else _installed(name, built_in, group)
+    module_name, _, attribute = target.rpartition(":")
+    found = _module(module_name, name)
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            raise InputError(f"{name}: {module_name} has no {attribute!r}.{suggest(part, dir(found))}")
+        found = getattr(found, part)
+    if not callable(found) or not callable(getattr(found, method, None)):
+        raise InputError(f"{name} is not a class with a method {method}(); see docs/benchmark.md.")
+    return found
+
+
+def _installed(name: str, built_in: Mapping[str, str], group: str) -> str:
+    from importlib.metadata import entry_points
+
+    installed = {point.name: f"{point.module}:{point.attr}" for point in entry_points(group=group)}
+    if name not in installed:
+        known = [*built_in, *installed]
+        raise InputError(
+            f"unknown rule {name!r}.{suggest(name, known)} Use one of {', '.join(known)}, "
+            "or your own as package.module:Class."
+        )
+    return installed[name]
+
+
+def _module(module_name: str, name: str) -> Any:
+    """A module by dotted name, looked for in the working folder too, or by the path of its file."""
+    folder = Path.cwd()
+    if module_name.endswith(".py"):
+        file = Path(module_name).resolve()
+        if not file.is_file():
+            raise InputError(f"{module_name}: no such file.")
+        folder, module_name = file.parent, file.stem
+    if not module_name.startswith("vrambench.") and str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        return import_module(module_name)
+    except Exception as error:
+        raise InputError(f"{name} cannot be imported: {type(error).__name__}: {error}") from error

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from vrambench.bench.matching import donor_for
 from vrambench.bench.predictor import Prediction, Query, TaskView
+from vrambench.bench.tracks import donor_for
 from vrambench.spec import State
 
 

@@ -1,22 +1,62 @@
 """Rules fitted to one task's sources. Where those are too few, they copy the source label and say so."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vrambench.bench.predictor import Prediction, Query, TaskView
 from vrambench.bench.rules.copying import fallback
-from vrambench.bench.rules.proxies import Proxies, proxies
 from vrambench.dataset.model import Configuration
 from vrambench.errors import MissingRequirementError
-from vrambench.spec import PREDICTABLE, State, state_of_peak
+from vrambench.spec import PREDICTABLE, Job, State, Trainer, state_of_peak
 
 _SEED = 20260915  # the study's
-_FEWEST_ROWS = len(Proxies._fields) + 1
+_FEWEST_ROWS = 9  # one for each proxy, and the intercept
 
 Matrix = NDArray[np.float64]
+_GIB = 2**30
+
+
+class Proxies(NamedTuple):
+    """The study's eight rough sizes of a job, each in GiB per device."""
+
+    actor_shards: float
+    adapter_optimizer: float
+    generation_budget: float
+    generation_replica: float
+    largest_unit: float
+    checkpoint_boundaries: float
+    vocabulary_output: float
+    resident_shards: float
+
+
+def proxies(job: Job) -> Proxies:
+    """The proxies as the study defines them, for LoRA; they have no term for full fine-tuning or a critic."""
+    model, rollout, trainer = job.model, job.rollout, job.trainer or Trainer()
+    adapters = model.lora_parameters(trainer.lora_rank, trainer.lora_targets)
+    elements = model.parameters + adapters
+    caps = job.lengths.max_prompt + job.lengths.max_response
+    length = min(rollout.max_model_len or caps, caps)
+    sequences = trainer.batch_size * rollout.samples / job.gpus
+    logprob_batch = max(
+        trainer.logprob_micro_batch or trainer.micro_batch, trainer.reference_micro_batch or 0
+    )
+    update_tokens = min(trainer.micro_batch, sequences) * length
+    logprob_tokens = min(logprob_batch, sequences) * length
+    shards = 4 * elements / job.gpus
+    sizes_bytes = (
+        shards,
+        0 if trainer.optimizer_offload else 8 * adapters / job.gpus,
+        rollout.utilization * job.device.capacity_mib * 2**20,
+        2 * elements / rollout.tensor_parallel,
+        4 * max(model.layer_parameters, model.non_layer_parameters, model.largest_tensor_parameters),
+        2 * update_tokens * (model.layers + 1) * model.hidden_size,
+        2 * max(update_tokens, logprob_tokens) * model.vocab_size,
+        0 if trainer.param_offload else shards,
+    )
+    return Proxies(*(size / _GIB for size in sizes_bytes))
 
 
 def _features(items: Iterable[Configuration | Query]) -> Matrix:

@@ -14,7 +14,7 @@ def _predictions(task: TaskView, constants: Constants) -> list[Prediction]:
     ]
 
 
-class Timeline:
+class TimelineRule:
     """The stage timeline, with its round priors adjusted on the task's sources alone."""
 
     def predict(self, task: TaskView) -> Iterable[Prediction]:

@@ -1,8 +1,8 @@
 """The study's score of labels (its protocol 1.1), under its key names and in its order."""
 
 from collections import Counter
-from collections.abc import Sequence
-from statistics import mean
+from collections.abc import Iterable, Sequence
+from statistics import fmean, mean
 from typing import Any
 
 from vrambench.bench.scoring.answers import Answer, grouped
@@ -15,6 +15,12 @@ _WITHIN, _ABOVE, _FAILURE = PREDICTABLE
 def ratio(part: float, whole: float) -> float | None:
     """A share, unknown if there is nothing to take it of."""
     return part / whole if whole else None
+
+
+def average(values: Iterable[float]) -> float | None:
+    """A mean, unknown if there are no values."""
+    listed = list(values)
+    return fmean(listed) if listed else None
 
 
 def label_scores(answers: Sequence[Answer], dataset: Dataset) -> dict[str, Any]:

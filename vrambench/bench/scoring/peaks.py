@@ -1,11 +1,11 @@
 """Scores of whatever a prediction gives besides its label."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from statistics import fmean
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vrambench.bench.scoring.answers import Answer
+from vrambench.bench.scoring.labels import average
 from vrambench.spec import Stage
 
 # These panels' sampler had left the stage before vLLM woke up, so their weight-sync peaks are too low.
@@ -29,27 +29,22 @@ def peak_scores(answers: Sequence[Answer]) -> dict[str, Any]:
     return {
         **_errors(peaks),
         "intervals": len(covered),
-        "interval_coverage": _mean(bool(answer.covered) for answer in covered),
-        "mean_interval_width_mib": _mean(i[1] - i[0] for a in covered if (i := a.prediction.interval_mib)),
+        "interval_coverage": average(bool(answer.covered) for answer in covered),
+        "mean_interval_width_mib": average(i[1] - i[0] for a in covered if (i := a.prediction.interval_mib)),
         "probabilities": len(briers),
-        "brier_score": _mean(briers),
+        "brier_score": average(briers),
         "failing_stages": len(named),
-        "failing_stage_accuracy": _mean(named),
+        "failing_stage_accuracy": average(named),
         "per_stage": {stage.value: _errors(stages[stage]) for stage in Stage if stage in stages},
     }
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    listed = list(values)
-    return fmean(listed) if listed else None
 
 
 def _errors(pairs: Sequence[tuple[float, float]]) -> dict[str, Any]:
     return {
         "peaks": len(pairs),
-        "mean_absolute_error_mib": _mean(abs(error) for error, _ in pairs),
-        "mean_relative_error": _mean(abs(error) / observed for error, observed in pairs),
-        "bias_mib": _mean(error for error, _ in pairs),
+        "mean_absolute_error_mib": average(abs(error) for error, _ in pairs),
+        "mean_relative_error": average(abs(error) / observed for error, observed in pairs),
+        "bias_mib": average(error for error, _ in pairs),
         "worst_underestimate_mib": max((max(0.0, -error) for error, _ in pairs), default=None),
     }
 

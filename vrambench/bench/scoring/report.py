@@ -9,7 +9,7 @@ from vrambench.bench.scoring.answers import Answer, grouped
 from vrambench.bench.scoring.labels import label_scores, track_scores
 from vrambench.bench.scoring.peaks import peak_scores
 from vrambench.bench.scoring.resampling import LEVEL, RESAMPLES, confidence_intervals, paired_differences
-from vrambench.dataset.summary import job_summary
+from vrambench.dataset.model import job_summary
 
 
 def _track(answer: Answer) -> str:

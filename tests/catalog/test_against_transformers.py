@@ -5,8 +5,8 @@ import json
 import pytest
 
 from tests.needs import need_modules
-from vrambench.catalog.families import FAMILIES
 from vrambench.catalog.model_config import shape_from_config
+from vrambench.spec.families import FAMILIES
 
 need_modules("torch", "transformers", "peft")
 

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vrambench.catalog import hub, registry
-from vrambench.catalog.families import FAMILIES
 from vrambench.catalog.model_config import shape_from_config
 from vrambench.catalog.models import resolve_model
 from vrambench.errors import InputError
 from vrambench.spec import ModelShape, codec
+from vrambench.spec.families import FAMILIES
 
 SEVEN = "Qwen/Qwen2.5-7B-Instruct"
 CONFIG = registry.entries()["Qwen/Qwen3-0.6B"]

@@ -1,7 +1,11 @@
 """GPUs by name, by memory size, or as found in this machine."""
 
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 from vrambench.catalog.local_gpus import visible_cards
 from vrambench.errors import InputError, MissingRequirementError, suggest
@@ -9,61 +13,27 @@ from vrambench.spec import Device
 
 Resolved = tuple[Device, tuple[str, ...]]
 
-# Totals as nvidia-smi and torch print them in public logs. Torch's varies a little between machines:
-# the A100-40GB has the figure of the RLVRAMBench study, the others the lowest seen with default ECC.
-DEVICES = {
-    device.name: device
-    for device in (
-        Device("A100-40GB", 40960, 40468),
-        Device("A100-80GB", 81920, 81039),
-        Device("H100-80GB", 81559, 81080),
-        Device("H200", 143771, 143053),
-        Device("H20", 97871, 97285),
-        Device("B200", 183359, 182630),
-        Device("L40S", 46068, 45589),
-        Device("L4", 23034, 22563),
-        Device("A10G", 23028, 22587),
-        Device("RTX 3090", 24576, 24146),
-        Device("RTX 4090", 24564, 24078),
-        Device("RTX 5090", 32607, 32123),
-        Device("RTX A6000", 49140, 48676),
-        Device("MI250X", 65520, 65520, "amd"),
-        Device("MI300X", 196592, 196592, "amd"),
-    )
-}
 
-# Each product's versions, smallest first: the gigabytes on the box, and the card above with that memory.
-_PRODUCTS = {
-    "A100": {40: "A100-40GB", 80: "A100-80GB"},
-    "A800": {40: "A100-40GB", 80: "A100-80GB"},
-    "H100": {80: "H100-80GB"},
-    "H800": {80: "H100-80GB"},
-    "H200": {141: "H200"},
-    "H20": {96: "H20", 141: "H200"},
-    "GH200": {96: "H20", 144: "H200"},
-    "B200": {180: "B200", 192: "B200"},
-    "L40S": {48: "L40S"},
-    "L40": {48: "L40S"},
-    "L20": {48: "L40S"},
-    "A40": {48: "L40S"},
-    "L4": {24: "L4"},
-    "A10G": {24: "A10G"},
-    "A10": {24: "A10G"},
-    "RTX 3090": {24: "RTX 3090"},
-    "RTX 4090": {24: "RTX 4090"},
-    "RTX 5090": {32: "RTX 5090"},
-    "RTX A5000": {24: "RTX 4090"},
-    "RTX A6000": {48: "RTX A6000"},
-    "RTX 6000 Ada": {48: "RTX A6000"},
-    "RTX PRO 6000": {96: "H20"},
-    "MI210": {64: "MI250X"},
-    "MI250": {64: "MI250X", 128: "MI250X"},
-    "MI250X": {64: "MI250X", 128: "MI250X"},
-    "MI300X": {192: "MI300X"},
+class _Gpu(NamedTuple):
+    """An entry of devices.json: one version of a product."""
+
+    name: str
+    gb: Sequence[int] = ()  # on the box; none for a card of which only nvidia-smi's total is at hand
+    capacity_mib: int = 0
+    usable_mib: int = 0
+    vendor: Literal["nvidia", "amd"] = "nvidia"
+    memory_of: str | None = None  # the card whose totals stand in for its own
+
+
+_GPUS = [_Gpu(**gpu) for gpu in json.loads(Path(__file__).with_suffix(".json").read_bytes())["gpus"]]
+DEVICES = {
+    gpu.name: Device(gpu.name, gpu.capacity_mib, gpu.usable_mib, gpu.vendor)
+    for gpu in _GPUS
+    if gpu.usable_mib
 }
-# Cards for which only nvidia-smi's total is at hand.
-_TOTALS_MIB = {"H100 NVL": 95830, "A30": 24576, "T4": 15360, "V100": 16384}
-_USUAL_GB = {"A800": 80}
+_PRODUCTS: dict[str, list[_Gpu]] = {}
+for _gpu in _GPUS:
+    _PRODUCTS.setdefault(_gpu.name.partition("-")[0], []).append(_gpu)
 _SIZE = re.compile(r"(?<![a-z0-9.])(\d{1,3}) ?g(?:i?b)?(?![a-z0-9])")
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|amd|instinct|rtx|generation|blackwell|server|workstation|edition|tensor ?core"
@@ -108,18 +78,19 @@ def resolve_device(name: str | None, memory_mib: int | None = None) -> Resolved:
     if product is None:
         if memory_mib is not None:
             return _sized(name.strip() or "GPU", memory_mib)
-        near = (
-            suggest(_SIZE.sub("", name.lower()), [*_PRODUCTS, *_TOTALS_MIB])
-            or f" Known: {', '.join(DEVICES)}."
-        )
+        near = suggest(_SIZE.sub("", name.lower()), _PRODUCTS) or f" Known: {', '.join(DEVICES)}."
         raise InputError(f"unknown GPU {name!r:.80}.{near} For any other card, give --gpu-memory, like 32GB.")
     if memory_mib is None and named_gb is not None:
         memory_mib = named_gb * 1024
-    if product in _TOTALS_MIB:
-        total_mib = _TOTALS_MIB[product]
-        rounded_up = memory_mib is None or 0 <= memory_mib - total_mib <= 1024  # as on the box
-        return _sized(product, total_mib if rounded_up else memory_mib or total_mib)
-    return _usual_version(product) if memory_mib is None else _version(product, memory_mib)
+    usual, *others = _PRODUCTS[product]
+    if not usual.gb:
+        rounded_up = memory_mib is None or 0 <= memory_mib - usual.capacity_mib <= 1024  # as on the box
+        return _sized(product, usual.capacity_mib if rounded_up else memory_mib or usual.capacity_mib)
+    if memory_mib is not None:
+        return _version(product, memory_mib)
+    device, notes = _version(product, usual.gb[0] * 1024)
+    taken = f"{product} is taken as the {usual.gb[0]} GB version"
+    return device, (*notes, *(f"{taken}; the other is --gpu {product}-{gpu.gb[0]}GB." for gpu in others))
 
 
 def device_with_total(usable_mib: int) -> Device:
@@ -141,7 +112,7 @@ def _key(name: str) -> str:
 
 def _parse_name(name: str) -> tuple[str | None, int | None]:
     """The product in a name such as `NVIDIA A100-SXM4-40GB`, and the gigabytes that it states."""
-    products = {_key(product): product for product in (*_PRODUCTS, *_TOTALS_MIB)}
+    products = {_key(product): product for product in _PRODUCTS}
     text = name.lower().replace("_", "-")
     if _key(text) in products:
         return products[_key(text)], None
@@ -150,28 +121,16 @@ def _parse_name(name: str) -> tuple[str | None, int | None]:
     return None, None
 
 
-def _usual_version(product: str) -> Resolved:
-    versions = _PRODUCTS[product]
-    gb = _USUAL_GB.get(product, min(versions))
-    device, notes = _version(product, gb * 1024)
-    for other, card in versions.items():
-        if card != versions[gb]:
-            notes += (f"{product} is taken as the {gb} GB version; the other is --gpu {product}-{other}GB.",)
-    return device, notes
-
-
 def _version(product: str, memory_mib: int) -> Resolved:
-    versions = _PRODUCTS[product]
-    for gb, card in versions.items():
-        known = DEVICES[card]
-        if memory_mib not in (gb * 1024, known.capacity_mib):
+    for gpu in _PRODUCTS[product]:
+        known = DEVICES[gpu.memory_of or gpu.name]
+        if memory_mib != known.capacity_mib and memory_mib / 1024 not in gpu.gb:
             continue
-        if card.partition("-")[0] == product:
-            die = "An MI250X is two devices of 64 GB; the forecast and the GPU count are per device."
-            return known, (die,) if gb * 1024 > 1.5 * known.capacity_mib else ()
-        name = f"{product}-{gb}GB" if len(set(versions.values())) > 1 else product
-        note = f"{name} is taken to have the memory of the {card}, {known.capacity_mib:,} MiB."
-        return replace(known, name=name), (note,)
+        if gpu.memory_of:
+            note = f"{gpu.name} is taken to have the memory of the {known.name}, {known.capacity_mib:,} MiB."
+            return replace(known, name=gpu.name), (note,)
+        die = f"An {product} is two devices of {gpu.gb[0]} GB; the forecast and the GPU count are per device."
+        return known, (die,) if memory_mib > 1.5 * known.capacity_mib else ()
     return _sized(f"{product}-{memory_mib / 1024:.4g}GB", memory_mib)
 
 

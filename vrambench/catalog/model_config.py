@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vrambench.catalog.families import FAMILIES, UNKNOWN, Family, Flag
 from vrambench.errors import InputError
 from vrambench.spec import ModelShape
+from vrambench.spec.families import FAMILIES, UNKNOWN, Family, Flag
 
 _OTHER_SPELLINGS = {
     "hidden_size": ("n_embd", "d_model", "n_embed"),
@@ -81,12 +81,10 @@ def shape_from_config(document: Any, name: str, place: str) -> ModelShape:
     _refuse_encoders(text, model_type, place)
     family = FAMILIES.get(model_type, UNKNOWN)
     config = _Config({**family.defaults, **text}, place)
-    shape = _with_experts(
-        _with_mixers(_dense(config, family, name, model_type), config, family), config, family
-    )
+    shape = _with_experts(_with_mixers(_dense(config, family, name, model_type), config), config)
     if shape.heads % shape.kv_heads:
         raise InputError(f"{place}: {shape.kv_heads} key-value heads do not divide {shape.heads} heads.")
-    return replace(_with_vectors(shape, config, family), unmodelled=_unmodelled(shape, config))
+    return replace(_with_vectors(shape, config), unmodelled=_unmodelled(shape, config))
 
 
 def _text_part(document: dict[str, Any]) -> dict[str, Any]:
@@ -134,7 +132,7 @@ def _looks_ungated(config: _Config) -> bool:
     return not any(config.values.get(key) for key in ("intermediate_size", "ffn_hidden_size"))
 
 
-def _with_mixers(shape: ModelShape, config: _Config, family: Family) -> ModelShape:
+def _with_mixers(shape: ModelShape, config: _Config) -> ModelShape:
     if rank := config.size("kv_lora_rank", 0):
         rope = config.size("qk_rope_head_dim")
         return replace(
@@ -145,7 +143,7 @@ def _with_mixers(shape: ModelShape, config: _Config, family: Family) -> ModelSha
             rope_head_dim=rope,
             value_head_dim=config.size("v_head_dim"),
         )
-    if not family.delta_net:
+    if not shape.family.delta_net:
         return shape
     kinds = config.listed("layer_types")[: shape.layers]
     full = (
@@ -165,7 +163,7 @@ def _with_mixers(shape: ModelShape, config: _Config, family: Family) -> ModelSha
     )
 
 
-def _with_experts(shape: ModelShape, config: _Config, family: Family) -> ModelShape:
+def _with_experts(shape: ModelShape, config: _Config) -> ModelShape:
     experts, dense = config.size("num_experts", 0), _dense_layers(config, shape.layers)
     if not experts or dense >= shape.layers:
         return shape
@@ -178,8 +176,8 @@ def _with_experts(shape: ModelShape, config: _Config, family: Family) -> ModelSh
         expert_intermediate_size=width,
         dense_layers=min(dense, shape.layers - shape.delta_layers),
         shared_expert_size=shared,
-        shared_expert_gate=family.shared_expert_gate,
-        adaptable_experts=family.adaptable_experts,
+        shared_expert_gate=shape.family.shared_expert_gate,
+        adaptable_experts=shape.family.adaptable_experts,
     )
 
 
@@ -192,9 +190,9 @@ def _dense_layers(config: _Config, layers: int) -> int:
     return max(layers - routed, config.size("first_k_dense_replace", 0))
 
 
-def _with_vectors(shape: ModelShape, config: _Config, family: Family) -> ModelShape:
+def _with_vectors(shape: ModelShape, config: _Config) -> ModelShape:
     """Norms and biases are stated only where they differ from Llama's, so that common shapes stay short."""
-    hidden, queries, keys = shape.hidden_size, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    family, hidden, queries, keys = shape.family, shape.hidden_size, shape.query_size, shape.key_size
     biases = (queries * (1 + shape.gated_attention) + 2 * keys) * shape.qkv_bias
     biases += hidden * config.flag(family.output_bias)
     if config.flag(family.mlp_bias):

@@ -10,8 +10,6 @@ _FUSED_CHUNK_TOKENS = 512  # verl/utils/experimental/torch_functional.py
 _FUSED_BYTES_PER_LOGIT = 18  # the chunk's logits, their fp32 copy, probabilities and gradient
 _ENTROPY_CHUNK_TOKENS = 2048  # verl/utils/torch_functional.py
 _TILE_TOKENS, _TILE_VOCABULARY = 4096, 32768  # trl/kernels/chunked_logprob.py
-# These models scale or soft-cap their logits out of place.
-_RESCALED_COPIES = {"cohere": 2, "gemma2": 3, "granite": 2, "granitemoe": 2}
 
 
 class LossHead(Protocol):
@@ -37,7 +35,7 @@ class WholeLogits:
         # Flash-attn's cross-entropy writes the gradient over the logits, so one copy is the least.
         in_place = self.scaling == "in_place" and trainer.remove_padding
         copies = 1 if in_place or (self.scaling == "unless_one" and job.rollout.temperature == 1) else 2
-        copies = max(copies, _RESCALED_COPIES.get(role.shape.model_type, 1))
+        copies = max(copies, role.shape.family.logit_copies)
         chunk = 0.0
         if entropy and training:
             # The logits must survive, beside a gradient from each of their two uses and the sum of those.

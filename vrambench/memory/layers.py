@@ -18,18 +18,18 @@ class TokenBytes(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def token_bytes(role: Role) -> TokenBytes:
-    """Counted from the layers of transformers' Llama family, with a fused attention kernel."""
+    """Counted from transformers' layers, with a fused attention kernel. Of unlike MLPs, the widest counts."""
     shape, element, stream = role.shape, role.compute_bytes, role.stream_bytes
     hidden, inner = shape.hidden_size, shape.active_intermediate_size
-    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     # A norm saves its input in fp32, and the normalised value too if its own weight is trained.
     norm = 4 if role.lora_rank else 4 + stream
     # Under autocast each of the five projections that follow a norm saves a cast of its own.
     # PEFT's fp32 adapters make it so for a half-precision base too, and their gradients pass through fp32.
     upcast = role.autocast and role.lora_rank > 0
     projected = (5 if upcast or stream != element else 2) * element * hidden
-    attention = 2 * element * (queries + keys) + (norm * (queries + keys) if shape.qk_norm else 0)
-    routed = 3 * element * hidden * shape.experts_per_token
+    # Queries, keys, values and the output. Latent and linear attention are taken to save as much.
+    attention = (2 * element + norm * shape.qk_norm) * (shape.query_size + shape.key_size)
+    routed = 3 * element * hidden * max(group.mlp.experts_per_token for group in shape.layer_groups)
     adapters = element * role.lora_rank * len(shape.linears)
     return TokenBytes(
         boundary=stream * hidden,

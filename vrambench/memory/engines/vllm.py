@@ -20,10 +20,6 @@ _RAMP_SEQUENCES = 256  # the largest measured batch; above it the sampler's cach
 _SAMPLER_COPIES = 3.5  # in fp32: the logits, their half-precision original, probabilities and noise
 _NON_TORCH_MIB = 100  # growth outside PyTorch during profiling, which vLLM takes from its budget
 _EXTENSIBLE_MARGIN_MIB = 512
-# Their model runner reports no graph memory in 0.21 to 0.24; from 0.25 every dense model uses that runner.
-_V2_RUNNER = frozenset({"deepseek_v2", "granitemoe", "llama", "mistral", "qwen2_moe", "qwen3"})
-# Until 0.26. The others allocate an output head, and then tie it to the embedding.
-_REUSES_EMBEDDING = frozenset({"cohere", "gemma", "gemma2", "glm4", "olmo2", "qwen2", "qwen3", "starcoder2"})
 
 
 class Vllm(RolloutEngine):
@@ -42,7 +38,7 @@ class Vllm(RolloutEngine):
         served = trainer.lora_rank if trainer and framework.serves_adapters and not trainer.lora_merge else 0
         weights = (shape.parameters + shape.lora_parameters(served)) * element / ways / MIB
         held: Terms = [("engine_weights", weights, EXACT)]
-        if shape.tied_embeddings and (release >= (0, 26) or shape.model_type not in _REUSES_EMBEDDING):
+        if shape.tied_embeddings and (release >= (0, 26) or not shape.family.vllm_reuses_embedding):
             held.append(
                 ("discarded_head", shape.embedding_parameters * element / ways / MIB, "discarded_head")
             )
@@ -79,7 +75,8 @@ class Vllm(RolloutEngine):
                 ("kv_cache", spare - (taken - profiled), EXACT),
                 ("kv_cache", -profiled, "profiled_activations"),
             ]
-            if extensible or ((0, 21) <= release < (0, 25) and shape.model_type not in _V2_RUNNER):
+            # The V2 model runner reports no graph memory.
+            if extensible or ((0, 21) <= release < (0, 25) and not shape.family.vllm_v2_runner):
                 room -= captured
                 cache += [("kv_cache", -mib, constant) for _, mib, constant in graphs]
 

@@ -178,7 +178,7 @@ def _assumptions(job: Job) -> tuple[str, ...]:
             "A token budget does not count padding, so short sequences are the worst there: they are taken "
             f"to average {shortest_sequence(lengths):,} tokens, each padded to the caps."
         )
-    return tuple(notes)
+    return (*notes, *job.uncounted_savings)
 
 
 def unmodelled_of(job: Job) -> tuple[str, ...]:

@@ -31,10 +31,7 @@ def errors(runs, constants):
 
 
 def test_with_no_runs_the_priors_stand():
-    assert (
-        fit_constants([]).stack(JOBS[0].device).factors.items()
-        >= {n: p.value for n, p in PRIORS.items()}.items()
-    )
+    assert fit_constants([]).stack(JOBS[0]).factors.items() >= {n: p.value for n, p in PRIORS.items()}.items()
 
 
 def test_the_fit_recovers_the_constants_that_made_the_runs():

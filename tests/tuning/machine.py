@@ -29,7 +29,7 @@ python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo \\
 
 def truth(job, extra_mib):
     """The forecast on a made-up machine, whose contexts take `extra_mib` more."""
-    stack = shipped().stack(job.device)
+    stack = shipped().stack(job)
     values = stack.values | {"contexts": stack.values["contexts"] + extra_mib}
     return forecast_once(job, replace(shipped(), stacks={job.device.name: replace(stack, values=values)}))
 

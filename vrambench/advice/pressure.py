@@ -40,7 +40,7 @@ class Gauge:
         """MiB over the limit, summed over all moments so that relieving any one of them counts."""
         if not is_possible(job):
             return IMPOSSIBLE
-        factors, capacity = self.constants.stack(job.device).factors, job.device.capacity_mib
+        factors, capacity = self.constants.stack(job).factors, job.device.capacity_mib
         line, excess = timeline(job), 0.0
         for stage, terms, only_asked in line.moments:
             total = 0.0

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from vrambench.fitting.design import Observation, Setting, settings_of
-from vrambench.fitting.equations import crash_bound, equations_of, has_known_lengths, is_modelled
+from vrambench.fitting.design import Observation, Setting, by_stack, settings_of
+from vrambench.fitting.equations import crash_bound, equations_of, has_known_lengths, why_unmodelled
 from vrambench.fitting.realised import as_it_ran
 from vrambench.fitting.solve import solve
-from vrambench.memory.constants import Constants, Stack
-from vrambench.memory.evidence import extend_coverage
+from vrambench.memory.constants import Constants, Stack, software_of
+from vrambench.memory.evidence import coverage_of, extend_coverage
 from vrambench.memory.forecast import forecast_once
-from vrambench.spec import Device, Job, Run, State
+from vrambench.spec import Job, Run, State
 
 _MOST_FOLDS = 8
 _MANY_SETTINGS = 20  # for the 90th percentile of their errors to set the interval alone
@@ -26,30 +26,40 @@ _EVERYWHERE = "contexts"  # the constant that every moment has
 
 
 def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -> Constants:
-    """`start`, adjusted for each kind of GPU that the runs were made on.
+    """`start`, with a stack for each GPU and software of the runs, fitted to its own runs alone.
 
-    Each job that ran out of memory is then forecast to do so. The peaks on other GPUs stay as they were.
+    Each job that ran out of memory is then forecast to do so.
     """
-    usable = [run for run in runs if is_modelled(run)]
-    settings = settings_of(map(as_it_ran, usable))
-    completed = [setting.job for setting in settings if setting.peak_mib is not None]
-    known = replace(start, name=name, coverage=extend_coverage(start.coverage, completed))
-    stacks = dict(start.stacks) | _others(completed, start, known)
-    for gpu in sorted({setting.job.device.name for setting in settings}):
-        own = [setting for setting in settings if setting.job.device.name == gpu]
-        crashes = [run for run in usable if run.state is State.MEMORY_FAILURE and run.job.device.name == gpu]
+    usable = [run for run in runs if why_unmodelled(run) is None]
+    stacks = dict(start.stacks)
+    for (gpu, software), own in by_stack(settings_of(map(as_it_ran, usable)), "name").items():
+        crashes = [
+            run
+            for run in usable
+            if run.state is State.MEMORY_FAILURE
+            and (run.job.device.name, software_of(run.job)) == (gpu, software)
+        ]
         values = _values(own, [*crashes, *map(as_it_ran, crashes)], start)
-        stacks[gpu] = Stack(values, _scale(own, values, start, known), sum(len(each.runs) for each in own))
-    return replace(known, stacks=stacks)
+        completed = [each.job for each in own if each.peak_mib is not None]
+        coverage = extend_coverage(coverage_of(own[0].job, start, start.stack(own[0].job)), completed)
+        fitted = with_values(replace(start, coverage=coverage), gpu, values)
+        drops = (
+            forecast_once(job, start).peak_mib - forecast_once(job, fitted).peak_mib for job in completed
+        )
+        scale, count = _scale(own, start, fitted), sum(len(each.runs) for each in own)
+        stacks[f"{gpu}: {software}"] = Stack(
+            values, scale, count, software, gpu, coverage.get(gpu), round(max([0, *drops]))
+        )
+    return replace(start, name=name, stacks=stacks)
 
 
 def calibrated_without_each(settings: Sequence[Setting], start: Constants) -> list[tuple[Setting, Constants]]:
-    """One GPU's settings, each with constants whose peaks did not see it. A single setting has none."""
-    device, pairs = settings[0].job.device, []
+    """One stack's settings, each with constants whose peaks did not see it. A single setting has none."""
+    pairs = []
     for held, kept in _folds(settings):
         if kept:
             crashes = [run for setting in kept for run in setting.runs if not run.completed]
-            constants = _with(start, device, _values(kept, crashes, start))
+            constants = with_values(start, kept[0].job.device.name, _values(kept, crashes, start))
             pairs += [(setting, constants) for setting in held]
     return pairs
 
@@ -78,17 +88,18 @@ def _equations(settings: Iterable[Setting]) -> list[Observation]:
     return [equation for setting in settings for equation in equations_of(setting)]
 
 
-def _with(base: Constants, device: Device, values: dict[str, float]) -> Constants:
-    return replace(base, stacks={device.name: Stack(values, 1.0)})
+def with_values(base: Constants, gpu: str, values: dict[str, float], scale: float = 1.0) -> Constants:
+    """`base` with these constants for every job on a GPU."""
+    return replace(base, stacks={gpu: Stack(values, scale)})
 
 
 def _values(settings: Sequence[Setting], crashes: Sequence[Run], base: Constants) -> dict[str, float]:
     """The robust fit would take a surprising crash for an outlier, so it is held to each in the end."""
-    device = settings[0].job.device
-    start, bounds = base.stack(device), [_blamed(run, base) for run in crashes]
+    job = settings[0].job
+    start, bounds = base.stack(job), [_blamed(run, base) for run in crashes]
 
     def missed(values: dict[str, float]) -> list[Run]:
-        return [run for run in bounds if not _is_foreseen(run, _with(base, device, values))]
+        return [run for run in bounds if not _is_foreseen(run, with_values(base, job.device.name, values))]
 
     equations = _equations(settings)
     values = solve(equations, start.factors)
@@ -117,26 +128,25 @@ def _is_foreseen(crash: Run, constants: Constants) -> bool:
     return result.stages[crash.terminal_stage].peak_mib > crash.job.device.capacity_mib
 
 
-def _scale(
-    settings: Sequence[Setting], values: dict[str, float], start: Constants, known: Constants
-) -> float:
-    """Wide enough for each run when it is left out of the fit, and for the doubts that few runs leave."""
-    device = settings[0].job.device
-    before = start.stack(device)
+def _scale(settings: Sequence[Setting], start: Constants, fitted: Constants) -> float:
+    """Wide enough for each run when it is left out of the fit, and for the errors that few runs leave."""
+    gpu, before = settings[0].job.device.name, start.stack(settings[0].job)
     completed = [setting.job for setting in settings if setting.peak_mib is not None]
     count = len(set(map(_planned, completed)))
     # Inside the evidence an interval is in proportion to the scale.
-    inside = replace(known, coverage=extend_coverage(known.coverage, (each.job for each in settings)))
+    inside = replace(fitted, coverage=extend_coverage(fitted.coverage, (each.job for each in settings)))
     widest_mib = _USUAL_HALF_WIDTH_MIB if count < _FEW_SETTINGS else math.inf
     errors = []
     for held, kept in _folds(settings):
-        errors += _errors(held, _with(inside, device, solve(_equations(kept), before.factors)), widest_mib)
+        errors += _errors(held, with_values(inside, gpu, solve(_equations(kept), before.factors)), widest_mib)
     if min(count, len(errors)) >= _MANY_SETTINGS:
         return round(max(float(np.quantile(errors, 0.9)), _LEAST_SCALE), 2)
-    # One run puts a GPU or a version inside the evidence. Its doubt is kept in the scale, and fades.
-    lifted = max((_lifted(job, start, known, device.name) for job in completed), default=0.0)
-    scales = [math.sqrt(before.interval_scale**2 + lifted / max(count, 1))]
-    scales += _errors(settings, _with(inside, device, values), widest_mib)
+    # One run puts a GPU or a version inside the evidence. The square of the scale gains what keeps a
+    # measured job's interval as wide as it was, and that fades as settings are added.
+    known, unit = (with_values(fitted, gpu, before.values, scale) for scale in (before.interval_scale, 1))
+    squares = [[_half_width_mib(job, each) ** 2 for each in (start, known, unit)] for job in completed]
+    gain = max([0, *((was - now) / one for was, now, one in squares)]) / max(count, 1)
+    scales = [math.sqrt(before.interval_scale**2 + gain), *_errors(settings, inside, widest_mib)]
     if errors:
         # The rank at which a new error falls below with 90% chance; with fewer than nine, the largest.
         scales.append(sorted(errors)[min(math.ceil(0.9 * (len(errors) + 1)), len(errors)) - 1])
@@ -146,28 +156,6 @@ def _scale(
 def _half_width_mib(job: Job, constants: Constants) -> float:
     result = forecast_once(job, constants)
     return max(result.peak_mib - result.interval_mib[0], 1.0)
-
-
-def _lifted(job: Job, start: Constants, known: Constants, gpu: str) -> float:
-    """What the square of the scale must gain for a measured job's interval, on the GPU of that name, to stay
-    as wide as it was before the runs put the job inside the evidence."""
-    there = job.changed({"device.name": gpu})
-    unit_mib = _half_width_mib(job, _with(known, job.device, start.stack(there.device).values))
-    return max(_half_width_mib(there, start) ** 2 - _half_width_mib(there, known) ** 2, 0) / unit_mib**2
-
-
-def _others(completed: Sequence[Job], start: Constants, known: Constants) -> dict[str, Stack]:
-    """A run with a new version or trait counts as evidence on all of its vendor's GPUs, whose constants it
-    has not corrected. Their intervals must not narrow for that."""
-    stacks: dict[str, Stack] = {}
-    for vendor in sorted({job.device.vendor for job in completed}):
-        jobs = [job for job in completed if job.device.vendor == vendor]
-        stack = start.stack(replace(jobs[0].device, name=vendor))
-        if lifted := max(_lifted(job, start, known, vendor) for job in jobs):
-            stacks[vendor] = replace(
-                stack, interval_scale=round(math.sqrt(stack.interval_scale**2 + lifted), 2)
-            )
-    return stacks
 
 
 def _errors(settings: Iterable[Setting], constants: Constants, widest_mib: float) -> list[float]:

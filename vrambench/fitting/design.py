@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from vrambench.memory.constants import PRIORS
+from vrambench.memory.constants import PRIORS, Software, software_of
 from vrambench.memory.terms import CACHE, EXACT
 from vrambench.memory.timeline import timeline
 from vrambench.spec import Job, Run, Stage, State
@@ -72,6 +72,14 @@ def settings_of(runs: Iterable[Run]) -> list[Setting]:
         if run.state is not State.UNRESOLVED and run.job.device.vendor != "cpu":
             groups.setdefault((run.study, run.configuration_id, run.job), []).append(run)
     return [Setting(job, tuple(group)) for (_, _, job), group in groups.items()]
+
+
+def by_stack(settings: Iterable[Setting], hardware: str) -> dict[tuple[str, Software], list[Setting]]:
+    """Settings by their software, and by their device's `hardware`: its "name" or its "vendor"."""
+    groups: dict[tuple[str, Software], list[Setting]] = {}
+    for each in settings:
+        groups.setdefault((getattr(each.job.device, hardware), software_of(each.job)), []).append(each)
+    return dict(sorted(groups.items(), key=lambda group: (group[0][0], -len(group[1]), str(group[0][1]))))
 
 
 def stage_peaks_mib(setting: Setting) -> dict[tuple[Stage, ...], float]:

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from vrambench.catalog.workloads import profile_of
+from vrambench.errors import first_few
 from vrambench.fitting.design import Bound, Observation, Setting, observations_of, stage_peaks_mib
 from vrambench.fitting.realised import with_profile
+from vrambench.memory.forecast import unmodelled_of
 from vrambench.memory.timeline import timeline
 from vrambench.spec import Job, Profile, Run, Stage, State
-
-NO_CACHE_ROOM = "vllm_kv_too_small"
 
 SHORTEST = Profile(1, 1, 1, None, 1)
 _BEYOND_CAPACITY_MIB = 200
@@ -20,9 +20,23 @@ def has_known_lengths(job: Job) -> bool:
     return profile_of(job.lengths) is not None
 
 
-def is_modelled(run: Run) -> bool:
-    """False for a run that vLLM refused for too small a KV cache: no constant enters that check."""
-    return not (run.state is State.MEMORY_FAILURE and run.failure_kind == NO_CACHE_ROOM)
+def lacked_cache_room(run: Run) -> bool:
+    """Whether the engine refused to start, for too small a KV cache."""
+    return run.state is State.MEMORY_FAILURE and (run.failure_kind or "").endswith("_kv_too_small")
+
+
+def why_unmodelled(run: Run) -> str | None:
+    """Why a sound measurement would teach the constants what is not true of other jobs."""
+    if lacked_cache_room(run):
+        return "the engine found its KV cache too small, a check that no fitted constant enters"
+    for parts, what in (
+        (unmodelled_of(run.job), "a part that is not modelled, which would raise"),
+        (run.job.uncounted_savings, "a saving that is not counted, which would lower"),
+    ):
+        if parts:
+            named = first_few(part.partition(": ")[0].rstrip(".") for part in parts)
+            return f"its job has {what} the forecasts of other jobs ({named})"
+    return None
 
 
 def equations_of(setting: Setting) -> list[Observation]:

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from vrambench.fitting.design import Setting, observations_of, settings_of
+from vrambench.fitting.design import Setting, by_stack, observations_of, settings_of
 from vrambench.fitting.solve import solve
 from vrambench.memory.constants import Constants, Stack
 from vrambench.memory.evidence import extend_coverage
 from vrambench.memory.forecast import forecast_once
-from vrambench.spec import Job, Run
+from vrambench.spec import Run
 
 _FEWEST_ERRORS = 20  # for a 90th percentile to narrow the interval
 _MOST_FOLDS = 8
@@ -18,39 +18,35 @@ _LEAST_SCALE = 0.5  # however well the runs agree, the next one may differ by so
 
 
 def fit_constants(runs: Iterable[Run], name: str = "fitted") -> Constants:
-    """The round priors, adjusted to some runs. AMD's constants begin from NVIDIA's."""
+    """The round priors, adjusted for each vendor and software. Each fit begins from the nearest before it."""
     settings = settings_of(runs)
-    fitted = Constants(name, {}, extend_coverage({}, _completed(settings)))
-    for vendor in ("nvidia", "amd"):
-        if own := [setting for setting in settings if setting.job.device.vendor == vendor]:
-            models = sorted({setting.job.model for setting in own}, key=lambda model: model.parameters)
-            folds = [
-                [each for each in own if each.job.model in models[n::_MOST_FOLDS]] for n in range(_MOST_FOLDS)
-            ]
-            fitted.stacks[vendor] = _stack(own, [fold for fold in folds if 0 < len(fold) < len(own)], fitted)
+    # A failure bounds the memory from below, and is no evidence that a forecast is high enough.
+    fitted = Constants(name, {}, extend_coverage({}, (s.job for s in settings if s.peak_mib is not None)))
+    groups = by_stack(settings, "vendor")
+    for vendor, software in sorted(groups, key=lambda key: key[0] != "nvidia"):
+        key = f"{vendor}: {software}" if vendor in fitted.stacks else vendor
+        stack = _stack(groups[vendor, software], fitted)
+        fitted.stacks[key] = replace(stack, software=software, hardware=vendor)
     return fitted
-
-
-def _completed(settings: Iterable[Setting]) -> list[Job]:
-    """A failure bounds the memory from below, and is no evidence that a forecast is high enough."""
-    return [setting.job for setting in settings if setting.peak_mib is not None]
 
 
 def _values(settings: Iterable[Setting], start: Stack) -> dict[str, float]:
     return solve([seen for setting in settings for seen in observations_of(setting)], start.factors)
 
 
-def _stack(settings: Sequence[Setting], folds: Sequence[Sequence[Setting]], base: Constants) -> Stack:
-    """The fit, and the scale at which its intervals hold 90% of the peaks of each fold that is left out.
+def _stack(settings: Sequence[Setting], base: Constants) -> Stack:
+    """The fit, and the scale at which its intervals hold 90% of the peaks of each model that is left out.
 
     Too few errors leave the scale as it was.
     """
-    device = settings[0].job.device
-    start, errors = base.stack(device), []
-    for fold in folds:
-        held = set(map(id, fold))
-        values = _values((setting for setting in settings if id(setting) not in held), start)
-        errors += _errors(fold, replace(base, stacks={device.name: Stack(values, 1.0)}))
+    job = settings[0].job
+    models = sorted({setting.job.model for setting in settings}, key=lambda model: model.parameters)
+    start, errors = base.stack(job), []
+    for held in (models[n::_MOST_FOLDS] for n in range(_MOST_FOLDS)):
+        if 0 < len(held) < len(models):
+            values = _values((each for each in settings if each.job.model not in held), start)
+            constants = replace(base, stacks={job.device.name: Stack(values, 1.0)})
+            errors += _errors((each for each in settings if each.job.model in held), constants)
     scale = start.interval_scale
     if len(errors) >= _FEWEST_ERRORS:
         scale = float(np.quantile(errors, 0.9))

@@ -8,8 +8,8 @@ from typing import Any
 
 from vrambench.errors import InputError, first_few, suggest
 from vrambench.fitting.calibration import calibrated_without_each
-from vrambench.fitting.design import Setting, settings_of
-from vrambench.fitting.equations import has_known_lengths
+from vrambench.fitting.design import Setting, by_stack, settings_of
+from vrambench.fitting.equations import has_known_lengths, why_unmodelled
 from vrambench.fitting.gather import LeftOut, distinct
 from vrambench.fitting.profiles import LocalProfile, fit_profile, load_profile, profile_path, save_profile
 from vrambench.fitting.realised import as_it_ran
@@ -31,9 +31,10 @@ class Accuracy:
 
 @dataclass(frozen=True, slots=True)
 class GpuSummary:
-    """One GPU's runs under the shipped constants, the profile, and a profile made without each in turn."""
+    """One stack's runs under the shipped constants, the profile, and a profile made without each in turn."""
 
     gpu: str
+    software: str
     runs: int
     settings: int
     crashed_settings: int
@@ -112,15 +113,14 @@ def _alone() -> Iterator[None]:
 
 
 def summarise(profile: LocalProfile) -> list[GpuSummary]:
-    """The errors on each GPU that the profile has runs of."""
-    settings = settings_of(map(as_it_ran, profile.runs))
+    """The errors on each GPU and software that the profile has runs of."""
     summaries = []
-    for gpu in sorted({setting.job.device.name for setting in settings}):
-        own = [setting for setting in settings if setting.job.device.name == gpu]
+    for (gpu, software), own in by_stack(settings_of(_fitted(profile)), "name").items():
         held_out = calibrated_without_each(own, shipped())
         summaries.append(
             GpuSummary(
                 gpu=gpu,
+                software=str(software),
                 runs=sum(len(setting.runs) for setting in own),
                 settings=len(own),
                 crashed_settings=sum(setting.failed for setting in own),
@@ -130,6 +130,11 @@ def summarise(profile: LocalProfile) -> list[GpuSummary]:
             )
         )
     return summaries
+
+
+def _fitted(profile: LocalProfile) -> list[Run]:
+    """An older profile may hold runs that are left out today. It keeps them."""
+    return [as_it_ran(run) for run in profile.runs if why_unmodelled(run) is None]
 
 
 def _accuracy(pairs: Iterable[tuple[Setting, Constants]]) -> Accuracy:
@@ -145,8 +150,10 @@ def _accuracy(pairs: Iterable[tuple[Setting, Constants]]) -> Accuracy:
 
 def warnings_of(profile: LocalProfile) -> list[str]:
     """What the user should know of the runs that entered."""
-    runs = [as_it_ran(run) for run in profile.runs]
-    warnings = []
+    runs = _fitted(profile)
+    warnings = [
+        f"{r.run_id} is kept, but not fitted: {why}." for r in profile.runs if (why := why_unmodelled(r))
+    ]
     if vague := [run.run_id for run in runs if run.completed and not has_known_lengths(run.job)]:
         warnings.append(
             f"The real lengths of {first_few(vague)} are unknown, so their peaks count as bounds "

@@ -9,7 +9,7 @@ from vrambench.dataset.published import Published
 from vrambench.dataset.stored import INDEX
 from vrambench.errors import InputError
 from vrambench.files.schema import read_json
-from vrambench.fitting.equations import is_modelled
+from vrambench.fitting.equations import why_unmodelled
 from vrambench.fitting.realised import counted_profile, with_counts
 from vrambench.measure.layout import RECORD
 from vrambench.measure.record import Record
@@ -64,13 +64,16 @@ def run_of(stored: StoredRun) -> Run | LeftOut:
 
 def why_unusable(run: Run) -> str | None:
     """What keeps a run out of a calibration."""
+    return why_unsound(run) or why_unmodelled(run)
+
+
+def why_unsound(run: Run) -> str | None:
+    """Why a run says nothing even of its own job."""
     peak_mib = run.observed_peak_mib
     if run.job.device.vendor == "cpu":
         return "a rehearsal on the CPU says nothing about a GPU"
     if run.state is State.UNRESOLVED:
         return f"it neither completed nor ran out of GPU memory ({run.failure_kind or 'no reason recorded'})"
-    if not is_modelled(run):
-        return "vLLM found its KV cache too small, a check that no fitted constant enters"
     if run.completed and peak_mib is None:
         return "it completed, but has no peak"
     if run.completed and not _LEAST_PEAK_MIB <= (peak_mib or 0) <= _OVERSHOOT * run.job.device.capacity_mib:

@@ -45,7 +45,11 @@ def _differences(stored: Constants, fitted: Constants) -> Iterator[str]:
         yield "the name or the coverage differs"
     for vendor in sorted(stored.stacks.keys() | fitted.stacks.keys()):
         old, new = stored.stacks.get(vendor), fitted.stacks.get(vendor)
-        if not old or not new or (old.runs, old.values.keys()) != (new.runs, new.values.keys()):
+        if (
+            not old
+            or not new
+            or (old.runs, old.software, old.values.keys()) != (new.runs, new.software, new.values.keys())
+        ):
             yield f"{vendor}: other runs were fitted, or other constants"
             continue
         if not math.isclose(old.interval_scale, new.interval_scale, rel_tol=_SCALE_TOLERANCE):

@@ -1,13 +1,14 @@
 """The figures that no source gives, their round priors, and the sets of them that were fitted to runs."""
 
 import json
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from vrambench.catalog.versions import TITLES, release_of
 from vrambench.files.locations import bundled
 from vrambench.memory.terms import EXACT, Terms
-from vrambench.spec import Device, codec
+from vrambench.spec import Job, Versions, codec
 
 SHIPPED_FILE = ("baselines", "constants.json")
 
@@ -49,18 +50,41 @@ PRIORS = {
 }
 
 
-@dataclass(frozen=True)
-class Stack:
-    """The constants of one vendor's software. One that is not listed has its prior."""
+@dataclass(frozen=True, slots=True)
+class Software:
+    """A framework and a rollout engine, each with its major and minor version where that is known."""
 
-    values: dict[str, float] = field(default_factory=dict)
-    interval_scale: float = 2.0  # held-out errors, in units of the spread that `memory.uncertainty` assigns
-    runs: int = 0
+    framework: str
+    engine: str
+    framework_release: tuple[int, ...] = ()
+    engine_release: tuple[int, ...] = ()
 
-    @cached_property
-    def factors(self) -> dict[str, float]:
-        """What each term is multiplied by."""
-        return {EXACT: 1.0} | {name: prior.value for name, prior in PRIORS.items()} | self.values
+    def __str__(self) -> str:
+        parts = {self.framework: self.framework_release, self.engine: self.engine_release}
+        return " and ".join(library_title(name, release) for name, release in parts.items())
+
+    def distance(self, other: "Software | None") -> tuple[bool, bool, int]:
+        """Whether the frameworks differ, whether the engines do, and by how many minor releases."""
+        other = other or self
+        ours, theirs = ((*each.framework_release, *each.engine_release) for each in (self, other))
+        steps = sum(abs(a - b) * weight for a, b, weight in zip(ours, theirs, (100, 1, 100, 1), strict=False))
+        return self.framework != other.framework, self.engine != other.engine, steps
+
+
+def library_title(name: str, release: tuple[int, ...]) -> str:
+    """Such as `vLLM 0.24`."""
+    return f"{TITLES.get(name, name)} {'.'.join(map(str, release[:2]))}".rstrip()
+
+
+def software_of(job: Job) -> Software:
+    """The libraries that a job runs on. One that is installed and unused does not count."""
+    return _software(job.framework, job.rollout.engine, job.versions)
+
+
+@lru_cache(maxsize=256)
+def _software(framework: str, engine: str, versions: Versions) -> Software:
+    found = versions.of(framework), versions.of(engine)
+    return Software(framework, engine, *((*release_of(each), 0)[:2] if each else () for each in found))
 
 
 @dataclass(frozen=True)
@@ -75,17 +99,54 @@ class Coverage:
 
 
 @dataclass(frozen=True)
+class Stack:
+    """The constants of some software on a vendor's GPUs, or on one GPU. One not listed has its prior."""
+
+    values: dict[str, float] = field(default_factory=dict)
+    interval_scale: float = 2.0  # held-out errors, in units of the spread that `memory.uncertainty` assigns
+    runs: int = 0
+    software: Software | None = None  # None: any
+    hardware: str | None = None  # a vendor or a GPU's name; None: its key in `Constants.stacks`
+    # Of a local profile's stack: what it measured, and the most that it lowered a measured job's forecast.
+    coverage: Coverage | None = None
+    lowered_mib: float | None = None
+
+    @cached_property
+    def factors(self) -> dict[str, float]:
+        """What each term is multiplied by."""
+        return {EXACT: 1.0} | {name: prior.value for name, prior in PRIORS.items()} | self.values
+
+
+@dataclass(frozen=True)
 class Constants:
     """Everything that a forecast takes from measurements."""
 
     name: str = "priors"
-    stacks: dict[str, Stack] = field(default_factory=dict)  # by vendor; in a local profile, by GPU name too
+    stacks: dict[str, Stack] = field(default_factory=dict)
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by GPU name
 
-    def stack(self, device: Device) -> Stack:
-        """The constants for a GPU: its own, else its vendor's, else NVIDIA's, else the priors."""
-        stacks = self.stacks
-        return stacks.get(device.name) or stacks.get(device.vendor) or stacks.get("nvidia") or _UNFITTED
+    def stack(self, job: Job) -> Stack:
+        """The nearest constants: of the job's GPU, else its vendor's, else NVIDIA's, else the priors.
+
+        A GPU's own serve no other framework or engine. Other versions inherit their values, but neither
+        their evidence nor a narrower interval, and not if the vendor's were measured for just that case.
+        """
+        software, device = software_of(job), job.device
+        general = self._nearest(device.vendor, software) or self._nearest("nvidia", software) or _UNFITTED
+        local = self._nearest(device.name, software)
+        if local is None or any(software.distance(local.software)[:2]):
+            return general
+        if local.software in (None, software):
+            return local
+        if general.software == software and device.name in self.coverage:
+            return general
+        return replace(local, interval_scale=max(local.interval_scale, general.interval_scale), coverage=None)
+
+    def _nearest(self, hardware: str, software: Software) -> Stack | None:
+        found = [stack for key, stack in self.stacks.items() if (stack.hardware or key) == hardware]
+        if len(found) > 1:
+            found.sort(key=lambda s: (software.distance(s.software), s.software != software, -s.runs))
+        return found[0] if found else None
 
     def to_dict(self) -> dict[str, Any]:
         """The constants as JSON values."""

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
 
-from vrambench.catalog.versions import TITLES, release_of
+from vrambench.catalog.versions import release_of
 from vrambench.memory.behaviour import FRAMEWORKS, ExtrapolationError, behaviour_of
-from vrambench.memory.constants import Coverage
+from vrambench.memory.constants import Constants, Coverage, Stack, library_title, software_of
 from vrambench.memory.engines import ENGINES
 from vrambench.memory.tokens import longest_sequence
 from vrambench.memory.trainers import TRAINERS
@@ -93,10 +93,7 @@ _NO_TRAINER = Trainer()
 
 @cache
 def _versions(versions: Versions) -> str:
-    return " and ".join(
-        f"{TITLES.get(name, name)} {'.'.join(map(str, release_of(version)[:2]))}"
-        for name, version in versions.items()
-    )
+    return " and ".join(library_title(name, release_of(version)) for name, version in versions.items())
 
 
 def _setup(job: Job) -> str:
@@ -140,18 +137,28 @@ def extend_coverage(coverage: dict[str, Coverage], jobs: Iterable[Job]) -> dict[
     return dict(sorted(extended.items()))
 
 
+def coverage_of(job: Job, constants: Constants, stack: Stack) -> dict[str, Coverage]:
+    """The runs of a local profile are evidence for their own GPU and software alone."""
+    return constants.coverage | {job.device.name: stack.coverage} if stack.coverage else constants.coverage
+
+
 def weigh_evidence(
-    job: Job, coverage: dict[str, Coverage], *, unmodelled: bool
+    job: Job, constants: Constants, stack: Stack, *, unmodelled: bool
 ) -> tuple[Evidence, dict[str, ExtrapolationError]]:
     """The kind of evidence behind a forecast, and each way in which the job goes beyond it."""
     beyond = {"a part that is not modelled": _UNMODELLED} if unmodelled else {}
-    device, trainer = job.device, job.trainer or _NO_TRAINER
+    device, trainer, coverage = job.device, job.trainer or _NO_TRAINER, coverage_of(job, constants, stack)
     kin = [known for known in coverage.values() if known.vendor == device.vendor]
     if device.name not in coverage:
         beyond[f"no run on {device.name}"] = _OTHER_GPU if kin else _OTHER_VENDOR
     kin = kin or list(coverage.values())
-    versions = _versions(job.versions)
-    if not any(versions in known.versions for known in kin):
+    versions, software = _versions(job.versions), software_of(job)
+    mib, share = _OTHER_VERSIONS
+    if stack.software not in (None, software):
+        # What a profile's runs took off the forecast may come back with another version.
+        note = f"no run with {software}: the constants are those of {stack.software}"
+        beyond[note] = ExtrapolationError(mib + (stack.lowered_mib or 0), share)
+    elif not any(versions in known.versions for known in kin):
         beyond[f"no run with {versions or 'unknown versions'}"] = _OTHER_VERSIONS
     for name, (phrase, error) in _traits(job).items():
         if not any(name in known.traits for known in kin):

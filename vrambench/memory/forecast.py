@@ -83,7 +83,7 @@ def forecast_once(
     job: Job, constants: Constants, left_out: tuple[str, ...] = (), allow_unmodelled: bool = False
 ) -> Forecast:
     """The forecast of a valid job, at its own lengths alone. `left_out`: what its reader cannot model."""
-    stack, capacity = constants.stack(job.device), job.device.capacity_mib
+    stack, capacity = constants.stack(job), job.device.capacity_mib
     line = timeline(job)
     usages = usages_of(line.moments, stack.factors, capacity)
     state, peak, limiting = judge(job, usages, line.cache_has_room)
@@ -91,7 +91,7 @@ def forecast_once(
     if line.cache:
         checks.append(cache_room_check(job, line.cache))
     unmodelled = tuple(dict.fromkeys((*left_out, *unmodelled_of(job))))
-    evidence, beyond = weigh_evidence(job, constants.coverage, unmodelled=bool(unmodelled))
+    evidence, beyond = weigh_evidence(job, constants, stack, unmodelled=bool(unmodelled))
     low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, list(beyond.values()))
     result = Forecast(
         job=job,
@@ -128,7 +128,7 @@ def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict 
     else:
         name = "typical"
     line = timeline(job)
-    usages = usages_of(line.moments, constants.stack(job.device).factors, job.device.capacity_mib)
+    usages = usages_of(line.moments, constants.stack(job).factors, job.device.capacity_mib)
     verdict = Verdict(name, *judge(job, usages, line.cache_has_room))
     return verdict if verdict.state is not result.state else None
 

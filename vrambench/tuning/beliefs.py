@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 
-from vrambench.fitting.equations import SHORTEST, has_known_lengths, is_modelled
+from vrambench.fitting.equations import SHORTEST, has_known_lengths, lacked_cache_room
 from vrambench.fitting.realised import as_it_ran, with_profile
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
@@ -94,9 +94,9 @@ def _too_large(run: Run, job: Job) -> bool:
 def _would_crash_too(run: Run, job: Job) -> bool:
     if run.state is not State.MEMORY_FAILURE:
         return False
-    if is_modelled(run):
-        return at_most(run.job, job)
-    return job.rollout.utilization <= run.job.rollout.utilization  # its KV cache was too small
+    if lacked_cache_room(run):
+        return job.rollout.utilization <= run.job.rollout.utilization
+    return at_most(run.job, job)
 
 
 def _proves(run: Run, result: Forecast, constants: Constants) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vrambench.fitting.calibration import calibrate
-from vrambench.fitting.gather import why_unusable
+from vrambench.fitting.gather import why_unsound, why_unusable
 from vrambench.memory.constants import Constants
 from vrambench.spec import Job, Run
 from vrambench.tuning.beliefs import Belief, Standing, belief_about
@@ -43,7 +43,7 @@ def outlook(jobs: Sequence[Job], runs: Sequence[Run], start: Constants, *, confi
     constants = calibrate(usable, start, start.name) if usable else start
     families: dict[str, list[Run]] = {}
     for run in runs:
-        if not (run.completed and why_unusable(run)):
+        if not (run.completed and why_unsound(run)):
             families.setdefault(family_of(run.job), []).append(run)
     return Outlook(
         tuple(

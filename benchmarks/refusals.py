@@ -52,11 +52,12 @@ RUNAWAY: dict[str, Callable[[], str]] = {
     "brace product": lambda: "echo " + "{a,b}" * 40,
     "brace range": lambda: "echo {1..999999999999}",
     "seq": lambda: "echo $(seq 999999999999)",
-    "backtracking expression": lambda: "[[ " + "a" * 60 + "! =~ ^(a|aa)+$ ]]",
+    "long match": lambda: "a=xx\n" + "a=$a$a\n" * 18 + "[[ $a == *x*x*y ]]",
     "counted repeats": lambda: "[[ a =~ ((a{999}){999}){999} ]]",
 }
 LARGE: dict[str, Callable[[], str]] = {
     "9 MB of comments": filled("# a comment\n", after="run a=1"),
+    "backtracking expression": lambda: "[[ " + "a" * 60 + "! =~ ^(a|aa)+$ ]] || run a=1",
     "9 MB of empty lines": filled("\n", after="run a=1"),
     "9 MB here-document": filled("some data\n", "cat > data <<EOF\n", "EOF\nrun a=1"),
     "9 MB of log around a trace": filled("step 1 loss 0.5\n", "+ set -x\n", "+ run a=1"),

@@ -65,6 +65,23 @@ def test_generated_arithmetic(agree, generated):
     agree(SETUP + "show " + " ".join(f"$(( {expression} ))" for expression in generated))
 
 
+globs = st.lists(
+    one_of("a b . * ? [ab] [!a] [a-b] [[:alpha:]] '*' @(a|ab) *(b) +(ab) []a]"), min_size=1, max_size=3
+)
+regular = st.lists(one_of("a b . a* [^a]+ b? (a|ab) [[:punct:]] a{2} b{1,2} '.'"), min_size=1, max_size=3)
+matching = joined('show "${v%s%s}"', one_of("# ## % %% //"), globs.map("".join)) | st.one_of(
+    joined("[[ $v == %s ]]; show $?", globs.map("".join)),
+    joined(
+        '[[ $v =~ %s%s ]]; show $? "${BASH_REMATCH[0]:-}"', st.sampled_from(["", "^"]), regular.map("".join)
+    ),
+)
+
+
+@given(st.text("ab.*", min_size=1, max_size=6), st.lists(matching, min_size=1, max_size=10))
+def test_generated_patterns(agree, text, lines):
+    agree(f"v='{text}'\n" + "\n".join(lines))
+
+
 def programs(tests):
     def compound(inner):
         flat = inner.filter(lambda text: "f()" not in text)

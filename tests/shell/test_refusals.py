@@ -40,6 +40,9 @@ def test_a_sweep_is_within_the_budget():
         ("a\nfor b in c; do\n d\n", "line [23].*done"),
         ("a\nb\nfi", "line 3.*`fi` is out of place"),
         ("a\nb c=(1,2)", r"line 2.*\( that is not quoted"),
+        ("a\nb ;; c", "line 2.*`;;` is out of place"),
+        ("a\nb &&", "line 2.*ends where a command"),
+        ("a\nf() b", "line 2.*needs braces"),
         ("a\nb >", "line 2.*nothing follows >"),
     ],
 )

@@ -1,25 +1,38 @@
-"""Hydra's override syntax. Importing Hydra takes longer than a forecast, so ordinary values avoid it."""
+"""Hydra's override syntax, after its OverrideLexer.g4 and OverrideParser.g4 (1.3). Tests compare the two."""
 
 import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 MAX_DEPTH = 32
-_MAX_GRAMMAR_LENGTH = 2000  # Hydra's parser needs a second for some thousands of characters
 
 _OVERRIDE = re.compile(r"(\+\+|\+|~|)([A-Za-z_][\w./@:-]*)(?:=(.*))?", re.DOTALL | re.ASCII)
-_ITEM = re.compile(r"""'([^'\\]*)'|"([^"\\]*)"|((?:[\w/:+.%*@?|-]|\$\{[\w.:,]+\})+)""", re.ASCII)
-_KEY = re.compile(r"([A-Za-z_]\w*) *:", re.ASCII)
+_ESCAPE = r"\\[\\()\[\]{}:=, \t]"
+_INTERPOLATION = r"\$\{[^}]++\}"
+_LETTER = r"[\w/\\+.$%*@?|-]"
+_IN_WORD = rf"{_ESCAPE}|{_LETTER}|[ \t]++(?={_LETTER})"
+_WORD = re.compile(rf"(?:{_INTERPOLATION}|{_IN_WORD}|[ \t]*+:[ \t]*+)+", re.ASCII)
+_KEY = re.compile(rf"((?>(?:{_IN_WORD})+))[ \t]*+:", re.ASCII)
+_QUOTED = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+\"""", re.DOTALL)
+_CALL = re.compile(r"([A-Za-z_][\w-]*+)[ \t]*+\(", re.ASCII)
+_ARGUMENT = re.compile(r"(?:([A-Za-z_][\w-]*+)[ \t]*+=)?", re.ASCII)
 _DIGITS = r"\d(?:_?\d)*"
 _UNSIGNED = r"(?:0|[1-9](?:_?\d)*)"
 _POINT = rf"(?:{_UNSIGNED}\.|{_UNSIGNED}?\.{_DIGITS})"
 _INT = re.compile(rf"[+-]?{_UNSIGNED}")
 _FLOAT = re.compile(rf"[+-]?(?:{_POINT}|(?:{_UNSIGNED}|{_POINT})e[+-]?{_DIGITS}|inf|nan)", re.IGNORECASE)
 _CONSTANTS = {"true": True, "false": False, "null": None}
-
-
-class NotOrdinaryError(Exception):
-    """The text needs Hydra's own grammar."""
+_INVALID, _SWEEP = "Hydra cannot parse it", "it is a sweep over several values"
+_SWEEPS = ("choice", "range", "interval", "glob", "tag")
+_CASTS: dict[str, Callable[[Any], Any]] = {
+    "int": int,
+    "float": float,
+    "str": lambda value: str(value).lower() if isinstance(value, bool) else str(value),
+    "bool": lambda value: (
+        {"true": True, "false": False}[value.lower()] if isinstance(value, str) else bool(value)
+    ),
+}
 
 
 def split_override(text: str) -> tuple[str, str, str] | None:
@@ -33,36 +46,12 @@ def split_override(text: str) -> tuple[str, str, str] | None:
 @lru_cache(maxsize=1024)
 def parse_value(text: str) -> Any:
     """The value that Hydra reads after the `=`. Raises ValueError with the reason where it reads none."""
-    try:
-        return parse_ordinary(text)
-    except NotOrdinaryError:
-        return parse_with_hydra(text)
-
-
-def parse_ordinary(text: str) -> Any:
-    """Numbers, words, strings without escapes, and lists and dictionaries of them."""
-    if not text:
+    if not text.strip(" \t"):
         return ""
-    value, end = _element(text, 0, 0)
-    if end != len(text):
-        raise NotOrdinaryError
-    return value
-
-
-def parse_with_hydra(text: str) -> Any:
-    """Any value, by Hydra's grammar."""
-    if len(text) > _MAX_GRAMMAR_LENGTH or sum(map(text.count, "[{(")) > MAX_DEPTH:
-        raise ValueError("it is too long or too deeply nested")
-    from hydra.core.override_parser.overrides_parser import OverridesParser
-    from hydra.errors import HydraException
-
-    try:
-        (override,) = OverridesParser.create().parse_overrides([f"key={text}"])
-    except HydraException:
-        raise ValueError("Hydra cannot parse it") from None
-    if override.is_sweep_override():
-        raise ValueError("it is a sweep over several values")
-    return override.value()
+    values, _ = _items(text, 0, "", 0)
+    if len(values) > 1:
+        raise ValueError(_SWEEP)
+    return values[0][1]
 
 
 def format_value(value: Any) -> str:
@@ -79,47 +68,72 @@ def format_value(value: Any) -> str:
     return "'" + re.sub(r"(\\+)(?='|\Z)", r"\1\1", value).replace("'", r"\'") + "'"
 
 
-def _element(text: str, at: int, depth: int) -> tuple[Any, int]:
-    at = _skip_spaces(text, at)
-    if text.startswith(("[", "{"), at):
-        value, at = _container(text, at, depth + 1)
-    elif found := _ITEM.match(text, at):
-        value, at = _primitive(found[3]) if found[3] else found[1] or found[2] or "", found.end()
-    else:
-        raise NotOrdinaryError
-    return value, _skip_spaces(text, at)
-
-
-def _container(text: str, at: int, depth: int) -> tuple[Any, int]:
+def _items(text: str, at: int, closer: str, depth: int) -> tuple[list[tuple[Any, Any]], int]:
+    """Values between commas, each after its key if it has one, up to `closer` or the end of the text."""
     if depth > MAX_DEPTH:
-        raise NotOrdinaryError
-    closer = "]" if text[at] == "[" else "}"
-    keys: list[str] = []
-    items: list[Any] = []
-    at = _skip_spaces(text, at + 1)
-    while not text.startswith(closer, at):
-        if items:
-            if not text.startswith(",", at):
-                raise NotOrdinaryError
-            at = _skip_spaces(text, at + 1)
-        if closer == "}":
-            key = _KEY.match(text, at)
-            if key is None or not isinstance(_primitive(key[1]), str):
-                raise NotOrdinaryError
-            keys.append(key[1])
-            at = key.end()
-        item, at = _element(text, at, depth)
-        items.append(item)
-    return items if closer == "]" else dict(zip(keys, items, strict=True)), at + 1
+        raise ValueError("it is too long or too deeply nested")
+    items: list[tuple[Any, Any]] = []
+    while text[(at := _skip_blanks(text, at)) : at + 1] != closer:
+        if items and not text.startswith(",", at):
+            raise ValueError(_INVALID)
+        at, key = _skip_blanks(text, at + bool(items)), None
+        if closer in ("}", ")"):
+            if not (named := (_KEY if closer == "}" else _ARGUMENT).match(text, at)):
+                raise ValueError(_INVALID)
+            at, key = _skip_blanks(text, named.end()), named[1] and _primitive(named[1])
+        value, at = _element(text, at, depth)
+        items.append((key, value))
+    return items, at + 1
 
 
-def _skip_spaces(text: str, at: int) -> int:
-    while text.startswith(" ", at):
+def _element(text: str, at: int, depth: int) -> tuple[Any, int]:
+    if closer := {"[": "]", "{": "}"}.get(text[at : at + 1]):
+        items, at = _items(text, at + 1, closer, depth + 1)
+        return dict(items) if closer == "}" else [value for _, value in items], at
+    if found := _QUOTED.match(text, at):
+        halved = re.sub(rf"(?<!\\)\\++(?={text[at]})", lambda run: run[0][1::2], found[0])
+        return halved[1:-1], found.end()
+    if found := _CALL.match(text, at):
+        items, at = _items(text, found.end(), ")", depth + 1)
+        return _call(found[1], items), at
+    if found := _WORD.match(text, at):
+        return _primitive(found[0]), found.end()
+    raise ValueError(_INVALID)
+
+
+def _call(name: str, arguments: list[tuple[Any, Any]]) -> Any:
+    values = [value for key, value in arguments if key in (None, "value" if name in _CASTS else "list")]
+    reverse = [value for key, value in arguments if (name, key) == ("sort", "reverse")]
+    if name in _SWEEPS or (name in (*_CASTS, "sort", "shuffle") and len(values) > 1):
+        raise ValueError(_SWEEP)
+    try:
+        (value,) = values if len(values) + len(reverse) == len(arguments) else ()
+        if name == "sort":
+            return sorted(value, reverse=any(reverse)) if isinstance(value, list) else value
+        if name == "shuffle":  # any order will do
+            return value if isinstance(value, list) else [value]
+        return _cast(_CASTS[name], value)
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise ValueError(_INVALID) from None
+
+
+def _cast(cast: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _cast(cast, item) for key, item in value.items()}
+    if value is None and cast is not _CASTS["bool"]:
+        raise TypeError
+    return [_cast(cast, item) for item in value] if isinstance(value, list) else cast(value)
+
+
+def _skip_blanks(text: str, at: int) -> int:
+    while text.startswith((" ", "\t"), at):
         at += 1
     return at
 
 
 def _primitive(word: str) -> Any:
+    if "\\" in word:
+        return re.sub(f"({_INTERPOLATION})|{_ESCAPE}", lambda found: found[1] or found[0][1], word)
     if len(word) > 100:
         return word
     if _INT.fullmatch(word):

@@ -7,7 +7,7 @@ from math import ceil
 
 from vrambench.config.settings import HostLimit
 from vrambench.shell import Command, Launcher
-from vrambench.shell.slurm import size_mib, variables_of
+from vrambench.shell.launchers import size_mib, slurm_variables
 
 _SLURM = ("sbatch", "salloc", "srun")
 _MEMORY = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU")
@@ -22,7 +22,7 @@ def host_limit(job: Command, commands: Sequence[Command]) -> HostLimit | None:
     stated = {name: word.text for name, word in job.environment.items() if not word.unknown}
     for launcher in launchers:
         if launcher.name in _SLURM:
-            own = variables_of(" ".join("?" if word.unknown else word.text for word in launcher.arguments))
+            own = slurm_variables(" ".join("?" if word.unknown else word.text for word in launcher.arguments))
             if own.keys() & _MEMORY:
                 stated = {name: value for name, value in stated.items() if name not in _MEMORY}
             stated |= own

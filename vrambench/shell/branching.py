@@ -1,10 +1,15 @@
-"""Following both sides of a condition, and passing the checks that a script makes before it starts."""
+"""Following both sides of an undecidable condition. What they agree on stays, and the rest is unknown."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from vrambench.shell.merging import merge
+from vrambench.shell import devices
+from vrambench.shell.holes import known_part
 from vrambench.shell.result import Unknown
-from vrambench.shell.state import Departure, Leave, Shell, State
+from vrambench.shell.state import Departure, Leave, Shell, State, Variable
+
+_OPTION = re.compile(r"""["']?(?:[+~]*[A-Za-z_][\w.@/-]*=|--[\w.-]+=?)""")
 
 
 def fork(shell: Shell, condition: Unknown, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
@@ -84,3 +89,97 @@ def past_usage_checks(shell: Shell, action: Callable[[], None]) -> None:
             past_usage_checks(shell, action)
         finally:
             shell.required.discard("#")
+
+
+def blurred(word: str, hole: str) -> str:
+    """A word that may not be there. An option keeps its name, so that a reader can tell if it matters."""
+    option = _OPTION.match(word)
+    quotes = "".join(quote for quote in "'\"" if word.count(quote) % 2)
+    if option and option[0][0] in "'\"":
+        return option[0] + hole + (option[0][0] if option[0][0] not in quotes else "")
+    return (option[0] if option else "") + hole + quotes
+
+
+def merge(shell: Shell, other: State, condition: Unknown) -> None:
+    """Fold another outcome into the shell's state."""
+    state = shell.state
+    shell.budget.spend(1 + len(state.variables) // 32)
+    # A local that only one side has declared hides the same variable on both.
+    state.hidden = tuple({**b, **a} for a, b in zip(state.hidden, other.hidden, strict=False))
+    for name in state.variables | other.variables:
+        first, second = state.variables.get(name), other.variables.get(name)
+        if first is not second:
+            state.variables[name] = _variable(
+                shell, name, first or Variable(), second or Variable(), condition
+            )
+    hole = shell.holes.make(condition)
+    state.functions = {**other.functions, **state.functions}
+    state.arguments = tuple(_words(shell, state.arguments, other.arguments, hole))
+    if state.output is not None and other.output is not None and state.output != other.output:
+        state.output = _text(shell, state.output, other.output, condition) + "\n"
+    if state.status != other.status:
+        state.status = condition
+
+
+def _variable(shell: Shell, name: str, first: Variable, second: Variable, condition: Unknown) -> Variable:
+    flags = first.flags | second.flags
+    doubt = first.doubt or second.doubt
+    elements: Mapping[str, str]
+    if first.elements == second.elements:
+        elements = first.elements
+    elif name in shell.env and not flags & {"a", "A"}:
+        elements = {"0": shell.env[name]}
+    elif "a" in flags:
+        lists = list(first.elements.values()), list(second.elements.values())
+        elements = {str(i): word for i, word in enumerate(_words(shell, *lists, shell.holes.make(condition)))}
+        flags -= {"A"}
+        if not list(first.elements) == list(second.elements) == list(elements):
+            doubt = shell.holes.make(condition)
+    else:
+        if "A" not in flags:
+            condition = replace(condition, variable=condition.variable or name)
+        elements = {
+            key: _text(shell, first.elements.get(key, ""), second.elements.get(key, ""), condition)
+            for key in {**first.elements, **second.elements}
+        }
+        if "A" in flags and first.elements.keys() != second.elements.keys():
+            doubt = shell.holes.make(condition)
+    return Variable(elements, flags, max(first.line, second.line), doubt)
+
+
+def _text(shell: Shell, first: str, second: str, condition: Unknown) -> str:
+    if first == second:
+        return first
+    shell.budget.spend(1 + (len(first) + len(second)) // 16)
+    if gpu := devices.gpu_among(shell, first, second, condition.source):
+        return gpu
+    hole = shell.holes.make(condition)
+    if any(_OPTION.match(word) for word in (first + " " + second).split()):
+        return " ".join(_words(shell, first.split(), second.split(), hole))
+    folders = first.rstrip("\n").split("/"), second.rstrip("\n").split("/")
+    return "/".join([hole, *_common_start(*(parts[:0:-1] for parts in folders))[::-1]])
+
+
+def _words(shell: Shell, first: Sequence[str], second: Sequence[str], hole: str) -> list[str]:
+    shell.budget.spend((len(first) + len(second)) // 4)
+    start = _common_start(first, second)
+    first, second = first[len(start) :], second[len(start) :]
+    end = _common_start(first[::-1], second[::-1])[::-1]
+    first, second = first[: len(first) - len(end)], second[: len(second) - len(end)]
+    if len(first) == len(second) and all(map(_same_slot, first, second)):
+        middle = [a if a == b else blurred(a, hole) for a, b in zip(first, second, strict=True)]
+    else:
+        # A setting that both sides have is certain; a bare value is not, since its option may differ.
+        shared = {word for word in set(first) & set(second) if "=" in word}
+        words = [*first, *(word for word in second if word not in shared)]
+        middle = [word if word in shared else blurred(word, hole) for word in words]
+    return [*start, *middle, *end]
+
+
+def _same_slot(first: str, second: str) -> bool:
+    return known_part(blurred(first, "")) == known_part(blurred(second, ""))
+
+
+def _common_start(first: Sequence[str], second: Sequence[str]) -> list[str]:
+    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return list(first[: next(differing, min(len(first), len(second)))])

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from vrambench.shell import arithmetic, assignments, conditions, variables
+from vrambench.shell.fields import Origin, gaps, split_fields
 from vrambench.shell.holes import has_hole, only_holes
-from vrambench.shell.splitting import Origin, gaps, split_fields
 from vrambench.shell.state import Leave, Shell, Status
 
 _COUNT = re.compile("-?[0-9]{1,9}")

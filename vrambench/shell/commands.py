@@ -7,7 +7,7 @@ from vrambench.shell.branching import rejoin
 from vrambench.shell.builtins import BUILTINS
 from vrambench.shell.expansion import expand_fields, expand_text
 from vrambench.shell.holes import only_holes
-from vrambench.shell.leaves import DECLARATIONS
+from vrambench.shell.parser import DECLARATIONS
 from vrambench.shell.result import Word
 from vrambench.shell.state import Leave, Shell
 from vrambench.shell.syntax import RawWord, Redirected, Simple, Statement, Substitution, Text

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from vrambench.shell.holes import known_part
-from vrambench.shell.notes import excerpt
+from vrambench.shell.result import excerpt
 from vrambench.shell.state import Shell
 
 _GPUS = frozenset({"gpu", "cuda", "nvidia"})

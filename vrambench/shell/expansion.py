@@ -1,18 +1,21 @@
 """From a word as written to the arguments that it stands for."""
 
 import re
-from typing import NamedTuple
+import shlex
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
-from vrambench.shell import arithmetic, operators, patterns, variables
-from vrambench.shell.braces import expand_braces
-from vrambench.shell.holes import only_holes, placeholder_variable
-from vrambench.shell.merging import blurred
+from vrambench.shell import arithmetic, patterns, variables
+from vrambench.shell.branching import blurred
+from vrambench.shell.fields import Origin, Piece, expand_braces, split_fields
+from vrambench.shell.holes import has_hole, only_holes, placeholder_variable
 from vrambench.shell.result import Unknown, UnknownKind
-from vrambench.shell.splitting import Origin, Piece, split_fields
 from vrambench.shell.state import Shell
 from vrambench.shell.syntax import Arithmetic, Parameter, Part, RawWord, Substitution, Text
+from vrambench.shell.words import unescape
 
 _REFERENCE = re.compile(r"([A-Za-z_]\w*|[0-9]{1,9}|[@*#])(?:\[(.+)\])?", re.ASCII)
+_Item = TypeVar("_Item")
 
 
 class _Found(NamedTuple):
@@ -94,7 +97,7 @@ def _parameter(shell: Shell, part: Parameter) -> list[Piece]:
     elif part.operator:
         pattern = expand_pattern(shell, part.operands[0])
         replacement = "".join(expand_text(shell, word) for word in part.operands[1:])
-        changed = [operators.transform(shell, v, part.operator, pattern, replacement) for v in found.values]
+        changed = [_transform(shell, v, part.operator, pattern, replacement) for v in found.values]
         found = _Found(changed, found.spread)
     return _spread(shell, found, part.quoted)
 
@@ -170,9 +173,9 @@ def _slice(shell: Shell, part: Parameter, found: _Found) -> _Found:
         return _Found([holes])
     offset, length = int(bounds[0]), int(bounds[1]) if len(bounds) > 1 else None
     if not found.spread:
-        return _Found([str(operators.sliced("".join(found.values), offset, length))])
+        return _Found([str(_sliced("".join(found.values), offset, length))])
     values = [shell.budget.name, *found.values] if part.name in ("@", "*") else found.values
-    return _Found(list(operators.sliced(values, offset, length)), found.spread)
+    return _Found(list(_sliced(values, offset, length)), found.spread)
 
 
 def _indirect(shell: Shell, part: Parameter) -> list[Piece]:
@@ -190,3 +193,49 @@ def _indirect(shell: Shell, part: Parameter) -> list[Piece]:
         return _spread(shell, _Found([shell.holes.derived([name])]), part.quoted)
     subscript = RawWord((Text(reference[2], True),), reference[2], shell.line) if reference[2] else None
     return _parameter(shell, part._replace(name=reference[1], prefix="", subscript=subscript))
+
+
+def _transform(shell: Shell, value: str, operator: str, pattern: str, replacement: str) -> str:
+    shell.budget.spend(characters=len(value))
+    if has_hole(pattern):
+        return shell.holes.derived([value, pattern])
+    if operator[0] in "#%":
+        result = patterns.trim(shell.budget, value, operator, pattern)
+        result = value if result is None else result
+        # The last part of a path is the same whatever comes before it.
+        if operator == "##" and pattern.startswith("*") and not pattern.endswith(("*", "?", "]")):
+            return result
+    elif operator[0] == "/":
+        result = patterns.substitute(shell.budget, value, operator, pattern, replacement)
+    elif operator == "@":
+        result = _at(shell, value, pattern)
+    else:
+        result = _case(shell, value, operator, pattern)
+    return shell.holes.derived([value]) if has_hole(value) and not has_hole(result) else result
+
+
+def _sliced(items: Sequence[_Item], offset: int, length: int | None) -> Sequence[_Item]:
+    start = offset if offset >= 0 else len(items) + offset
+    if start < 0:
+        return items[:0]
+    return items[start : None if length is None else length if length < 0 else start + length]
+
+
+def _case(shell: Shell, value: str, operator: str, pattern: str) -> str:
+    change = str.upper if operator[0] == "^" else str.lower
+    head, tail = (value, "") if len(operator) == 2 else (value[:1], value[1:])
+    if not pattern:
+        return change(head) + tail
+    shell.budget.spend(len(head))
+    return "".join(change(c) if patterns.matches(shell.budget, pattern, c) else c for c in head) + tail
+
+
+def _at(shell: Shell, value: str, letter: str) -> str:
+    if letter == "Q":
+        quoted = shlex.quote(value)
+        return quoted if quoted != value else f"'{value}'"
+    if letter == "E":
+        return unescape(value, shell.budget)
+    if letter in ("U", "u", "L"):
+        return _case(shell, value, {"U": "^^", "u": "^", "L": ",,"}[letter], "")
+    return shell.unknown_output(f"${{…@{letter}}}")

@@ -11,7 +11,7 @@ from vrambench.errors import InputError
 from vrambench.files.text import read_text
 from vrambench.shell import pasted
 from vrambench.shell.holes import HOLE, has_hole, known_part, without_holes
-from vrambench.shell.notes import excerpt
+from vrambench.shell.result import excerpt
 from vrambench.shell.state import Shell
 
 MAX_BYTES = 1_000_000

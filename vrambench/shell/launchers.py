@@ -1,4 +1,4 @@
-"""Programs that only start another program."""
+"""Programs that only start another program, and the variables that they set for it."""
 
 import re
 from collections.abc import Sequence
@@ -38,6 +38,21 @@ _NAMING = word_set(
 _TRL_COMMANDS = word_set("grpo rloo sft dpo kto reward ppo vllm-serve")
 _PYTHON = re.compile(r"python[0-9.]*")
 _SETTING = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+_SIZE = r"([0-9]{1,9}(?:\.[0-9]{1,3})?(?:[KMGTkmgt]i?[Bb]?)?)"
+# From "Output environment variables" in sbatch's manual.
+_SLURM_VARIABLES = {
+    r"(?:--nodes[= ]|-N ?)([0-9]+)": ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
+    r"--gpus-per-node[= ]((?:[\w-]+:)?[0-9]+)": ("SLURM_GPUS_PER_NODE",),
+    r"(?:--gpus-per-node[= ]|--gres[= ]gpu:)(?:[\w-]+:)?([0-9]+)": ("SLURM_GPUS_ON_NODE",),
+    r"(?:--gpus[= ]|-G ?)(?:[\w-]+:)?([0-9]+)": ("SLURM_GPUS",),
+    r"(?:--ntasks[= ]|-n ?)([0-9]+)": ("SLURM_NTASKS",),
+    r"--ntasks-per-node[= ]([0-9]+)": ("SLURM_NTASKS_PER_NODE",),
+    r"(?:--cpus-per-task[= ]|-c ?)([0-9]+)": ("SLURM_CPUS_PER_TASK",),
+    r"--cpus-per-gpu[= ]([0-9]+)": ("SLURM_CPUS_PER_GPU",),
+    rf"--mem[= ] *{_SIZE}": ("SLURM_MEM_PER_NODE",),
+    rf"--mem-per-gpu[= ] *{_SIZE}": ("SLURM_MEM_PER_GPU",),
+    rf"--mem-per-cpu[= ] *{_SIZE}": ("SLURM_MEM_PER_CPU",),
+}
 
 
 def unwrap(command: Command) -> Command:
@@ -152,3 +167,22 @@ def _settings(launcher: str, arguments: Sequence[Word]) -> dict[str, Word]:
                 if setting := _SETTING.fullmatch(item):
                     settings[setting[1]] = replace(word, text=setting[2])
     return settings
+
+
+def size_mib(text: str) -> int:
+    """Slurm's sizes are in powers of 1,024, and in MiB without a suffix."""
+    found = re.fullmatch(_SIZE, text)
+    if found is None:
+        raise ValueError(text)
+    digits = text.rstrip("KMGTkmgtiBb")
+    return int(float(digits) * 1024.0 ** ("KMGT".index((text[len(digits) :] or "M")[0].upper()) - 1))
+
+
+def slurm_variables(options: str) -> dict[str, str]:
+    """What Slurm would set for these options of `sbatch`, `salloc` or `srun`."""
+    options = " " + re.sub("[\"']", "", options)
+    found: dict[str, str] = {}
+    for pattern, names in _SLURM_VARIABLES.items():
+        for value in re.findall(rf"\s{pattern}(?!\S)", options)[-1:]:
+            found |= dict.fromkeys(names, str(size_mib(value)) if "--mem" in pattern else value)
+    return found

@@ -11,7 +11,7 @@ MAX_DEPTH = 64
 # A step is about one word or statement; a launch script takes one or two thousand.
 MAX_STEPS = 120_000
 CHARACTERS_PER_STEP = 256
-# Steps give the same verdict on every machine. The clock stops what they underprice, such as patterns.
+# Steps give the same verdict on every machine. A clock, where there is one, stops what they underprice.
 MAX_CPU_SECONDS = 1.0
 
 
@@ -24,13 +24,14 @@ class Budget:
         self._steps = 0
         self._depth = 0
         self._next_check = 0
-        self._deadline = time.thread_time() + MAX_CPU_SECONDS
+        self._clock = getattr(time, "thread_time", lambda: 0.0)
+        self._deadline = self._clock() + MAX_CPU_SECONDS
 
     def spend(self, steps: int = 1, characters: int = 0) -> None:
         self._steps += steps + characters // CHARACTERS_PER_STEP
         if self._steps >= self._next_check:
             self._next_check = self._steps + 64
-            if self._steps > MAX_STEPS or time.thread_time() > self._deadline:
+            if self._steps > MAX_STEPS or self._clock() > self._deadline:
                 raise self.exhausted()
 
     def exhausted(self) -> InputError:

@@ -6,16 +6,15 @@ from contextlib import suppress
 from dataclasses import replace
 from os.path import realpath
 
-from vrambench.shell import devices, files, slurm, utilities, variables
+from vrambench.shell import devices, files, utilities, variables
 from vrambench.shell.branching import rejoin
-from vrambench.shell.cursor import ShellSyntaxError
 from vrambench.shell.holes import only_holes
-from vrambench.shell.launchers import SHELLS, program_name, unwrap
-from vrambench.shell.notes import Notes, excerpt
+from vrambench.shell.launchers import SHELLS, program_name, slurm_variables, unwrap
 from vrambench.shell.parser import parse
-from vrambench.shell.result import Command, Launcher, Line, Word
+from vrambench.shell.result import Command, Launcher, Line, Notes, Word, excerpt
 from vrambench.shell.state import Leave, Shell, State, Status, Variable
 from vrambench.shell.syntax import word_set
+from vrambench.shell.words import ShellSyntaxError
 
 # Steps that prepare a run, as opposed to questions: the script was written for them to succeed.
 _HOUSEKEEPING = word_set(
@@ -99,6 +98,17 @@ def source_file(shell: Shell, arguments: Sequence[str]) -> None:
             shell.state.arguments = outer
 
 
+def apply_directives(shell: Shell, text: str) -> None:
+    """Set what Slurm would from a batch script's `#SBATCH` lines."""
+    # Slurm stops looking at the first command.
+    header = re.match(r"(?:\s++|#[^\n]*+)*+", text[:20_000])
+    options = " ".join(re.findall(r"(?m)^[ \t]*#SBATCH([^#\n]*)", header[0])) if header else ""
+    for name, value in slurm_variables(options).items() if options else ():
+        if name not in shell.env:
+            variables.store(shell, name, {"0": value}, "x")
+            shell.notes.gather("Taken from the #SBATCH lines: {}.", f"{name}={value}")
+
+
 def _finished(shell: Shell, command: Command) -> Command:
     def finish(word: Word) -> Word:
         shell.budget.spend(0, characters=len(word.text))
@@ -145,7 +155,7 @@ def _run_inner_shell(shell: Shell, command: Command) -> bool:
         for variable, word in command.environment.items():
             shell.state.variables[variable] = Variable({"0": word.text}, frozenset("x"), word.line)
         if not file or any(launcher.name == "sbatch" for launcher in command.launchers):
-            slurm.apply_directives(shell, text)
+            apply_directives(shell, text)
         run_text(shell, text)
 
     own = Launcher(name, arguments if name == "sbatch" else ())

@@ -4,16 +4,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from vrambench.errors import InputError
-from vrambench.shell import pasted, slurm
-from vrambench.shell.cursor import ShellSyntaxError
+from vrambench.shell import pasted, programs
 from vrambench.shell.holes import without_holes
 from vrambench.shell.limits import MAX_BYTES, Budget
-from vrambench.shell.notes import Notes
 from vrambench.shell.parser import parse
-from vrambench.shell.result import Command, Script
+from vrambench.shell.result import Command, Notes, Script
 from vrambench.shell.state import Leave, Shell, Variable
 from vrambench.shell.statements import execute
 from vrambench.shell.syntax import Statement
+from vrambench.shell.words import ShellSyntaxError
 
 
 def evaluate_script(
@@ -35,7 +34,7 @@ def evaluate_script(
     text = pasted.visible(without_holes(text), budget)
     shell = Shell(budget, notes, {key: without_holes(value) for key, value in env.items()}, execute, folder)
     _start(shell, arguments)
-    slurm.apply_directives(shell, text)
+    programs.apply_directives(shell, text)
     try:
         shell.run(_parse_pasted(text, budget, notes))
     except Leave as leave:

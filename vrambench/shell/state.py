@@ -7,8 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from vrambench.shell.holes import Holes
 from vrambench.shell.limits import Budget
-from vrambench.shell.notes import Notes, excerpt
-from vrambench.shell.result import Command, Launcher, Unknown, UnknownKind
+from vrambench.shell.result import Command, Launcher, Notes, Unknown, UnknownKind, excerpt
 from vrambench.shell.syntax import Statement
 
 # An exit status, or the condition that keeps it from being known.

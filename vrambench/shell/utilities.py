@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from vrambench.errors import InputError
 from vrambench.shell import arithmetic
-from vrambench.shell.escapes import unescape
 from vrambench.shell.holes import has_hole
 from vrambench.shell.state import Shell
+from vrambench.shell.words import unescape
 
 _FORMAT = re.compile(r"%([-+ 0#]{0,5}[0-9]{0,3}(?:\.[0-9]{1,2})?)(.?)", re.DOTALL)
 _INTEGER = re.compile(r"-?[0-9]{1,18}")

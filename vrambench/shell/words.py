@@ -1,20 +1,30 @@
-"""Cuts one word into its quoted, literal and expanded parts."""
+"""A position in a script's text, and the word there, cut into its quoted, literal and expanded parts."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 
-from vrambench.shell.cursor import BLANKS, BROKEN_CONTINUATION, Cursor
-from vrambench.shell.escapes import unescape
+from vrambench.errors import InputError
+from vrambench.shell.limits import Budget
+from vrambench.shell.result import Line, Notes
 from vrambench.shell.syntax import (
     Arithmetic,
     Parameter,
     Part,
     Placeholder,
     RawWord,
+    Redirection,
+    Statement,
     Substitution,
     Text,
 )
 
+# No-break spaces come with text copied from a web page.
+BLANKS = " \t\u00a0"
+_BLANKS = re.compile(f"[{BLANKS}]*+(?:#[^\n]*+)?")
+_EMPTY_LINES = re.compile(f"(?:[{BLANKS}\n]++|#[^\n]*+)*+")
+_BROKEN_CONTINUATION = re.compile(f"\\\\[{BLANKS}]++(#[^\n]*+)?(?:\n|\\Z)|\\\\(#[{BLANKS}][^\n]*+)\n")
+_OPTION = re.compile(r"""["']?(?:--?[a-z]|[+~]*\w+\.[\w.]+=|\+\w+=|\$@|\$\{@)""")
 SEPARATORS = BLANKS + "\n;&|()<>"
 # Not `<in >out` or `</dev/null 2>&1`, which are redirections.
 PLACEHOLDER = re.compile(r"<(?!/dev/)(?:[^\W\d]|[/.])(?:[\w ./:,'-]{0,80}[\w./])?(?<! [12])>")
@@ -26,6 +36,102 @@ _SINGLE_QUOTED = re.compile(r"[^']*+")
 _ANSI_QUOTED = re.compile(r"(?:[^'\\]++|\\.)*+", re.DOTALL)
 _BACKQUOTED = re.compile(r"(?:[^`\\]++|\\.)*+", re.DOTALL)
 _TO_BRACE = re.compile(r"[^}\n]*+")
+_ESCAPE = re.compile(r"""\\(?:([abeEfnrtv\\'"])|(0?[0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4}))""")
+_LETTERS = dict(zip("abeEfnrtv", "\a\b\x1b\x1b\f\n\r\t\v", strict=True))
+
+
+class ShellSyntaxError(InputError):
+    """The text is not valid bash."""
+
+
+class Cursor:
+    def __init__(
+        self,
+        text: str,
+        line: int,
+        budget: Budget,
+        notes: Notes,
+        read_statements: Callable[["Cursor", bool], Statement],
+    ) -> None:
+        self.text, self.budget, self.notes = text, budget, notes
+        self.read_statements = read_statements
+        self.position = 0
+        self.here_documents: list[Redirection] = []
+        self._line, self._counted = line, 0
+        self._file = line.file if isinstance(line, Line) else None
+
+    def over(self, text: str, line: int) -> "Cursor":
+        """A cursor for text that is read again after its quoting is taken off."""
+        self.budget.spend(characters=len(text))
+        return Cursor(text, line, self.budget, self.notes, self.read_statements)
+
+    @property
+    def line(self) -> int:
+        self._line += self.text.count("\n", self._counted, self.position)
+        self._line -= self.text.count("\n", self.position, self._counted)
+        self._counted = self.position
+        self.budget.line = Line.of(self._line, self._file) if self._file else self._line
+        return self.budget.line
+
+    def peek(self) -> str:
+        return self.text[self.position : self.position + 1]
+
+    def at(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        return pattern.match(self.text, self.position)
+
+    def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        match = pattern.match(self.text, self.position)
+        if match:
+            self.position = match.end()
+        return match
+
+    def skip(self, literal: str) -> bool:
+        found = self.text.startswith(literal, self.position)
+        if found:
+            self.position += len(literal)
+        return found
+
+    def close(self, closing: str, opened_on: int) -> None:
+        if not self.skip(closing):
+            raise self.error(f"the closing {closing} is missing", opened_on)
+
+    def since(self, start: int) -> str:
+        return self.text[start : self.position]
+
+    def error(self, cause: str, line: int | None = None) -> ShellSyntaxError:
+        return ShellSyntaxError(
+            f"{self.budget.name}, line {line or self.line}: this is not valid bash: {cause}. "
+            "Correct it, or give only the launch command."
+        )
+
+    def skip_empty_lines(self) -> None:
+        self.take(_EMPTY_LINES)
+
+    def skip_blanks(self) -> None:
+        """Up to the next word or line end. A continuation that bash would break is read as it was meant."""
+        while True:
+            self.budget.spend()
+            self.take(_BLANKS)
+            if self.peek() != "\\":
+                return
+            line = self.line
+            if broken := self.take(_BROKEN_CONTINUATION):
+                self._note_repair("A comment" if broken.lastindex else "A space", line)
+            elif not self.skip("\\\n") and not (self.position + 1 == len(self.text) and self.skip("\\")):
+                return
+            start = self.position
+            self.skip_empty_lines()
+            if "\n" in self.since(start) and self.at(_OPTION):
+                self._note_repair("A comment line or empty line", line)
+            else:
+                self.position = start
+
+    def _note_repair(self, what: str, line: int) -> None:
+        self.notes.gather(
+            f"{what} after a backslash (line {{}}) was read as the author meant it, with the command "
+            "going on; bash would end the command there.",
+            line,
+        )
 
 
 def read_word(cursor: Cursor, stops: str = SEPARATORS, quoted: bool = False, pair: str = "") -> RawWord:
@@ -41,7 +147,7 @@ def read_word(cursor: Cursor, stops: str = SEPARATORS, quoted: bool = False, pai
         elif character == "<" and not quoted and (placeholder := cursor.take(PLACEHOLDER)):
             parts.append(Placeholder(placeholder[0]))
         elif (character in stops and not depth and character != pair[:1]) or (
-            character == "\\" and stops is SEPARATORS and cursor.at(BROKEN_CONTINUATION)
+            character == "\\" and stops is SEPARATORS and cursor.at(_BROKEN_CONTINUATION)
         ):
             break
         else:
@@ -159,3 +265,16 @@ def _braced(cursor: Cursor, quoted: bool) -> Parameter | None:
     if between and cursor.skip(between):
         operands.append(read_word(cursor, "}"))
     return Parameter(head[2], quoted, head[1] or "", subscript, operator, tuple(operands))
+
+
+def unescape(text: str, budget: Budget) -> str:
+    """Backslash escapes, as `$'…'`, `echo -e` and `printf` read them."""
+    budget.spend(text.count("\\"))
+    return _ESCAPE.sub(_character, text)
+
+
+def _character(match: re.Match[str]) -> str:
+    if match[1]:
+        return _LETTERS.get(match[1], match[1])
+    code = int(match[2], 8) if match[2] else int(match[3] or match[4], 16)
+    return "\ufffd" if 0xD800 <= code <= 0xDFFF else chr(code)

@@ -1,15 +1,10 @@
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from vrambench.config.hydra_syntax import (
-    NotOrdinaryError,
-    format_value,
-    parse_ordinary,
-    parse_value,
-    parse_with_hydra,
-    split_override,
-)
+from vrambench.config.hydra_syntax import format_value, parse_value, split_override
 
 PIECES = [
     *"[]{},:'\" \\0019_.-+eE/~@$=(|?*%",
@@ -21,6 +16,11 @@ PIECES = [
     "q_proj",
     "${a.b}",
     "1e-6",
+    *")\té",
+    "int(",
+    "str(",
+    "bool(",
+    "{a:",
 ]
 VALUES = st.recursive(
     st.none()
@@ -33,17 +33,36 @@ VALUES = st.recursive(
 )
 
 
-@settings(max_examples=1500)
+def parse_with_hydra(text):
+    try:
+        (override,) = OverridesParser.create().parse_overrides([f"key={text}"])
+    except HydraException as error:
+        raise ValueError from error
+    if override.is_sweep_override():
+        raise ValueError
+    return override.value()
+
+
+def outcome(parse, text):
+    try:
+        return repr(parse(text))
+    except ValueError:
+        return None
+
+
+@settings(max_examples=1000)
 @given(st.lists(st.sampled_from(PIECES), max_size=7).map("".join))
 @example("{a: 1, b:[1, 'x' ]}")
+@example("{1: a b , null: ${a\\,b}\\,}")
 @example("007")
 @example("1_000")
-def test_the_fast_path_agrees_with_hydra_or_defers_to_it(text):
-    try:
-        value = parse_ordinary(text)
-    except NotOrdinaryError:
-        return
-    assert repr(value) == repr(parse_with_hydra(text))
+@example("sort([1, 3, 2], reverse=true)")
+@example("float(value={a: ['1']})")
+@example("int(range(1, 3))")
+def test_any_text_is_read_or_refused_as_by_hydra(text):
+    # Blanks after a closing quote or bracket are an error to Hydra, and forgiven here.
+    expected = outcome(parse_with_hydra, text) or outcome(parse_with_hydra, text.rstrip(" \t"))
+    assert outcome(parse_value, text) == expected
 
 
 @settings(max_examples=200)
@@ -65,11 +84,11 @@ def test_a_formatted_value_reads_back(value):
         ("${data.max_prompt_length}", "${data.max_prompt_length}"),
     ],
 )
-def test_ordinary_values_need_no_hydra(text, value):
-    assert parse_ordinary(text) == value
+def test_ordinary_values(text, value):
+    assert parse_value(text) == value
 
 
-def test_the_rest_goes_to_hydra():
+def test_functions_and_escapes():
     assert parse_value("int(4.0)") == 4
     assert parse_value(r"two\ words") == "two words"
 

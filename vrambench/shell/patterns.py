@@ -105,7 +105,7 @@ class _Matcher:
                 continue
             self.visited.add((index, position))
             if len(self.visited) % 64 == 0:
-                self.budget.spend(8)
+                self.budget.spend(16)
             if index == len(self.steps):
                 found[position] = edges
             elif isinstance(step := self.steps[index], tuple):

@@ -23,10 +23,10 @@ import sys
 from pathlib import Path
 from vrambench.release.archive import Member, read_archive, write_archive
 from vrambench.release.folders import contents
-from vrambench.release.manifest import MANIFEST, Entry, manifest_bytes
+from vrambench.release.manifest import MANIFEST, FileHash, manifest_bytes
 runs, archive = Path("runs"), Path("ours.tar.zst")
 entries, written = write_archive(archive, {name: Member(runs / name) for name in contents(runs)})
-assert read_archive(archive, entries | {MANIFEST: Entry.of(manifest_bytes(entries))}) == written
+assert read_archive(archive, entries | {MANIFEST: FileHash.of(manifest_bytes(entries))}) == written
 """
 REFERENCE = "tar -cf - runs | zstd -q -o theirs.tar.zst && find runs -type f -exec sha256sum {} + > sums"
 VRAMBENCH = (sys.executable, "-m", "vrambench", "release")

@@ -9,7 +9,7 @@ from vrambench.files.atomic import write_json
 from vrambench.files.locations import bundled
 from vrambench.spec import Job, Lengths, Rollout, Schedule, Trainer, Versions
 from vrambench.study.design import SETUP_FAILURES, Measuring, NamedJob, Protocol, Replacing, Stopping
-from vrambench.study.offline.estimate import estimate_run_s
+from vrambench.study.offline.slices import estimate_run_s
 
 _SMALL, _MEDIUM, _LARGE, _7B = (f"Qwen/Qwen2.5-{size}B" for size in ("0.5", "1.5", "3", "7"))
 _QWEN3, _LLAMA = "Qwen/Qwen3-1.7B", "meta-llama/Llama-3.2-3B"

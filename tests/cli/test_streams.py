@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from rich.table import Table
 from rich.text import Text
 
-from vrambench.cli.common import print_json
+from vrambench.cli.common import guarded_streams, print_json
 from vrambench.cli.main import COMMANDS, main
-from vrambench.cli.streams import guarded_streams
 from vrambench.files.text import CONTROL
 from vrambench.report.console import console
 

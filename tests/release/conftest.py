@@ -8,7 +8,7 @@ import pytest
 
 from tests.release.loopback_hub import Hub
 from vrambench.release import scrub
-from vrambench.release.document import release_bytes
+from vrambench.release.manifest import release_bytes
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "release" / "v1"
 

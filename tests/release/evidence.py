@@ -12,12 +12,12 @@ from vrambench.measure.record import Environment, Record
 from vrambench.measure.store import concluded, timestamp, write_record
 from vrambench.measure.trace import TraceWriter
 from vrambench.spec import Device, State
-from vrambench.study.code import Code
 from vrambench.study.collecting import collect_study
 from vrambench.study.design import Measuring, NamedJob, Protocol
-from vrambench.study.ledger import Launch
+from vrambench.study.ledger import SlotLaunch
 from vrambench.study.opening import sealed_matrix
 from vrambench.study.recording import record_slot
+from vrambench.study.seal import Code
 from vrambench.study.sealing import seal_study
 from vrambench.study.verifying import check_study
 
@@ -106,7 +106,7 @@ def write_study(
 def run_slots(folder, numbers, **fields):
     ledger, matrix = check_study(folder).ledger(), sealed_matrix(folder)
     for slot in (matrix.slots[number] for number in numbers):
-        ledger.append(Launch(slot.slot_id, "gpu", "local", Code("0.1.0", "0" * 64)))
+        ledger.append(SlotLaunch(slot.slot_id, "gpu", "local", Code("0.1.0", "0" * 64)))
         provenance = {
             "study": "trial",
             "configuration_id": slot.configuration_id,

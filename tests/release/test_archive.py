@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.release.evidence import tree
 from vrambench.errors import InputError
 from vrambench.release.archive import ArchiveError, Member, read_archive, write_archive
-from vrambench.release.manifest import MANIFEST, Entry, manifest_bytes, parse_manifest, stays_inside
+from vrambench.release.manifest import MANIFEST, FileHash, manifest_bytes, parse_manifest, stays_inside
 
 PARTS = st.text("aB9._- é世", min_size=1, max_size=60).filter(lambda part: part.strip("."))
 FILES = st.dictionaries(
@@ -22,7 +22,7 @@ FILES = st.dictionaries(
 
 
 def with_manifest(entries):
-    return entries | {MANIFEST: Entry.of(manifest_bytes(entries))}
+    return entries | {MANIFEST: FileHash.of(manifest_bytes(entries))}
 
 
 def packed(path, *members, tail=b""):
@@ -43,8 +43,8 @@ def test_what_is_written_is_read_back_by_us_and_by_tarfile(tmp_path_factory, fil
     folder = tmp_path_factory.mktemp("archive")
     entries, written = write_archive(folder / "a", {name: Member(data) for name, data in files.items()})
     expected = files | {MANIFEST: manifest_bytes(entries)}
-    assert written == Entry.of(folder / "a")
-    assert parse_manifest(expected[MANIFEST], "") == {name: Entry.of(data) for name, data in files.items()}
+    assert written == FileHash.of(folder / "a")
+    assert parse_manifest(expected[MANIFEST], "") == {name: FileHash.of(data) for name, data in files.items()}
     assert read_archive(folder / "a", with_manifest(entries), (folder / "out").joinpath) == written
     assert tree(folder / "out") == expected
     with zstandard.open(folder / "a") as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
@@ -97,8 +97,8 @@ def test_a_large_file_is_never_held_in_memory(tmp_path):
 def test_a_forbidden_member_is_refused_before_any_of_it_is_written(tmp_path, fields, content, message):
     fields = fields | {"name": fields["name"].format(tmp=tmp_path)}
     archive = packed(tmp_path / "a", (fields, content))
-    expected = {"file": Entry.of(b"text")} | (
-        {} if stays_inside(fields["name"]) else {fields["name"]: Entry.of(content)}
+    expected = {"file": FileHash.of(b"text")} | (
+        {} if stays_inside(fields["name"]) else {fields["name"]: FileHash.of(content)}
     )
     with pytest.raises(ArchiveError, match=message):
         read_archive(archive, expected, (tmp_path / "out").joinpath)
@@ -119,7 +119,7 @@ def test_a_forbidden_member_is_refused_before_any_of_it_is_written(tmp_path, fie
 def test_an_archive_holds_exactly_what_is_stated(tmp_path, contents, tail, message):
     archive = packed(tmp_path / "a", *(({"name": "file"}, data) for data in contents), tail=tail)
     with pytest.raises(ArchiveError, match=message):
-        read_archive(archive, {"file": Entry.of(b"text")})
+        read_archive(archive, {"file": FileHash.of(b"text")})
 
 
 @given(name=st.text("./\\a:C\0", max_size=7))
@@ -131,8 +131,8 @@ def test_a_name_that_is_accepted_leads_below_the_folder(name):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (manifest_bytes({"../up": Entry.of(b"")}), "not a path inside its folder"),
-        (manifest_bytes({"a": Entry("0" * 64, -1)}), "not a valid manifest file"),
+        (manifest_bytes({"../up": FileHash.of(b"")}), "not a path inside its folder"),
+        (manifest_bytes({"a": FileHash("0" * 64, -1)}), "not a valid manifest file"),
         (b'{"format_version": 2}', "Upgrade"),
         (b"[]", "not a valid manifest file"),
     ],
@@ -146,7 +146,7 @@ def test_extract_gives_every_file_or_none(cli, release, tmp_path):
     assert cli("release", "extract", release, "-o", tmp_path / "out").code == 0
     files = tree(tmp_path / "out")
     entries = parse_manifest(files.pop(MANIFEST), "")
-    assert files.keys() == entries.keys() and all(Entry.of(files[k]).matches(entries[k]) for k in files)
+    assert files.keys() == entries.keys() and all(FileHash.of(files[k]).matches(entries[k]) for k in files)
     assert "is not empty" in cli("release", "extract", release, "-o", tmp_path / "out").err
 
     archive = release / "sample.tar.zst"

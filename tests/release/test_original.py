@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from vrambench.release.archive import Member, write_archive
-from vrambench.release.manifest import Entry
+from vrambench.release.manifest import FileHash
 from vrambench.release.verify import verify_release
 
 
@@ -86,7 +86,13 @@ def test_with_the_archive_more_is_checked(tmp_path):
     _, entry = write_archive(archive, {"protocol.json": Member(b"{}")})
     stated = {"path": "releases/theirs.tar.zst", "sha256": entry.sha256, "size_bytes": entry.size_bytes}
     (path := tmp_path / "release.json").write_text('{"release": "x", "manifest_entries": 1}')
-    edit(path, archive=stated, archive_members=2, a_protocol_sha256=Entry.of(b"{}").sha256, b_sha256="0" * 64)
+    edit(
+        path,
+        archive=stated,
+        archive_members=2,
+        a_protocol_sha256=FileHash.of(b"{}").sha256,
+        b_sha256="0" * 64,
+    )
     verification = verify_release(tmp_path)
     assert "a_protocol_sha256" in details(verification, "passed")["protocol and seal hashes"]
     assert "b_sha256" in details(verification, "skipped")["other hashes"]

@@ -4,12 +4,12 @@ from hypothesis import strategies as st
 
 from vrambench.errors import InputError
 from vrambench.release.names import Names, blocks, names_in_document, names_in_file, names_in_text
-from vrambench.release.scrub import Scrubber, Wishes
+from vrambench.release.scrub import Scrubber, ScrubOptions
 
 
 def scrubbed(text, hosts=(), **wishes):
     names = names_in_text(text.encode()) | Names(hosts=frozenset(host.encode() for host in hosts))
-    return Scrubber(names, Wishes(**wishes)).text(text.encode(), "log.txt").decode()
+    return Scrubber(names, ScrubOptions(**wishes)).text(text.encode(), "log.txt").decode()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_wishes_remove_more_or_less():
     text = "/home/phi/x /proj/p42/y phi acme"
     assert scrubbed(text, remove=("/proj/p42/", "acme"), keep=("phi",)) == "~/x ~/y phi <removed>"
     with pytest.raises(InputError, match="no name or path"):
-        Wishes(remove=("1",))
+        ScrubOptions(remove=("1",))
 
 
 def test_a_record_stays_readable_whatever_its_user_is_called():
@@ -62,7 +62,7 @@ def test_a_record_stays_readable_whatever_its_user_is_called():
         "stages": {"mistral_eval": 1, "rollout": 2},
     }
     record["command"] = ["/home/mistral/a", "/home/seed/b", "name=mistral"]
-    assert Scrubber(names_in_document(record), Wishes()).document(record, "") == {
+    assert Scrubber(names_in_document(record), ScrubOptions()).document(record, "") == {
         "seed": 1,
         "model_type": "mistral",
         "hostname": "<host>",
@@ -94,7 +94,7 @@ def test_no_name_survives_and_a_second_pass_changes_nothing(user, pieces, gap):
 
 @given(data=st.binary(max_size=200))
 def test_any_bytes_can_be_scrubbed(data):
-    assert Scrubber(names_in_text(data), Wishes()).text(data + b" /home/ada/x", "").endswith(b" ~/x")
+    assert Scrubber(names_in_text(data), ScrubOptions()).text(data + b" /home/ada/x", "").endswith(b" ~/x")
 
 
 @pytest.mark.parametrize("gap", [b"\n", b" "])
@@ -104,5 +104,5 @@ def test_a_name_is_not_cut_by_the_end_of_a_block(tmp_path, gap):
     assert data.index(b"lovelace") < 1 << 20 < data.index(b"/a ")
     log.write_bytes(data)
     assert b"".join(blocks(log)) == data
-    member = Scrubber(names_in_file(log), Wishes()).file(log, tmp_path / "copy")
+    member = Scrubber(names_in_file(log), ScrubOptions()).file(log, tmp_path / "copy")
     assert member.content.read_bytes().endswith(gap + b"~/a \xff <user>")

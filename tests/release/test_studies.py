@@ -11,11 +11,11 @@ from vrambench.dataset.load import load_dataset
 from vrambench.files.locations import bundled
 from vrambench.release import build as building
 from vrambench.release.archive import Member
-from vrambench.release.manifest import Entry
+from vrambench.release.manifest import FileHash
 from vrambench.release.verify import verify_release
-from vrambench.study.code import Code
-from vrambench.study.ledger import Launch, NoRun
+from vrambench.study.ledger import NoRun, SlotLaunch
 from vrambench.study.opening import open_study
+from vrambench.study.seal import Code
 from vrambench.study.verifying import check_study
 
 
@@ -46,7 +46,7 @@ def test_a_study_keeps_its_seal_and_its_original_hashes(build, cli, tmp_path):
     listed = json.loads((tmp_path / "out/manifest.json").read_text())["files"]
     for name, data in released.items():
         entry = listed[f"evidence/studies/{copy.name}/{name}"]
-        assert entry.get("original_sha256", entry["sha256"]) == Entry.of(original[name]).sha256
+        assert entry.get("original_sha256", entry["sha256"]) == FileHash.of(original[name]).sha256
         assert data == original[name] or name.startswith("runs/")
 
 
@@ -63,7 +63,7 @@ def test_a_home_path_in_the_design_is_removed_too(build, cli, tmp_path, encoding
 def test_a_name_in_the_ledger_costs_the_chain_and_verify_says_so(build, cli, tmp_path):
     folder = write_study(tmp_path / "study", slots=2)
     ledger = check_study(folder).ledger()
-    ledger.append(Launch("trial-c2-s3", "gpu", "local", Code("0.1.0", "0" * 64)))
+    ledger.append(SlotLaunch("trial-c2-s3", "gpu", "local", Code("0.1.0", "0" * 64)))
     assert "whose end is not on record: trial-c2-s3" in build(folder).err
     ledger.append(NoRun("trial-c2-s3", True, "/home/adalove/data is missing"))
     assert build(folder).code == 0

@@ -15,7 +15,7 @@ from vrambench.catalog.study import A100_STACK
 from vrambench.dataset.load import load_dataset
 from vrambench.errors import InputError
 from vrambench.study.cost import Timings
-from vrambench.study.design import Grid, Protocol, parse_protocol
+from vrambench.study.design import DesignGrid, Protocol, parse_protocol
 from vrambench.study.matrix import expand, short_names, slug
 from vrambench.study.opening import open_study
 
@@ -52,7 +52,7 @@ def test_a_slot_without_a_pair_has_no_arm(design):
     gpus=st.lists(st.sampled_from([1, 2, 4]), min_size=1, unique=True),
 )
 def test_a_matrix_has_every_slot_once_and_balanced_pairs(seeds, levels, gpus):
-    grid = Grid((SEVEN,), ("math",), tuple(levels), tuple(gpus), "H100", A100_STACK)
+    grid = DesignGrid((SEVEN,), ("math",), tuple(levels), tuple(gpus), "H100", A100_STACK)
     design = Protocol("p", tuple(seeds), grid=grid)
     assert parse_protocol(json.dumps(design.to_dict()).encode(), "it")[0] == design
     matrix = expand(design)

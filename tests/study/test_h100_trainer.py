@@ -14,10 +14,10 @@ from vrambench.files.locations import bundled
 from vrambench.frameworks.trl import launch_config, launch_shape
 from vrambench.measure.random_model import needs_checkpoint
 from vrambench.spec import Stage, State
-from vrambench.study.code import Code
 from vrambench.study.design import read_protocol
-from vrambench.study.offline.estimate import estimate_run_s
+from vrambench.study.offline.slices import estimate_run_s
 from vrambench.study.opening import open_study
+from vrambench.study.seal import Code
 
 FOLDER = bundled("protocols", "h100-trainer")
 DESIGN = read_protocol(FOLDER / "protocol.json")

@@ -30,7 +30,7 @@ from vrambench.study.offline import slices
 from vrambench.study.offline.archive import pack_study
 from vrambench.study.offline.slices import STOPPING_S, SliceOptions, in_order, run_slice
 from vrambench.study.offline.start import PROVIDED
-from vrambench.study.resealing import reseal_study
+from vrambench.study.sealing import reseal_study
 
 SHIPPED = bundled("protocols", "h100-trainer")
 PYTHON = ".".join(platform.python_version_tuple()[:2])

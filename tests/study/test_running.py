@@ -15,13 +15,13 @@ from vrambench.dataset.model import assemble
 from vrambench.errors import InputError
 from vrambench.measure.isolation import locked
 from vrambench.spec import State
-from vrambench.study.code import this_code
+from vrambench.study.accounting import due_slots
 from vrambench.study.design import Replacing
-from vrambench.study.ledger import Attempt, Launch
+from vrambench.study.ledger import Attempt, SlotLaunch
 from vrambench.study.matrix import Slot
 from vrambench.study.opening import open_study
-from vrambench.study.policy import due_slots
-from vrambench.study.running import Orders, next_requests
+from vrambench.study.running import StudyRunOptions, next_requests
+from vrambench.study.seal import this_code
 from vrambench.study.verifying import check_study
 
 ONE, TWO, THREE = (f"est-qwen25-3b-gsm8k-c2-s{seed}" for seed in (151, 152, 153))
@@ -29,8 +29,8 @@ ONE, TWO, THREE = (f"est-qwen25-3b-gsm8k-c2-s{seed}" for seed in (151, 152, 153)
 
 def launch_and_die(folder):
     """The request of a runner that was killed just after it wrote its launch."""
-    (request,) = next_requests(folder, Orders())
-    check_study(folder).ledger().append(Launch(request.output.name, "gpu", "local", this_code()))
+    (request,) = next_requests(folder, StudyRunOptions())
+    check_study(folder).ledger().append(SlotLaunch(request.output.name, "gpu", "local", this_code()))
     return request
 
 

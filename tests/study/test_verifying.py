@@ -14,11 +14,11 @@ from tests.study.machine import write_attempt
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json
 from vrambench.study.audit import audit_study
-from vrambench.study.code import this_code
 from vrambench.study.hashing import file_digest, signed
 from vrambench.study.ledger import Collection, Head
 from vrambench.study.opening import open_study
-from vrambench.study.running import Orders, next_requests
+from vrambench.study.running import StudyRunOptions, next_requests
+from vrambench.study.seal import this_code
 from vrambench.study.verifying import check_study
 
 C2 = "est-qwen25-3b-gsm8k-c2"
@@ -158,13 +158,13 @@ def test_an_edited_amendment(findings, finished):
 
 
 def test_a_run_from_before_the_seal(findings, sealed):
-    (request,) = next_requests(sealed, Orders())
+    (request,) = next_requests(sealed, StudyRunOptions())
     write_attempt(replace(request, provenance={}), started_s=time.time() - 3600)
     assert f"runs/{C2}-s151/attempt-1 ran before the seal" in findings(sealed).pop("run_before_seal")
 
 
 def test_a_run_of_another_seal_or_slot(findings, sealed):
-    (request,) = next_requests(sealed, Orders())
+    (request,) = next_requests(sealed, StudyRunOptions())
     write_attempt(replace(request, provenance={"seal_sha256": "0" * 64}))
     write_attempt(replace(request, output=request.output.with_name(f"{C2}-s152")))
     message = findings(sealed)["foreign_run"]

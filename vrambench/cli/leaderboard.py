@@ -5,10 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vrambench.cli.bench_options import DataOption, MarginOption, TrackOption, output_option, refuse_overwrite
+from vrambench.cli.benchmark import (
+    DataOption,
+    MarginOption,
+    TrackOption,
+    output_option,
+    refuse_overwrite,
+    store_or_check,
+)
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.errors import InputError
-from vrambench.files.atomic import write_json, write_text
+from vrambench.files.atomic import write_json
 from vrambench.files.locations import bundled
 
 if TYPE_CHECKING:
@@ -55,7 +62,11 @@ def command(
             raise InputError(
                 "--check and --output-dir are for the reference rules; give them nothing else to rank."
             )
-        _references(open_benchmark(data, track, margin), output_dir or bundled("baselines"), check, as_json)
+        benchmark = open_benchmark(data, track, margin)
+        stored = baselines.baseline_files(_computed(benchmark), benchmark)
+        store_or_check(
+            stored, output_dir or bundled("baselines"), "leaderboard", check=check, as_json=as_json
+        )
         return
     refuse_overwrite(output, *files or ())
     benchmark = open_benchmark(data, track, margin)
@@ -79,25 +90,3 @@ def _computed(benchmark: "Benchmark") -> list["Entrant"]:
 
     with console(stderr=True).status("Fitting the reference rules to each task"):
         return computed(benchmark)
-
-
-def _references(benchmark: "Benchmark", folder: Path, check: bool, as_json: bool) -> None:
-    from vrambench.bench.baselines import baseline_files, stale
-
-    files = baseline_files(_computed(benchmark), benchmark)
-    problems = stale(files, folder) if check else []
-    if not check:
-        for name, text in files.items():
-            write_text(folder / name, text)
-    if as_json:
-        print_json({"folder": str(folder), "files": list(files), "current": not problems, "stale": problems})
-    elif problems:
-        print(*problems, f"Regenerate them with: vrambench leaderboard --output-dir {folder}", sep="\n")
-    else:
-        print(
-            f"The {len(files)} files in {folder} are current."
-            if check
-            else f"Wrote {len(files)} files to {folder}."
-        )
-    if problems:
-        raise typer.Exit(1)

@@ -1,6 +1,6 @@
 """The entry point. A command's module is imported only when that command runs.
 
-Each module named in `COMMANDS` has either a function `command` or, for a group, a Typer `app`.
+A command's module has either a function `command` or, for a group, a Typer `app`.
 """
 
 import io
@@ -15,7 +15,7 @@ import typer
 from typer.core import TyperGroup
 
 from vrambench._version import __version__
-from vrambench.cli.streams import OutputError, guarded_streams
+from vrambench.cli.common import OutputError, guarded_streams
 from vrambench.errors import VrambenchError, suggest
 from vrambench.files.text import printable
 
@@ -35,6 +35,7 @@ COMMANDS = (
     "release",
     "report",
 )
+_IN_BENCHMARK = ("inputs", "baseline", "evaluate")  # functions of the one module `benchmark`
 
 
 @contextmanager
@@ -69,11 +70,11 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
         """Will this RL training job fit on my GPUs? Start with: vrambench predict train.sh --gpu H100"""
 
     for name in names:
-        module = import_module(f"vrambench.cli.{name}")
+        module = import_module(f"vrambench.cli.{'benchmark' if name in _IN_BENCHMARK else name}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command(name)(module.command)
+            app.command(name)(getattr(module, name if name in _IN_BENCHMARK else "command"))
     return app
 
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from vrambench.cli.bench_options import DataOption, output_option
+from vrambench.cli.benchmark import DataOption, output_option, store_or_check
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.errors import InputError, suggest
 from vrambench.files.atomic import json_text, write_text
@@ -50,6 +50,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Replay recorded runs: what does a rule approve after paying for a few trial runs?"""
+    from vrambench.bench.replay.curves import FILE, brief
     from vrambench.files.tables import csv_text
     from vrambench.report.replay import print_panels, print_replay
 
@@ -58,7 +59,8 @@ def command(
             raise InputError(
                 "--check and --output-dir are for every built-in rule on --panel all, and no less."
             )
-        _stored(_on_panels([_ALL], [], [], data), output_dir or bundled("baselines"), check, as_json)
+        stored = {FILE: json_text(brief(_on_panels([_ALL], [], [], data)))}
+        store_or_check(stored, output_dir or bundled("baselines"), "replay", check=check, as_json=as_json)
         return
     chosen = bool(panels or rules or budgets)
     report = (
@@ -116,21 +118,3 @@ def _on_panels(names: list[str], rules: list[str], budgets: list[int], data: str
         )
     with console(stderr=True).status("Replaying"):
         return replay_panels(panels, dataset, loaded, budgets)
-
-
-def _stored(report: dict[str, Any], folder: Path, check: bool, as_json: bool) -> None:
-    from vrambench.bench.baselines import stale
-    from vrambench.bench.replay.curves import FILE, brief
-
-    text = json_text(brief(report))
-    problems = stale({FILE: text}, folder) if check else []
-    if not check:
-        write_text(folder / FILE, text)
-    if as_json:
-        print_json({"folder": str(folder), "files": [FILE], "current": not problems, "stale": problems})
-    elif problems:
-        print(*problems, f"Regenerate it with: vrambench replay --output-dir {folder}", sep="\n")
-    else:
-        print(f"{folder / FILE} is current." if check else f"Wrote {folder / FILE}.")
-    if problems:
-        raise typer.Exit(1)

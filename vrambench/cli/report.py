@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vrambench.cli.bench_options import DataOption, output_option, refuse_overwrite
+from vrambench.cli.benchmark import DataOption, output_option, refuse_overwrite
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, ProfileOption, WorstCaseFlag
 from vrambench.cli.job_options import job_request, with_job_options

@@ -12,7 +12,7 @@ from typing import BinaryIO, cast
 import zstandard
 
 from vrambench.errors import InputError, first_few
-from vrambench.release.manifest import MANIFEST, Entry, manifest_bytes, stays_inside
+from vrambench.release.manifest import MANIFEST, FileHash, manifest_bytes, stays_inside
 
 SUFFIX = ".tar.zst"
 _CHUNK_BYTES = 1 << 20
@@ -50,11 +50,11 @@ class _Hashed:
         self._digest.update(data)
         return data
 
-    def entry(self) -> Entry:
-        return Entry(self._digest.hexdigest(), self._stream.tell())
+    def entry(self) -> FileHash:
+        return FileHash(self._digest.hexdigest(), self._stream.tell())
 
 
-def write_archive(path: Path, members: Mapping[str, Member]) -> tuple[dict[str, Entry], Entry]:
+def write_archive(path: Path, members: Mapping[str, Member]) -> tuple[dict[str, FileHash], FileHash]:
     """The members in the order of their names, then their manifest; each file is read once.
 
     Gives the manifest's entries, and the archive's own.
@@ -69,7 +69,7 @@ def write_archive(path: Path, members: Mapping[str, Member]) -> tuple[dict[str, 
         return entries, hashed.entry()
 
 
-def _add(write: Sink, name: str, member: Member) -> Entry:
+def _add(write: Sink, name: str, member: Member) -> FileHash:
     if not stays_inside(name):
         raise InputError(f"{name!r:.200} cannot be a name in an archive. Rename the file.")
     content = member.content
@@ -85,14 +85,14 @@ def _add(write: Sink, name: str, member: Member) -> Entry:
     return replace(entry, original_sha256=member.original_sha256) if member.original_sha256 else entry
 
 
-def _copy(read: Callable[[int], bytes], size_bytes: int, write: Sink | None) -> Entry:
+def _copy(read: Callable[[int], bytes], size_bytes: int, write: Sink | None) -> FileHash:
     digest, left = hashlib.sha256(), size_bytes
     while left and (chunk := read(min(left, _CHUNK_BYTES))):
         digest.update(chunk)
         left -= len(chunk)
         if write:
             write(chunk)
-    return Entry(digest.hexdigest(), size_bytes - left)
+    return FileHash(digest.hexdigest(), size_bytes - left)
 
 
 class _Unpacked:
@@ -136,14 +136,14 @@ class Reader:
         except (tarfile.TarError, zstandard.ZstdError, RecursionError, ValueError) as error:
             raise _damaged(error) from None
 
-    def content(self, header: tarfile.TarInfo, write: Sink | None = None) -> Entry:
+    def content(self, header: tarfile.TarInfo, write: Sink | None = None) -> FileHash:
         """Pass on the current member's bytes, and give their hash."""
         try:
             return _copy(self._unpacked.read, header.size, write)
         except (tarfile.TarError, zstandard.ZstdError) as error:
             raise _damaged(error) from None
 
-    def entry(self) -> Entry:
+    def entry(self) -> FileHash:
         """The hash and size of the archive itself, once its headers are exhausted."""
         return self._hashed.entry()
 
@@ -158,8 +158,8 @@ def unpacked_limit(size_bytes: int) -> int:
 
 
 def read_archive(
-    path: Path, expected: Mapping[str, Entry], target: Callable[[str], Path | None] = lambda _: None
-) -> Entry:
+    path: Path, expected: Mapping[str, FileHash], target: Callable[[str], Path | None] = lambda _: None
+) -> FileHash:
     """Check that an archive holds exactly the expected files, and give its own hash and size.
 
     A member is written to `target(name)` where that is a path. Its hash is known only afterwards, so write
@@ -181,7 +181,7 @@ def read_archive(
         return reader.entry()
 
 
-def _extract(reader: Reader, header: tarfile.TarInfo, path: Path | None) -> Entry:
+def _extract(reader: Reader, header: tarfile.TarInfo, path: Path | None) -> FileHash:
     if path is None:
         return reader.content(header)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -189,7 +189,9 @@ def _extract(reader: Reader, header: tarfile.TarInfo, path: Path | None) -> Entr
         return reader.content(header, stream.write)
 
 
-def _refusal(header: tarfile.TarInfo, expected: Mapping[str, Entry], left: Mapping[str, Entry]) -> str | None:
+def _refusal(
+    header: tarfile.TarInfo, expected: Mapping[str, FileHash], left: Mapping[str, FileHash]
+) -> str | None:
     if not stays_inside(header.name):
         return "would leave the folder"
     if header.issym() or header.islnk():

@@ -25,15 +25,14 @@ from vrambench.release.contributions import (
     from_table,
 )
 from vrambench.release.describe import NOTICE_FILE, About, Contents, release_files, task_files
-from vrambench.release.document import RELEASE, is_ours
 from vrambench.release.folders import contents as files_in
 from vrambench.release.folders import replacing_folder
-from vrambench.release.manifest import CARD, Entry
+from vrambench.release.manifest import CARD, RELEASE, FileHash, is_ours
 from vrambench.release.merge import Merged, merged
 from vrambench.release.opened import open_release
 from vrambench.release.scores import label_checks
-from vrambench.release.scrub import Wishes
-from vrambench.release.sources import Sources, find_sources
+from vrambench.release.scrub import ScrubOptions
+from vrambench.release.sources import ReleaseInputs, find_sources
 from vrambench.study.layout import refuse_in_package
 from vrambench.study.opening import open_study
 
@@ -45,7 +44,7 @@ class Recipe:
     sources: tuple[str | PathLike[str], ...] = ()
     data: Source = None
     about: About = field(default_factory=About)
-    wishes: Wishes = field(default_factory=Wishes)
+    wishes: ScrubOptions = field(default_factory=ScrubOptions)
     archive: bool = True
     card: bool = False
 
@@ -86,16 +85,16 @@ def _base(recipe: Recipe, folder: Path, dataset: Dataset, intake: Intake) -> Con
     return Contribution(folder, dataset.configurations)
 
 
-def _contributions(base: Contribution, sources: Sources, intake: Intake) -> Iterator[Contribution]:
+def _contributions(base: Contribution, sources: ReleaseInputs, intake: Intake) -> Iterator[Contribution]:
     """In an order that follows from their content, and not from where they lie or how they were named."""
     yield base
     others = [path for real, path in sources.releases.items() if real != base.origin.resolve()]
     releases = [from_release(path, intake) for path in others]
-    yield from sorted(releases, key=lambda each: Entry.of(each.origin / RELEASE).sha256)
+    yield from sorted(releases, key=lambda each: FileHash.of(each.origin / RELEASE).sha256)
     studies = [from_study(open_study(path), intake) for path in sources.studies.values()]
     yield from sorted(studies, key=lambda each: [(one.place, one.ledger_sha256) for one in each.studies])
     yield from (from_run(stored, intake) for stored in _runs(sources.runs.values()))
-    for path in sorted(sources.tables.values(), key=lambda path: Entry.of(path).sha256):
+    for path in sorted(sources.tables.values(), key=lambda path: FileHash.of(path).sha256):
         yield from_table(path, intake)
 
 
@@ -115,7 +114,7 @@ def _write(folder: Path, contents: Contents, whole: Merged, recipe: Recipe) -> d
         members = {name: Member(data) for name, data in files.items()} | whole.members
         entries, archive = write_archive(unnamed, members)
     else:
-        entries, archive = {name: Entry.of(data) for name, data in files.items()}, None
+        entries, archive = {name: FileHash.of(data) for name, data in files.items()}, None
     described, document = release_files(contents, entries, archive)
     if archive:
         unnamed.rename(folder / document["archive"]["path"])
@@ -125,7 +124,7 @@ def _write(folder: Path, contents: Contents, whole: Merged, recipe: Recipe) -> d
     return document
 
 
-def _refuse_output(output: Path, sources: Sources) -> None:
+def _refuse_output(output: Path, sources: ReleaseInputs) -> None:
     """The whole folder is replaced, so it must hold nothing but an earlier release."""
     refuse_in_package(output)
     if output.resolve() == locate(None):

@@ -8,7 +8,7 @@ from vrambench.errors import first_few
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
+class ReleaseCheck:
     """`detail` says what was checked, what is wrong, or why the check could not be made.
 
     A `skipped` check lacks a file that the release names. A `noted` one is beyond any copy of the release.
@@ -19,22 +19,24 @@ class Check:
     detail: str
 
 
-def judged(name: str, problems: Iterable[str], passed: str) -> Check:
+def judged(name: str, problems: Iterable[str], passed: str) -> ReleaseCheck:
     """A check that fails with any problem."""
     listed = list(problems)
-    return Check(name, "failed", first_few(listed, 8)) if listed else Check(name, "passed", passed)
+    return (
+        ReleaseCheck(name, "failed", first_few(listed, 8)) if listed else ReleaseCheck(name, "passed", passed)
+    )
 
 
 @dataclass(frozen=True, slots=True)
-class Verification:
+class CheckedRelease:
     """`layout` is `vrambench` for our own releases and `published` for the original study's."""
 
     place: str
     layout: Literal["vrambench", "published"]
     release: str | None
-    checks: tuple[Check, ...]
+    checks: tuple[ReleaseCheck, ...]
 
-    def with_status(self, status: str) -> list[Check]:
+    def with_status(self, status: str) -> list[ReleaseCheck]:
         """The checks that came out one way."""
         return [check for check in self.checks if check.status == status]
 

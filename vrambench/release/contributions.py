@@ -13,12 +13,11 @@ from vrambench.measure.store import StoredRun
 from vrambench.measure.variables import STORED_VARIABLES
 from vrambench.release.archive import Member
 from vrambench.release.counts import CONTRIBUTED
-from vrambench.release.document import RELEASE
 from vrambench.release.evidence import is_binary, names_in_files, run_files, scrubbed_files
-from vrambench.release.manifest import EVIDENCE, RUNS
+from vrambench.release.manifest import EVIDENCE, RELEASE, RUNS
 from vrambench.release.names import Names, names_in_document
 from vrambench.release.opened import open_release
-from vrambench.release.scrub import Scrubber, Wishes
+from vrambench.release.scrub import Scrubber, ScrubOptions
 from vrambench.release.studies import StudyFigures, figures_of, studies_in, vouched_files
 from vrambench.release.verify import verify_release
 from vrambench.spec import Run, codec
@@ -46,7 +45,7 @@ class Contribution:
 class Intake:
     """Without `scratch`, in which scrubbed copies wait to be archived, no evidence is taken."""
 
-    wishes: Wishes
+    wishes: ScrubOptions
     scratch: Path | None
 
     def folder_for(self, origin: Path) -> Path | None:

@@ -16,8 +16,14 @@ from vrambench.files.atomic import replacing
 from vrambench.files.schema import check, parse_json, read_json
 from vrambench.release.archive import SUFFIX
 from vrambench.release.counts import release_counts
-from vrambench.release.document import FORMAT_VERSION, RELEASE, release_bytes
-from vrambench.release.manifest import MANIFEST, Entry, manifest_bytes
+from vrambench.release.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    RELEASE,
+    FileHash,
+    manifest_bytes,
+    release_bytes,
+)
 from vrambench.release.scores import baseline_scores
 from vrambench.release.studies import StudyFigures, study_keys
 
@@ -62,11 +68,15 @@ class Contents:
 
 
 def release_files(
-    contents: Contents, entries: Mapping[str, Entry], archive: Entry | None, *, tasks_included: bool = True
+    contents: Contents,
+    entries: Mapping[str, FileHash],
+    archive: FileHash | None,
+    *,
+    tasks_included: bool = True,
 ) -> tuple[dict[str, bytes], dict[str, Any]]:
     """The two files by name, and what `release.json` says."""
     manifest, about = manifest_bytes(entries), contents.about
-    manifest_sha256 = Entry.of(manifest).sha256
+    manifest_sha256 = FileHash.of(manifest).sha256
     name = about.name or f"rlvrambench-{manifest_sha256[:12]}"
     document = {
         "format_version": FORMAT_VERSION,
@@ -105,8 +115,8 @@ def task_files(suite: Suite) -> dict[str, bytes]:
 def describe_import(folder: Path, contents: Contents, tasks: Path | None = None) -> None:
     """Add the two files to imported tables. With `tasks`, the tasks were written there and not here."""
     names = (NOTICE_FILE, INDEX, *read_json(folder / INDEX)["files"])
-    entries = {name: Entry.of(folder / name) for name in names}
-    entries |= {name: Entry.of(data) for name, data in task_files(contents.suite).items()}
+    entries = {name: FileHash.of(folder / name) for name in names}
+    entries |= {name: FileHash.of(data) for name, data in task_files(contents.suite).items()}
     included = tasks is None or tasks.resolve() == (folder / TASKS).resolve()
     for name, data in release_files(contents, entries, None, tasks_included=included)[0].items():
         with replacing(folder / name) as stream:

@@ -9,7 +9,7 @@ from vrambench.files.atomic import json_text
 from vrambench.files.schema import read_json
 from vrambench.measure.layout import ENDING, LOG, MARKS, RECORD, trace_paths
 from vrambench.release.archive import Member
-from vrambench.release.manifest import Entry
+from vrambench.release.manifest import FileHash
 from vrambench.release.names import Names, names_in_document, names_in_file
 from vrambench.release.scrub import Scrubber
 
@@ -74,7 +74,7 @@ def _rewritten(path: Path, document: object, copy: Path) -> Member:
         data = json.dumps(document, indent=2).encode() + b"\n"
     copy.parent.mkdir(parents=True, exist_ok=True)
     copy.write_bytes(data)
-    return Member(copy, Entry.of(path).sha256)
+    return Member(copy, FileHash.of(path).sha256)
 
 
 def _with_log_size(path: Path, member: Member, copy: Path, old_bytes: int, new_bytes: int) -> Member:

@@ -1,28 +1,37 @@
-"""`manifest.json`: the SHA-256 and size of every file in a release."""
+"""`manifest.json`, the SHA-256 and size of every file in a release, and `release.json`, which vouches for it
+and for itself.
+"""
 
 import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
+from typing import Any
+
+import rfc8785
 
 from vrambench.errors import InputError
 from vrambench.files.atomic import json_text
 from vrambench.files.schema import check, parse_json
-from vrambench.files.text import open_stored
+from vrambench.files.text import open_stored, read_bytes
 from vrambench.spec import codec
 
 MANIFEST = "manifest.json"
 EVIDENCE = "evidence/"  # files under it are in the archive alone
 RUNS, STUDIES = f"{EVIDENCE}runs/", f"{EVIDENCE}studies/"
 CARD = "README.md"
-_FORMAT_VERSION = 1
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _UNSAFE = re.compile(r"(?:^|/)\.{0,2}(?:/|$)|^[A-Za-z]:|[\\\x00-\x1f\x7f\ud800-\udfff]")
+RELEASE = "release.json"
+FORMAT_VERSION = 1
+_OWN_HASH = "release_sha256"
+_MAX_BYTES = 100_000_000
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class FileHash:
     """A file as released. `original_sha256` is its hash before names were removed from it."""
 
     sha256: str
@@ -30,14 +39,14 @@ class Entry:
     original_sha256: str | None = None
 
     @classmethod
-    def of(cls, content: bytes | Path) -> "Entry":
+    def of(cls, content: bytes | Path) -> "FileHash":
         """The entry of some bytes, or of a file of any size."""
         if isinstance(content, bytes):
             return cls(hashlib.sha256(content).hexdigest(), len(content))
         with open_stored(content) as stream:
             return cls(hashlib.file_digest(stream, "sha256").hexdigest(), stream.tell())
 
-    def matches(self, other: "Entry") -> bool:
+    def matches(self, other: "FileHash") -> bool:
         """Whether both stand for the same bytes."""
         return (self.sha256, self.size_bytes) == (other.sha256, other.size_bytes)
 
@@ -47,13 +56,13 @@ def stays_inside(name: str) -> bool:
     return not _UNSAFE.search(name)
 
 
-def manifest_bytes(entries: Mapping[str, Entry]) -> bytes:
+def manifest_bytes(entries: Mapping[str, FileHash]) -> bytes:
     """The manifest of some files, in the order of their names."""
     files = {name: codec.encode(entries[name]) for name in sorted(entries)}
-    return json_text({"format_version": _FORMAT_VERSION, "algorithm": "sha256", "files": files}).encode()
+    return json_text({"format_version": FORMAT_VERSION, "algorithm": "sha256", "files": files}).encode()
 
 
-def parse_manifest(data: bytes, place: str) -> dict[str, Entry]:
+def parse_manifest(data: bytes, place: str) -> dict[str, FileHash]:
     """The entries by name. `place` is for messages."""
     document = parse_json(data.decode(errors="replace"), place)
     entries = _entries(document)
@@ -67,11 +76,11 @@ def parse_manifest(data: bytes, place: str) -> dict[str, Entry]:
     return entries
 
 
-def _entries(document: object) -> dict[str, Entry] | None:
-    if not isinstance(document, dict) or document.get("format_version") != _FORMAT_VERSION:
+def _entries(document: object) -> dict[str, FileHash] | None:
+    if not isinstance(document, dict) or document.get("format_version") != FORMAT_VERSION:
         return None
     try:
-        entries = {name: Entry(**entry) for name, entry in document["files"].items()}
+        entries = {name: FileHash(**entry) for name, entry in document["files"].items()}
         valid = all(
             _SHA256.fullmatch(entry.sha256) and type(entry.size_bytes) is int and entry.size_bytes >= 0
             for entry in entries.values()
@@ -79,3 +88,37 @@ def _entries(document: object) -> dict[str, Entry] | None:
     except (AttributeError, KeyError, TypeError):
         return None
     return entries if valid else None
+
+
+def canonical_sha256(value: Any) -> str:
+    """The SHA-256 of a value's canonical JSON (RFC 8785)."""
+    return sha256(rfc8785.dumps(value)).hexdigest()
+
+
+def release_bytes(content: dict[str, Any]) -> bytes:
+    """The file, ending in the hash of all else in it."""
+    document = {key: value for key, value in content.items() if key != _OWN_HASH}
+    return json_text(document | {_OWN_HASH: canonical_sha256(document)}).encode()
+
+
+def is_ours(path: Path) -> bool:
+    """Whether vrambench wrote a `release.json`. Either mark is enough, so that damage to one is noticed."""
+    data = read_bytes(path, _MAX_BYTES, stored=True)
+    return any(f'"{key}"'.encode() in data for key in (_OWN_HASH, "baseline_scores"))
+
+
+def read_release(path: Path) -> dict[str, Any]:
+    """The document, if it fits its schema and not one byte of it has changed."""
+    data = read_bytes(path, _MAX_BYTES, stored=True)
+    document: dict[str, Any] = parse_json(data.decode(errors="replace"), str(path))
+    check(document, "release", str(path))
+    try:
+        expected = release_bytes(document)
+    except ValueError:  # NaN, or a number or a string that canonical JSON cannot hold
+        expected = b""
+    if data != expected:
+        cause = (
+            "in its line ends, perhaps by git" if data.replace(b"\r\n", b"\n") == expected else "or damaged"
+        )
+        raise InputError(f"{path} does not match its own {_OWN_HASH}: it was changed {cause}.")
+    return document

@@ -8,7 +8,7 @@ from vrambench.dataset.model import Configuration, Dataset
 from vrambench.errors import InputError
 from vrambench.release.archive import Member
 from vrambench.release.contributions import Contribution
-from vrambench.release.manifest import RUNS, Entry
+from vrambench.release.manifest import RUNS, FileHash
 from vrambench.release.studies import StudyFigures
 from vrambench.spec import Run
 from vrambench.study.layout import LEDGER
@@ -106,7 +106,7 @@ def _outcome(run: Run) -> tuple[object, ...]:
 
 
 def _original(member: Member) -> str:
-    return member.original_sha256 or Entry.of(member.content).sha256
+    return member.original_sha256 or FileHash.of(member.content).sha256
 
 
 def _goes_on(later: StudyFigures, files: dict[str, Member] | None, earlier: StudyFigures) -> bool:

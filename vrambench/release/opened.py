@@ -8,9 +8,8 @@ from typing import Any
 from vrambench.errors import InputError
 from vrambench.files.text import read_bytes
 from vrambench.release.archive import ArchiveError, read_archive
-from vrambench.release.document import RELEASE, read_release
 from vrambench.release.folders import contents, replacing_folder
-from vrambench.release.manifest import EVIDENCE, MANIFEST, Entry, parse_manifest
+from vrambench.release.manifest import EVIDENCE, MANIFEST, RELEASE, FileHash, parse_manifest, read_release
 
 
 @dataclass(frozen=True)
@@ -19,11 +18,11 @@ class Release:
 
     folder: Path
     document: dict[str, Any]
-    manifest: Entry
-    entries: dict[str, Entry]
+    manifest: FileHash
+    entries: dict[str, FileHash]
 
     @property
-    def loose(self) -> dict[str, Entry]:
+    def loose(self) -> dict[str, FileHash]:
         """The files that stand beside the archive."""
         return {name: entry for name, entry in self.entries.items() if not name.startswith(EVIDENCE)}
 
@@ -44,7 +43,7 @@ class Release:
             raise InputError(f"the release in {self.folder} has no archive: its tables are all of it.")
         if not self.archive.is_file():
             raise InputError(f"{self.archive}: no such file. Fetch it, as with `release pull --archive`.")
-        stated = Entry(self.document["archive"]["sha256"], self.document["archive"]["size_bytes"])
+        stated = FileHash(self.document["archive"]["sha256"], self.document["archive"]["size_bytes"])
         try:
             if not read_archive(self.archive, self.entries | {MANIFEST: self.manifest}, target).matches(
                 stated
@@ -62,7 +61,7 @@ def open_release(folder: Path) -> Release:
 def with_manifest(folder: Path, document: dict[str, Any]) -> Release:
     """The release of a document that has been read."""
     data = read_bytes(folder / MANIFEST, stored=True)
-    if (entry := Entry.of(data)).sha256 != document["manifest_sha256"]:
+    if (entry := FileHash.of(data)).sha256 != document["manifest_sha256"]:
         raise InputError(f"{folder / MANIFEST} does not match its SHA-256 in {RELEASE}.")
     return Release(folder, document, entry, parse_manifest(data, str(folder / MANIFEST)))
 

@@ -12,10 +12,9 @@ from vrambench.dataset.published import Published
 from vrambench.errors import InputError, first_few
 from vrambench.files.schema import read_json
 from vrambench.release.archive import SUFFIX, Reader, unpacked_limit
-from vrambench.release.checks import Check, Verification, differences, judged
+from vrambench.release.checks import CheckedRelease, ReleaseCheck, differences, judged
 from vrambench.release.counts import release_counts
-from vrambench.release.document import RELEASE
-from vrambench.release.manifest import Entry, stays_inside
+from vrambench.release.manifest import RELEASE, FileHash, stays_inside
 from vrambench.release.scores import FIXED_RULES, SCORE_KEYS, baseline_scores, label_checks
 
 _BUNDLED = "submission-20260915-6a7606f"  # the release that the bundled tables were converted from
@@ -55,7 +54,7 @@ def _stated(key: str, entry: Any) -> StatedArchive:
     return StatedArchive(PurePosixPath(path), first(str, "sha256"), size, members)
 
 
-def verify_original(path: Path) -> Verification:
+def verify_original(path: Path) -> CheckedRelease:
     """`path` is the `release.json`, its folder, the folder of the tables, or the one above either."""
     folder = path.parent if path.is_file() else path
     near = [folder, *_inner(folder)]
@@ -73,25 +72,27 @@ def verify_original(path: Path) -> Verification:
     step = RELEASE
     try:
         if file is None:
-            checks.append(Check(RELEASE, "skipped", "there is none here, nor the archive that it names"))
+            checks.append(
+                ReleaseCheck(RELEASE, "skipped", "there is none here, nor the archive that it names")
+            )
         else:
             document = read_json(file, "original_release")
-            checks.append(Check(RELEASE, "passed", "it fits the schema of the original study's"))
+            checks.append(ReleaseCheck(RELEASE, "passed", "it fits the schema of the original study's"))
             step = "archive"
             checks += _archive_checks(document, file)
         step = "tables"
         for check in _table_checks(document, file, tables):
             checks.append(check)
     except (InputError, OSError) as error:
-        checks.append(Check(step, "failed", str(error)))
-    return Verification(str(path), "published", document.get("release"), tuple(checks))
+        checks.append(ReleaseCheck(step, "failed", str(error)))
+    return CheckedRelease(str(path), "published", document.get("release"), tuple(checks))
 
 
 def _inner(folder: Path, *names: str) -> list[Path]:
     return [folder / name for name in names or (BENCHMARK, "published")]
 
 
-def _archive_checks(document: dict[str, Any], file: Path) -> Iterator[Check]:
+def _archive_checks(document: dict[str, Any], file: Path) -> Iterator[ReleaseCheck]:
     archives, held = stated_archives(document), set[str]()
     checks = [
         _archive_check("archive" if len(archives) == 1 else f"archive {number}", stated, file, held)
@@ -101,15 +102,21 @@ def _archive_checks(document: dict[str, Any], file: Path) -> Iterator[Check]:
     hashes = {key: value for key, value in document.items() if key.endswith("_sha256")}
     if not any(check.status == "passed" for check in checks):
         if hashes and not any(check.status == "failed" for check in checks):
-            yield Check("protocol and seal hashes", "skipped", f"they need the archive: {', '.join(hashes)}")
+            yield ReleaseCheck(
+                "protocol and seal hashes", "skipped", f"they need the archive: {', '.join(hashes)}"
+            )
         return
     if found := [key for key, value in hashes.items() if value in held]:
-        yield Check("protocol and seal hashes", "passed", f"the archive has the files of {', '.join(found)}")
+        yield ReleaseCheck(
+            "protocol and seal hashes", "passed", f"the archive has the files of {', '.join(found)}"
+        )
     if others := [key for key in hashes if key not in found]:
-        yield Check("other hashes", "skipped", f"they are of no file in the archive: {', '.join(others)}")
+        yield ReleaseCheck(
+            "other hashes", "skipped", f"they are of no file in the archive: {', '.join(others)}"
+        )
 
 
-def _archive_check(label: str, stated: StatedArchive, file: Path, held: set[str]) -> Check:
+def _archive_check(label: str, stated: StatedArchive, file: Path, held: set[str]) -> ReleaseCheck:
     """The hashes of its members are added to `held`."""
     name = stated.path
     places = (file.parent / name, file.parent / name.name, file.resolve().parent.parent / name)
@@ -117,12 +124,12 @@ def _archive_check(label: str, stated: StatedArchive, file: Path, held: set[str]
     if archive is None:
         size = f" ({stated.size_bytes / 1e6:,.0f} MB)" if stated.size_bytes else ""
         absent = f"the archive {name.name}{size} is not here"
-        return Check(label, "skipped", f"{absent}, so not checked: its SHA-256, size and members")
+        return ReleaseCheck(label, "skipped", f"{absent}, so not checked: its SHA-256, size and members")
     if stated.sha256 is None:
-        return Check(label, "skipped", f"{RELEASE} states no SHA-256 for {name.name}")
-    entry = Entry.of(archive)
+        return ReleaseCheck(label, "skipped", f"{RELEASE} states no SHA-256 for {name.name}")
+    entry = FileHash.of(archive)
     if entry.sha256 != stated.sha256.lower() or stated.size_bytes not in (None, entry.size_bytes):
-        return Check(label, "failed", f"{archive} does not match its SHA-256 and size in {RELEASE}")
+        return ReleaseCheck(label, "failed", f"{archive} does not match its SHA-256 and size in {RELEASE}")
     members = []
     if name.name.endswith(SUFFIX):
         with archive.open("rb") as stream:
@@ -130,19 +137,21 @@ def _archive_check(label: str, stated: StatedArchive, file: Path, held: set[str]
             members = [(each.isdir(), each.isreg() and reader.content(each)) for each in reader.headers()]
     held.update(member.sha256 for _, member in members if member)
     if stated.members is None or not members:
-        return Check(label, "passed", f"{name.name} has the SHA-256 that is stated")
+        return ReleaseCheck(label, "passed", f"{name.name} has the SHA-256 that is stated")
     # Whether the study counted folders as members is not documented.
     counts = (len(members), sum(not is_folder for is_folder, _ in members))
     problems = [f"it has {counts[0]:,} members, not {stated.members:,}"] * (stated.members not in counts)
     return judged(label, problems, "its SHA-256, size and number of members are as stated")
 
 
-def _table_checks(document: dict[str, Any], file: Path | None, tables: Path | None) -> Iterator[Check]:
+def _table_checks(document: dict[str, Any], file: Path | None, tables: Path | None) -> Iterator[ReleaseCheck]:
     if tables is None and document.get("release") != _BUNDLED:
-        yield Check("counts, labels and scores", "skipped", "the tables are not beside it")
+        yield ReleaseCheck("counts, labels and scores", "skipped", "the tables are not beside it")
         return
     if tables is None:
-        yield Check("file hashes", "skipped", "its tables are not beside it; the bundled copy stands in")
+        yield ReleaseCheck(
+            "file hashes", "skipped", "its tables are not beside it; the bundled copy stands in"
+        )
     elif published := Published.find(tables):
         hashed = list(_hash_checks(published))
         yield from hashed
@@ -154,25 +163,27 @@ def _table_checks(document: dict[str, Any], file: Path | None, tables: Path | No
     yield _score_check(file, dataset, suite)
 
 
-def _hash_checks(published: Published) -> Iterator[Check]:
+def _hash_checks(published: Published) -> Iterator[ReleaseCheck]:
     manifest = published.manifest
     paths = {name: manifest.path.parent / name for name in manifest.hashes}
     here = {name: path for name, path in paths.items() if path.is_file()}
     problems = (
         f"{name} does not match its SHA-256"
         for name, path in here.items()
-        if Entry.of(path).sha256 != manifest.hashes[name]
+        if FileHash.of(path).sha256 != manifest.hashes[name]
     )
     yield judged("file hashes", problems, f"{len(here)} files match {manifest.path.name}")
     if absent := [name for name in paths if name not in here]:
-        yield Check("absent files", "skipped", f"the manifest also lists {first_few(absent)}")
+        yield ReleaseCheck("absent files", "skipped", f"the manifest also lists {first_few(absent)}")
     if unlisted := [f"{name}/" for name in ("extracts", "panels") if (published.root / name).is_dir()]:
-        yield Check("unlisted files", "skipped", f"no manifest has hashes for {' and '.join(unlisted)}")
+        yield ReleaseCheck(
+            "unlisted files", "skipped", f"no manifest has hashes for {' and '.join(unlisted)}"
+        )
 
 
 def _count_checks(
     document: dict[str, Any], tables: Path | None, dataset: Dataset, suite: Suite
-) -> Iterator[Check]:
+) -> Iterator[ReleaseCheck]:
     computed = release_counts(dataset, suite)
     counts = {
         key: value
@@ -186,7 +197,7 @@ def _count_checks(
     yield judged("counts", problems, f"{len(stated) + len(summary)} counts were computed again, and agree")
     if others := [key for key in counts if key not in computed and key != "archive_members"]:
         why = "they count files of the archive, or runs that these tables lack"
-        yield Check("other counts", "skipped", f"{why}: {', '.join(others)}")
+        yield ReleaseCheck("other counts", "skipped", f"{why}: {', '.join(others)}")
 
 
 def _summary_of(computed: dict[str, Any], dataset: Dataset) -> dict[str, int]:
@@ -210,13 +221,15 @@ def _summary_counts(tables: Path | None) -> dict[str, Any]:
     }
 
 
-def _score_check(file: Path | None, dataset: Dataset, suite: Suite) -> Check:
+def _score_check(file: Path | None, dataset: Dataset, suite: Suite) -> ReleaseCheck:
     computed = baseline_scores(dataset, suite)
     path = file and file.with_name("scores.json")
     if path is None or not path.is_file():
         overall = computed["source_label"]["overall"]
         right = f"source_label gets {overall['correct_three_state']} of {overall['queries']} right"
-        return Check("baseline scores", "skipped", f"{right}; there is no scores.json to compare that with")
+        return ReleaseCheck(
+            "baseline scores", "skipped", f"{right}; there is no scores.json to compare that with"
+        )
     try:
         published = read_json(path)["reference_scores"]
         stated = {
@@ -227,7 +240,9 @@ def _score_check(file: Path | None, dataset: Dataset, suite: Suite) -> Check:
             for rule in FIXED_RULES
         }
     except (AttributeError, KeyError, TypeError) as error:
-        return Check("baseline scores", "failed", f"{path} does not hold the reference scores ({error!r})")
+        return ReleaseCheck(
+            "baseline scores", "failed", f"{path} does not hold the reference scores ({error!r})"
+        )
     return judged(
         "baseline scores", differences(stated, computed), f"{', '.join(FIXED_RULES)} score as stated"
     )

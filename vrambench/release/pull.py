@@ -12,12 +12,11 @@ from vrambench.dataset.model import BENCHMARK
 from vrambench.dataset.stored import INDEX, Manifest
 from vrambench.errors import InputError, VrambenchError, first_few
 from vrambench.files.schema import read_json
-from vrambench.release.checks import Verification
+from vrambench.release.checks import CheckedRelease
 from vrambench.release.completing import import_completed
 from vrambench.release.describe import FROM_BUNDLED, About
-from vrambench.release.document import RELEASE, is_ours
 from vrambench.release.folders import Draft, replacing_folder
-from vrambench.release.manifest import CARD, MANIFEST, stays_inside
+from vrambench.release.manifest import CARD, MANIFEST, RELEASE, is_ours, stays_inside
 from vrambench.release.opened import open_release
 from vrambench.release.original import stated_archives
 from vrambench.release.verify import verify_release
@@ -40,7 +39,7 @@ class Pulled:
     folder: Path
     archive: Path | None
     downloaded: bool
-    verification: Verification
+    verification: CheckedRelease
     archives: tuple[Path, ...] = ()  # `archive` is the first
     from_bundled: tuple[str, ...] = ()  # what the download lacks and the bundled release gave, in words
 
@@ -96,7 +95,7 @@ def _archives(snapshot: Path) -> tuple[Path, ...]:
     return tuple(path for each in stated if (path := folder / each.path.name).is_file())
 
 
-def _cached(snapshot: Path, archive: bool) -> Verification | None:
+def _cached(snapshot: Path, archive: bool) -> CheckedRelease | None:
     """A copy that lacks the archive, was damaged since, or was never completed, is fetched again."""
     try:
         if archive and not _archives(snapshot):
@@ -136,7 +135,7 @@ class _Download:
         return [path for path in map(PurePosixPath, sorted(self.remote.files)) if path.name == file_name]
 
 
-def _fill(download: _Download, archive: bool, within: str | None) -> Verification:
+def _fill(download: _Download, archive: bool, within: str | None) -> CheckedRelease:
     remote, snapshot = download.remote, download.draft.folder
     folder = _tables_folder(download, within)
     try:

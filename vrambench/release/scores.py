@@ -15,7 +15,7 @@ from vrambench.bench.suite import Suite
 from vrambench.bench.tasks import EVERY, PUBLISHED_TRACKS
 from vrambench.dataset.model import Configuration, Dataset
 from vrambench.errors import InputError, first_few
-from vrambench.release.checks import Check, judged
+from vrambench.release.checks import ReleaseCheck, judged
 from vrambench.spec import State
 
 FIXED_RULES = ("source_label", "always_approve", "always_reject")
@@ -47,7 +47,7 @@ def _block(answers: list[Answer], dataset: Dataset) -> dict[str, Any]:
     return {key: scores[key] for key in SCORE_KEYS}
 
 
-def label_checks(dataset: Dataset) -> Iterator[Check]:
+def label_checks(dataset: Dataset) -> Iterator[ReleaseCheck]:
     """Each completed run's state from its peak, and each configuration's label from its runs."""
     with_runs = [each for each in dataset.configurations if each.runs]
     if with_runs:
@@ -57,7 +57,9 @@ def label_checks(dataset: Dataset) -> Iterator[Check]:
             f"the labels of {len(with_runs):,} configurations follow from their {len(dataset.runs):,} runs",
         )
     if without := sum(not each.runs for each in dataset.labelled):
-        yield Check("labels without runs", "skipped", f"no table here has the runs of {without:,} labels")
+        yield ReleaseCheck(
+            "labels without runs", "skipped", f"no table here has the runs of {without:,} labels"
+        )
 
 
 def _label_problems(stated: Configuration) -> Iterator[str]:

@@ -49,7 +49,7 @@ _LONGEST_PREFIX = 200
 
 
 @dataclass(frozen=True, slots=True)
-class Wishes:
+class ScrubOptions:
     """Words to remove although nothing marks them as names, and words to leave although something does."""
 
     remove: tuple[str, ...] = ()
@@ -66,7 +66,7 @@ class Wishes:
 class Scrubber:
     """Removes the names that were found, wherever they stand as whole words."""
 
-    def __init__(self, names: Names, wishes: Wishes, secrets: LogFilter | None = None) -> None:
+    def __init__(self, names: Names, wishes: ScrubOptions, secrets: LogFilter | None = None) -> None:
         self._secrets = secrets or LogFilter({}, ())
         kept = set(map(encoded, wishes.keep))
         hosts = {form for host in names.hosts for form in (host, host.partition(b".")[0])} - kept

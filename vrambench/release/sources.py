@@ -11,12 +11,12 @@ from vrambench.dataset.stored import INDEX
 from vrambench.errors import InputError
 from vrambench.measure.layout import RECORD
 from vrambench.release.archive import SUFFIX
-from vrambench.release.document import RELEASE
+from vrambench.release.manifest import RELEASE
 from vrambench.study.layout import PROTOCOL, SEAL
 
 
 @dataclass(frozen=True)
-class Sources:
+class ReleaseInputs:
     """Each path as it was reached, by where it really is, so that none counts twice."""
 
     releases: dict[Path, Path] = field(default_factory=dict)
@@ -25,9 +25,9 @@ class Sources:
     tables: dict[Path, Path] = field(default_factory=dict)
 
 
-def find_sources(places: Iterable[str | PathLike[str]]) -> Sources:
+def find_sources(places: Iterable[str | PathLike[str]]) -> ReleaseInputs:
     """Folders are searched for studies and runs. A release or a table counts only if it is named itself."""
-    sources = Sources()
+    sources = ReleaseInputs()
     for place in places:
         path = Path(place).expanduser()
         if not path.exists():
@@ -48,7 +48,7 @@ def find_sources(places: Iterable[str | PathLike[str]]) -> Sources:
     return sources
 
 
-def _search(top: Path, sources: Sources) -> bool:
+def _search(top: Path, sources: ReleaseInputs) -> bool:
     found, seen = False, set()
     for place, inner, files in os.walk(top, followlinks=True):
         folder = Path(place)

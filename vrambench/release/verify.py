@@ -16,15 +16,24 @@ from vrambench.files.locations import bundled
 from vrambench.files.schema import read_json
 from vrambench.measure.layout import RECORD
 from vrambench.release.archive import SUFFIX
-from vrambench.release.checks import Check, Verification, differences, judged
+from vrambench.release.checks import CheckedRelease, ReleaseCheck, differences, judged
 from vrambench.release.counts import CONTRIBUTED, release_counts
 from vrambench.release.describe import TASKS
-from vrambench.release.document import RELEASE, is_ours, read_release
-from vrambench.release.manifest import CARD, EVIDENCE, MANIFEST, RUNS, STUDIES, Entry
+from vrambench.release.manifest import (
+    CARD,
+    EVIDENCE,
+    MANIFEST,
+    RELEASE,
+    RUNS,
+    STUDIES,
+    FileHash,
+    is_ours,
+    read_release,
+)
 from vrambench.release.opened import Release, with_manifest
 from vrambench.release.original import verify_original
 from vrambench.release.scores import FIXED_RULES, baseline_scores, label_checks
-from vrambench.release.study_checks import study_checks
+from vrambench.release.studies import study_checks
 
 _RECORDED = ("state", "seed", "observed_peak_mib")
 
@@ -37,7 +46,7 @@ def release_place(source: str | PathLike[str] | None) -> Path:
     return path.parent if path.is_file() and (path.name == RELEASE or path.name.endswith(SUFFIX)) else path
 
 
-def verify_release(source: str | PathLike[str] | None = None) -> Verification:
+def verify_release(source: str | PathLike[str] | None = None) -> CheckedRelease:
     """Every check that the files at hand allow, of our own release or of the original study's."""
     path = release_place(source)
     document = path / RELEASE
@@ -48,24 +57,24 @@ def verify_release(source: str | PathLike[str] | None = None) -> Verification:
     try:
         stated = read_release(document)
         name, step = stated["release"], "manifest"
-        checks.append(Check(RELEASE, "passed", "it fits its schema and its own hash"))
+        checks.append(ReleaseCheck(RELEASE, "passed", "it fits its schema and its own hash"))
         release, step = with_manifest(path, stated), "tables"
-        checks.append(Check("manifest", "passed", f"it matches its hash in {RELEASE}"))
+        checks.append(ReleaseCheck("manifest", "passed", f"it matches its hash in {RELEASE}"))
         for check in _checks(release):
             checks.append(check)
     except (InputError, OSError) as error:
-        checks.append(Check(step, "failed", str(error)))
-    return Verification(str(path), "vrambench", name, tuple(checks))
+        checks.append(ReleaseCheck(step, "failed", str(error)))
+    return CheckedRelease(str(path), "vrambench", name, tuple(checks))
 
 
-def _checks(release: Release) -> Iterator[Check]:
+def _checks(release: Release) -> Iterator[ReleaseCheck]:
     tasks = _tasks_folder(release)
     with TemporaryDirectory(prefix="vrambench-") as scratch:
         unpacked = Path(scratch)
         whole = [*_file_checks(release, tasks), *_archive_checks(release, unpacked)]
         yield from whole
         if any(check.status == "failed" for check in whole):
-            yield Check("counts, labels and scores", "skipped", "they would be those of damaged files")
+            yield ReleaseCheck("counts, labels and scores", "skipped", "they would be those of damaged files")
             return
         dataset = read_stored(release.folder)
         yield from _data_checks(release, dataset, read_suite(tasks) if tasks else None)
@@ -77,24 +86,28 @@ def _tasks_folder(release: Release) -> Path | None:
     """A release that was imported without its tasks is used with the bundled ones, if they are the same."""
     if release.document["tasks_included"]:
         return release.folder / TASKS
-    ours = {TASKS + path.name: Entry.of(path) for path in bundled(TASKS).glob("*.json")}
+    ours = {TASKS + path.name: FileHash.of(path) for path in bundled(TASKS).glob("*.json")}
     stated = {name: entry for name, entry in release.entries.items() if name.startswith(TASKS)}
     return bundled(TASKS) if ours == stated or release.folder.resolve() == locate(None) else None
 
 
-def _file_checks(release: Release, tasks: Path | None) -> Iterator[Check]:
+def _file_checks(release: Release, tasks: Path | None) -> Iterator[ReleaseCheck]:
     paths = {name: release.folder / name for name in release.loose if not name.startswith(TASKS)}
     if tasks is None:
-        yield Check("tasks", "skipped", "they were written to another folder, and are not the bundled ones")
+        yield ReleaseCheck(
+            "tasks", "skipped", "they were written to another folder, and are not the bundled ones"
+        )
     else:
         paths |= {name: tasks / name.removeprefix(TASKS) for name in release.loose if name.startswith(TASKS)}
     if CARD in paths and not paths[CARD].exists():
         del paths[CARD]
-        yield Check("card", "skipped", f"{CARD} is not here; `pull` leaves it out, since cards get edited")
+        yield ReleaseCheck(
+            "card", "skipped", f"{CARD} is not here; `pull` leaves it out, since cards get edited"
+        )
     problems = [
         f"{name} does not match its SHA-256" if path.is_file() else f"{name} is missing"
         for name, path in paths.items()
-        if not (path.is_file() and Entry.of(path).matches(release.entries[name]))
+        if not (path.is_file() and FileHash.of(path).matches(release.entries[name]))
     ]
     # git, file managers and the Hub's client leave hidden files, and nothing reads those as data.
     visible = [name for name in release.strangers() if not any(part[0] == "." for part in name.split("/"))]
@@ -102,13 +115,15 @@ def _file_checks(release: Release, tasks: Path | None) -> Iterator[Check]:
     yield judged("file hashes", problems, f"{len(paths)} files match the manifest, and there is no other")
 
 
-def _archive_checks(release: Release, unpacked: Path) -> Iterator[Check]:
+def _archive_checks(release: Release, unpacked: Path) -> Iterator[ReleaseCheck]:
     if release.archive is None:
         return
     if not release.archive.exists():
         evidence = sum(name.startswith(EVIDENCE) for name in release.entries)
         lacking = f"its hash, its members and the {evidence:,} files of evidence in it"
-        yield Check("archive", "skipped", f"{release.archive.name} is not here, so not checked: {lacking}")
+        yield ReleaseCheck(
+            "archive", "skipped", f"{release.archive.name} is not here, so not checked: {lacking}"
+        )
         return
 
     def wanted(name: str) -> Path | None:
@@ -117,14 +132,14 @@ def _archive_checks(release: Release, unpacked: Path) -> Iterator[Check]:
     try:
         release.read_archive(wanted)
     except (InputError, OSError) as error:
-        yield Check("archive", "failed", str(error))
+        yield ReleaseCheck("archive", "failed", str(error))
     else:
-        yield Check(
+        yield ReleaseCheck(
             "archive", "passed", f"it and its {len(release.entries) + 1:,} members match their hashes"
         )
 
 
-def _data_checks(release: Release, dataset: Dataset, suite: Suite | None) -> Iterator[Check]:
+def _data_checks(release: Release, dataset: Dataset, suite: Suite | None) -> Iterator[ReleaseCheck]:
     document, entries = release.document, release.entries
     computed = release_counts(dataset, suite or Suite(()))
     if suite is None:
@@ -141,7 +156,7 @@ def _data_checks(release: Release, dataset: Dataset, suite: Suite | None) -> Ite
     yield judged("counts", problems, f"{len(stated)} counts were computed again, and agree")
     yield from label_checks(dataset)
     if suite is None:
-        yield Check("baseline scores", "skipped", "they need the tasks, and so do the counts of tasks")
+        yield ReleaseCheck("baseline scores", "skipped", "they need the tasks, and so do the counts of tasks")
     else:
         problems = list(differences(document["baseline_scores"], baseline_scores(dataset, suite)))
         yield judged("baseline scores", problems, f"{', '.join(FIXED_RULES)} score as stated")
@@ -151,7 +166,7 @@ def _needs_tasks(key: str) -> bool:
     return key.endswith(("tasks", "queries", "target_configurations"))
 
 
-def _record_checks(dataset: Dataset, unpacked: Path) -> Iterator[Check]:
+def _record_checks(dataset: Dataset, unpacked: Path) -> Iterator[ReleaseCheck]:
     """A log is not judged again: a later version may read it better, and the release must still verify."""
     rows = {run.run_id: run for run in dataset.runs if run.panel == CONTRIBUTED}
     problems, count = [], 0

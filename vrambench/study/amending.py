@@ -1,4 +1,4 @@
-"""Changing a sealed study's rules in the open."""
+"""What a user adds to a sealed study, in the open: amendments of its rules, and timestamps."""
 
 import json
 from collections.abc import Sequence
@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.errors import InputError, suggest
-from vrambench.study.checks.findings import differences
-from vrambench.study.code import this_code
+from vrambench.files.atomic import replacing
+from vrambench.study.checks import differences
 from vrambench.study.design import Protocol, Replacing, Stopping, read_protocol
-from vrambench.study.hashing import from_document
-from vrambench.study.layout import PROTOCOL
-from vrambench.study.ledger import Amendment, Entry, amended
+from vrambench.study.hashing import bytes_digest, from_document
+from vrambench.study.layout import PROTOCOL, TIMESTAMPS
+from vrambench.study.ledger import Amendment, LedgerEntry, Stamp, amended
+from vrambench.study.seal import this_code
+from vrambench.study.timestamps import Authority, fetch_reply
 from vrambench.study.verifying import check_study
 
 _SECTIONS = {"stopping": Stopping, "replacing": Replacing}
@@ -20,7 +22,7 @@ AMENDABLE = tuple(f"{section}.{field.name}" for section, kind in _SECTIONS.items
 _SEALED = ("predict", "seed", "screen", "margin", "grid", "job", "measuring", "name", "arm_order", "model")
 
 
-def amend_study(folder: Path, reason: str, changes: Sequence[tuple[str, str]] = ()) -> Entry:
+def amend_study(folder: Path, reason: str, changes: Sequence[tuple[str, str]] = ()) -> LedgerEntry:
     """Add an amendment. With no changes it records the reason and the code version alone."""
     if not reason.strip():
         raise InputError("an amendment needs a reason. Give one with --reason.")
@@ -63,3 +65,27 @@ def _value(name: str, text: str) -> Any:
         return None if text.lower() in ("", "none") else json.loads(text.lower(), parse_constant=str)
     except (ValueError, RecursionError):
         return text
+
+
+def stamp_study(folder: Path, authority: Authority) -> Stamp:
+    """Stamp the ledger's last entry, or the seal if there is none. Only that hash is sent."""
+    ledger = check_study(folder).ledger()
+    entries = ledger.entries()
+    sha256 = entries[-1].sha256 if entries else ledger.seal_sha256
+    name = f"{TIMESTAMPS}/{len(entries)}-{sha256[:12]}"
+    reply, certificate = f"{name}.tsr", f"{name}.pem"
+    files = {reply: fetch_reply(authority, sha256)}
+    if authority.certificates:
+        files[certificate] = authority.certificates.encode()
+    hashes = {file: bytes_digest(data) for file, data in files.items()}
+    stamp = Stamp(sha256, authority.url, reply, hashes, certificate if authority.certificates else None)
+    try:
+        for file, data in files.items():
+            with replacing(folder / file) as stream:
+                stream.write(data)
+        ledger.append(stamp)
+    finally:
+        if not any(entry.stamp == stamp for entry in ledger.entries()):
+            for file in files:
+                (folder / file).unlink(missing_ok=True)
+    return stamp

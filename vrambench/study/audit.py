@@ -8,15 +8,14 @@ from typing import Any
 
 from vrambench.errors import InputError, first_few
 from vrambench.files.schema import read_json
-from vrambench.study.checks.findings import Finding, differences
+from vrambench.study.checks import Discrepancy, differences
 from vrambench.study.checks.stamps import Stamped
-from vrambench.study.code import this_code
 from vrambench.study.collecting import evidence_sha256, results_of
 from vrambench.study.layout import AFTER_SEALING, PROTOCOL, RESULTS, RUNS, SEAL, files_under
 from vrambench.study.ledger import attempts_in, open_launches
 from vrambench.study.opening import read_study
-from vrambench.study.seal import NO_PROOF_OF_TIME
-from vrambench.study.verifying import Verification, check_study
+from vrambench.study.seal import NO_PROOF_OF_TIME, this_code
+from vrambench.study.verifying import CheckedStudy, check_study
 
 _TRUST = {
     "given": "the root certificate that you gave",
@@ -29,8 +28,8 @@ _TRUST = {
 class Audit:
     """It passes if there are no findings. The notes are no faults."""
 
-    verification: Verification
-    findings: tuple[Finding, ...]
+    verification: CheckedStudy
+    findings: tuple[Discrepancy, ...]
     notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
@@ -58,28 +57,30 @@ def audit_study(folder: Path, roots: str | None = None, expected: str | None = N
     notes: list[str] = []
     if verification.kind == "unsealed":
         findings.append(
-            Finding("unsealed", SEAL, "The study is not sealed, so there is nothing to vouch for it.")
+            Discrepancy("unsealed", SEAL, "The study is not sealed, so there is nothing to vouch for it.")
         )
     elif not findings:
         try:
             notes += _read_again(verification, findings)
         except InputError as error:
-            findings.append(Finding("unreadable", PROTOCOL, str(error)))
+            findings.append(Discrepancy("unreadable", PROTOCOL, str(error)))
     hashes = {each.sha256 for each in (verification.seal, *verification.entries) if each}
     if expected and expected not in hashes:
         findings.append(
-            Finding("unexpected_hash", SEAL, f"Neither the seal nor a ledger entry has the hash {expected}.")
+            Discrepancy(
+                "unexpected_hash", SEAL, f"Neither the seal nor a ledger entry has the hash {expected}."
+            )
         )
     if verification.seal and not findings:
         notes += _limits(verification)
     return Audit(verification, tuple(findings), tuple(notes))
 
 
-def _read_again(verification: Verification, findings: list[Finding]) -> Iterator[str]:
+def _read_again(verification: CheckedStudy, findings: list[Discrepancy]) -> Iterator[str]:
     study = read_study(verification)
     if imported := study.protocol.imported:
         findings += (
-            Finding(
+            Discrepancy(
                 "edited_protocol", PROTOCOL, f"{row['slot_id']} ran another job than the design's: {how}."
             )
             for row in results_of(study)["slots"]
@@ -97,7 +98,7 @@ def _read_again(verification: Verification, findings: list[Finding]) -> Iterator
         yield "The outcomes and scores were computed again from the raw evidence, and agree."
     elif collections[-1].code.implementation_sha256 == this_code().implementation_sha256:
         message = f"{RESULTS} does not follow from the evidence: {first_few(changed, 3)} when computed again."
-        findings.append(Finding("edited_results", RESULTS, message))
+        findings.append(Discrepancy("edited_results", RESULTS, message))
     else:
         yield f"{RESULTS} is of another vrambench version, and this one differs: {first_few(changed, 3)}."
 
@@ -116,7 +117,7 @@ def time_notes(stamps: tuple[Stamped, ...]) -> Iterator[str]:
         yield "No timestamp is known to precede the runs, so none proves that the predictions came first."
 
 
-def _limits(verification: Verification) -> Iterator[str]:
+def _limits(verification: CheckedStudy) -> Iterator[str]:
     yield from time_notes(verification.stamps)
     if awaited := open_launches(verification.entries):
         yield f"Launched, and not yet on record, so that no hash covers their files: {first_few(awaited)}."

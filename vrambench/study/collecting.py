@@ -2,27 +2,33 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vrambench.bench.predictions import prediction_row
-from vrambench.dataset.model import Configuration
+from vrambench.bench.predictor import Prediction
+from vrambench.bench.scoring.answers import Answer
+from vrambench.bench.scoring.labels import label_scores
+from vrambench.bench.scoring.peaks import peak_scores
+from vrambench.bench.tasks import Task
+from vrambench.dataset.model import Configuration, Dataset
 from vrambench.files.atomic import json_text, write_text
 from vrambench.files.schema import check
 from vrambench.measure.isolation import is_locked
-from vrambench.spec import Job, codec
+from vrambench.spec import Job, State, codec
 from vrambench.study.accounting import SlotResult
-from vrambench.study.checks.findings import differences
-from vrambench.study.code import this_code
+from vrambench.study.checks import differences
 from vrambench.study.hashing import FORMAT_VERSION, bytes_digest, file_digest
 from vrambench.study.layout import LOCK, RESULTS
-from vrambench.study.ledger import Collection, Entry, open_launches
+from vrambench.study.ledger import Collection, LedgerEntry, open_launches
 from vrambench.study.opening import Study, read_study
 from vrambench.study.recording import record_ended
-from vrambench.study.scoring import known_failures, score
+from vrambench.study.seal import this_code
 from vrambench.study.verifying import check_study
+
+_TASK = Task("study", "study", (), ())
 
 
 def collect_study(folder: Path) -> dict[str, Any]:
@@ -72,12 +78,12 @@ def results_of(study: Study) -> dict[str, Any]:
     return document
 
 
-def evidence_sha256(entries: tuple[Entry, ...]) -> str | None:
+def evidence_sha256(entries: tuple[LedgerEntry, ...]) -> str | None:
     """The hash of the last entry that results depend on."""
     return next((entry.sha256 for entry in reversed(entries) if not (entry.collection or entry.stamp)), None)
 
 
-def amendment_row(entry: Entry) -> dict[str, Any]:
+def amendment_row(entry: LedgerEntry) -> dict[str, Any]:
     """An amendment as JSON values."""
     assert entry.amendment
     return {
@@ -160,3 +166,33 @@ def _pairs(study: Study) -> Iterator[dict[str, Any]]:
             "states": {arm.slot.slot_id: arm.state for arm in arms},
             "last_minus_first_peak_mib": None if first is None or last is None else last - first,
         }
+
+
+def known_failures(study: Study) -> set[str]:
+    """The configurations of which any attempt ran out of GPU memory, whether or not they have a label."""
+    return {
+        result.slot.configuration_id
+        for result in study.slots
+        if result.state is State.MEMORY_FAILURE or result.memory_evidence
+    }
+
+
+def score(study: Study, predictions: Mapping[str, Prediction]) -> dict[str, Any]:
+    """The benchmark's scores, of resolved configurations alone. The rest is counted beside them."""
+    answers = [Answer(target.id, _TASK, target, predictions[target.id]) for target in study.configurations]
+    resolved = [answer for answer in answers if answer.target.state is not State.UNRESOLVED]
+    blind = [a.query_id for a in answers if a.approved and a.target.state is State.UNRESOLVED]
+    above = {result.slot.configuration_id for result in study.slots if result.state is State.ABOVE_MARGIN}
+    labels = label_scores(resolved, Dataset(()))
+    # A rehearsal's peaks are host memory.
+    measured = [replace(a, prediction=Prediction(a.query_id, a.prediction.state)) for a in resolved]
+    return {key: value for key, value in labels.items() if "source" not in key} | {
+        "unresolved_targets": len(answers) - len(resolved),
+        "approved_unresolved": len(blind),
+        "approved_unresolved_configurations": blind,
+        "approved_unresolved_known_memory_failure": len(known_failures(study).intersection(blind)),
+        "approved_unresolved_known_above_margin": len(above.intersection(blind)),
+        "fallbacks": sum(answer.prediction.fallback for answer in answers),
+        "saw_targets": sum(answer.prediction.saw_targets for answer in answers),
+        "peaks": peak_scores(measured if study.rehearsal else resolved),
+    }

@@ -24,7 +24,7 @@ SETUP_FAILURES = (
 
 
 @dataclass(frozen=True, slots=True)
-class Grid:
+class DesignGrid:
     """Every combination, under the RLVRAMBench launcher's settings. Several GPU counts are paired."""
 
     models: tuple[str, ...]
@@ -79,7 +79,7 @@ class Replacing:
 
 
 @dataclass(frozen=True, slots=True)
-class Imported:
+class ImportedStudy:
     """A study that others designed and ran. Its runs are those of a release."""
 
     study: str  # its name in the release
@@ -93,14 +93,14 @@ class Protocol:
     name: str
     seeds: tuple[int, ...]
     description: str = ""
-    imported: Imported | None = None
+    imported: ImportedStudy | None = None
     screen_seeds: tuple[int, ...] = ()  # run too, but kept out of the labels
     margin_mib: int = DEFAULT_MARGIN_MIB
     predictors: tuple[str, ...] = ()
     measuring: Measuring = Measuring()
     stopping: Stopping = Stopping()
     replacing: Replacing = Replacing()
-    grid: Grid | None = None
+    grid: DesignGrid | None = None
     jobs: tuple[NamedJob, ...] = ()
     arm_order: dict[str, tuple[str, ...]] = field(default_factory=dict)  # by pair id; else they take turns
 

@@ -9,7 +9,7 @@ from vrambench.catalog.versions import resolve_versions
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json
 from vrambench.study.axes import Axes, script_jobs
-from vrambench.study.design import Grid, Measuring, Protocol, Replacing, Stopping, read_protocol
+from vrambench.study.design import DesignGrid, Measuring, Protocol, Replacing, Stopping, read_protocol
 from vrambench.study.exports import without_private_variables
 from vrambench.study.layout import AFTER_SEALING, PROTOCOL, Place, locate, refuse_in_package
 from vrambench.study.matrix import Matrix, expand, slug
@@ -70,14 +70,14 @@ def write_design(folder: Path, protocol: Protocol) -> Matrix:
     return matrix
 
 
-def _grid(axes: Axes, notes: list[str]) -> Grid:
+def _grid(axes: Axes, notes: list[str]) -> DesignGrid:
     if axes.overrides or axes.variables:
         raise InputError("overrides and --env change a script, and none is named. Name one before them.")
     device, device_notes = resolve_device(axes.gpu)
     versions, version_notes = resolve_versions("verl", axes.versions)
     notes += [*device_notes, *version_notes.values()]
     here = 0 if axes.gpu else local_gpu_count()
-    return Grid(
+    return DesignGrid(
         axes.models or (study.DEFAULT_MODEL,),
         axes.workloads or (study.DEFAULT_WORKLOAD,),
         axes.levels or _LEVELS,

@@ -11,12 +11,12 @@ from vrambench.dataset.model import Dataset
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json
 from vrambench.spec import Run
-from vrambench.study.design import Imported, Measuring, NamedJob, Protocol, Replacing, read_protocol
+from vrambench.study.design import ImportedStudy, Measuring, NamedJob, Protocol, Replacing, read_protocol
 from vrambench.study.layout import PROTOCOL, refuse_in_package
 
 _CREDIT = (
     "Designed and measured by Ondřej Kobza and Jan Šedivý (RLVRAMBench, DOI 10.57967/hf/10780, MIT licence). "
-    "Imported, and not sealed by vrambench: the design was rebuilt from the runs, after they were known."
+    "ImportedStudy, and not sealed by vrambench: the design was rebuilt from the runs, after they were known."
 )
 _ABOUT = {
     "decision": "Twelve candidate settings, each with a screening run and three hidden evaluation runs.",
@@ -55,7 +55,7 @@ def _rebuilt(study: str, runs: Sequence[Run]) -> Protocol:
         name=runs[0].run_id.partition("-")[0],
         seeds=tuple(sorted(seed for seed in seeds if not seeds[seed])),
         description=_ABOUT[study],
-        imported=Imported(study, _CREDIT),
+        imported=ImportedStudy(study, _CREDIT),
         screen_seeds=tuple(sorted(seed for seed in seeds if seeds[seed])),
         margin_mib=runs[0].job.margin_mib,
         measuring=Measuring(steps=runs[0].job.schedule.steps or 1),

@@ -14,14 +14,14 @@ from vrambench.files.atomic import replacing, write_json
 from vrambench.files.text import is_special, read_bytes
 from vrambench.measure.isolation import locked
 from vrambench.spec import State
-from vrambench.study.code import Code
 from vrambench.study.design import Protocol, Replacing, Stopping
 from vrambench.study.hashing import canonical, exact_json, from_document, signed
 from vrambench.study.layout import HEAD, LEDGER, RUNS, now_utc
+from vrambench.study.seal import Code
 
 
 @dataclass(frozen=True, slots=True)
-class Launch:
+class SlotLaunch:
     """Written before a run starts, so that one which is thrown away leaves a trace."""
 
     slot_id: str
@@ -90,17 +90,17 @@ class Collection:
     code: Code
 
 
-Event = Launch | Attempt | NoRun | Amendment | Stamp | Collection
+Event = SlotLaunch | Attempt | NoRun | Amendment | Stamp | Collection
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class LedgerEntry:
     """One line. Exactly one of its events is set. The first entry's `previous_sha256` is the seal's hash."""
 
     number: int
     recorded_at_utc: str
     previous_sha256: str
-    launch: Launch | None = None
+    launch: SlotLaunch | None = None
     attempt: Attempt | None = None
     no_run: NoRun | None = None
     amendment: Amendment | None = None
@@ -129,7 +129,7 @@ class Head:
 
 
 _FIELDS = {
-    Launch: "launch",
+    SlotLaunch: "launch",
     Attempt: "attempt",
     NoRun: "no_run",
     Amendment: "amendment",
@@ -143,9 +143,9 @@ def start_ledger(folder: Path, seal_sha256: str) -> None:
     write_json(folder / HEAD, signed(Head(0, seal_sha256, "the seal")))
 
 
-def parse_entry(line: bytes, name: str) -> Entry:
+def parse_entry(line: bytes, name: str) -> LedgerEntry:
     """One line; `name` is for messages."""
-    return from_document(Entry, exact_json(line, name), "ledger", name)
+    return from_document(LedgerEntry, exact_json(line, name), "ledger", name)
 
 
 def ledger_lines(folder: Path) -> list[bytes]:
@@ -157,20 +157,20 @@ def ledger_lines(folder: Path) -> list[bytes]:
 class Ledger:
     """The ledger of a study that has been verified. It takes in what other processes append."""
 
-    def __init__(self, folder: Path, seal_sha256: str, entries: Sequence[Entry]) -> None:
+    def __init__(self, folder: Path, seal_sha256: str, entries: Sequence[LedgerEntry]) -> None:
         self.folder, self.seal_sha256, self._entries = folder, seal_sha256, list(entries)
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[LedgerEntry]:
         """As they stand now."""
         self._catch_up(ledger_lines(self.folder))
         return list(self._entries)
 
-    def append(self, event: Event) -> Entry:
+    def append(self, event: Event) -> LedgerEntry:
         """The file is replaced by itself and one more line, so that no crash can tear it."""
         with holding(self.folder / ".ledger.lock"):
             lines = ledger_lines(self.folder)
             self._catch_up(lines)
-            entry = Entry(len(lines) + 1, now_utc(), self._last_sha256())
+            entry = LedgerEntry(len(lines) + 1, now_utc(), self._last_sha256())
             document = signed(replace(entry, **{_FIELDS[type(event)]: event}))  # type: ignore[arg-type]
             line = canonical(document) + b"\n"
             entry = parse_entry(line, "the new entry")
@@ -213,14 +213,14 @@ def holding(lock: Path, busy: str | None = None) -> Iterator[None]:
         yield
 
 
-def amended(protocol: Protocol, entries: Sequence[Entry]) -> Protocol:
+def amended(protocol: Protocol, entries: Sequence[LedgerEntry]) -> Protocol:
     """The design under its latest amendment."""
     for amendment in filter(None, (entry.amendment for entry in reversed(entries))):
         return replace(protocol, stopping=amendment.stopping, replacing=amendment.replacing)
     return protocol
 
 
-def attempts_in(entries: Sequence[Entry]) -> list[Attempt]:
+def attempts_in(entries: Sequence[LedgerEntry]) -> list[Attempt]:
     """In the order in which they were recorded."""
     return [entry.attempt for entry in entries if entry.attempt]
 
@@ -233,9 +233,9 @@ def by_slot(attempts: Sequence[Attempt]) -> dict[str, list[Attempt]]:
     return history
 
 
-def open_launches(entries: Sequence[Entry]) -> dict[str, Launch]:
+def open_launches(entries: Sequence[LedgerEntry]) -> dict[str, SlotLaunch]:
     """By slot: the launches whose end is not on record, as they are going on or their runner was killed."""
-    launches: dict[str, Launch] = {}
+    launches: dict[str, SlotLaunch] = {}
     for entry in entries:
         if entry.launch:
             launches[entry.launch.slot_id] = entry.launch

@@ -18,7 +18,7 @@ from vrambench.measure.launch import job_to_run
 from vrambench.measure.request import Request
 from vrambench.memory.validate import validate
 from vrambench.spec import Job
-from vrambench.study.design import Grid, NamedJob, Protocol
+from vrambench.study.design import DesignGrid, NamedJob, Protocol
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,7 +147,7 @@ def _slots(protocol: Protocol, name: str, arms: list[str | None], seed: int, tur
         yield replace(slot, pair_id=pair_id, period=period) if paired else slot
 
 
-def _grid_jobs(grid: Grid) -> Iterator[NamedJob]:
+def _grid_jobs(grid: DesignGrid) -> Iterator[NamedJob]:
     device = resolve_device(grid.gpu)[0]
     models = {name: resolve_model(name)[0] for name in grid.models}
     names = short_names([model.name for model in models.values()])

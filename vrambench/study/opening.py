@@ -19,14 +19,14 @@ from vrambench.study.layout import MATRIX, PROTOCOL, Place, locate, predictions_
 from vrambench.study.ledger import amended
 from vrambench.study.matrix import Matrix, expand
 from vrambench.study.seal import Seal
-from vrambench.study.verifying import Verification, check_study
+from vrambench.study.verifying import CheckedStudy, check_study
 
 
 @dataclass(frozen=True)
 class Study:
     """`verification.kind` says whether it is sealed, unsealed or imported."""
 
-    verification: Verification
+    verification: CheckedStudy
     protocol: Protocol  # as amended
     matrix: Matrix
     slots: tuple[SlotResult, ...]
@@ -89,7 +89,7 @@ def open_study(place: Place, dataset: Dataset | None = None) -> Study:
     return read_study(check_study(locate(place)), dataset)
 
 
-def read_study(verification: Verification, dataset: Dataset | None = None) -> Study:
+def read_study(verification: CheckedStudy, dataset: Dataset | None = None) -> Study:
     """The study that was verified."""
     folder, seal, entries = verification.folder, verification.require_intact().seal, verification.entries
     protocol = amended(read_protocol(folder / PROTOCOL), entries)

@@ -15,15 +15,15 @@ from vrambench.measure.progress import SILENT, Observer
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.measure.secrets import hide, secret_values
 from vrambench.measure.slurm import Slurm
-from vrambench.study.code import this_code
+from vrambench.study.accounting import CUT_SHORT, due_slots, reason_to_stop
 from vrambench.study.design import Protocol, prompts_digest, read_protocol
 from vrambench.study.exports import unset_variables
 from vrambench.study.layout import LOCK, PROTOCOL, RUNS
 from vrambench.study.ledger import (
     Attempt,
-    Launch,
     Ledger,
     NoRun,
+    SlotLaunch,
     amended,
     attempts_in,
     holding,
@@ -31,13 +31,13 @@ from vrambench.study.ledger import (
 )
 from vrambench.study.matrix import Matrix, Slot, request_of
 from vrambench.study.opening import sealed_matrix
-from vrambench.study.policy import CUT_SHORT, due_slots, reason_to_stop
 from vrambench.study.recording import record_ended, record_slot
+from vrambench.study.seal import this_code
 from vrambench.study.verifying import check_study
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
+class StudyRunOptions:
     """How one call runs a study. None of this is part of the design."""
 
     device: Literal["gpu", "cpu"] = "gpu"
@@ -55,7 +55,7 @@ class Campaign:
     stopped: str | None = None
 
 
-def run_study(folder: Path, orders: Orders, observer: Observer = SILENT) -> Campaign:
+def run_study(folder: Path, orders: StudyRunOptions, observer: Observer = SILENT) -> Campaign:
     """Run every slot that is due. An unsealed or altered study is refused."""
     ledger, design, matrix = _opened(folder, orders)
     chosen = _chosen(matrix, orders.only)
@@ -90,7 +90,7 @@ def run_study(folder: Path, orders: Orders, observer: Observer = SILENT) -> Camp
             chosen -= _run_batch(ledger, requests, orders, observer)
 
 
-def next_requests(folder: Path, orders: Orders) -> list[Request]:
+def next_requests(folder: Path, orders: StudyRunOptions) -> list[Request]:
     """What `run_study` would start with. Nothing is written."""
     ledger, design, matrix = _opened(folder, orders)
     entries, chosen = ledger.entries(), _chosen(matrix, orders.only)
@@ -103,7 +103,7 @@ def next_requests(folder: Path, orders: Orders) -> list[Request]:
     return [_request(ledger, protocol, matrix, slot, orders) for slot in islice(due, orders.limit or 1)]
 
 
-def _opened(folder: Path, orders: Orders) -> tuple[Ledger, Protocol, Matrix]:
+def _opened(folder: Path, orders: StudyRunOptions) -> tuple[Ledger, Protocol, Matrix]:
     verification = check_study(folder).without_results()
     seal, design = verification.sealed(), read_protocol(folder / PROTOCOL)
     if orders.device == "gpu" and prompts_digest(design) != seal.prompts_sha256:
@@ -131,7 +131,9 @@ def _refuse_mixing(ledger: Ledger, device: str) -> None:
         )
 
 
-def _request(ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, orders: Orders) -> Request:
+def _request(
+    ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, orders: StudyRunOptions
+) -> Request:
     code, target = this_code(), matrix.target[slot.configuration_id]
     provenance = {
         "study": protocol.name,
@@ -147,7 +149,9 @@ def _request(ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, ord
     return replace(request, command=(), data=SYNTHETIC) if orders.device == "cpu" else request
 
 
-def _run_batch(ledger: Ledger, requests: dict[str, Request], orders: Orders, observer: Observer) -> set[str]:
+def _run_batch(
+    ledger: Ledger, requests: dict[str, Request], orders: StudyRunOptions, observer: Observer
+) -> set[str]:
     """The slots that were left without an attempt on record."""
     for request in requests.values():  # what keeps it from starting is raised before the ledger hears of it
         preflight(request, orders.slurm.sbatch_options(request) if orders.slurm else None).require()
@@ -156,7 +160,9 @@ def _run_batch(ledger: Ledger, requests: dict[str, Request], orders: Orders, obs
     results, why = None, "The runner was stopped before it began."
     try:
         for slot_id in requests:
-            ledger.append(Launch(slot_id, orders.device, "slurm" if orders.slurm else "local", this_code()))
+            ledger.append(
+                SlotLaunch(slot_id, orders.device, "slurm" if orders.slurm else "local", this_code())
+            )
         results = measure_all(list(requests.values()), orders.slurm or Local(), observer=observer)
         for slot_id, result in zip(requests, results, strict=True):
             record_slot(ledger, slot_id)

@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,15 +17,15 @@ from vrambench.files.text import read_bytes
 from vrambench.spec import DEFAULT_MARGIN_MIB
 from vrambench.study import layout
 from vrambench.study.checks.evidence import evidence_files
-from vrambench.study.code import this_code
-from vrambench.study.design import Protocol, parse_protocol, prompts_digest
+from vrambench.study.design import Protocol, parse_protocol, prompts_digest, read_protocol
 from vrambench.study.exports import refuse_secrets
 from vrambench.study.hashing import bytes_digest, digest, document_of, from_document, signed
+from vrambench.study.layout import HEAD, LEDGER, LOCK, PROTOCOL, SEAL, SEALED
 from vrambench.study.ledger import holding, start_ledger
 from vrambench.study.matrix import Matrix
 from vrambench.study.opening import planned_matrix
 from vrambench.study.predicting import Predicted, by_rule, check_predictors, from_file, predictor_name
-from vrambench.study.seal import Seal, SealedPredictor
+from vrambench.study.seal import Seal, SealedPredictor, this_code
 from vrambench.study.verifying import imported_refusal
 
 _LIBRARIES = ("numpy", "scipy", "scikit-learn", "lightgbm")
@@ -147,4 +148,26 @@ def _write(folder: Path, seal: Seal, files: Mapping[str, bytes]) -> Seal:
             if not (folder / layout.SEAL).exists():
                 shutil.rmtree(folder / layout.SEALED, ignore_errors=True)
                 (folder / layout.HEAD).unlink(missing_ok=True)
+    return seal
+
+
+def reseal_study(folder: Path, predictions: Files = (), models: Files = (), data: Source = None) -> Seal:
+    """As `seal_study`, for the design as it is now. The old seal stays unless the new one can be made."""
+    read_protocol(folder / PROTOCOL)
+    with holding(folder / LOCK, f"{folder} is being sealed or run by another process."):
+        if (folder / LEDGER).exists() or evidence_files(folder):
+            raise InputError(
+                f"{folder} has runs or ledger entries, which lead back to its seal, so that stays. "
+                f"To start anew: vrambench protocol new NEW_DIR --from {folder}"
+            )
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+            draft = Path(scratch)
+            shutil.copy(folder / PROTOCOL, draft)
+            try:
+                seal = seal_study(draft, predictions, models, data)
+            except InputError as error:
+                raise InputError(str(error).replace(scratch, str(folder))) from None
+            shutil.rmtree(folder / SEALED, ignore_errors=True)
+            for name in (SEALED, HEAD, SEAL):
+                (draft / name).replace(folder / name)
     return seal

@@ -6,13 +6,12 @@ from typing import Any
 
 from vrambench.dataset.model import SEEDS_FOR_A_LABEL
 from vrambench.measure.store import attempts
-from vrambench.study.accounting import SlotResult
+from vrambench.study.accounting import SlotResult, due_slots, reason_to_stop
 from vrambench.study.collecting import amendment_row, slot_row
 from vrambench.study.cost import estimate_cost
 from vrambench.study.layout import RUNS
 from vrambench.study.ledger import attempts_in, open_launches
 from vrambench.study.opening import Study
-from vrambench.study.policy import due_slots, reason_to_stop
 
 PROGRESS = ("done", "running", "launched", "to_replace", "pending")
 

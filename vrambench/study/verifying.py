@@ -6,29 +6,29 @@ from pathlib import Path
 from typing import Literal
 
 from vrambench.errors import InputError
+from vrambench.study.checks import Discrepancy, changed_files, read_signed
 from vrambench.study.checks.chain import read_chain
 from vrambench.study.checks.evidence import check_evidence, evidence_files
-from vrambench.study.checks.findings import Finding, changed_files, read_signed
 from vrambench.study.checks.sealed import check_sealed
 from vrambench.study.checks.stamps import Stamped, check_stamps
 from vrambench.study.design import read_protocol
 from vrambench.study.layout import AFTER_SEALING, PROTOCOL, RESULTS, SEAL
-from vrambench.study.ledger import Entry, Ledger
+from vrambench.study.ledger import Ledger, LedgerEntry
 from vrambench.study.seal import Seal
 
 
 @dataclass(frozen=True, slots=True)
-class Verification:
+class CheckedStudy:
     """A study without a seal has no findings: there is nothing that it could differ from."""
 
     folder: Path
     kind: Literal["sealed", "unsealed", "imported"]
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Discrepancy, ...] = ()
     seal: Seal | None = None
-    entries: tuple[Entry, ...] = ()
+    entries: tuple[LedgerEntry, ...] = ()
     stamps: tuple[Stamped, ...] = ()
 
-    def require_intact(self) -> "Verification":
+    def require_intact(self) -> "CheckedStudy":
         """Refuse an altered study."""
         if not self.findings:
             return self
@@ -38,7 +38,7 @@ class Verification:
             f"  Restore it; `vrambench protocol verify {self.folder}` lists every change."
         )
 
-    def without_results(self) -> "Verification":
+    def without_results(self) -> "CheckedStudy":
         """For commands that do not read `results.json`, which `collect` can always write again."""
         return replace(self, findings=tuple(found for found in self.findings if found.file != RESULTS))
 
@@ -64,15 +64,15 @@ def imported_refusal(folder: Path) -> str:
     )
 
 
-def check_study(folder: Path, roots: str | None = None) -> Verification:
+def check_study(folder: Path, roots: str | None = None) -> CheckedStudy:
     """Every hash, link and timestamp. `roots` are PEM certificates to check the timestamps with."""
     if not any((folder / name).exists() for name in AFTER_SEALING):
-        return Verification(folder, "imported" if read_protocol(folder / PROTOCOL).imported else "unsealed")
+        return CheckedStudy(folder, "imported" if read_protocol(folder / PROTOCOL).imported else "unsealed")
     try:
         seal = read_signed(Seal, folder, SEAL, "seal")
     except InputError as error:
         kind = "edited_seal" if (folder / SEAL).exists() else "missing_file"
-        return Verification(folder, "sealed", (Finding(kind, SEAL, str(error)),))
+        return CheckedStudy(folder, "sealed", (Discrepancy(kind, SEAL, str(error)),))
     files = evidence_files(folder)
     entries, broken = read_chain(folder, seal.sha256)
     findings = [*check_sealed(folder, seal), *broken]
@@ -81,13 +81,13 @@ def check_study(folder: Path, roots: str | None = None) -> Verification:
     if not any(found.kind == "edited_ledger" for found in broken):
         stamps, unsound = check_stamps(folder, seal.sha256, entries, roots)
         findings += [*check_evidence(folder, seal, entries, files), *unsound, *_results(folder, entries)]
-    return Verification(folder, "sealed", tuple(findings), seal, tuple(entries), tuple(stamps))
+    return CheckedStudy(folder, "sealed", tuple(findings), seal, tuple(entries), tuple(stamps))
 
 
-def _results(folder: Path, entries: Sequence[Entry]) -> Iterator[Finding]:
+def _results(folder: Path, entries: Sequence[LedgerEntry]) -> Iterator[Discrepancy]:
     collections = [entry.collection for entry in entries if entry.collection]
     if collections:
         expected = {RESULTS: collections[-1].results_sha256}
         yield from changed_files(folder, expected, "edited_results", "it was collected")
     elif (folder / RESULTS).exists():
-        yield Finding("added_file", RESULTS, f"{RESULTS} is not in the ledger.")
+        yield Discrepancy("added_file", RESULTS, f"{RESULTS} is not in the ledger.")

@@ -11,10 +11,10 @@ from vrambench.measure.record import Environment, Record
 from vrambench.measure.store import concluded, timestamp, write_record
 from vrambench.measure.trace import TraceWriter
 from vrambench.spec import State
-from vrambench.study.code import this_code
-from vrambench.study.ledger import Launch
+from vrambench.study.ledger import SlotLaunch
 from vrambench.study.opening import sealed_matrix
 from vrambench.study.recording import record_slot
+from vrambench.study.seal import this_code
 from vrambench.study.verifying import check_study
 
 START_S = 1_800_000_000.0
@@ -94,7 +94,7 @@ def run_slots(study, peaks_mib, *, rehearsal=False):
         if name not in peaks_mib:
             continue
         job, peak = matrix.target[slot.configuration_id].job, peaks_mib[name]
-        ledger.append(Launch(slot.slot_id, "cpu" if rehearsal else "gpu", "local", this_code()))
+        ledger.append(SlotLaunch(slot.slot_id, "cpu" if rehearsal else "gpu", "local", this_code()))
         make_run(
             study / "runs" / slot.slot_id / "attempt-1",
             [("initializing", 2, 9000), ("weight_sync", 2, peak + slot.seed if peak else 40_000)],

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from vrambench.errors import InputError
 from vrambench.measure.store import read_record
-from vrambench.study.checks.findings import Finding, changed_files
+from vrambench.study.checks import Discrepancy, changed_files
 from vrambench.study.layout import RUNS, files_under
-from vrambench.study.ledger import Attempt, Entry, attempts_in, open_launches
+from vrambench.study.ledger import Attempt, LedgerEntry, attempts_in, open_launches
 from vrambench.study.seal import Seal
 
 _DEPTH = 3  # runs/SLOT/attempt-N
@@ -24,8 +24,8 @@ def evidence_files(folder: Path) -> dict[str, list[str]]:
 
 
 def check_evidence(
-    folder: Path, seal: Seal, entries: Sequence[Entry], files: dict[str, list[str]]
-) -> Iterator[Finding]:
+    folder: Path, seal: Seal, entries: Sequence[LedgerEntry], files: dict[str, list[str]]
+) -> Iterator[Discrepancy]:
     """`files` were listed before the ledger was read, so a run that starts meanwhile is not among them."""
     recorded = {attempt.place: attempt for attempt in attempts_in(entries)}
     for place, attempt in recorded.items():
@@ -37,22 +37,22 @@ def check_evidence(
         yield from strange
         if place not in recorded and slot_id not in awaited and not strange:
             message = f"{place} is not in the ledger: its entry was dropped, or it was put there by hand."
-            yield Finding("unrecorded_run", place, message)
+            yield Discrepancy("unrecorded_run", place, message)
 
 
-def _recorded(folder: Path, attempt: Attempt, present: Sequence[str]) -> Iterator[Finding]:
+def _recorded(folder: Path, attempt: Attempt, present: Sequence[str]) -> Iterator[Discrepancy]:
     if not (folder / attempt.place).is_dir():
         message = f"Attempt {attempt.number} of {attempt.slot_id} was dropped: {attempt.place} is gone."
-        yield Finding("dropped_run", attempt.place, message)
+        yield Discrepancy("dropped_run", attempt.place, message)
         return
     expected = {f"{attempt.place}/{name}": sha256 for name, sha256 in attempt.files_sha256.items()}
     yield from changed_files(folder, expected, "edited_evidence", "its run was recorded")
     for name in present:
         if name not in expected:
-            yield Finding("added_file", name, f"{name} was added after its run was recorded.")
+            yield Discrepancy("added_file", name, f"{name} was added after its run was recorded.")
 
 
-def _origin(folder: Path, place: str, slot_id: str, seal: Seal) -> Iterator[Finding]:
+def _origin(folder: Path, place: str, slot_id: str, seal: Seal) -> Iterator[Discrepancy]:
     try:
         record = read_record(folder / place)
         early = datetime.fromisoformat(record.started_at) < datetime.fromisoformat(seal.frozen_at_utc)
@@ -62,8 +62,8 @@ def _origin(folder: Path, place: str, slot_id: str, seal: Seal) -> Iterator[Find
         message = (
             f"{place} ran before the seal: at {record.started_at}, and the seal is of {seal.frozen_at_utc}."
         )
-        yield Finding("run_before_seal", place, message)
+        yield Discrepancy("run_before_seal", place, message)
     elif record.provenance.get("seal_sha256") != seal.sha256:
-        yield Finding("foreign_run", place, f"{place} was not run under this seal.")
+        yield Discrepancy("foreign_run", place, f"{place} was not run under this seal.")
     elif (own := record.provenance.get("slot_id")) != slot_id:
-        yield Finding("foreign_run", place, f"{place} is a run of another slot, {own}.")
+        yield Discrepancy("foreign_run", place, f"{place} is a run of another slot, {own}.")

@@ -8,9 +8,9 @@ from typing import Literal
 
 from vrambench.errors import InputError, MissingRequirementError
 from vrambench.files.text import read_bytes, read_text
-from vrambench.study.checks.findings import Finding, changed_files
+from vrambench.study.checks import Discrepancy, changed_files
 from vrambench.study.layout import TIMESTAMPS, files_under
-from vrambench.study.ledger import Entry, Stamp, attempts_in
+from vrambench.study.ledger import LedgerEntry, Stamp, attempts_in
 from vrambench.study.timestamps import stamped_at
 
 
@@ -26,14 +26,14 @@ class Stamped:
 
 
 def check_stamps(
-    folder: Path, seal_sha256: str, entries: Sequence[Entry], roots: str | None
-) -> tuple[list[Stamped], list[Finding]]:
+    folder: Path, seal_sha256: str, entries: Sequence[LedgerEntry], roots: str | None
+) -> tuple[list[Stamped], list[Discrepancy]]:
     """`roots` are the checker's own certificates, which take the place of those in the study."""
     stamps = [entry.stamp for entry in entries if entry.stamp]
     covered = {seal_sha256: 0} | {entry.sha256: entry.number for entry in entries}
     known = {name for stamp in stamps for name in stamp.files_sha256}
     findings = [
-        Finding("added_file", name, f"{name} is not in the ledger.")
+        Discrepancy("added_file", name, f"{name} is not in the ledger.")
         for name in files_under(folder, TIMESTAMPS)
         if name not in known
     ]
@@ -43,20 +43,20 @@ def check_stamps(
             findings += changed
         elif stamp.stamped_sha256 not in covered:
             findings.append(
-                Finding("bad_timestamp", stamp.reply, f"{stamp.reply} is of another seal or ledger.")
+                Discrepancy("bad_timestamp", stamp.reply, f"{stamp.reply} is of another seal or ledger.")
             )
         else:
             try:
                 stamped.append(_stamped(folder, stamp, covered[stamp.stamped_sha256], entries, roots))
             except InputError as error:
                 findings.append(
-                    Finding("bad_timestamp", stamp.reply, f"{stamp.reply} does not hold: {error}")
+                    Discrepancy("bad_timestamp", stamp.reply, f"{stamp.reply} does not hold: {error}")
                 )
     return stamped, findings
 
 
 def _stamped(
-    folder: Path, stamp: Stamp, covered: int, entries: Sequence[Entry], roots: str | None
+    folder: Path, stamp: Stamp, covered: int, entries: Sequence[LedgerEntry], roots: str | None
 ) -> Stamped:
     stored = read_text(folder / stamp.certificate, stored=True) if stamp.certificate else None
     try:

@@ -20,20 +20,22 @@ from vrambench.files.atomic import replacing, write_json
 from vrambench.measure.layout import LOG
 from vrambench.measure.progress import Observer
 from vrambench.measure.store import read_record
-from vrambench.spec import State
+from vrambench.spec import Job, State, Trainer
+from vrambench.study.accounting import CUT_SHORT, due_slots, reason_to_stop
 from vrambench.study.layout import LOCK
 from vrambench.study.ledger import Attempt, attempts_in, holding, ledger_lines
 from vrambench.study.matrix import Slot
 from vrambench.study.offline.archive import SLICES, catch_up, pack_study, slice_seconds
-from vrambench.study.offline.estimate import START_S, estimate_run_s
 from vrambench.study.opening import Study, read_study
-from vrambench.study.policy import CUT_SHORT, due_slots, reason_to_stop
-from vrambench.study.running import Orders, run_study
+from vrambench.study.running import StudyRunOptions, run_study
 from vrambench.study.verifying import check_study
 
 STOPPING_S = 45.0  # the supervisor may need this long to end a job and its sampler
 _SIGNALS = (signal.SIGALRM, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LOG_LINES = 12
+START_S = 14.0  # imports, CUDA, the weights, the sampler, and the exit
+_FLOPS = 350e12  # about a third of the data sheet's dense bf16 rate
+_DECODE_S_PER_LAYER = 0.002  # Python's time, whatever the layer's size
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +104,7 @@ class _Slice:
             slot := self._next(self.deadline_s - time.monotonic(), tried)
         ):
             tried.add(slot.slot_id)
-            orders = Orders(self._options.device, limit=1, only=(slot.slot_id,))
+            orders = StudyRunOptions(self._options.device, limit=1, only=(slot.slot_id,))
             for attempt in run_study(self._study.folder, orders, Observer(self._noted)).attempts:
                 latest.append(attempt)
                 _say(self._outcome(attempt))
@@ -227,3 +229,17 @@ def _check_machine(study: Study, device: str) -> None:
     if done.returncode:
         said = "\n  ".join(done.stderr.splitlines()[-_LOG_LINES:])
         raise MissingRequirementError(f"TRL does not start here, so no run was made:\n  {said}")
+
+
+def estimate_run_s(job: Job) -> float:
+    """Of a TRL run with random weights that completes on an H100. The rates are assumed, not measured."""
+    model, lengths, trainer = job.model, job.lengths, job.trainer or Trainer()
+    length = lengths.max_prompt + lengths.max_response
+    linear = 2 * model.all_layer_parameters
+    attention = 2 * model.layers * model.heads * model.head_dim * length  # causal, so half of the square
+    forwards = 2 + trainer.gradient_checkpointing + trainer.reference  # the prefill and the loss, at least
+    # A frozen weight needs no gradient of its own; fused attention computes its scores again.
+    per_token = linear * (forwards + (1 if trainer.lora_rank else 2)) + attention * (forwards + 2.5)
+    compute_s = per_token * length * trainer.batch_size * job.rollout.samples / _FLOPS
+    decode_s = lengths.max_response * model.layers * _DECODE_S_PER_LAYER
+    return START_S + (job.schedule.steps or 1) * (compute_s + decode_s)

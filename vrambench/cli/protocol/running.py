@@ -1,5 +1,6 @@
-"""`vrambench protocol run`."""
+"""`protocol run`, `bundle`, `status` and `collect`."""
 
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,12 +12,12 @@ from vrambench.cli.run_options import RunDevice, Where
 from vrambench.errors import InputError
 
 if TYPE_CHECKING:
-    from vrambench.study.running import Orders
+    from vrambench.study.running import StudyRunOptions
 
 _SLURM_AT_ONCE = 8
 
 
-def command(
+def run(
     folder: StudyArgument,
     device: Annotated[
         RunDevice, typer.Option(help="cpu rehearses with TRL and a tiny model.")
@@ -42,14 +43,14 @@ def command(
     from vrambench.report.study import print_status
     from vrambench.study.layout import own_study
     from vrambench.study.opening import read_study
-    from vrambench.study.running import Orders, run_study
+    from vrambench.study.running import StudyRunOptions, run_study
     from vrambench.study.status import status_of
     from vrambench.study.verifying import check_study
 
     on_slurm = executor is Where.SLURM
     if (slurm or at_once) and not on_slurm:
         raise InputError("--slurm and --at-once have no effect without --executor slurm.")
-    orders = Orders(
+    orders = StudyRunOptions(
         "cpu" if device is RunDevice.CPU else "gpu",
         Slurm(dict(pairs("--slurm", slurm, bare=True))) if on_slurm else None,
         at_once or (_SLURM_AT_ONCE if on_slurm else 1),
@@ -74,7 +75,7 @@ def command(
         raise typer.Exit(1)
 
 
-def _preview(folder: Path, orders: "Orders", *, as_json: bool) -> None:
+def _preview(folder: Path, orders: "StudyRunOptions", *, as_json: bool) -> None:
     from vrambench.measure.preview import preview
     from vrambench.report.run import print_preview
     from vrambench.study.running import next_requests
@@ -90,3 +91,66 @@ def _preview(folder: Path, orders: "Orders", *, as_json: bool) -> None:
         print_preview(planned)
     if not previews:
         say("No slot is due.")
+
+
+def bundle(
+    folder: StudyArgument,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Else the study's name, with .pyz.")
+    ] = None,
+    python: Annotated[str, typer.Option(metavar="X.Y", help="The offline machine's Python.")] = "3.12",
+    as_json: JsonFlag = False,
+) -> None:
+    """Pack a sealed TRL study into one file that runs it, in slices, on a machine without a network."""
+    from vrambench.study.layout import locate
+    from vrambench.study.offline.bundle import build_bundle
+
+    found = locate(folder)
+    output = output or Path(f"{found.resolve().name}.pyz")
+    built = build_bundle(found, output, python)
+    if as_json:
+        print_json(built)
+        return
+    say(
+        f"Bundle: {output} ({built['size_mib']} MiB)",
+        f"Seal:   {built['seal_sha256']}",
+        f"Next, on the offline machine: python3 {shlex.quote(output.name)} --output results",
+    )
+
+
+def status(
+    folder: StudyArgument,
+    slots: Annotated[bool, typer.Option("--slots", help="A line for each slot.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what has run, what is left, and what that will take."""
+    from vrambench.report.study import print_status
+    from vrambench.study.layout import locate
+    from vrambench.study.opening import read_study
+    from vrambench.study.status import status_of
+    from vrambench.study.verifying import check_study
+
+    status = status_of(read_study(check_study(locate(folder)).without_results()))
+    if as_json:
+        print_json(status)
+    else:
+        print_status(status, by_slot=slots)
+
+
+def collect(folder: StudyArgument, as_json: JsonFlag = False) -> None:
+    """Judge every run again from its raw evidence, score the sealed predictions, and write results.json."""
+    from vrambench.report.study import print_results
+    from vrambench.study.collecting import collect_study, results_of
+    from vrambench.study.design import read_protocol
+    from vrambench.study.layout import PROTOCOL, RESULTS, SEAL, locate, own_study
+    from vrambench.study.opening import open_study
+
+    found = locate(folder)
+    imported = not (found / SEAL).exists() and read_protocol(found / PROTOCOL).imported
+    results = results_of(open_study(found)) if imported else collect_study(own_study(folder))
+    if as_json:
+        print_json(results)
+        return
+    print_results(results)
+    if not imported:
+        say(f"Results: {found / RESULTS}")

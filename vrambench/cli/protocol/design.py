@@ -1,5 +1,6 @@
-"""`vrambench protocol new`."""
+"""`protocol new`, `inputs` and `import`: a study before its seal."""
 
+import json
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,8 +10,9 @@ import typer
 from typer.core import TyperCommand
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.protocol.options import StudyArgument, next_step, pairs
+from vrambench.cli.protocol.options import DataOption, StudyArgument, next_step, pairs, say
 from vrambench.cli.run_options import GRID, spread_values
+from vrambench.errors import InputError
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ def _option(text: str, panel: str, *names: str, **more: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
-def command(
+def new(
     folder: StudyArgument,
     words: Annotated[
         list[str] | None,
@@ -138,3 +140,36 @@ def _distinct(values: list[T] | None) -> tuple[T, ...] | None:
 def _with(part: Any, **values: Any) -> Any:
     """A copy with the values that were given."""
     return replace(part, **{name: value for name, value in values.items() if value is not None})
+
+
+def inputs(folder: StudyArgument, as_json: JsonFlag = False) -> None:
+    """List what is to be predicted, for an estimator of your own: a query_id and a job on each line."""
+    from vrambench.study.opening import open_study
+
+    targets = open_study(folder).matrix.targets
+    rows = [{"query_id": target.configuration_id, "job": target.job.to_dict()} for target in targets]
+    if as_json:
+        print_json({"queries": rows})
+        return
+    for row in rows:
+        print(json.dumps(row))
+
+
+def import_(
+    output: Annotated[Path, typer.Argument(metavar="DIR", help="Each design gets a folder in it.")],
+    data: DataOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rebuild the RLVRAMBench decision, estimation and host-capacity designs from their runs."""
+    from vrambench.bench.benchmark import open_suite
+    from vrambench.study.importing import imported_designs, write_imported
+
+    dataset, suite = open_suite(data)
+    designs = imported_designs(dataset, suite.design)
+    if not designs:
+        raise InputError(f"{data} has no runs of these studies. Leave out --data to use the bundled ones.")
+    written = [str(path) for path in write_imported(output, designs)]
+    if as_json:
+        print_json({"designs": written})
+    else:
+        say(*(f"Wrote {path}" for path in written))

@@ -10,9 +10,8 @@ from vrambench.bench.suite import read_suite
 from vrambench.errors import InputError
 from vrambench.files.locations import bundled
 from vrambench.files.schema import check, read_json
-from vrambench.report.leaderboard import print_leaderboard
 from vrambench.report.replay import print_replay
-from vrambench.report.scores import print_scores
+from vrambench.report.scores import print_leaderboard, print_scores
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

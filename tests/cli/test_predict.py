@@ -41,7 +41,7 @@ def test_the_first_forecast(cli):
         "job",
     }
     shown = cli("predict", *C2).out
-    assert "Fits" in shown and f"{result['peak_mib']:,.0f} MiB" in shown and "KV cache" in shown
+    assert "Fits" in shown and f"{result['peak_mib'] / 1024:.1f} GiB" in shown and "KV cache" in shown
 
 
 def test_python_gives_the_same_as_the_command(cli):

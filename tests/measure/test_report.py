@@ -14,7 +14,7 @@ def test_a_failure_shows_its_evidence_and_what_a_trl_run_left_out(tmp_path, caps
     print_run(stored)
     print_runs([stored])
     out = capsys.readouterr().out
-    assert "Ran out of GPU memory (torch_oom, in actor_update): peak 30,000 of 40,960 MiB" in out
+    assert "Ran out of GPU memory (torch_oom, in actor_update): peak 29.30 of 40.00 GiB" in out
     assert OOM in out
     assert "1 of 2 steps done" in out
     assert "Left out of this run: load_in_4bit" in out
@@ -29,5 +29,5 @@ def test_a_terminal_sees_every_change_and_a_file_each_stage_once(capsys, monkeyp
             for used_mib in (1000, 2000):
                 observer.progress(Progress("rollout", 1, 2, used_mib, 3000, 40960, "", ended=False))
         err = capsys.readouterr().err
-        assert "rollout  step 2/2  now 1,000 MiB  peak 3,000 of 40,960 MiB" in err
-        assert ("now 2,000 MiB" in err) == (terminal == "1")
+        assert "rollout  step 2/2  now 1.0 GiB  peak 2.9 of 40.0 GiB" in err
+        assert ("now 2.0 GiB" in err) == (terminal == "1")

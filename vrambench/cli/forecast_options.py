@@ -29,3 +29,4 @@ ProfileOption = Annotated[
         show_default=False,
     ),
 ]
+VerboseFlag = Annotated[bool, typer.Option("--verbose", "-v", help="Show every assumption and detail.")]

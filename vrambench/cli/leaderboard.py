@@ -55,7 +55,7 @@ def command(
     from vrambench.bench.leaderboard import Entrant, rank
     from vrambench.bench.predictions import Submission, read_predictions
     from vrambench.bench.running import run_rule
-    from vrambench.report.leaderboard import print_leaderboard
+    from vrambench.report.scores import print_leaderboard
 
     if check or output_dir:
         if files or rules or output:

@@ -5,7 +5,13 @@ from typing import Annotated
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.forecast_options import (
+    AllowUnmodelled,
+    LengthsOption,
+    ProfileOption,
+    VerboseFlag,
+    WorstCaseFlag,
+)
 from vrambench.cli.job_options import with_job_options
 from vrambench.frameworks.inputs import JobRequest
 
@@ -26,6 +32,7 @@ def command(
         list[str] | None,
         typer.Option("--compare", metavar="GPU,GPU", help="The GPU types of that table.", show_default=False),
     ] = None,
+    verbose: VerboseFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Say what to change so that a job runs and fits, or to use the room that it leaves."""
@@ -47,6 +54,7 @@ def command(
     if as_json:
         print_json(result.to_dict())
     else:
+        from vrambench.report.assumptions import sift
         from vrambench.report.plan import print_plan
 
-        print_plan(result)
+        print_plan(result, None if verbose else sift(result.forecast, question.reading, question.constants))

@@ -6,7 +6,13 @@ from typing import Annotated
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.forecast_options import (
+    AllowUnmodelled,
+    LengthsOption,
+    ProfileOption,
+    VerboseFlag,
+    WorstCaseFlag,
+)
 from vrambench.cli.job_options import with_job_options
 from vrambench.errors import InputError
 from vrambench.frameworks.inputs import JobRequest
@@ -25,12 +31,13 @@ def command(
         str | None,
         typer.Option("--table", metavar="FILE", help="Forecast each row of a run table.", show_default=False),
     ] = None,
+    verbose: VerboseFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Forecast whether a job fits in GPU memory, stage by stage."""
     how = {"worst_case": worst_case, "allow_unmodelled": allow_unmodelled}
     if table is None:
-        safe = _one(request, lengths, how, profile, as_json)
+        safe = _one(request, lengths, how, profile, as_json, verbose)
     elif lengths or replace(request, verl_version=None, vllm_version=None) != JobRequest():
         raise InputError(
             "--table gives each job whole; it goes only with --verl-version, --vllm-version, "
@@ -49,7 +56,12 @@ def command(
 
 
 def _one(
-    request: JobRequest, lengths: str | None, how: dict[str, bool], profile: str | None, as_json: bool
+    request: JobRequest,
+    lengths: str | None,
+    how: dict[str, bool],
+    profile: str | None,
+    as_json: bool,
+    verbose: bool,
 ) -> bool:
     from vrambench.api.question import ask
     from vrambench.memory.forecast import forecast_reading
@@ -64,10 +76,12 @@ def _one(
     if as_json:
         print_json(result.to_dict() | {"growth": growth and growth.to_dict()})
     else:
+        from vrambench.report.assumptions import sift
         from vrambench.report.forecast import print_forecast
-        from vrambench.report.growth import growth_sentences
+        from vrambench.report.words import growth_sentences
 
-        print_forecast(result, growth_sentences(growth, result.job) if growth else ())
+        brief = None if verbose else sift(result, question.reading, question.constants)
+        print_forecast(result, growth_sentences(growth, result.job), brief)
     return result.safe
 
 
@@ -77,7 +91,7 @@ def _table(source: str, named: Versions, how: dict[str, bool], profile: str | No
     from vrambench.fitting.profiles import constants_for
     from vrambench.memory.forecast import forecast_each
     from vrambench.memory.validate import validate
-    from vrambench.report.forecast_rows import write_rows
+    from vrambench.report.forecast import write_rows
 
     constants, rows = constants_for(profile), with_versions(read_run_table(source), named)
     for run_id, reading in rows:

@@ -140,8 +140,8 @@ def _job_page(
     from vrambench.advice.options import Asker
     from vrambench.api.question import ask
     from vrambench.memory.forecast import forecast_reading
-    from vrambench.report.growth import growth_sentences
     from vrambench.report.html.forecast import forecast_page
+    from vrambench.report.words import growth_sentences
 
     if inputs:
         request = replace(request, source=inputs[0].source, text=inputs[0].text)
@@ -149,7 +149,7 @@ def _job_page(
     reading, constants = question.reading, question.constants
     result = forecast_reading(reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled)
     growth = growth_of(reading.job, question.observed, constants) if question.observed else None
-    sentences = growth_sentences(growth, result.job) if growth else ()
+    sentences = growth_sentences(growth, result.job)
     return forecast_page(result, Asker(reading, constants, worst_case, allow_unmodelled), growth=sentences)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vrambench.memory.engines import ENGINES, CacheRoom
 from vrambench.memory.usage import Usage
 from vrambench.spec import Check, Forecast, Job, Stage, State
+from vrambench.spec.forecast import gib
 
 _SAFE_RISK = 0.05  # the share of runs that lie above a 90% interval
 
@@ -14,13 +15,13 @@ def admission_check(job: Job, usage: Usage) -> Check:
     title, asked = ENGINES[job.rollout.engine].title, usage.moment.terms[-1][1]
     taken = usage.need_mib - asked
     free = job.device.capacity_mib - taken
-    message = f"{title} asks for {asked:,.0f} MiB at start-up, and {free:,.0f} MiB are free."
+    message = f"{title} asks for {gib(asked)} GiB at start-up, and {gib(free)} GiB are free."
     if asked > free:
         holder = "The trainer's weights, the" if job.trainer else "The"
         message = (
             f"{title} refuses to start: gpu_memory_utilization {job.rollout.utilization:g} asks for "
-            f"{asked:,.0f} MiB of free memory, and only {max(free, 0):,.0f} MiB are free. "
-            f"{holder} contexts and anything else on the GPU already hold {taken:,.0f} MiB."
+            f"{gib(asked, free)} GiB of free memory, and only {gib(max(free, 0), asked)} GiB are free. "
+            f"{holder} contexts and anything else on the GPU already hold {gib(taken)} GiB."
         )
     return Check(f"{job.rollout.engine}_admission", usage.moment.stage, asked, free, message)
 
@@ -29,17 +30,17 @@ def cache_room_check(job: Job, cache: CacheRoom) -> Check:
     """The KV cache must hold one sequence of `max_model_len` tokens."""
     room, needed = cache.room_mib, cache.needed_mib
     refuses = f"{ENGINES[job.rollout.engine].title} refuses to start"
-    sequence = f"one sequence of {cache.tokens:,} tokens needs {needed:,.0f} MiB"
-    message = f"The KV cache gets {room:,.0f} MiB; {sequence}."
+    sequence = f"one sequence of {cache.tokens:,} tokens needs {gib(needed, room)} GiB"
+    message = f"The KV cache gets {gib(room, needed)} GiB; {sequence}."
     if room <= 0:
         others = ", with all else on the GPU," if cache.shares_budget else ""
         message = (
             f"{refuses}: its weights and activations{others} exceed its budget of "
-            f"{cache.budget_mib:,.0f} MiB by {-room:,.0f} MiB, which leaves nothing for the KV cache."
+            f"{gib(cache.budget_mib)} GiB by {gib(abs(room))} GiB, which leaves nothing for the KV cache."
         )
     elif needed > room:
         unset = "" if job.rollout.max_model_len else " (max_model_len is unset, so it is the model's limit)"
-        message = f"{refuses}: the KV cache gets {room:,.0f} MiB, and {sequence}{unset}."
+        message = f"{refuses}: the KV cache gets {gib(room, needed)} GiB, and {sequence}{unset}."
     return Check("kv_cache_room", Stage.INITIALIZING, needed, room, message)
 
 
@@ -60,10 +61,11 @@ def gpu_reasons(result: Forecast) -> Iterator[str]:
     if failed := [check.message for check in result.checks if not check.passed]:
         yield from failed
     elif result.state is State.MEMORY_FAILURE:
-        yield f"It runs out of GPU memory in {stage}: it needs {peak:,.0f} MiB of {capacity:,}."
+        needs = f"{gib(peak, capacity)} GiB of {gib(capacity, peak)}"
+        yield f"It runs out of GPU memory in {stage}: it needs {needs}."
     elif result.state is State.ABOVE_MARGIN:
-        yield f"The peak of {peak:,.0f} MiB leaves less than the margin of {job.margin_mib:,} MiB free."
+        yield f"The peak of {gib(peak)} GiB leaves less than the margin of {gib(job.margin_mib)} GiB free."
     elif high >= capacity:
-        yield f"The 90% interval reaches {high:,.0f} MiB, and the GPU has {capacity:,}."
+        yield f"The 90% interval reaches {gib(high, capacity)} GiB, and the GPU has {gib(capacity, high)}."
     elif risk >= _SAFE_RISK:
         yield f"The chance of a memory failure is {risk:.0%}, which is not below {_SAFE_RISK:.0%}."

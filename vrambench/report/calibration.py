@@ -5,20 +5,14 @@ from collections import defaultdict
 from typing import Any
 
 from rich.table import Table
-from rich.text import Text
 
 from vrambench.errors import first_few
 from vrambench.fitting.profiles import DEFAULT
-from vrambench.report.console import console, printable
-from vrambench.report.scores import amount, figure_table
+from vrambench.report.console import console, figure_table, in_gib, printable, say
+from vrambench.report.words import counted
 
 _MOST_ROWS = 12
 _COLUMNS = ("before", "after_on_fitted_runs", "after_leaving_each_out")
-
-
-def counted(number: int, noun: str) -> str:
-    """Such as `1 run` and `2 runs`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def print_calibration(report: dict[str, Any], *, every_run: bool) -> None:
@@ -36,9 +30,8 @@ def print_calibration(report: dict[str, Any], *, every_run: bool) -> None:
     head = f"The profile {name} has {counted(len(runs), 'run')}" + (
         f": {', '.join(changes)}." if changes else "."
     )
-    out.print(Text(printable(head), style="bold"))
-    out.print(printable(report["path"]), soft_wrap=True)
-    out.print()
+    say(head, "bold")
+    say(f"{report['path']}\n")
     out.print(_errors(report["gpus"]))
     out.print('"Before" is with the shipped constants. Only the last column is a test: no fit saw the run.')
     if every_run or len(runs) <= _MOST_ROWS:
@@ -49,11 +42,9 @@ def print_calibration(report: dict[str, Any], *, every_run: bool) -> None:
         by_reason[each["reason"]].append(each["run_id"])
     out.print()
     for reason, ids in by_reason.items():
-        out.print(
-            printable(f"Left out {counted(len(ids), 'run')}: {reason.rstrip('.')}. {first_few(ids, 3)}")
-        )
+        say(f"Left out {counted(len(ids), 'run')}: {reason.rstrip('.')}. {first_few(ids, 3)}")
     for warning in report["warnings"]:
-        out.print(Text(printable(warning), style="yellow"))
+        say(warning, "yellow")
     if name == DEFAULT:
         out.print("predict, plan and tune now use this profile; --profile shipped leaves it out.")
     else:
@@ -65,7 +56,7 @@ def _errors(gpus: list[dict[str, Any]]) -> Table:
     for gpu in gpus:
         parts, name = [gpu[column] or {} for column in _COLUMNS], printable(gpu["gpu"])
         if gpu["before"]["mean_error_mib"] is not None or not gpu["crashed_settings"]:
-            rows.append((f"{name}: mean error, MiB", *(amount(part.get("mean_error_mib")) for part in parts)))
+            rows.append((f"{name}: mean error, GiB", *(in_gib(part.get("mean_error_mib")) for part in parts)))
         if crashed := gpu["crashed_settings"]:
             missed = (f"{part['crashes_missed']} of {crashed}" if part else "-" for part in parts)
             rows.append((f"{name}: crashes missed", *missed))
@@ -76,22 +67,21 @@ def _runs(runs: list[dict[str, Any]]) -> Table:
     rows = (
         (
             printable(run["run_id"]),
-            "crashed" if run["peak_mib"] is None else amount(run["peak_mib"]),
-            amount(run["shipped_forecast_mib"]),
-            amount(run["forecast_mib"]),
+            "crashed" if run["peak_mib"] is None else in_gib(run["peak_mib"]),
+            in_gib(run["shipped_forecast_mib"]),
+            in_gib(run["forecast_mib"]),
         )
         for run in runs
     )
-    return figure_table("", ("Run", "Peak, MiB", "Before", "After"), rows)
+    return figure_table("", ("Run", "Peak, GiB", "Before", "After"), rows)
 
 
 def print_profiles(profiles: list[dict[str, Any]]) -> None:
     """One line for each named profile."""
-    out = console()
     if not profiles:
-        out.print("There are no profiles. Make one with: vrambench calibrate RUNS")
+        say("There are no profiles. Make one with: vrambench calibrate RUNS")
     for each in profiles:
         about = (
             each["error"] or f"{counted(each['runs'], 'run')} on {', '.join(each['gpus'])} ({each['path']})"
         )
-        out.print(printable(f"{each['profile']}: {about}"), soft_wrap=True)
+        say(f"{each['profile']}: {about}")

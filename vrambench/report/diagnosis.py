@@ -3,8 +3,7 @@
 from rich.text import Text
 
 from vrambench.logs import Diagnosis, Outcome
-from vrambench.report.console import console, printable
-from vrambench.report.forecast import print_list
+from vrambench.report.console import console, print_list, say
 
 _VERDICTS = {
     Outcome.RAN: ("The run completed", "green"),
@@ -26,9 +25,7 @@ def print_diagnosis(diagnosis: Diagnosis) -> None:
         details += f" ({diagnosis.kind})"
     out.print(Text.assemble((words, f"bold {colour}"), details, "."))
     if diagnosis.evidence:
-        out.print()
-        out.print(Text(f"Line {diagnosis.line:,}" if diagnosis.line else "Evidence", "bold"))
-        # Left unwrapped, so that the line can be searched for.
-        out.print(Text(f"  {printable(diagnosis.evidence)}"), soft_wrap=True)
+        say(f"\nLine {diagnosis.line:,}" if diagnosis.line else "\nEvidence", "bold")
+        say(f"  {diagnosis.evidence}")
     print_list("What to do", diagnosis.advice, out)
     print_list("Notes", diagnosis.notes, out)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from vrambench.measure.progress import Observer, Progress
 from vrambench.report.console import console, printable
+from vrambench.spec.forecast import gib
 
 
 def progress_line(progress: Progress) -> str:
@@ -15,11 +16,8 @@ def progress_line(progress: Progress) -> str:
     parts = [printable(progress.stage)]
     if progress.steps:
         parts.append(f"step {min(progress.steps_done + 1, progress.steps)}/{progress.steps}")
-    parts += [
-        f"now {progress.used_mib:,} MiB",
-        f"peak {progress.peak_mib:,} of {progress.capacity_mib:,} MiB",
-    ]
-    return "  ".join(parts)
+    now, peak, capacity = map(gib, (progress.used_mib, progress.peak_mib, progress.capacity_mib))
+    return "  ".join([*parts, f"now {now} GiB", f"peak {peak} of {capacity} GiB"])
 
 
 @contextmanager

@@ -6,8 +6,7 @@ from typing import Any
 
 from rich.text import Text
 
-from vrambench.report.console import console, printable
-from vrambench.report.scores import alarming, figure_table, percent
+from vrambench.report.console import alarming, console, figure_table, percent, printable
 
 _HEADERS = (
     *("Rule", "Budget", "Approved\nfailures", "Approved\nabove", "Usable\nfound", "Mean\nrecall"),

@@ -11,8 +11,8 @@ from vrambench.measure.layout import LOG, RECORD
 from vrambench.measure.preview import Preview
 from vrambench.measure.record import Record
 from vrambench.measure.store import StoredRun
-from vrambench.report.console import console, printable
-from vrambench.report.forecast import print_forecast, print_list
+from vrambench.report.console import console, figure_table, in_gib, print_list, printable, say
+from vrambench.report.forecast import print_forecast
 from vrambench.spec import State
 
 _VERDICTS = {
@@ -36,11 +36,11 @@ def print_run(stored: StoredRun) -> None:
         record.evidence and f"  {record.evidence}",
     ]
     for line in filter(None, lines):
-        out.print(printable(line), soft_wrap=True)
+        say(line)
     if record.stages:
         out.print(_stage_table(record))
     for line in [*_facts(record), *(f"Warning: {warning}" for warning in _warnings(record)), *_files(stored)]:
-        out.print(printable(line), soft_wrap=True)
+        say(line)
 
 
 def _peak(record: Record) -> str:
@@ -48,17 +48,17 @@ def _peak(record: Record) -> str:
         return ""
     capacity_mib = min(gpu.capacity_mib for gpu in record.devices)
     until = " before it ended" if record.failure_kind else ""
-    return f": peak {record.observed_peak_mib:,} of {capacity_mib:,} MiB{until}"
+    return f": peak {in_gib(record.observed_peak_mib)} of {in_gib(capacity_mib)} GiB{until}"
 
 
 def _stage_table(record: Record) -> Table:
-    table = _table("Stage", "Peak MiB", "On device", "Seconds")
+    table = figure_table("", ("Stage", "Peak GiB", "On device", "Seconds"), ())
     for name, stage in record.stages.items():
         peak, device = "not sampled", ""
         if stage.peak_mib is not None:
             gpu = record.devices[stage.device_peaks_mib.index(stage.peak_mib)]
             node = f"node {gpu.node}, " if record.nodes > 1 else ""
-            peak, device = f"{stage.peak_mib:,}", "host" if record.rehearsal else f"{node}GPU {gpu.index}"
+            peak, device = in_gib(stage.peak_mib), "host" if record.rehearsal else f"{node}GPU {gpu.index}"
         table.add_row(Text(printable(name)), peak, device, f"{stage.seconds:,.2f}")
     return table
 
@@ -68,7 +68,7 @@ def _facts(record: Record) -> list[str]:
     if record.steps:
         facts.append(f"{record.last_step or 0} of {record.steps} steps done.")
     if record.host_peak_mib is not None and not record.rehearsal:
-        facts.append(f"Host memory peaked at {record.host_peak_mib:,} MiB.")
+        facts.append(f"Host memory peaked at {in_gib(record.host_peak_mib)} GiB.")
     if (lengths := record.lengths) and lengths.mean_prompt and lengths.mean_response:
         facts.append(
             f"Mean tokens: prompt {lengths.mean_prompt:,.0f}, response {lengths.mean_response:,.0f}."
@@ -90,10 +90,10 @@ def _files(stored: StoredRun) -> list[str]:
 
 def print_runs(runs: Sequence[StoredRun]) -> None:
     """One line for each run."""
-    table = _table("Run", "State", "Peak MiB", "Failure")
+    table = figure_table("", ("Run", "State", "Peak GiB", "Failure"), ())
     for stored in runs:
         record = stored.record
-        peak = "" if record.observed_peak_mib is None else f"{record.observed_peak_mib:,}"
+        peak = in_gib(record.observed_peak_mib)
         state = Text(record.state.value, _VERDICTS[record.state][1])
         table.add_row(Text(printable(str(stored.folder))), state, peak, Text(record.failure_kind or ""))
     console().print(table)
@@ -104,11 +104,11 @@ def print_runs(runs: Sequence[StoredRun]) -> None:
 def print_preview(preview: Preview) -> None:
     """What would run, what is forecast for it, and what it still needs."""
     out = console()
-    out.print(Text(printable(f"Would measure into {preview.folder}:"), "bold"), soft_wrap=True)
+    say(f"Would measure into {preview.folder}:", "bold")
     if preview.sbatch:
         options = (f"--{name}={value}" if value else f"--{name}" for name, value in preview.sbatch.items())
-        out.print(printable(f"# under sbatch {shlex.join(options)}"), soft_wrap=True)
-    out.print(printable(_shell_lines(preview.launch)), end="\n\n", soft_wrap=True)
+        say(f"# under sbatch {shlex.join(options)}")
+    say(_shell_lines(preview.launch) + "\n")
     if preview.forecast:
         print_forecast(preview.forecast)
     print_list("Before it can run", preview.missing, out, "yellow")
@@ -127,11 +127,3 @@ def _shell_lines(launch: Launch) -> str:
     options = next((at for at, word in enumerate(launch.command) if "=" in word), len(words))
     lines = [" ".join(settings), " ".join(words[:options]), *words[options:]]
     return " \\\n  ".join(filter(None, lines))
-
-
-def _table(first: str, *others: str) -> Table:
-    table = Table(box=None, padding=(0, 1), header_style="bold")
-    table.add_column(first, overflow="fold")
-    for name in others:
-        table.add_column(name, justify="right", no_wrap=True)
-    return table

@@ -1,13 +1,11 @@
 """A score in the terminal, approved failures first."""
 
-from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from vrambench.report.console import console, printable
+from vrambench.report.console import alarming, amount, console, figure_table, in_gib, percent, printable
 
 SAW_TARGETS = "This method's constants were fitted to these targets, so its score is not a test of it."
 _NAMES = {
@@ -15,45 +13,16 @@ _NAMES = {
     "three_state_accuracy": "Accuracy",
     "within_margin_recall": "Usable found",
     "within_margin_approval_precision": "Approvals right",
-    "mean_absolute_error_mib": "Peak error, MiB",
+    "mean_absolute_error_mib": "Peak error, GiB",
     "interval_coverage": "Interval coverage",
     "brier_score": "Brier score",
 }
-
-
-def percent(share: float | None) -> str:
-    """A share, or a dash if it is unknown."""
-    return "-" if share is None else f"{share:.1%}"
-
-
-def amount(value: float | None, layout: str = ",.0f") -> str:
-    """A number, or a dash if it is unknown."""
-    return "-" if value is None else format(value, layout)
-
-
-def alarming(count: int, text: str | None = None) -> Text:
-    """A count that should be zero."""
-    return Text(text or str(count), style="bold red" if count else "green")
-
-
-def figure_table(
-    title: str, headers: Sequence[str], rows: Iterable[Sequence[str | Text]], names_at: int = 0
-) -> Table:
-    """A column of names, which alone may wrap, among columns of figures."""
-    table = Table(
-        title=Text(title, style="bold") if title else None,
-        title_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        padding=(0, 1, 0, 0),
-        pad_edge=False,
-    )
-    for index, header in enumerate(headers):
-        names = index == names_at
-        table.add_column(header, justify="left" if names else "right", overflow="fold", no_wrap=not names)
-    for row in rows:
-        table.add_row(*row)
-    return table
+_HEADERS = ("", "Method", "Approved\nfailures", "Approved\nabove", "Accuracy", "Usable\nfound", "Error\nGiB")
+_MARKS = {
+    "*": "saw the targets: its constants were fitted to them, so its score is not a test of it",
+    "p": "figures published by the RLVRAMBench study, not recomputed; ds2, ds3: the ZeRO formulas",
+    "f": "fallback on some queries: it lacked sources, and copied the matched one or rejected",
+}
 
 
 def print_scores(report: dict[str, Any]) -> None:
@@ -119,9 +88,9 @@ def _confusion(block: dict[str, Any]) -> Table:
 def _errors(block: dict[str, Any]) -> tuple[str, ...]:
     return (
         str(block["peaks"]),
-        amount(block["mean_absolute_error_mib"]),
-        amount(block["bias_mib"], "+,.0f"),
-        amount(block["worst_underestimate_mib"]),
+        in_gib(block["mean_absolute_error_mib"]),
+        in_gib(block["bias_mib"], "+,.2f"),
+        in_gib(block["worst_underestimate_mib"]),
     )
 
 
@@ -140,27 +109,28 @@ def _peaks(peaks: dict[str, Any]) -> Table:
         for name, block in _scopes(peaks)
     )
     return figure_table(
-        "Peaks, in MiB", ("Track", *_ERROR_HEADERS, "In\ninterval", "Brier", "Failing\nstage"), rows
+        "Peaks, in GiB", ("Track", *_ERROR_HEADERS, "In\ninterval", "Brier", "Failing\nstage"), rows
     )
 
 
 def _stages(stages: dict[str, Any]) -> Table:
     rows = ((name, *_errors(block), percent(block["mean_relative_error"])) for name, block in stages.items())
-    return figure_table("Stage peaks, in MiB", ("Stage", *_ERROR_HEADERS, "Relative\nerror"), rows)
+    return figure_table("Stage peaks, in GiB", ("Stage", *_ERROR_HEADERS, "Relative\nerror"), rows)
 
 
 def _comparison(comparison: dict[str, Any]) -> Table:
     rows = []
     for name, found in comparison["overall"]["differences"].items():
-        layout = ",.0f" if name.endswith("_mib") else ".3f" if name == "brier_score" else ".1%"
+        share = ".3f" if name == "brier_score" else ".1%"
+        figure, layout = (in_gib, ",.2f") if name.endswith("_mib") else (amount, share)
         ends = found["interval"]
         rows.append(
             (
                 _NAMES[name],
-                amount(found["value"], layout),
-                amount(found["other_value"], layout),
-                amount(found["difference"], f"+{layout}"),
-                " to ".join(amount(end, f"+{layout}") for end in ends) if ends else "-",
+                figure(found["value"], layout),
+                figure(found["other_value"], layout),
+                figure(found["difference"], f"+{layout}"),
+                " to ".join(figure(end, f"+{layout}") for end in ends) if ends else "-",
                 "yes" if ends and (ends[0] > 0 or ends[1] < 0) else "no",
             )
         )
@@ -171,7 +141,7 @@ def _comparison(comparison: dict[str, Any]) -> Table:
 def _notes(report: dict[str, Any]) -> list[str]:
     notes = []
     if report["margin_mib"] is not None:
-        notes.append(f"The targets are relabelled for a margin of {report['margin_mib']:,} MiB.")
+        notes.append(f"The targets are relabelled for a margin of {in_gib(report['margin_mib'])} GiB.")
     if count := report["fallbacks"]["overall"]:
         notes.append(f"On {count} queries the method could not be applied and gave its fallback.")
     if (report["peaks"]["overall"]["mean_relative_error"] or 0) > 0.9:
@@ -181,3 +151,40 @@ def _notes(report: dict[str, Any]) -> list[str]:
     if report.get("comparison", {}).get("other_saw_targets"):
         notes.append("The other method's constants were fitted to these targets.")
     return notes
+
+
+def print_leaderboard(board: dict[str, Any]) -> None:
+    """A table for each track, and the meaning of the marks in them."""
+    out = console()
+    for track, rows in board["tracks"].items():
+        if rows:
+            out.print(figure_table(f"{track}: {rows[0]['queries']} queries", _HEADERS, map(_cells, rows), 1))
+            out.print()
+    out.print(
+        "Ranked by fewest approved failures, then by accuracy. Error is the peak's mean absolute error."
+    )
+    if board["margin_mib"] is not None:
+        out.print(f"The targets are relabelled for a margin of {in_gib(board['margin_mib'])} GiB.")
+    used = {mark for rows in board["tracks"].values() for row in rows for mark in _marks(row)}
+    for mark, meaning in _MARKS.items():
+        if mark in used:
+            out.print(f"({mark}) {meaning}")
+
+
+def _marks(row: dict[str, Any]) -> str:
+    earned = {"*": row["saw_targets"], "p": row["origin"] == "published", "f": row["fallbacks"]}
+    return "".join(mark for mark, applies in earned.items() if applies)
+
+
+def _cells(row: dict[str, Any]) -> tuple[str | Text, ...]:
+    marks = f" ({_marks(row)})" if _marks(row) else ""
+    style = {"published": "dim", "reference": ""}.get(row["origin"], "bold")
+    return (
+        str(row["rank"]),
+        Text(printable(row["method"]) + marks, style=style),
+        alarming(row["approved_memory_failure"]),
+        str(row["approved_above_margin"]),
+        percent(row["three_state_accuracy"]),
+        percent(row["within_margin_recall"]),
+        in_gib(row["mean_absolute_error_mib"]),
+    )

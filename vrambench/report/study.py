@@ -7,8 +7,8 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from vrambench.report.console import console, printable
-from vrambench.report.scores import alarming, amount, figure_table
+from vrambench.report.console import alarming, console, figure_table, in_gib, printable, say
+from vrambench.report.words import counted
 from vrambench.study.opening import Study
 
 Json = dict[str, Any]
@@ -20,9 +20,9 @@ REHEARSAL = (
 _KINDS = {"sealed": "sealed", "unsealed": "not sealed", "imported": "imported, and not sealed by vrambench"}
 
 
-def _say(lines: Iterable[str], style: str | None = None) -> None:
+def _say(lines: Iterable[str], style: str = "") -> None:
     for line in lines:
-        console().print(printable(line), style=style, soft_wrap=True)
+        say(line, style)
 
 
 def _show(table: Table) -> None:
@@ -30,10 +30,6 @@ def _show(table: Table) -> None:
     out.print()
     out.print(table)
     out.print()
-
-
-def _many(count: int, one: str, ending: str = "s") -> str:
-    return f"{count:,} {one}{'' if count == 1 else ending}"
 
 
 def _heading(document: Json) -> None:
@@ -49,10 +45,10 @@ def _hashes(document: Json) -> Iterator[str]:
 
 def _plan(status: Json) -> Iterator[str]:
     counts, estimate, progress = status["counts"], status["estimate"], status["progress"]
-    pairs = f", in {_many(counts['planned_pairs'], 'pair')}" if counts["planned_pairs"] else ""
+    pairs = f", in {counted(counts['planned_pairs'], 'pair')}" if counts["planned_pairs"] else ""
     yield (
-        f"Planned: {_many(counts['planned_processes'], 'process', 'es')} of "
-        f"{_many(counts['planned_configurations'], 'configuration')}{pairs}."
+        f"Planned: {counted(counts['planned_processes'], 'process', 'es')} of "
+        f"{counted(counts['planned_configurations'], 'configuration')}{pairs}."
     )
     if progress["pending"] < counts["planned_processes"]:
         parts = (f"{count} {name.replace('_', ' ')}" for name, count in progress.items() if count)
@@ -70,7 +66,7 @@ def amendment_line(row: Json) -> str:
     when = (
         "before any run"
         if row["before_any_run"]
-        else f"after {_many(row['launches_before'], 'launch', 'es')}"
+        else f"after {counted(row['launches_before'], 'launch', 'es')}"
     )
     return f"Amended {when}: {row['reason']}" + "".join(f"\n  {change}" for change in row["changes"])
 
@@ -103,12 +99,12 @@ def _slot_table(slots: list[Json]) -> Table:
         (
             row["slot_id"],
             Text(printable("\n".join(filter(None, (_slot_word(row), row["failure_kind"]))))),
-            amount(row["observed_peak_mib"]),
+            in_gib(row["observed_peak_mib"]),
             str(row["attempts"]),
         )
         for row in slots
     )
-    return figure_table("", ("Slot", "State", "Peak MiB", "Tries"), rows)
+    return figure_table("", ("Slot", "State", "Peak GiB", "Tries"), rows)
 
 
 def print_seal(study: Study, status: Json) -> None:
@@ -119,12 +115,12 @@ def print_seal(study: Study, status: Json) -> None:
             "" if place else key,
             name,
             own[key].state.value + ("*" if own[key].saw_targets else ""),
-            amount(own[key].peak_mib),
+            in_gib(own[key].peak_mib),
         )
         for key in study.matrix.target
         for place, (name, own) in enumerate(study.predictions.items())
     )
-    _show(figure_table("", ("Configuration", "Predictor", "Predicted", "Peak MiB"), rows))
+    _show(figure_table("", ("Configuration", "Predictor", "Predicted", "Peak GiB"), rows))
     if any(each.saw_targets for own in study.predictions.values() for each in own.values()):
         _say(["* The predictor was given runs of this very setting, so this is a repeat and no test of it."])
     _say([*_plan(status), *_hashes(status)])
@@ -137,10 +133,10 @@ def print_results(results: Json) -> None:
     if results["scores"]:
         _show(_score_table(results["scores"]))
     rows = (
-        (row["configuration_id"], row["state"], f"{_eligible(row)}", amount(row["peak_mib"]))
+        (row["configuration_id"], row["state"], f"{_eligible(row)}", in_gib(row["peak_mib"]))
         for row in results["configurations"]
     )
-    console().print(figure_table("", ("Configuration", "Label", "Eligible\nruns", "Peak\nMiB"), rows))
+    console().print(figure_table("", ("Configuration", "Label", "Eligible\nruns", "Peak\nGiB"), rows))
     totals = {**results["counts"], "recorded_attempts": results["recorded_attempts"]}
     counts = [(name, f"{count:,}") for name, count in totals.items()]
     _show(figure_table("", ("Count", ""), [*counts, ("gpu_hours", f"{results['gpu_hours']:,.2f}")]))
@@ -161,11 +157,11 @@ def _score_table(scores: Json) -> Table:
             str(score["approved_above_margin"]),
             f"{score['correct_three_state']}/{score['queries']}",
             f"{score['approved_unresolved']}/{score['unresolved_targets']}",
-            amount(score["peaks"]["mean_absolute_error_mib"]),
+            in_gib(score["peaks"]["mean_absolute_error_mib"]),
         )
         for name, score in scores.items()
     )
-    return figure_table("", (*headers, "Peak error\nMiB"), rows)
+    return figure_table("", (*headers, "Peak error\nGiB"), rows)
 
 
 def result_notes(results: Json) -> Iterator[str]:
@@ -176,16 +172,17 @@ def result_notes(results: Json) -> Iterator[str]:
         if count := score["approved_unresolved"]:
             failed = score["approved_unresolved_known_memory_failure"]
             known = f" A run of {failed} of them ran out of GPU memory." if failed else ""
-            yield f"{name} approved {_many(count, 'unresolved configuration')}, which is not scored.{known}"
+            approved = counted(count, "unresolved configuration")
+            yield f"{name} approved {approved}, which is not scored.{known}"
         if count := score["saw_targets"]:
-            yield f"{name} was given runs of {_many(count, 'configuration')} here: no test of it."
+            yield f"{name} was given runs of {counted(count, 'configuration')} here: no test of it."
         if count := score["fallbacks"]:
-            yield f"{name} could not be applied to {_many(count, 'configuration')}, and gave its fallback."
+            yield f"{name} could not be applied to {counted(count, 'configuration')}, and gave its fallback."
     slots = results["slots"]
     if count := sum(not row["attempts"] for row in slots):
-        yield f"No attempt is on record for {count} of {_many(len(slots), 'slot')}; they count as unresolved."
+        yield f"No attempt is on record for {count} of {counted(len(slots), 'slot')}; they count as unresolved."
     for deviation, count in Counter(each for row in slots for each in row["deviations"]).items():
-        yield f"{_many(count, 'run')} differed from the job that was predicted: {deviation}."
+        yield f"{counted(count, 'run')} differed from the job that was predicted: {deviation}."
     for row in slots:
         if row["recorded_state"] not in (None, row["state"]):
             yield f"{row['slot_id']} was recorded as {row['recorded_state']}; it is now {row['state']}."
@@ -194,11 +191,11 @@ def result_notes(results: Json) -> Iterator[str]:
 def print_audit(audit: Json) -> None:
     """Every change, or else what was checked."""
     if findings := audit["findings"]:
-        _say([f"Not verified: {_many(len(findings), 'finding')}."], "bold red")
+        _say([f"Not verified: {counted(len(findings), 'finding')}."], "bold red")
         _say(f"- {finding['message']}" for finding in findings)
     elif audit["kind"] == "imported":
         _say(["Imported, and not sealed by vrambench. The design agrees with its runs."], "bold")
     else:
-        recorded = f"{_many(audit['attempts'], 'attempt')} and {_many(audit['amendments'], 'amendment')}"
+        recorded = f"{counted(audit['attempts'], 'attempt')} and {counted(audit['amendments'], 'amendment')}"
         _say([f"Verified: the seal, {recorded} are as they were recorded."], "bold green")
     _say([*_hashes(audit), *audit["notes"]])

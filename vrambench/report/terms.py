@@ -2,62 +2,90 @@
 
 from typing import NamedTuple
 
+from vrambench.memory.engines import ENGINES
+from vrambench.spec import Forecast, Job, Stage
 
-class Group(NamedTuple):
-    """Terms that share a colour in a bar."""
+
+class TermGroup(NamedTuple):
+    """Terms that share a colour in a bar. `engine_` stands for the name of the job's engine."""
 
     title: str
     letter: str
     colour: str
-    terms: tuple[str, ...]
+    terms: str
 
 
-_OVERHEAD = Group("overhead", "o", "#8a8a8a", ())
+class NamedTerm(NamedTuple):
+    group: TermGroup
+    name: str
+    mib: float
+
+
+_OVERHEAD = TermGroup("overhead", "o", "#8a8a8a", "")
 GROUPS = (
     _OVERHEAD,
-    Group(
-        "trainer weights",
-        "W",
-        "#0072b2",
-        ("weights", "reference_weights", "reference_root", "gathered_weights", "loading"),
+    TermGroup(
+        "trainer weights", "W", "#0072b2", "weights reference_weights reference_root gathered_weights loading"
     ),
-    Group("optimizer", "P", "#cc79a7", ("optimizer_state", "optimizer_step")),
-    Group("gradients", "G", "#8f6fd0", ("gradients", "unsharded_gradients")),
-    Group("vLLM weights", "V", "#009e73", ("vllm_weights", "discarded_head")),
-    Group("KV cache", "K", "#56b4e9", ("kv_cache", "vllm_reservation")),
-    Group("activations", "A", "#e69f00", ("saved_activations", "layer_activations", "prefill_activations")),
-    Group("logits", "L", "#d55e00", ("logits", "sampler")),
-    Group("weight sync", "S", "#b8a500", ("sync_bucket", "sync_copies", "sync_gather")),
-    Group("cached", "c", "#b5b5b5", ("allocator_cache", "allocator_holes", "trainer_cache")),
+    TermGroup("optimizer", "P", "#cc79a7", "optimizer_state optimizer_step"),
+    TermGroup("gradients", "G", "#8f6fd0", "gradients unsharded_gradients"),
+    TermGroup("engine weights", "E", "#009e73", "engine_weights discarded_head"),
+    TermGroup("KV cache", "K", "#56b4e9", "kv_cache engine_reservation"),
+    TermGroup("activations", "A", "#e69f00", "saved_activations layer_activations prefill_activations"),
+    TermGroup("logits", "L", "#d55e00", "logits sampler"),
+    TermGroup("weight sync", "S", "#b8a500", "sync_bucket sync_copies sync_gather"),
+    TermGroup("cached", "c", "#b5b5b5", "allocator_cache allocator_holes trainer_cache"),
 )
-_GROUP_OF = {name: group for group in GROUPS for name in group.terms}
+_GROUP_OF = {name: group for group in GROUPS for name in group.terms.split()}
 _SPOKEN = {
     "allocator_cache": "freed, still in PyTorch's cache",
-    "allocator_holes": "stranded by FSDP's wrapping",
+    "allocator_holes": "fragmentation",
     "contexts": "GPU contexts and communicators",
     "cuda_graphs": "CUDA graphs",
-    "discarded_head": "output head that vLLM builds, then ties",
+    "discarded_head": "output head that {} builds, then ties",
     "driver": "reserved by the driver",
+    "engine_reservation": "{}'s gpu_memory_utilization, which must be free",
+    "engine_weights": "{}'s weights",
+    "engine_workspace": "{}'s workspaces",
     "kernels": "trainer kernels and workspaces",
     "kv_cache": "KV cache",
     "loading": "the unit being wrapped",
     "reference_root": "the reference's embedding and head, left gathered",
-    "sampler": "vLLM's sampler",
+    "sampler": "{}'s sampler",
     "sync_copies": "copies for the weight sync",
     "sync_gather": "gathered weights in full precision",
     "trainer_cache": "freed by the trainer, not yet returned",
-    "vllm_reservation": "vLLM's budget, which must be free",
-    "vllm_weights": "vLLM's weights",
-    "vllm_workspace": "vLLM's workspaces",
     "weights": "trainer's weights",
 }
+_SMALLEST_MIB = 0.5
 
 
-def group_of(term: str) -> Group:
-    """The group that a term is drawn in."""
-    return _GROUP_OF.get(term.removeprefix("critic_"), _OVERHEAD)
+def named_terms(forecast: Forecast, stage: Stage) -> list[NamedTerm]:
+    """A stage's terms in plain words, largest first."""
+    terms = [_named(name, mib, forecast.job) for name, mib in forecast.stages[stage].terms.items()]
+    return sorted((term for term in terms if term.mib >= _SMALLEST_MIB), key=lambda term: -term.mib)
 
 
-def spoken(term: str) -> str:
-    """A term's name in plain words."""
-    return _SPOKEN.get(term, term.replace("_", " "))
+def _named(name: str, mib: float, job: Job) -> NamedTerm:
+    """A plugin's own term goes by its name, in the group of the known term that the name ends in."""
+    title, own = ENGINES[job.rollout.engine].title, name.removeprefix(f"{job.rollout.engine}_")
+    key, words = name, name.replace("_", " ")
+    if own != name:
+        key, words = f"engine_{own}", f"{title}'s {own.replace('_', ' ')}"
+    parts = key.split("_")
+    endings = ("_".join(parts[start:]) for start in range(len(parts)))
+    group = next((_GROUP_OF[ending] for ending in endings if ending in _GROUP_OF), _OVERHEAD)
+    return NamedTerm(group, _SPOKEN[key].format(title) if key in _SPOKEN else words, mib)
+
+
+def stacked(forecast: Forecast, stage: Stage) -> dict[TermGroup, float]:
+    """The MiB of each group that a stage has, in the order in which they are stacked."""
+    terms = [_named(name, mib, forecast.job) for name, mib in forecast.stages[stage].terms.items()]
+    sizes = {group: sum(term.mib for term in terms if term.group is group) for group in GROUPS}
+    return {group: mib for group, mib in sizes.items() if mib > 0}
+
+
+def groups_in(forecast: Forecast) -> list[TermGroup]:
+    """The groups that any stage has."""
+    used = {group for stage in forecast.stages for group in stacked(forecast, stage)}
+    return [group for group in GROUPS if group in used]

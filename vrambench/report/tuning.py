@@ -3,13 +3,10 @@
 import shlex
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 
-from vrambench.report.calibration import counted
-from vrambench.report.console import console, printable
-from vrambench.report.forecast import print_list
-from vrambench.report.scores import amount, figure_table
+from vrambench.report.console import console, figure_table, in_gib, print_list, say
+from vrambench.report.words import counted, pasteable
 
 _OUTCOMES = {
     "within_margin": "fits",
@@ -22,35 +19,26 @@ _OUTCOMES = {
 def print_tuning(report: dict[str, Any]) -> None:
     """The trials, the answer with its evidence, and why the search ended."""
     out = console()
-    _say(
-        report["description"] + (f", with the profile {report['profile']}" if report["profile"] else ""), out
-    )
+    say(report["description"] + (f", with the profile {report['profile']}" if report["profile"] else ""))
     out.print()
     if report["trials"]:
         out.print(_trials(report["trials"]))
         out.print()
     if report["stop"] == "dry_run":
-        _print_next(report["next"], out)
+        _print_next(report["next"])
     if report["best"] or report["stop"] != "dry_run":
-        _print_best(report, out)
-    _say(_ending(report), out, "yellow" if report["stop"] == "trial_without_outcome" else "")
-    _say(
-        f'"Largest" is {report["largest_means"]}, among {counted(len(report["candidates"]), "setting")}.', out
-    )
+        _print_best(report)
+    say(_ending(report), "yellow" if report["stop"] == "trial_without_outcome" else "")
+    say(f'"Largest" is {report["largest_means"]}, among {counted(len(report["candidates"]), "setting")}.')
     if report["saved_to"]:
-        _say(f"The trials are now in the profile {report['saved_to']}.", out)
+        say(f"The trials are now in the profile {report['saved_to']}.")
     elif any(trial["state"] != "unresolved" for trial in report["trials"]):
-        _say(
+        say(
             f"To let predict and plan learn from them: vrambench calibrate {shlex.quote(report['folder'])}",
-            out,
         )
     print_list("Missing here", report["missing"], out, "yellow")
     print_list("Not modelled, so only a measured setting is trusted", report["unmodelled"], out, "yellow")
     print_list("Assumptions", report["assumptions"], out, "dim")
-
-
-def _say(text: str, out: Console, style: str = "") -> None:
-    out.print(printable(text), style=style, soft_wrap=True)
 
 
 def _trials(trials: list[dict[str, Any]]) -> Table:
@@ -59,55 +47,54 @@ def _trials(trials: list[dict[str, Any]]) -> Table:
             str(number),
             trial["setting"],
             _OUTCOMES[trial["state"]],
-            amount(trial["observed_peak_mib"] if trial["state"].endswith("margin") else None),
+            in_gib(trial["observed_peak_mib"] if trial["state"].endswith("margin") else None),
         )
         for number, trial in enumerate(trials, 1)
     )
-    return figure_table("", ("Trial", "Setting", "Outcome", "Peak, MiB"), rows, names_at=1)
+    return figure_table("", ("Trial", "Setting", "Outcome", "Peak, GiB"), rows, names_at=1)
 
 
-def _print_overrides(setting: dict[str, Any], out: Console) -> None:
-    pasted = " \\\n".join(f"    {shlex.quote(override)}" for override in setting["overrides"])
-    _say(pasted or "    (the job as it is)", out, "green")
+def _print_overrides(setting: dict[str, Any]) -> None:
+    say(pasteable(setting["overrides"], "    ") or "    (the job as it is)", "green")
 
 
 def _forecast(setting: dict[str, Any]) -> str:
     result = setting["forecast"]
-    low, high = result["interval_mib"]
-    return f"{result['peak_mib']:,.0f} MiB ({low:,.0f} to {high:,.0f}); the limit is {setting['limit_mib']:,}"
+    low, high = map(in_gib, result["interval_mib"])
+    return f"{in_gib(result['peak_mib'])} GiB ({low} to {high}); the limit is {in_gib(setting['limit_mib'])}"
 
 
-def _print_next(setting: dict[str, Any], out: Console) -> None:
-    _say(f"It would measure next: {setting['setting']}", out, "bold")
-    _print_overrides(setting, out)
-    _say(f"Forecast: {_forecast(setting)}.\n", out)
+def _print_next(setting: dict[str, Any]) -> None:
+    say(f"It would measure next: {setting['setting']}", "bold")
+    _print_overrides(setting)
+    say(f"Forecast: {_forecast(setting)}.\n")
 
 
-def _print_best(report: dict[str, Any], out: Console) -> None:
+def _print_best(report: dict[str, Any]) -> None:
     best, capped = report["best"], report["best_at_caps"]
     if best is None:
-        _say("No setting is sure to fit.", out, "bold red")
+        say("No setting is sure to fit.", "bold red")
         return
     so_far = "" if report["stop"] == "sure" else " so far"
-    _say(f"The largest setting that fits{so_far}: {best['setting']}", out, "bold")
-    _print_overrides(best, out)
+    say(f"The largest setting that fits{so_far}: {best['setting']}", "bold")
+    _print_overrides(best)
     if best["runs"]:
         run = max(best["runs"], key=lambda run: run["observed_peak_mib"])
         what = "Measured" if best["basis"] == "measured" else f"Not run itself; {run['setting']} was"
-        _say(f"{what}: {run['observed_peak_mib']:,.0f} MiB ({run['run_id']}).", out)
+        say(f"{what}: {in_gib(run['observed_peak_mib'])} GiB ({run['run_id']}).")
     else:
-        _say("Not run itself: the whole interval of its forecast is within the margin.", out)
-    _say(f"Forecast for the whole job: {_forecast(best)}.", out)
+        say("Not run itself: the whole interval of its forecast is within the margin.")
+    say(f"Forecast for the whole job: {_forecast(best)}.")
     if lengths := report["lengths"]:
         means = (
             f"{lengths['mean_prompt']:,.0f} tokens a prompt and {lengths['mean_response']:,.0f} a response"
         )
         if capped and capped["setting"] == best["setting"]:
-            _say(f"It holds for a mean of {means}, and at the length caps too.", out)
+            say(f"It holds for a mean of {means}, and at the length caps too.")
         else:
             instead = f"{capped['setting']} is sure to fit" if capped else "none is sure; see --worst-case"
-            _say(f"It holds for a mean of {means}. If responses grow to their cap, {instead}.", out, "yellow")
-    out.print()
+            say(f"It holds for a mean of {means}. If responses grow to their cap, {instead}.", "yellow")
+    say("")
 
 
 def _ending(report: dict[str, Any]) -> str:
@@ -129,5 +116,5 @@ def _ending(report: dict[str, Any]) -> str:
         ended = rehearsal["reason"] or "It completed."
         return f"A rehearsal ran on the CPU; it says nothing about a GPU. {ended} See {rehearsal['folder']}."
     if report["best"] is None:
-        return "No micro-batch or reservation is enough; `vrambench plan` tries other changes too."
+        return "No micro-batch or gpu_memory_utilization is enough; `vrambench plan` tries other changes too."
     return f"No larger setting is in doubt, after {counted(len(report['trials']), 'trial')}."

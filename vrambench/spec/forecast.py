@@ -2,10 +2,22 @@
 
 from dataclasses import asdict, dataclass
 from enum import StrEnum
+from importlib import import_module
 from typing import Any
 
 from vrambench.spec.job import Job
 from vrambench.spec.labels import Stage, State
+
+
+def gib(mib: float, beside: float | None = None) -> str:
+    """MiB as GiB for people, without the unit, and with the digits that tell it from zero and `beside`."""
+    for digits in range(1, 4):
+        text = f"{mib / 1024:,.{digits}f}"
+        if all(
+            other is None or other == mib or text != f"{other / 1024:,.{digits}f}" for other in (0, beside)
+        ):
+            break
+    return text
 
 
 class Evidence(StrEnum):
@@ -96,6 +108,16 @@ class Forecast:
     def host_fits(self) -> bool:
         """False only if the node's memory is known and too small."""
         return self.job.host_memory_mib is None or self.host_mib <= self.job.host_memory_mib
+
+    def __repr__(self) -> str:
+        job, safety = self.job, "safe" if self.safe else "not safe"
+        subject = " ".join(f"{job.model.name} on {job.gpus} x {job.device.name}".split())
+        peak = f"{gib(self.peak_mib)} of {gib(job.device.capacity_mib)} GiB in {self.limiting_stage.value}"
+        return f"<Forecast {self.state.value}, {safety}: {peak}; {subject}>"
+
+    def _repr_html_(self) -> str:
+        # By name, because the reports are built on this module, and only a notebook calls this.
+        return str(import_module("vrambench.report.notebook").forecast_html(self))
 
     def to_dict(self) -> dict[str, Any]:
         """The forecast as JSON values."""

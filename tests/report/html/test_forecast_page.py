@@ -22,7 +22,7 @@ from vrambench.report.html.stage_chart import stage_chart
 from vrambench.spec import Reading
 
 MICRO_BATCH = "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu"
-RESERVATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
+UTILIZATION = "actor_rollout_ref.rollout.gpu_memory_utilization"
 PICTURE = Path(__file__).parents[3] / "docs" / "forecast.svg"
 
 
@@ -33,7 +33,7 @@ def verdict(page):
 def test_the_page_says_what_predict_says(cli, report):
     said, page = cli("predict", "--config", "c2", "--json").json, report("--config", "c2")
     assert verdict(page).text.startswith("✓Fits")
-    assert f"{said['peak_mib']:,.0f} MiB of 40,960" in verdict(page).text
+    assert f"{said['peak_mib'] / 1024:.1f} GiB of 40.0" in verdict(page).text
     for layout in ("wide", "narrow"):
         labels = {text.text for text in page.all("svg", layout)[0].all("text")}
         assert labels >= {
@@ -59,11 +59,13 @@ def test_the_bars_are_stacked_up_to_each_stages_peak():
 def test_a_cell_of_the_map_is_what_predict_gives_for_those_overrides(cli, report, no_charts):
     section = report("--config", "c2").section("What fits")
     rows = section.rows()
-    assert MICRO_BATCH in section.text and RESERVATION in section.text
+    assert MICRO_BATCH in section.text and UTILIZATION in section.text
     for share, size, sign in (("0.50", "4", "✓"), ("0.90", "16", "✕")):
-        overrides = (f"{RESERVATION}={share}", f"{MICRO_BATCH}={size}")
+        overrides = (f"{UTILIZATION}={share}", f"{MICRO_BATCH}={size}")
         said = cli("predict", "--config", "c2", *overrides, "--json").json
-        assert rows[share][rows["Reservation"].index(size)] == f"{sign} {said['peak_mib'] / 1024:.1f}"
+        assert (
+            rows[share][rows["gpu_memory_utilization"].index(size)] == f"{sign} {said['peak_mib'] / 1024:.1f}"
+        )
     assert set(rows["0.05"]) == {"✕ KV"}
 
 
@@ -123,7 +125,7 @@ def test_a_saved_forecast_is_shown_as_saved_and_says_if_it_is_outdated(report, n
     document = forecast(level()).to_dict() | {"peak_mib": 12_345, "constants": "gone"}
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(json.dumps(document).encode())))
     page = report("-")
-    assert "12,345 MiB" in verdict(page).text
+    assert "12.1 GiB" in verdict(page).text
     assert "as it was saved" in page.all("p", "notice")[0].text
 
 

@@ -26,7 +26,7 @@ def drawn(view, expected=None):
 def test_a_run_beside_its_forecast(report):
     page = report(make_run(Path("lr=1e-6/run"), stages_of(2)))
     expected = forecast(level()).stages[Stage.ROLLOUT].peak_mib
-    assert "Completed within the margin The peak was 35,900 MiB of 40,960, in weight_sync." in page.text
+    assert "Completed within the margin The peak was 35.1 GiB of 40.0, in weight_sync." in page.text
     assert page.section("Stages").rows()["R rollout"][:3] == ["28.0 s", "33,500", f"{expected:,.0f}"]
     assert [row[0] for row in page.section("Devices").rows().values()][1:] == ["35,000", "35,900"]
     assert {"rollout", "peak 35.1"} <= {text.text for text in page.all("svg", "wide")[0].all("text")}

@@ -10,9 +10,8 @@ from vrambench.bench.replay.scores import BUDGET
 from vrambench.bench.scoring.answers import match
 from vrambench.bench.tasks import ALL, PUBLISHED_TRACKS
 from vrambench.report.html.budget_chart import Row, budget_charts, found
-from vrambench.report.html.drawing import Chart
+from vrambench.report.html.drawing import Chart, Pen, pens_for
 from vrambench.report.html.page import Page
-from vrambench.report.html.pens import Pen, pens_for
 from vrambench.report.html.scatter import point_of, scatters
 
 _TRACKS = {

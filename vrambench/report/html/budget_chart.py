@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from vrambench.bench.replay.scores import BUDGET
-from vrambench.report.html.drawing import Chart, new_axes
-from vrambench.report.html.pens import Pen
+from vrambench.report.html.drawing import Chart, Pen, new_axes
 
 Row = Mapping[str, Any]  # of a replay's summary
 

@@ -3,10 +3,11 @@
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from itertools import cycle
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import matplotlib.style
@@ -147,3 +148,27 @@ def ink_on(colour: str) -> str:
     """Black or white, whichever reads better on a colour such as `#0072b2`."""
     red, green, blue = ((int(colour[at : at + 2], 16) / 255) ** 2.2 for at in (1, 3, 5))
     return "#000000" if 0.2126 * red + 0.7152 * green + 0.0722 * blue > 0.18 else "#ffffff"
+
+
+class Pen(NamedTuple):
+    """`sign` is the marker as a character, for the key."""
+
+    colour: str
+    marker: str
+    sign: str
+
+
+_PENS = (
+    Pen("#c98a00", "v", "\N{BLACK DOWN-POINTING TRIANGLE}"),
+    Pen("#cc79a7", "^", "\N{BLACK UP-POINTING TRIANGLE}"),
+    Pen("#8a8a8a", "s", "\N{BLACK SQUARE}"),
+    Pen("#009e73", "D", "\N{BLACK DIAMOND}"),
+    Pen("#1f86cf", "*", "\N{BLACK STAR}"),
+    Pen("#8f6fd0", "<", "\N{BLACK LEFT-POINTING TRIANGLE}"),
+    Pen("#d55e00", "P", "\N{HEAVY GREEK CROSS}"),
+)
+
+
+def pens_for(names: Iterable[str]) -> dict[str, Pen]:
+    """A pen for each name, in the order in which they first come."""
+    return dict(zip(dict.fromkeys(names), cycle(_PENS), strict=False))

@@ -1,4 +1,4 @@
-"""What fits over the update's micro-batch and vLLM's reservation, all else unchanged."""
+"""What fits over the update's micro-batch and gpu_memory_utilization, all else unchanged."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from vrambench.report.html.text import TONES, gib
 from vrambench.spec import Forecast, Job, Reading, State
 
 _COLUMNS = 7  # as many as a phone can show
-_RESERVATION = "rollout.utilization"
+_UTILIZATION = "rollout.utilization"
 _TITLES = {
     "trainer.micro_batch": "Micro-batch",
     "trainer.token_budget": "Token budget",
-    _RESERVATION: "Reservation",
+    _UTILIZATION: "gpu_memory_utilization",
 }
 
 
@@ -52,10 +52,10 @@ class Cell:
 
 @dataclass(frozen=True, slots=True)
 class FitMap:
-    """A row for each reservation, highest first, and in it a cell for each batch size."""
+    """A row for each utilization, highest first, and in it a cell for each batch size."""
 
     batch: Axis
-    reservation: Axis
+    utilization: Axis
     rows: tuple[tuple[Cell, ...], ...]
 
 
@@ -79,26 +79,26 @@ def fit_map(asker: Asker) -> FitMap | None:
         path, own_size = "trainer.token_budget", job.trainer.token_budget
     sizes = _around(own_size, sorted(tried(path))) if own_size else [None]
     columns = {size: sized for size in sizes if (sized := _sized(asker.reading, path, size, own_size))}
-    own_share = job.rollout.utilization if tried(_RESERVATION) else None
-    shares = sorted({own_share, *tried(_RESERVATION)}, reverse=True) if own_share else [None]
+    own_share = job.rollout.utilization if tried(_UTILIZATION) else None
+    shares = sorted({own_share, *tried(_UTILIZATION)}, reverse=True) if own_share else [None]
     if len(columns) * len(shares) == 1:
         return None
 
     def cell(size: float | None, share: float | None) -> Cell:
-        changed = columns[size].changed({_RESERVATION: share} if share else {})
+        changed = columns[size].changed({_UTILIZATION: share} if share else {})
         judged = at_caps(changed) if asker.worst_case else changed
         result = forecast_once(judged, asker.constants, asker.reading.unmodelled, asker.allow_unmodelled)
         return Cell(result, (size, share) == (own_size, own_share))
 
     return FitMap(
         Axis(_TITLES[path], spelling.get(path, ""), own_size, tuple(columns)),
-        Axis(_TITLES[_RESERVATION], spelling.get(_RESERVATION, ""), own_share, tuple(shares)),
+        Axis(_TITLES[_UTILIZATION], spelling.get(_UTILIZATION, ""), own_share, tuple(shares)),
         tuple(tuple(cell(size, share) for size in columns) for share in shares),
     )
 
 
 def _sized(reading: Reading, path: str, size: float | None, own: float | None) -> Job | None:
-    """The job as its framework would read the change, since TRL derives vLLM's batch from it."""
+    """The job as its framework would read the change, since it may derive the engine's batch from it."""
     if size == own:
         return reading.job
     overrides = overrides_for(reading, {path: size})

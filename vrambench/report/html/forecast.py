@@ -1,26 +1,25 @@
 """The page for a forecast."""
 
-import shlex
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from vrambench.advice.options import Asker
 from vrambench.advice.plan import plan
-from vrambench.report.forecast import describe_job, headline, other_verdict_text, percent, verdict_sentence
+from vrambench.memory.engines import ENGINES
 from vrambench.report.html.fit_map import fit_map, tone_of
 from vrambench.report.html.page import Page
-from vrambench.report.html.settings import settings_of
-from vrambench.report.html.stage_chart import groups_in, stage_chart
-from vrambench.report.terms import Group, group_of, spoken
+from vrambench.report.html.stage_chart import stage_chart
+from vrambench.report.html.text import settings_of
+from vrambench.report.terms import groups_in, named_terms
+from vrambench.report.words import (
+    chance,
+    describe_job,
+    headline,
+    other_verdict,
+    pasteable,
+    qualifications,
+    verdict_sentence,
+)
 from vrambench.spec import Forecast
-
-_SMALLEST_TERM_MIB = 0.5
-
-
-class Term(NamedTuple):
-    group: Group
-    name: str
-    mib: float
 
 
 def forecast_page(
@@ -34,32 +33,20 @@ def forecast_page(
     values = {
         "forecast": result,
         "job": result.job,
+        "engine": ENGINES[result.job.rollout.engine].title,
         "words": headline(result)[0],
         "tone": "doubt" if tone == "good" and result.unmodelled else tone,
-        "sentences": [verdict_sentence(result), *_qualifications(result)],
+        "sentences": [verdict_sentence(result), *(sentence for sentence, _ in qualifications(result))],
         "notices": notices,
         "growth": growth,
-        "risk": percent(result.failure_probability),
+        "risk": chance(result.failure_probability),
         "chart": stage_chart(result),
         "groups": groups_in(result),
-        "terms": {stage: _terms(part.terms) for stage, part in result.stages.items()},
+        "terms": {stage: named_terms(result, stage) for stage in result.stages},
         "map": fit_map(asker),
         "plan": advice,
-        "pasteable": lambda option: " \\\n".join(map(shlex.quote, option.overrides)),
-        "other_verdict": other_verdict_text,
+        "pasteable": pasteable,
+        "other_verdict": other_verdict,
         "settings": settings_of(result.job),
     }
     return Page("forecast", describe_job(result.job), values, stage_chart(result, alone=True))
-
-
-def _qualifications(result: Forecast) -> list[str]:
-    sentences = [*result.refusals, *(check.message for check in result.checks if not check.passed)]
-    other = other_verdict_text(result)
-    return [*sentences, other.plain] if other else sentences
-
-
-def _terms(terms: dict[str, float]) -> list[Term]:
-    largest_first = sorted(terms.items(), key=lambda item: -item[1])
-    return [
-        Term(group_of(name), spoken(name), mib) for name, mib in largest_first if mib >= _SMALLEST_TERM_MIB
-    ]

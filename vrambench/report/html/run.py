@@ -12,12 +12,11 @@ from vrambench.measure.layout import RECORD
 from vrambench.measure.record import Record
 from vrambench.measure.store import StoredRun, find_runs
 from vrambench.memory.forecast import forecast
-from vrambench.report.forecast import describe_job
 from vrambench.report.html.page import Page
-from vrambench.report.html.settings import settings_of
-from vrambench.report.html.text import TONES, label
+from vrambench.report.html.text import TONES, gib, label, settings_of
 from vrambench.report.html.trace_chart import Overlay, stage_keys, trace_chart
 from vrambench.report.html.traces import MOST_SPANS, read_views
+from vrambench.report.words import describe_job
 from vrambench.spec import Forecast, State
 
 REHEARSAL = (
@@ -108,7 +107,7 @@ def _sentences(record: Record, capacity_mib: int | None, completed: bool) -> Ite
         stage = next(
             (name for name, part in record.stages.items() if part.peak_mib == record.observed_peak_mib), ""
         )
-        peak = f"The peak was {record.observed_peak_mib:,} MiB of {capacity_mib:,}"
+        peak = f"The peak was {gib(record.observed_peak_mib)} GiB of {gib(capacity_mib)}"
         where = f", in {stage}." if stage and len(record.stages) > 1 else "."
         yield peak + where + ("" if completed else " That is as far as it got, not what it needed.")
 

@@ -12,11 +12,11 @@ from vrambench.fitting.profiles import SHIPPED, constants_for
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast
 from vrambench.memory.validate import validate
-from vrambench.report.growth import growth_sentences
 from vrambench.report.html.forecast import forecast_page
 from vrambench.report.html.page import Page
+from vrambench.report.words import growth_sentences
 from vrambench.spec import Forecast, Reading, codec
-from vrambench.spec.forecast import Check
+from vrambench.spec.forecast import Check, gib
 
 _SAME_MIB = 1.0
 _LARGEST_MIB = 1e15
@@ -35,7 +35,8 @@ def saved_page(document: Any, name: str) -> Page:
     if now.state is not saved.state or not math.isclose(now.peak_mib, saved.peak_mib, abs_tol=_SAME_MIB):
         notices.append(
             f"This is the forecast as it was saved. With the constants here ({now.constants}), this job is "
-            f"{now.state.value} at {now.peak_mib:,.0f} MiB; the map and the changes below use those."
+            f"{now.state.value} at {gib(now.peak_mib, saved.peak_mib)} GiB; "
+            "the map and the changes below use those."
         )
     growth = document.get("growth") and codec.decode(Growth, document["growth"], f"{name}: growth")
     return forecast_page(

@@ -6,20 +6,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from vrambench.report.forecast import describe_job, headline, verdict_sentence
 from vrambench.report.html.drawing import AMBER, INK, PAPER, RED, Chart, ink_on, is_narrow, new_axes
 from vrambench.report.html.text import MIB_PER_GIB, gib, label
-from vrambench.report.terms import GROUPS, Group, group_of
-from vrambench.spec import Forecast, Job, StageForecast
+from vrambench.report.terms import TermGroup, groups_in, stacked
+from vrambench.report.words import describe_job, headline, verdict_sentence
+from vrambench.spec import Forecast, Job
 
 _LETTER_INCHES = 0.066
 _BACKDROP = {"facecolor": PAPER, "edgecolor": "none", "pad": 0.8}
-
-
-def groups_in(forecast: Forecast) -> list[Group]:
-    """The groups that any stage has, in the order in which they are stacked."""
-    used = {group_of(name) for stage in forecast.stages.values() for name in stage.terms}
-    return [group for group in GROUPS if group in used]
 
 
 def stage_chart(forecast: Forecast, *, alone: bool = False) -> Chart:
@@ -34,7 +28,7 @@ def _draw(forecast: Forecast, width: float) -> Figure:
     top_gib = max(job.device.capacity_mib, forecast.peak_mib, forecast.interval_mib[1]) / MIB_PER_GIB
     letter_gib = top_gib * _LETTER_INCHES / (0.8 * width)
     for row, (stage, part) in enumerate(forecast.stages.items()):
-        _bar(axes, row, part, 0.46 if narrow else 0.64, letter_gib)
+        _bar(axes, row, stacked(forecast, stage), 0.46 if narrow else 0.64, letter_gib)
         weight = "bold" if stage is forecast.limiting_stage else "normal"
         beside = partial(axes.text, transform=axes.get_yaxis_transform(), weight=weight, va="center")
         beside(1.01, row, gib(part.peak_mib))
@@ -51,12 +45,11 @@ def _draw(forecast: Forecast, width: float) -> Figure:
     return figure
 
 
-def _bar(axes: Axes, row: int, stage: StageForecast, height: float, letter_gib: float) -> None:
+def _bar(axes: Axes, row: int, sizes: dict[TermGroup, float], height: float, letter_gib: float) -> None:
     left = 0.0
-    for group in GROUPS:
-        size = sum(mib for name, mib in stage.terms.items() if group_of(name) is group) / MIB_PER_GIB
-        if size > 0:
-            axes.barh(row, size, height, left, color=group.colour, edgecolor=PAPER, linewidth=0.6, zorder=2)
+    for group, mib in sizes.items():
+        size = mib / MIB_PER_GIB
+        axes.barh(row, size, height, left, color=group.colour, edgecolor=PAPER, linewidth=0.6, zorder=2)
         for words in [
             words for words in (group.title, group.letter) if (len(words) + 1) * letter_gib <= size
         ][:1]:

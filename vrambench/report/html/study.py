@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from vrambench.report.html.drawing import Chart
+from vrambench.report.html.drawing import Chart, pens_for
 from vrambench.report.html.page import Page
-from vrambench.report.html.pens import pens_for
 from vrambench.report.html.scatter import point_of, scatters
 from vrambench.report.html.study_chart import study_chart
 from vrambench.report.study import REHEARSAL, amendment_line, result_notes

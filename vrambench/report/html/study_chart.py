@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 
 from vrambench.bench.predictor import Prediction
 from vrambench.dataset.model import Configuration
-from vrambench.report.html.drawing import AMBER, BLUE, PAPER, RED, Chart, is_narrow, new_axes
-from vrambench.report.html.pens import Pen
+from vrambench.report.html.drawing import AMBER, BLUE, PAPER, RED, Chart, Pen, is_narrow, new_axes
 from vrambench.report.html.text import MIB_PER_GIB, label
 from vrambench.spec import State
 

@@ -1,10 +1,12 @@
 """Users' text and figures as a page shows them."""
 
 import re
+from collections.abc import Iterator
+from typing import Any
 
 from markupsafe import Markup
 
-from vrambench.spec import State
+from vrambench.spec import Job, State
 
 MIB_PER_GIB = 1024
 UNKNOWN = "\N{EN DASH}"
@@ -49,9 +51,9 @@ def share(value: float | None) -> str:
     return number(value, ".1%")
 
 
-def gib(mib: float | None) -> str:
+def gib(mib: float | None, layout: str = ",.1f") -> str:
     """MiB as GiB, without the unit."""
-    return number(None if mib is None else mib / MIB_PER_GIB, ",.1f")
+    return number(None if mib is None else mib / MIB_PER_GIB, layout)
 
 
 def time_unit(seconds: float) -> tuple[str, int]:
@@ -65,3 +67,22 @@ def duration(seconds: float | None) -> str:
         return UNKNOWN
     unit, length = time_unit(seconds)
     return f"{seconds / length:,.1f}\N{NO-BREAK SPACE}{ {'hours': 'h', 'minutes': 'min'}.get(unit, 's') }"
+
+
+def settings_of(job: Job) -> dict[str, list[tuple[str, str]]]:
+    """Every field that is set, under the part of the job that it belongs to. Names are the JSON's."""
+    document = job.to_dict()
+    parts = {name: value for name, value in document.items() if isinstance(value, dict)}
+    rest = {name: value for name, value in document.items() if name not in parts}
+    return {name: list(_rows(part, "")) for name, part in ({"job": {"id": job.id} | rest} | parts).items()}
+
+
+def _rows(part: dict[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for name, value in part.items():
+        if isinstance(value, dict):
+            yield from _rows(value, f"{prefix}{name}.")
+        elif isinstance(value, list):
+            if value:
+                yield prefix + name, ", ".join(map(str, value))
+        else:
+            yield prefix + name, str(value).lower() if isinstance(value, bool) else str(value)

@@ -53,7 +53,7 @@ def stage_keys(names: list[str]) -> dict[str, tuple[str, str]]:
 
 def trace_chart(name: str, view: View, overlay: Overlay) -> Chart:
     """A view of a run."""
-    description = f"Memory over time. The peak is {view.peak.mib:,} MiB."
+    description = f"Memory over time. The peak is {gib(view.peak.mib)} GiB."
     return Chart(name, description, partial(_draw, view, overlay))
 
 

@@ -1,0 +1,209 @@
+"""A forecast and a plan in words, for the terminal, the page and the notebook. Standard library only."""
+
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from vrambench.catalog.versions import TITLES
+from vrambench.memory.behaviour import FRAMEWORKS
+from vrambench.memory.engines import ENGINES
+from vrambench.spec import Forecast, Job, State
+from vrambench.spec.forecast import FittingLengths, gib
+
+if TYPE_CHECKING:
+    from vrambench.advice.growth import Crossing, Growth
+    from vrambench.advice.options import Option
+    from vrambench.advice.plan import Plan
+    from vrambench.advice.sizing import Sizing
+
+VERDICTS = {
+    State.WITHIN_MARGIN: ("Fits", "green"),
+    State.ABOVE_MARGIN: ("Too tight", "yellow"),
+    State.MEMORY_FAILURE: ("Does not fit", "red"),
+}
+UNSAFE_COUNTS = "These counts are not safe until what blocks the plan is dealt with."
+_OTHER_LENGTHS = {
+    "caps": "At the worst lengths that the caps allow",
+    "typical": "At the real lengths",
+    "half_of_caps": "If lengths average half of the caps",
+}
+
+
+def counted(number: int, noun: str, ending: str = "s") -> str:
+    """Such as `1 run` and `2 runs`."""
+    return f"{number:,} {noun}{'' if number == 1 else ending}"
+
+
+def chance(probability: float) -> str:
+    """A probability, without false precision at either end."""
+    return "below 1%" if probability < 0.01 else "above 99%" if probability > 0.99 else f"{probability:.0%}"
+
+
+def pasteable(overrides: Iterable[str], indent: str = "") -> str:
+    """Overrides as a shell takes them, one on each line."""
+    return " \\\n".join(indent + shlex.quote(override) for override in overrides)
+
+
+def describe_job(job: Job) -> str:
+    """A job in one line."""
+    work = "generation only"
+    if trainer := job.trainer:
+        adaptation = f"LoRA rank {trainer.lora_rank}" if trainer.lora_rank else "full fine-tuning"
+        work = f"{trainer.algorithm.upper()}, {adaptation}"
+    titles = TITLES | {
+        job.framework: FRAMEWORKS[job.framework].title,
+        job.rollout.engine: ENGINES[job.rollout.engine].title,
+    }
+    stack = ", ".join(f"{titles.get(name, name)} {version}" for name, version in job.versions.items())
+    return f"{job.model.name} on {job.gpus} x {job.device.name}: {work}" + (f" ({stack})" if stack else "")
+
+
+def headline(forecast: Forecast) -> tuple[str, str]:
+    """The verdict's words and colour. A job is never said just to fit unless it does so safely."""
+    if forecast.refusals:
+        return "Will not run as written", "red"
+    if forecast.fits_while and forecast.host_fits:
+        return f"It {_fits_while(forecast, forecast.fits_while)}", "yellow"
+    if forecast.state is not State.WITHIN_MARGIN:
+        return VERDICTS[forecast.state]
+    if not forecast.host_fits:
+        return "Does not fit the host's memory", "red"
+    if forecast.unmodelled:
+        words = "Fits, as far as it is modelled" if forecast.safe else "Not safe: part of it is not modelled"
+        return words, "yellow"
+    return VERDICTS[forecast.state] if forecast.safe else ("Probably fits, but not safely", "yellow")
+
+
+def _fits_while(forecast: Forecast, means: FittingLengths) -> str:
+    side = "over" if means.or_longer else "under"
+    words = f"fits while responses average {side} {means.mean_response_tokens:,} tokens"
+    if not means.or_longer and means.mean_prompt_tokens < forecast.job.lengths.max_prompt:
+        words += f" and prompts under {means.mean_prompt_tokens:,}"
+    return f"{words}, as far as it is modelled" if forecast.unmodelled else words
+
+
+def verdict_sentence(forecast: Forecast) -> str:
+    """What follows the verdict's word."""
+    job, peak, stage = forecast.job, forecast.peak_mib, forecast.limiting_stage.value
+    capacity, when = job.device.capacity_mib, forecast.fits_while and "At the worst lengths"
+    used, whole = gib(peak, capacity), gib(capacity, peak)
+    if forecast.state is State.MEMORY_FAILURE:
+        need = f" It needs {used} GiB of the {whole} on each GPU." if peak > capacity else ""
+        return f"{when + ' it' if when else 'It'} fails in {stage}.{need}"
+    sentence = f"{when + ' the' if when else 'The'} peak is {used} GiB of {whole} per GPU, in {stage}"
+    if forecast.state is State.ABOVE_MARGIN:
+        left, margin = gib(capacity - peak, job.margin_mib), gib(job.margin_mib, capacity - peak)
+        return f"{sentence}: {left} GiB are left, less than the margin of {margin}."
+    return f"{sentence}, with {gib(capacity - peak)} GiB to spare."
+
+
+def qualifications(forecast: Forecast) -> Iterator[tuple[str, str]]:
+    """What must be read with the verdict, each with its colour."""
+    yield from ((check.message, "red") for check in forecast.checks if not check.passed)
+    yield from ((refusal, "red") for refusal in forecast.refusals)
+    if forecast.state is State.WITHIN_MARGIN:
+        for reason in forecast.unsafe_because:
+            if reason not in forecast.refusals and not reason.endswith(forecast.unmodelled):
+                yield reason, headline(forecast)[1]
+    if forecast.refusals and forecast.fits_while:
+        yield f"Once it starts, it {_fits_while(forecast, forecast.fits_while)}.", ""
+    if other := other_verdict(forecast):
+        yield other, ""
+    if forecast.constants != "shipped":
+        yield f"Calibration: the local profile {forecast.constants}.", ""
+
+
+def other_verdict(forecast: Forecast) -> str:
+    """The verdict for the lengths that the forecast does not use, if it differs."""
+    if not (other := forecast.other_verdict) or forecast.fits_while:
+        return ""
+    figures = f"{gib(other.peak_mib)} GiB in {other.limiting_stage.value}"
+    return f"{_OTHER_LENGTHS[other.lengths]}: {VERDICTS[other.state][0].lower()} ({figures})."
+
+
+def certainty(forecast: Forecast) -> str:
+    """The interval and the risk."""
+    low, high = map(gib, forecast.interval_mib)
+    return f"90% interval: {low} to {high} GiB. Failure probability: {chance(forecast.failure_probability)}."
+
+
+def host_sentence(forecast: Forecast) -> str:
+    """The RAM that a node needs."""
+    room = forecast.job.host_memory_mib
+    of = f" of {room / 1024:,.0f}" if room else ""
+    return f"Host RAM: about {forecast.host_mib / 1024:,.0f} GiB{of} per node."
+
+
+def option_sentence(option: "Option") -> str:
+    """What a plan's option leads to."""
+    result = option.forecast
+    return (
+        f"Peak {gib(result.peak_mib)} GiB in {result.limiting_stage.value}, up to "
+        f"{gib(result.interval_mib[1])} ({result.evidence.value}); "
+        f"host RAM about {result.host_mib / 1024:,.0f} GiB."
+    )
+
+
+def plan_sections(plan: "Plan") -> Iterator[tuple[str, list["Option"]]]:
+    """The options under their titles. A title without options is a sentence."""
+    options = (*plan.options, *plan.withheld)
+    harmless = [option for option in options if not option.changes_training]
+    caveat = ", if that is dealt with" if plan.withheld else ""
+    if plan.fits:
+        full = "Neither the micro-batch nor gpu_memory_utilization can rise safely."
+        yield "To use the room that is left" if harmless else full, harmless
+        return
+    if harmless:
+        yield f"Changes that leave the training result as it is{caveat}", harmless
+    elif not plan.has_room:
+        yield "No change that leaves the training result as it is makes it fit on these GPUs.", []
+    elif not options:
+        yield "The memory that is counted fits with no change.", []
+    if others := [option for option in options if option.changes_training]:
+        yield f"Changes that alter the training result{caveat}", others
+
+
+def fewest_section(sizing: "Sizing") -> tuple[str, list["Option"]]:
+    """The fewest GPUs of one type, as one more of `plan_sections`."""
+    name, option = sizing.device.name, sizing.option or sizing.withheld
+    if option is None:
+        return f"No number of {name} up to 64 nodes is enough without altering the training.", []
+    as_it_is = f"; {sizing.gpus_unchanged} with no other change" if sizing.gpus_unchanged else ""
+    caveat = "" if sizing.option else ", not yet safe"
+    return f"The fewest GPUs{caveat}: {option.forecast.job.gpus} x {name}{as_it_is}", [option]
+
+
+def gpu_rows(plan: "Plan") -> Iterator[tuple[str, ...]]:
+    """The table across GPU types, its heading first."""
+    yield "GPU", "GiB", "GPUs, as it is", "GPUs, with changes", "Peak GiB then"
+    for sizing in plan.gpu_table:
+        option, device = sizing.option or sizing.withheld, sizing.device
+        fewest = (str(option.forecast.job.gpus), gib(option.forecast.peak_mib)) if option else ("-", "-")
+        yield device.name, gib(device.capacity_mib), str(sizing.gpus_unchanged or "-"), *fewest
+
+
+def growth_sentences(growth: "Growth | None", job: Job) -> list[str]:
+    """At which length, and at which step, the job stops fitting."""
+    if growth is None:
+        return []
+    margin, capacity = growth.margin, growth.capacity
+    if capacity.mean_response_tokens == 1:
+        return ["It fails at any response length."]
+    cap = f"up to the cap of {job.lengths.max_response:,} tokens"
+    if margin.mean_response_tokens is None and margin.step is None:
+        return [f"It stays within the margin at any response length {cap}."]
+    first = "It is above the margin at any response length."
+    if margin.mean_response_tokens != 1:
+        first = _sentence("It leaves the margin", margin, growth.last_step)
+    if capacity.mean_response_tokens is None and capacity.step is None:
+        return [first, f"It does not run out of memory at any length {cap}."]
+    return [first, _sentence("It runs out of memory", capacity, growth.last_step)]
+
+
+def _sentence(event: str, crossing: "Crossing", last_step: int) -> str:
+    tokens = crossing.mean_response_tokens
+    length = f" once a step's responses average about {tokens:,} tokens" if tokens else ""
+    if crossing.step is not None:
+        return f"{event}{length}; in this log, first at step {crossing.step:,}."
+    trend = f"; its trend gets there near step {crossing.projected_step:,}" if crossing.projected_step else ""
+    return f"{event}{length}. The log's {last_step:,} steps stay below that{trend}."

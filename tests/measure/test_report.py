@@ -18,7 +18,7 @@ def test_a_failure_shows_its_evidence_and_what_a_trl_run_left_out(tmp_path, caps
     assert OOM in out
     assert "1 of 2 steps done" in out
     assert "Left out of this run: load_in_4bit" in out
-    assert out.split()[-3:] == ["memory_failure", "30,000", "torch_oom"]
+    assert out.split()[-3:] == ["memory_failure", "29.30", "torch_oom"]
 
 
 def test_a_terminal_sees_every_change_and_a_file_each_stage_once(capsys, monkeypatch):

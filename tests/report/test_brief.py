@@ -41,7 +41,7 @@ def test_the_same_assumption_is_shown_only_where_it_could_change_the_verdict():
 @pytest.mark.parametrize(
     ("path", "shown"),
     [
-        ("trainer.gradient_checkpointing", True),
+        ("rollout.sleep", True),
         ("rollout.enforce_eager", False),
         ("trainer.optimizer", False),
         ("trainer.fused_optimizer", False),

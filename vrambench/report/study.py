@@ -177,7 +177,7 @@ def result_notes(results: Json) -> Iterator[str]:
         if count := score["saw_targets"]:
             yield f"{name} was given runs of {counted(count, 'configuration')} here: no test of it."
         if count := score["fallbacks"]:
-            yield f"{name} could not be applied to {counted(count, 'configuration')}, and gave its fallback."
+            yield f"{name} did not apply to {counted(count, 'configuration')}, and gave its fallback."
     slots = results["slots"]
     if count := sum(not row["attempts"] for row in slots):
         yield f"No attempt is on record for {count} of {counted(len(slots), 'slot')}; they count as unresolved."

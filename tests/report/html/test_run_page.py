@@ -27,8 +27,8 @@ def test_a_run_beside_its_forecast(report):
     page = report(make_run(Path("lr=1e-6/run"), stages_of(2)))
     expected = forecast(level()).stages[Stage.ROLLOUT].peak_mib
     assert "Completed within the margin The peak was 35.1 GiB of 40.0, in weight_sync." in page.text
-    assert page.section("Stages").rows()["R rollout"][:3] == ["28.0 s", "33,500", f"{expected:,.0f}"]
-    assert [row[0] for row in page.section("Devices").rows().values()][1:] == ["35,000", "35,900"]
+    assert page.section("Stages").rows()["R rollout"][:3] == ["28.0 s", "32.71", f"{expected / 1024:.2f}"]
+    assert [row[0] for row in page.section("Devices").rows().values()][1:] == ["34.18", "35.06"]
     assert {"rollout", "peak 35.1"} <= {text.text for text in page.all("svg", "wide")[0].all("text")}
 
 
@@ -45,7 +45,7 @@ def test_a_crashs_peak_is_only_a_bound(report, no_charts):
     page = report(make_run(Path("run"), [*stages_of(0), *STEP[:3], ("actor_update", 3, 40_800)], log=OOM))
     assert "Ran out of GPU memory" in page.text and "not what it needed" in page.text and OOM in page.text
     row = page.section("Stages").rows()["U actor_update ended here"]
-    assert (row[1], row[3]) == ("≥ 40,800", "\N{EN DASH}")
+    assert (row[1], row[3]) == ("≥ 39.84", "\N{EN DASH}")
 
 
 def test_a_rehearsal_is_no_gpu_measurement(report):
@@ -101,7 +101,7 @@ def test_a_record_without_its_trace(report, name):
     shutil.copy(make_run(Path("run"), stages_of(1)) / "run.json", name)
     make_run(Path("other"), stages_of(0), request_id="request-2")
     page = report(name)
-    assert "no trace" in page.text and "35,900" in page.section("Stages").text
+    assert "no trace" in page.text and "35.06" in page.section("Stages").text
 
 
 def test_attempts_give_the_latest_and_other_runs_are_named(report, refused, no_charts):

@@ -28,7 +28,7 @@ def test_a_study_from_its_design_to_its_scores(cli, report, refused, study):
     assert list(scores)[1] == "shipped saw the targets"
     assert list(scores.values())[2][:4] == ["✕ 1", "0", "1 of 2", "1 of 1"]
     rows = page.section("Configurations").rows()
-    assert rows["qwen25-3b-gsm8k-c2"][:3] == ["✓ within margin", "✓ ✓ ✓", "33,153"]
+    assert rows["qwen25-3b-gsm8k-c2"][:3] == ["✓ within margin", "✓ ✓ ✓", "32.38"]
     assert "unresolved" in rows["qwen25-3b-gsm8k-c3"][0]
     assert "qwen25-3b-gsm8k-c5" in page.all("svg", "wide")[0].text and len(page.all("svg", "panel")) == 1
 

@@ -1,9 +1,9 @@
 """Implementations by name: vrambench's own, those of installed plugins, and those registered from Python."""
 
 import pkgutil
-from collections.abc import Iterator
+from functools import cached_property
 from importlib import import_module
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from vrambench.errors import InputError, suggest
 
@@ -19,7 +19,7 @@ class Registry(Generic[T]):
     def __init__(self, kind: str, package: str) -> None:
         self.kind, self._package = kind, package
         self._items: dict[str, T] = {}
-        self._unread = self._modules()
+        self._broken: dict[str, str] = {}
 
     def register(self, name: str, item: T) -> T:
         """Make `item` known under a name that is still free."""
@@ -33,32 +33,38 @@ class Registry(Generic[T]):
 
     def __getitem__(self, name: str) -> T:
         if name not in self._items:
-            if name in self._own_modules():
-                import_module(f"{self._package}.{name}")
-            while name not in self._items and next(self._unread, False):
-                pass
-            if name not in self._items:
-                known = f"{suggest(name, self._items)} The known ones are {', '.join(self.names())}."
-                raise InputError(f"the {self.kind} {name!r:.60} is not modelled.{known}")
+            self._load(name)
+        if name not in self._items:
+            known = f"{suggest(str(name), self._items)} The known ones are {', '.join(sorted(self._items))}."
+            raise InputError(
+                self._broken.get(name) or f"the {self.kind} {name!r:.60} is not modelled.{known}"
+            )
         return self._items[name]
 
     def names(self) -> list[str]:
         """Every known name. This imports them all."""
-        while next(self._unread, False):
-            pass
+        self._load(None)
         return sorted(self._items)
 
-    def _own_modules(self) -> list[str]:
-        return [module.name for module in pkgutil.iter_modules(import_module(self._package).__path__)]
-
-    def _modules(self) -> Iterator[bool]:
-        for name in self._own_modules():
-            yield bool(import_module(f"{self._package}.{name}"))
-        from importlib.metadata import entry_points
-
-        for point in entry_points(group=f"vrambench.{self.kind}s"):
+    def _load(self, wanted: str | None) -> None:
+        """Import until `wanted` is registered, starting with the module of that name."""
+        for name in sorted(self._modules, key=lambda name: name != wanted):
+            import_module(f"{self._package}.{name}")
+            if wanted in self._items:
+                return
+        while self._unloaded_plugins:
+            point = self._unloaded_plugins.pop(0)
             try:
                 self.register(point.name, point.load())
-            except Exception as error:
-                raise InputError(f"the plugin {point.value} cannot be loaded: {error}") from error
-            yield True
+            except Exception as error:  # it must not cost the user the other libraries
+                self._broken[point.name] = f"the plugin {point.value} cannot be loaded: {error}"
+
+    @cached_property
+    def _modules(self) -> list[str]:
+        return [module.name for module in pkgutil.iter_modules(import_module(self._package).__path__)]
+
+    @cached_property
+    def _unloaded_plugins(self) -> list[Any]:
+        from importlib.metadata import entry_points
+
+        return list(entry_points(group=f"vrambench.{self.kind}s"))

@@ -18,8 +18,8 @@ from typing import Any
 import psutil
 
 from vrambench.measure.gpus.visible import find_driver
-from vrambench.measure.processes import own_module
-from vrambench.measure.sampler import Orders, sample
+from vrambench.measure.processes import json_line, own_module
+from vrambench.measure.sampler import SamplerOptions, sample
 from vrambench.measure.trace import read_trace
 
 DEVICES = 8
@@ -29,9 +29,9 @@ MOST_GROWTH_MIB = 1.0
 STAND_IN = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "standins" / "board.py"))
 
 
-def orders_for(folder: Path) -> Orders:
+def options_for(folder: Path) -> SamplerOptions:
     folder.mkdir()
-    return Orders(str(folder), tuple(find_driver().gpus()), INTERVAL_MS, root_pid=os.getpid())
+    return SamplerOptions(str(folder), tuple(find_driver().gpus()), INTERVAL_MS, root_pid=os.getpid())
 
 
 def core_share(folder: Path, board: Any, seconds: float) -> float:
@@ -39,7 +39,7 @@ def core_share(folder: Path, board: Any, seconds: float) -> float:
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(own_module("measure.sampler"), **pipes) as sampler:
         assert sampler.stdin and sampler.stdout
-        sampler.stdin.write(orders_for(folder).to_line())
+        sampler.stdin.write(json_line(options_for(folder)))
         sampler.stdout.readline()
         process, started_s = psutil.Process(sampler.pid), time.monotonic()
         before_s = sum(process.cpu_times()[:2])
@@ -68,7 +68,7 @@ def memory_growth_mib(folder: Path, board: Any, hours: int) -> float:
             yield
 
     with redirect_stdout(None):
-        sample(orders_for(folder), moments(), lambda: now_s)
+        sample(options_for(folder), moments(), lambda: now_s)
     size_mb, started_s = (folder / "trace.csv").stat().st_size / 1e6, time.monotonic()
     taken = sum(row.samples for row in read_trace(folder, points=2000))
     print(

@@ -3,11 +3,10 @@
 import json
 
 from vrambench.frameworks.request import JobRequest, read_job
-from vrambench.measure.ending import Ending, write_ending
-from vrambench.measure.environment import describe_environment
 from vrambench.measure.gpus.base import Gpu
 from vrambench.measure.layout import trace_path
-from vrambench.measure.record import Record
+from vrambench.measure.machine import describe_environment
+from vrambench.measure.record import Ending, Record, write_ending
 from vrambench.measure.store import concluded, write_record
 from vrambench.measure.trace import TraceWriter
 from vrambench.spec import State

@@ -46,15 +46,16 @@ measure(Request("out", job, (sys.executable, "trainer.py"), steps=1))
 HEAD = """
 import os, psutil
 from pathlib import Path
-from vrambench.measure.ray_nodes import head_node, worker_node
+from vrambench.frameworks.verl.ray_cluster import RayCluster
+from vrambench.measure.cluster import head_node, worker_node
 
 def others():
     return {p.name() for p in psutil.process_iter() if p.pid != os.getpid() and p.status() != "zombie"}
 
-with head_node(Path(), "127.0.0.1", 2):
+with head_node(RayCluster(), Path(), "127.0.0.1", 2, 2):
     assert {"raylet", "gcs_server"} <= others()
-    assert Path("ray-address").read_text() == os.environ["RAY_ADDRESS"]
-worker_node(Path(), 2)  # a node that comes too late has nothing to join
+    assert Path("address").read_text() == os.environ["RAY_ADDRESS"]
+worker_node(RayCluster(), Path(), 2, 2)  # a node that comes too late has nothing to join
 print("left:", others())
 """
 

@@ -2,18 +2,14 @@
 
 import json
 import shlex
-from dataclasses import replace
 
 import pytest
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from tests.measure.evidence import study_job
-from vrambench.errors import MissingRequirementError
-from vrambench.measure.checks import software
-from vrambench.measure.commands import Ingredients, Places, verl_launch
-from vrambench.measure.preview import preview
+from vrambench.frameworks.launching import software
+from vrambench.measure.preflight import preview
 from vrambench.measure.request import Request
-from vrambench.spec import Versions
 
 SCRIPT = """
 export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True WANDB_API_KEY=0badc0ffee12
@@ -125,12 +121,13 @@ def test_a_bare_job_is_launched_from_its_own_settings(tmp_path):
     assert options(planned.launch.command)["actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu"] == 3
 
 
-def test_verl_without_entry_points_loads_the_plugin_by_name_or_is_refused(tmp_path):
-    rest = ((), Ingredients(None, None, None, 2), Places("run-1", tmp_path, tmp_path, 1))
-    older = verl_launch(replace(study_job(), versions=Versions(verl="0.7.1")), *rest)
-    assert older.variables["VERL_USE_EXTERNAL_MODULES"] == "vrambench.frameworks.verl.plugin"
-    with pytest.raises(MissingRequirementError, match="loads no plugins"):
-        verl_launch(replace(study_job(), versions=Versions(verl="0.5.0")), *rest)
+def test_verl_without_entry_points_loads_the_plugin_by_name_or_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("vrambench.measure.launch.installed_version", lambda _: None)
+    older, oldest = (
+        preview(Request(tmp_path, study_job(**{"versions.verl": it}))) for it in ("0.7.1", "0.5.0")
+    )
+    assert older.launch.variables["VERL_USE_EXTERNAL_MODULES"] == "vrambench.frameworks.verl.plugin"
+    assert any("loads no plugins" in line for line in oldest.missing)
 
 
 @pytest.mark.parametrize(

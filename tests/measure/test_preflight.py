@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 
 from tests.measure.evidence import study_job
 from vrambench.errors import MissingRequirementError
+from vrambench.frameworks.launching import software
 from vrambench.frameworks.request import JobRequest
-from vrambench.measure import host, preflight, runner
-from vrambench.measure.checks import resources, software
-from vrambench.measure.commands import RAY_CPUS, verl_option
+from vrambench.frameworks.verl import checks as verl_checks
+from vrambench.frameworks.verl.checks import RAY_CPUS, verl_option
+from vrambench.measure import checks, machine, preflight, runner
 from vrambench.measure.gpus.base import Gpu
-from vrambench.measure.grid import Grid, requests_of
+from vrambench.measure.grid import RunGrid, requests_of
 from vrambench.measure.machine import Machine
 from vrambench.measure.request import Request
 
@@ -67,11 +68,12 @@ def node(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(metadata, "version", version)
     monkeypatch.setattr(metadata, "requires", REQUIRES.get)
     monkeypatch.setattr(preflight, "find_machine", lambda _: Machine(gpus, it.drivers))
-    monkeypatch.setattr(software, "find_spec", lambda name: None if name in it.absent else name)
-    monkeypatch.setattr(software, "flash_attn_fault", lambda: it.flash_attn)
+    for module in (software, verl_checks):
+        monkeypatch.setattr(module, "find_spec", lambda name: None if name in it.absent else name)
+    monkeypatch.setattr(verl_checks, "flash_attn_fault", lambda: it.flash_attn)
     monkeypatch.setattr(software, "torch_build", lambda: it.build)
-    monkeypatch.setattr(resources, "usable_cpus", lambda: it.cpus)
-    monkeypatch.setattr(resources, "usable_memory_mib", lambda: it.memory >> 20)
+    monkeypatch.setattr(checks, "usable_cpus", lambda: it.cpus)
+    monkeypatch.setattr(checks, "usable_memory_mib", lambda: it.memory >> 20)
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=512 * GIB, available=it.free))
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=it.disk))
 
@@ -163,7 +165,7 @@ def test_a_flash_attn_built_for_another_torch_is_found_by_importing_it(tmp_path,
     (tmp_path / "flash_attn.py").write_text("raise ImportError('undefined symbol: _ZN3c10')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    assert "undefined symbol" in software.flash_attn_fault.__wrapped__()
+    assert "undefined symbol" in verl_checks.flash_attn_fault.__wrapped__()
 
 
 @pytest.mark.parametrize(
@@ -202,7 +204,7 @@ def test_under_slurm_the_request_is_checked_and_not_the_login_node(node):
 
 
 def test_a_command_kept_without_its_reading_is_still_refused(node, tmp_path):
-    (request,) = requests_of(Grid(JobRequest(overrides=(A + "actor.ppo_mini_batch_size=64",))))
+    (request,) = requests_of(RunGrid(JobRequest(overrides=(A + "actor.ppo_mini_batch_size=64",))))
     assert Request.from_json(request.to_json()).refusals == request.refusals
     with pytest.raises(MissingRequirementError, match="mini"):
         runner.measure(replace(request, refusals=None))
@@ -231,11 +233,11 @@ def test_a_command_kept_without_its_reading_is_still_refused(node, tmp_path):
     ],
 )
 def test_limits_of_control_groups_count(tmp_path, groups, files):
-    assert host.usable_memory_mib(tmp_path) > 2048
+    assert machine.usable_memory_mib(tmp_path) > 2048
     for name, text in {"../../../proc/self/cgroup": groups, **files}.items():
         (file := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(parents=True, exist_ok=True)
         file.write_text(f"{text}\n")
-    assert (host.usable_memory_mib(tmp_path), host.usable_cpus(tmp_path)) == (2048, 1)
+    assert (machine.usable_memory_mib(tmp_path), machine.usable_cpus(tmp_path)) == (2048, 1)
 
 
 @given(st.lists(st.text("ab=+~[]'$ 1.")), st.integers(), st.sampled_from(["", "+", "++"]))

@@ -6,9 +6,8 @@ import time
 from dataclasses import replace
 
 from tests.jobs import level
-from vrambench.measure.ending import Ending, write_ending
 from vrambench.measure.gpus.base import Gpu
-from vrambench.measure.record import Environment, Record
+from vrambench.measure.record import Ending, Environment, Record, write_ending
 from vrambench.measure.store import concluded, timestamp, write_record
 from vrambench.measure.trace import TraceWriter
 from vrambench.spec import Device, State

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 
 from vrambench.measure.campaign import Result
-from vrambench.measure.ending import Ending, write_ending
-from vrambench.measure.environment import describe_environment
 from vrambench.measure.gpus.base import Gpu
 from vrambench.measure.layout import trace_path
-from vrambench.measure.record import Record
+from vrambench.measure.machine import describe_environment
+from vrambench.measure.record import Ending, Record, write_ending
 from vrambench.measure.store import concluded, load_run, new_attempt, timestamp, write_record
 from vrambench.measure.trace import TraceWriter
 from vrambench.spec import Device, State

@@ -11,8 +11,8 @@ import vrambench
 from benchmarks.h100_trainer import design as generated
 from tests.study.conftest import edit_json, snapshot
 from vrambench.files.locations import bundled
+from vrambench.frameworks.launching.launcher import launcher_of
 from vrambench.frameworks.trl import launch_config, launch_shape
-from vrambench.measure.random_model import needs_checkpoint
 from vrambench.spec import Stage, State
 from vrambench.study.design import read_protocol
 from vrambench.study.offline.slices import estimate_run_s
@@ -26,6 +26,10 @@ JOBS = [named.job for named in DESIGN.jobs]
 
 def test_the_design_is_what_its_script_writes():
     assert generated() == DESIGN, "python -m benchmarks.h100_trainer, then seal --again"
+
+
+def needs_checkpoint(job):
+    return launcher_of(job.framework).needs_checkpoint(job)
 
 
 def test_it_spans_the_models_lengths_and_kinds_of_training():

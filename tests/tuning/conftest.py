@@ -11,5 +11,5 @@ def runner(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(campaign, "measure", standin := Runner())
     monkeypatch.setattr(preflight, "find_machine", lambda request: None)
-    monkeypatch.setattr(preflight, "CHECKS", {"settings": preflight.CHECKS["settings"]})
+    monkeypatch.setenv(preflight.SKIP_VARIABLE, ",".join((*preflight.CHECKS, "host_memory,disk,model,data")))
     return standin

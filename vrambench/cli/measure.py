@@ -116,13 +116,13 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a job for a few steps, or any command, and record each GPU's memory by stage."""
-    from vrambench.measure.grid import Grid, requests_of
+    from vrambench.measure.grid import RunGrid, requests_of
 
     if slurm and executor is not Where.SLURM:
         raise InputError("--slurm has no effect without --executor slurm.")
     axes = {"configs": config, "models": model, "workloads": workload, "gpus": gpus, "seeds": seed}
     given: dict[str, Any] = {name: tuple(values or ()) for name, values in axes.items()}
-    grid = Grid(request, context.obj, output=output, here=executor is Where.LOCAL, **given)
+    grid = RunGrid(request, context.obj, output=output, here=executor is Where.LOCAL, **given)
     shared = {"device": device.value, "steps": steps, "data": data, "random_weights": random_weights}
     requests = requests_of(
         grid, **shared, interval_ms=interval, timeout_s=timeout, grace_s=grace, stall_s=stall
@@ -137,7 +137,7 @@ def command(
 
 
 def _preview(requests: list[Request], slurm: dict[str, str] | None, *, as_json: bool) -> None:
-    from vrambench.measure.preview import preview
+    from vrambench.measure.preflight import preview
     from vrambench.measure.slurm import Slurm
     from vrambench.report.run import print_preview
 

@@ -19,7 +19,7 @@ DEFAULT_OUTPUT = Path("runs")
 
 
 @dataclass(frozen=True, slots=True)
-class Grid:
+class RunGrid:
     """A job, or else a plain command, and the axes to vary. An empty axis is left at its default."""
 
     job: JobRequest
@@ -33,7 +33,7 @@ class Grid:
     here: bool = True  # whether the runs are for this machine's GPUs
 
 
-def requests_of(grid: Grid, **settings: Any) -> list[Request]:
+def requests_of(grid: RunGrid, **settings: Any) -> list[Request]:
     """The requests, seeds innermost. `settings` are fields of `Request` that all share."""
     unseeded = _job_requests(grid, settings) if grid.command is None else _plain_requests(grid, settings)
     requests = [
@@ -43,7 +43,7 @@ def requests_of(grid: Grid, **settings: Any) -> list[Request]:
     return list({(request.output, request.id): request for request in requests}.values())
 
 
-def _job_requests(grid: Grid, settings: dict[str, Any]) -> Iterator[Request]:
+def _job_requests(grid: RunGrid, settings: dict[str, Any]) -> Iterator[Request]:
     from vrambench.measure.jobs import read_for_measuring, request_for
 
     asked = replace(grid.job, env={**os.environ, **grid.job.env})
@@ -72,7 +72,7 @@ def _job_requests(grid: Grid, settings: dict[str, Any]) -> Iterator[Request]:
         yield replace(request, variables={**grid.job.env, **request.variables})
 
 
-def _plain_requests(grid: Grid, settings: dict[str, Any]) -> Iterator[Request]:
+def _plain_requests(grid: RunGrid, settings: dict[str, Any]) -> Iterator[Request]:
     asked = grid.job
     if not grid.command:
         raise InputError("no command follows --. Write it like: vrambench measure -- python train.py")

@@ -12,7 +12,7 @@ from vrambench.errors import InputError
 from vrambench.files.text import open_stored
 from vrambench.measure.gpus.base import Gpu
 
-# Ray puts sockets 70 characters below it, and a socket's path holds 107 (103 on macOS).
+# Jobs put sockets up to 70 characters below it, and a socket's path holds 107 (103 on macOS).
 _LONGEST_TEMPORARY = 20
 
 

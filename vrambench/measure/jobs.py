@@ -2,40 +2,34 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from vrambench.catalog import study
-from vrambench.catalog.versions import installed_version, resolve_versions
-from vrambench.config.hydra_syntax import format_value
+from vrambench.catalog.versions import installed_version
 from vrambench.errors import InputError
 from vrambench.frameworks.launch import launch_of
+from vrambench.frameworks.launching.launcher import STUDY_FRAMEWORK, launcher_of
 from vrambench.frameworks.overrides import inputs_of
 from vrambench.frameworks.request import JobRequest, read_job
-from vrambench.frameworks.trl import launch_config, launch_shape
 from vrambench.measure.gpus.base import DeviceError, Gpu
 from vrambench.measure.gpus.visible import find_driver, visible_gpus
 from vrambench.measure.launch import is_random
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.measure.secrets import hide, secret_values
-from vrambench.spec import Reading, Versions
+from vrambench.memory.behaviour import FRAMEWORKS
+from vrambench.spec import Reading
 
 DEFAULT_LEVEL = "c2"
-# A measurement sets these itself, or they only label it, so a script may leave them to the shell.
-_NOT_NEEDED = ("experiment_name", "project_name", "default_local_dir", "default_hdfs_dir", "trainer.logger")
-_TRL_NOTE = (
-    "TRL's trainer is run with the job's settings, on prepared prompts and an arbitrary reward. "
-    "For a script's own data and rewards, measure it as a command, after --."
-)
-_OF_DATA = ("data.train_files", "data.val_files")
 
 
 def read_for_measuring(asked: JobRequest, *, local: bool) -> tuple[Reading, str]:
     """The job and a short name for it. Without a file it is a level of the study, on the installed libraries
     and, if `local`, on the visible GPUs; where there are none, on the study's."""
-    for package in ("verl", "trl", "vllm"):
+    for package in (name.removesuffix("_version") for name in vars(asked) if name.endswith("_version")):
         named, installed = getattr(asked, f"{package}_version"), installed_version(package)
         if named and installed and named != installed:
             raise InputError(
@@ -50,11 +44,9 @@ def read_for_measuring(asked: JobRequest, *, local: bool) -> tuple[Reading, str]
         return read_job(asked), Path(asked.source).stem
     level = asked.config or DEFAULT_LEVEL
     asked = replace(asked, config=level, gpus=asked.gpus or len(gpus) or None)
-    if (asked.framework or "").strip().lower() == "trl":
-        return read_job(_level_on_trl(asked)), f"trl-{level}"
-    versions, notes = resolve_versions("verl", Versions(verl=asked.verl_version, vllm=asked.vllm_version))
-    reading = read_job(replace(asked, verl_version=versions.verl, vllm_version=versions.vllm))
-    return replace(reading, assumed=reading.assumed | notes), level
+    framework = (asked.framework or STUDY_FRAMEWORK).strip().lower()
+    label = level if framework == STUDY_FRAMEWORK else f"{framework}-{level}"
+    return launcher_of(framework).read_level(asked), label
 
 
 def _gpus_here(asked: JobRequest) -> list[Gpu]:
@@ -63,37 +55,37 @@ def _gpus_here(asked: JobRequest) -> list[Gpu]:
     return []
 
 
-def _level_on_trl(asked: JobRequest) -> JobRequest:
-    """A level's batches, adapters and reservation as TRL's options, with the user's overrides after them."""
-    level = read_job(replace(asked, framework=None, overrides=(), trl_version=None)).job
-    as_trl = level.changed({"framework": "trl", "versions": Versions(), "trainer.strategy": "ddp"})
-    options = tuple(
-        f"{key}={format_value(value)}"
-        for key, value in (launch_config(as_trl) | launch_shape(as_trl)).items()
-    )
-    workload = asked.workload or study.DEFAULT_WORKLOAD
-    return replace(asked, config=None, workload=workload, overrides=options + asked.overrides)
-
-
 def request_for(reading: Reading, output: Path, **settings: Any) -> Request:
-    """The request that runs a job as it was read: a verl job through the user's own entry point, arguments,
-    data and exported variables. `settings` are further fields of `Request`."""
-    job, inputs, launch = reading.job, inputs_of(reading), launch_of(reading)
-    secrets = secret_values({**os.environ, **launch.environment}, launch.command)
-    notes = {"assumptions": list(reading.assumed.values()), "unmodelled": list(reading.unmodelled)}
-    if job.framework == "trl":
-        notes["assumptions"].append(_TRL_NOTE)
-    provenance = {name: [hide(line, secrets) for line in lines] for name, lines in notes.items()}
-    request = Request(output, job, **settings | {"provenance": provenance | settings.get("provenance", {})})
+    """The request that runs a job as it was read: where its launcher can, through the user's own entry point,
+    arguments and data. `settings` are further fields of `Request`."""
+    job, launcher, own = reading.job, launcher_of(reading.job.framework), launch_of(reading)
+    secrets = secret_values({**os.environ, **own.environment}, own.command)
+
+    def hidden(lines: Iterable[str]) -> list[str]:
+        return [hide(line, secrets) for line in lines]
+
+    notes = {"assumptions": hidden(reading.assumed.values()), "unmodelled": hidden(reading.unmodelled)}
+    if not launcher.runs_own_command:
+        notes["assumptions"].append(
+            f"{FRAMEWORKS[job.framework].title}'s trainer is run with the job's settings, "
+            "on prepared prompts and an arbitrary reward. "
+            "For a script's own data and rewards, measure it as a command, after --."
+        )
+    job = job.changed({name: tuple(hidden(job.at(name))) for name in ("unmodelled", "uncounted_savings")})
+    request = Request(output, job, **settings | {"provenance": notes | settings.get("provenance", {})})
     if request.device == "cpu":
         return request
-    exported = {name: value for name, value in launch.environment.items() if os.environ.get(name) != value}
+    exported = {name: value for name, value in own.environment.items() if os.environ.get(name) != value}
     request = replace(request, variables=exported | request.variables, refusals=reading.refusals)
-    if job.framework == "trl":
+    if not launcher.runs_own_command:
         return request
-    own_data = any(word.lstrip("+").startswith(_OF_DATA[0]) for word in launch.arguments)
-    if not (request.data or is_random(request)) and (inputs.workload or not own_data):
-        request = replace(request, data=inputs.workload.name if inputs.workload else SYNTHETIC)
-    replaced = _NOT_NEEDED + (_OF_DATA if request.data or is_random(request) else ())
-    unknown = [line for line in launch.unknown if not any(f"{key} depends on" in line for key in replaced)]
-    return replace(request, command=(sys.executable, *launch.command), unknown=tuple(unknown))
+    inputs = inputs_of(reading)
+    if inputs.source.stored:  # its command is made from its fields
+        request = replace(request, provenance=request.provenance | {"rebuilt": True})
+    of_data, workload = launcher.data_options, inputs.workload
+    own_data = not of_data or any(word.lstrip("+").startswith(of_data[0]) for word in own.arguments)
+    if not (request.data or is_random(request)) and (workload or not own_data):
+        request = replace(request, data=workload.name if workload else SYNTHETIC)
+    replaced = launcher.replaced_options + (of_data if request.data or is_random(request) else ())
+    unknown = [line for line in own.unknown if not any(f"{key} depends on" in line for key in replaced)]
+    return replace(request, command=(sys.executable, *own.command), unknown=tuple(unknown))

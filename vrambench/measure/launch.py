@@ -1,32 +1,23 @@
-"""From a request to the job that runs, what it needs on disk, and its command."""
+"""From a request to the job that runs, what it needs on disk, and what its launcher is told."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vrambench.catalog.versions import installed_version
-from vrambench.errors import InputError, MissingRequirementError
-from vrambench.measure.commands import Ingredients, Launch, Places, trl_launch, verl_launch
-from vrambench.measure.machine import Machine
+from vrambench.errors import InputError
+from vrambench.frameworks.launching.launcher import AS_A_COMMAND, LaunchContext, launcher_of
+from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
+from vrambench.measure.layout import MARKS, WORK
+from vrambench.measure.machine import Machine, usable_cpus
 from vrambench.measure.prompts import Prompts, write_prompts
-from vrambench.measure.random_model import model_folder, needs_checkpoint, write_model
-from vrambench.measure.rehearsal import rehearsal_job
+from vrambench.measure.random_model import model_folder, write_model
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.measure.sources import HUB_SOURCES
+from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.spec import Job, Lengths, Profile, Versions
-
-
-def missing_requirements(request: Request) -> list[str]:
-    """Sentences on what keeps a request from starting on any node. `preflight` also checks this one."""
-    from vrambench.measure.preflight import preflight  # which plans the launch with this module
-
-    return [str(it) for it in preflight(request, sbatch={}).problems if it.stops and it.check != "slurm"]
-
-
-def check_requirements(request: Request) -> None:
-    """Refuse a request that cannot start on any node."""
-    if missing := missing_requirements(request):
-        raise MissingRequirementError("\n".join(missing))
 
 
 def is_random(request: Request) -> bool:
@@ -36,7 +27,7 @@ def is_random(request: Request) -> bool:
 
 def writes_weights(request: Request, job: Job) -> bool:
     """Whether random weights go to disk before the run."""
-    return is_random(request) and request.device == "gpu" and needs_checkpoint(job)
+    return is_random(request) and request.device == "gpu" and launcher_of(job.framework).needs_checkpoint(job)
 
 
 def data_of(request: Request, job: Job) -> str | None:
@@ -59,29 +50,32 @@ def job_to_run(request: Request, machine: Machine | None) -> Job | None:
     """The request's job with the device, versions, steps and lengths that it will really have."""
     if (job := request.job) is None:
         return None
+    launcher = launcher_of(job.framework)
     device = machine.device(job.device, any_size=request.any_gpu) if machine else job.device
     if request.device == "cpu":
-        job = rehearsal_job(job, device, keep_model=request.keep_model)
+        job = launcher.rehearsal(job, device, keep_model=request.keep_model)
     elif job.trainer is None or not job.rollout.colocated:
         raise InputError(
             "only a job that trains and generates on the same GPUs can be launched for you. "
-            "Measure any other as a command: vrambench measure -- COMMAND"
+            f"Measure any other as a command: {AS_A_COMMAND}"
         )
-    versions = {
-        name: planned and (installed_version(name) or planned)
-        for name, planned in (
-            ("verl", job.versions.verl),
-            ("trl", job.versions.trl),
-            ("vllm", job.versions.vllm),
-        )
-    }
+    elif job.nodes > 1 and launcher.cluster is None:
+        title = FRAMEWORKS[job.framework].title
+        raise InputError(f"a {title} job is launched on one node only. Give --gpus for one node.")
     return replace(
         job,
         device=device,
-        versions=Versions(**versions),
+        versions=_installed(job.versions),
         schedule=replace(job.schedule, steps=request.steps),
         lengths=_lengths_with(data_of(request, job), job.lengths),
     )
+
+
+def _installed(planned: Versions) -> Versions:
+    now = {name: installed_version(name) or version for name, version in planned.items()}
+    others = planned.others and tuple((name, now.pop(name, version)) for name, version in planned.others)
+    named: dict[str, Any] = now
+    return Versions(**named, others=others)
 
 
 def _lengths_with(data: str | None, lengths: Lengths) -> Lengths:
@@ -99,7 +93,8 @@ def prompts_of(request: Request, job: Job) -> Prompts | None:
     if data is None or job.trainer is None:
         return None
     tokenizer = None if is_random(request) else job.model.name
-    return Prompts(data, job.trainer.batch_size * request.steps, job.lengths.max_prompt, tokenizer)
+    rows, columns = job.trainer.batch_size * request.steps, launcher_of(job.framework).prompt_columns
+    return Prompts(data, rows, job.lengths.max_prompt, tokenizer, columns)
 
 
 def prepare(request: Request, job: Job, note: Callable[[str], object]) -> None:
@@ -110,20 +105,29 @@ def prepare(request: Request, job: Job, note: Callable[[str], object]) -> None:
         write_prompts(prompts, note)
 
 
-def plan_launch(request: Request, job: Job | None, places: Places) -> Launch:
-    """The exact command. Nothing is written, so this also serves a dry run."""
-    if job is None:
-        return Launch(request.command)
-    prompts, random = prompts_of(request, job), is_random(request)
-    ingredients = Ingredients(
-        model=model_folder(job.model, weights=writes_weights(request, job)) if random else None,
-        prompts=prompts.path if prompts else None,
+def marking_variables(run_id: str, folder: Path) -> dict[str, str]:
+    """What a process needs to mark its stages."""
+    return {RUN_VARIABLE: run_id, MARKS_VARIABLE: str(folder / MARKS)}
+
+
+def launch_context(
+    request: Request, job: Job, machine: Machine | None, run_id: str, folder: Path, scratch: Path, port: int
+) -> LaunchContext:
+    """What a launcher is told of an attempt on this machine."""
+    prompts = prompts_of(request, job)
+    return LaunchContext(
+        job=job,
+        command=request.command,
+        unknown=request.unknown,
         seed=request.seed,
-        steps=request.steps,
+        model=model_folder(job.model, weights=writes_weights(request, job)) if is_random(request) else None,
+        prompts=prompts.path if prompts else None,
+        marking=marking_variables(run_id, folder),
+        work=folder / WORK,
+        scratch=scratch,
+        port=port,
+        cpus=usable_cpus(),
+        here=True,
+        drivers=machine.drivers if machine else None,
+        variables=os.environ | request.variables,
     )
-    if job.framework == "trl":
-        launch = trl_launch(job, ingredients, places)
-    else:
-        launch = verl_launch(job, request.command, ingredients, places)
-    data = Path(prompts.data).name if prompts else None
-    return replace(launch, data=data, random_weights=random)

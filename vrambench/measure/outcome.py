@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from vrambench import logs
 from vrambench.errors import InputError
-from vrambench.measure.ending import Ending, read_ending
 from vrambench.measure.layout import ENDING, LOG, MARKS
 from vrambench.measure.peaks import Peaks, read_peaks
-from vrambench.measure.record import Outcome, Record
+from vrambench.measure.record import Ending, Outcome, Record, read_ending
 from vrambench.measure.stages import Marks, read_marks
 from vrambench.spec import Stage, State
 

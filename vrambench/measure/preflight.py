@@ -2,39 +2,29 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from vrambench.errors import InputError, MissingRequirementError, VrambenchError, suggest
-from vrambench.measure.checks import inputs, resources, software
-from vrambench.measure.checks.problem import Planned, Problem
-from vrambench.measure.commands import Launch, Places
+from vrambench.frameworks.launching.launcher import CHECKS, Launch, Problem, launcher_of
+from vrambench.measure.checks import common_checks, node_cpus
 from vrambench.measure.gpus.base import DeviceError
-from vrambench.measure.launch import job_to_run, plan_launch
+from vrambench.measure.gpus.visible import pinning_variables
+from vrambench.measure.launch import job_to_run, launch_context
 from vrambench.measure.machine import Machine, find_machine
 from vrambench.measure.progress import SILENT, Observer
 from vrambench.measure.request import Request
+from vrambench.measure.secrets import hide, hide_in_command, secret_values
 from vrambench.measure.store import next_attempt
-from vrambench.spec import Job
+from vrambench.spec import Forecast, Job, Reading
+from vrambench.spec.reading import REFUSED
 
 SKIP_VARIABLE = "VRAMBENCH_SKIP_CHECKS"
-CHECKS: dict[str, Callable[[Planned], Iterable[Problem]]] = {
-    "packages": software.packages,
-    "versions": software.versions,
-    "driver": software.driver,
-    "compiler": software.compiler,
-    "flash_attn": software.flash_attn,
-    "cpus": resources.cpus,
-    "host_memory": resources.host_memory,
-    "disk": resources.disk,
-    "model": inputs.model,
-    "data": inputs.data,
-    "settings": inputs.settings,
-}
-# Each attempt gets its own of these as it starts.
-_RUN_ID, _SCRATCH, _PORT = "run-ID", Path("/tmp/vb-SCRATCH"), 29500
+_PLACEHOLDERS = (Path("/tmp/vb-SCRATCH"), 29500)  # each attempt gets its own folder and port as it starts
+_ALWAYS = ("gpus", "script", "launch", "slurm")  # checks that cannot be left out
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +48,7 @@ class Preflight:
         lines = [f"{'' if it.stops else 'Warning: '}{it}" for it in self.problems]
         if len(lines) > 1:
             lines = ["the run cannot start.", *(f"  - {line}" for line in lines)]
-        if names := dict.fromkeys(problem.check for problem in stopping if problem.check in CHECKS):
+        if names := dict.fromkeys(problem.check for problem in stopping if problem.check not in _ALWAYS):
             lines.append(f"If a check is mistaken, set {SKIP_VARIABLE}={','.join(names)} to leave it out.")
         raise self.error("\n".join(lines))
 
@@ -76,16 +66,17 @@ def preflight(request: Request, sbatch: dict[str, str] | None = None) -> Preflig
         problems.append(Problem(str(fault), check="gpus"))
     problems += [Problem(line, check="script") for line in request.unknown]
     folder = next_attempt(request.output)[0]
-    cpus = resources.node_cpus(sbatch, job.gpus // job.nodes) if job else None
-    try:
-        launch = plan_launch(request, job, Places(_RUN_ID, folder.resolve(), _SCRATCH, _PORT, cpus))
-    except MissingRequirementError as fault:
-        launch = Launch(request.command)
-        problems.append(Problem(str(fault), check="launch"))
+    launch = Launch(request.command)
     if job:
-        planned, skipped = Planned(request, job, launch, machine, sbatch), _skipped(request)
-        for name in (name for name in CHECKS if name not in skipped):
-            problems += [replace(problem, check=name) for problem in CHECKS[name](planned)]
+        launcher = launcher_of(job.framework)
+        context = launch_context(request, job, machine, "run-ID", folder.resolve(), *_PLACEHOLDERS)
+        context = replace(context, here=sbatch is None, cpus=node_cpus(sbatch, job.gpus // job.nodes))
+        try:
+            launch = launcher.launch(context)
+        except MissingRequirementError as fault:
+            problems.append(Problem(str(fault), check="launch"))
+        checks = launcher.checks(context, launch), common_checks(request, context, launch, sbatch)
+        problems += _unskipped(context.variables.get(SKIP_VARIABLE, ""), *checks)
     elif not shutil.which(request.command[0], path=(os.environ | request.variables).get("PATH")):
         problems.append(
             Problem(f"{request.command[0]}: no such command, or it is not executable.", check="launch")
@@ -94,13 +85,15 @@ def preflight(request: Request, sbatch: dict[str, str] | None = None) -> Preflig
     return Preflight(folder, machine, job, launch, tuple(problems), error)
 
 
-def _skipped(request: Request) -> set[str]:
-    names = set((os.environ | request.variables).get(SKIP_VARIABLE, "").replace(",", " ").split())
-    for name in sorted(names - {*CHECKS, "all"}):
+def _unskipped(skip: str, *checks: Mapping[str, Iterable[Problem]]) -> Iterator[Problem]:
+    known = dict.fromkeys(name for names in (CHECKS, *checks) for name in names)
+    skipped = set(skip.replace(",", " ").split())
+    for name in sorted(skipped - {*known, "all"}):
         raise InputError(
-            f"{SKIP_VARIABLE} has {name}; the checks are {', '.join(CHECKS)}.{suggest(name, CHECKS)}"
+            f"{SKIP_VARIABLE} has {name}; the checks are {', '.join(known)}.{suggest(name, known)}"
         )
-    return set(CHECKS) if "all" in names else names
+    for name in (name for name in known if not skipped & {name, "all"}):
+        yield from (replace(problem, check=name) for some in checks for problem in some.get(name, ()))
 
 
 def _slurm_problems() -> Iterator[Problem]:
@@ -109,3 +102,67 @@ def _slurm_problems() -> Iterator[Problem]:
         yield Problem("Slurm needs submitit.", fix, check="slurm")
     if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
         yield Problem("sbatch is not on the PATH.", "Run this on a login node of the cluster.", check="slurm")
+
+
+def missing_requirements(request: Request) -> list[str]:
+    """Sentences on what keeps a request from starting on any node. `preflight` also checks this one."""
+    return [str(it) for it in preflight(request, sbatch={}).problems if it.stops and it.check != "slurm"]
+
+
+def check_requirements(request: Request) -> None:
+    """Refuse a request that cannot start on any node."""
+    if missing := missing_requirements(request):
+        raise MissingRequirementError("\n".join(missing))
+
+
+@dataclass(frozen=True, slots=True)
+class Preview:
+    """`missing` has a sentence on each thing that would keep it from running."""
+
+    folder: Path
+    job: Job | None
+    launch: Launch
+    forecast: Forecast | None  # None for a plain command and for a rehearsal
+    missing: tuple[str, ...]
+    sbatch: dict[str, str] | None
+    problems: tuple[Problem, ...] = ()  # those of `missing`, and warnings
+
+    def to_dict(self) -> dict[str, Any]:
+        """The preview as JSON values."""
+        return {
+            "format_version": 1,
+            "folder": str(self.folder),
+            "command": list(self.launch.command),
+            "variables": self.launch.variables,
+            "sbatch": self.sbatch,
+            "ready": not self.missing,
+            "missing": list(self.missing),
+            "problems": [
+                {"check": it.check, "stops": it.stops, "problem": it.what, "fix": it.fix or None}
+                for it in self.problems
+            ],
+            "job": self.job.to_dict() if self.job else None,
+            "forecast": self.forecast.to_dict() if self.forecast else None,
+        }
+
+
+def preview(request: Request, sbatch: dict[str, str] | None = None) -> Preview:
+    """The job as it would run, here or with `sbatch` options on Slurm, and its command without secrets."""
+    from vrambench.memory.forecast import forecast_reading
+
+    checked = preflight(request, sbatch)
+    machine, job, launch, problems = checked.machine, checked.job, checked.launch, checked.problems
+    variables = request.variables | (pinning_variables(machine.gpus) if machine else {}) | launch.variables
+    secrets = secret_values(request.variables, launch.command)
+    shown = Launch(
+        hide_in_command(launch.command, os.environ | request.variables),
+        {name: hide(value, secrets) for name, value in variables.items() if value is not None},
+    )
+    expected = None
+    if job and request.device == "gpu":
+        lines, unmodelled = (request.provenance.get(name, ()) for name in ("assumptions", "unmodelled"))
+        refusals = request.refusals or [it.what for it in problems if it.check == "settings"]
+        assumed = {line: line for line in lines} | {REFUSED + line: line for line in refusals}
+        expected = forecast_reading(Reading(job, assumed, tuple(unmodelled)))
+    missing = tuple(str(problem) for problem in problems if problem.stops)
+    return Preview(checked.folder, job, shown, expected, missing, sbatch, problems)

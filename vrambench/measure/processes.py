@@ -1,6 +1,7 @@
 """A run's own processes: finding them, counting their memory, and ending them and no others."""
 
 import ctypes
+import json
 import signal
 import sys
 import time
@@ -11,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from vrambench.frameworks.marks import RUN_VARIABLE
+from vrambench.spec import codec
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36  # linux/prctl.h
 _TERM_WAIT_S = 5.0
@@ -21,6 +23,11 @@ GPU_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))  # NVID
 def own_module(name: str) -> list[str]:
     """The command that runs one of our modules. With -P no file in the user's folder shadows an import."""
     return [sys.executable, "-P", "-m", f"vrambench.{name}"]
+
+
+def json_line(options: object) -> bytes:
+    """A dataclass as one of those reads it."""
+    return (json.dumps(codec.encode(options)) + "\n").encode()
 
 
 def adopt_orphans() -> None:
@@ -61,7 +68,7 @@ def may_use_gpu(pid: int) -> bool:
 
 
 def host_bytes(processes: Iterable[psutil.Process]) -> int:
-    """Private pages summed, and shared pages (libraries, Ray's object store) counted once.
+    """Private pages summed, and shared pages (libraries, object stores) counted once.
 
     Proportional set sizes would be exact, but reading them walks every page and stalls a large trainer.
     """

@@ -1,9 +1,9 @@
-"""The prompts of a run, as one Parquet file in the cache that verl and TRL both read."""
+"""The prompts of a run, as one Parquet file in the cache."""
 
 import json
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from hashlib import sha256
 from itertools import count, cycle, islice
 from pathlib import Path
@@ -26,6 +26,7 @@ class Prompts:
     rows: int
     max_tokens: int
     tokenizer: str | None
+    columns: Callable[[int], dict[str, object]] = lambda _: {}  # see `Launcher.prompt_columns`
 
     @property
     def path(self) -> Path:
@@ -34,7 +35,8 @@ class Prompts:
         if name != SYNTHETIC and name not in HUB_SOURCES:
             file = _own_file(name)
             name, version = "own", [str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns]
-        key = sha256(json.dumps([astuple(self), version]).encode()).hexdigest()[:12]
+        asked = [self.data, self.rows, self.max_tokens, self.tokenizer, self.columns(0), version]
+        key = sha256(json.dumps(asked).encode()).hexdigest()[:12]
         return cache_dir().resolve() / "prompts" / f"{name}-{key}.parquet"
 
 
@@ -61,13 +63,7 @@ def write_prompts(prompts: Prompts, note: Callable[[str], object]) -> None:
             f"{prompts.data} has no prompt that fits in {prompts.max_tokens:,} tokens. Raise the job's cap."
         )
     rows = [
-        {
-            "prompt": chat,
-            "data_source": "vrambench",
-            "reward_model": {"style": "rule", "ground_truth": ""},
-            "extra_info": {"index": index},
-        }
-        for index, chat in enumerate(islice(cycle(chats), prompts.rows))
+        {"prompt": chat, **prompts.columns(at)} for at, chat in enumerate(islice(cycle(chats), prompts.rows))
     ]
     with replacing(prompts.path) as stream:
         pq.write_table(pa.Table.from_pylist(rows), stream)
@@ -85,7 +81,7 @@ def _chats(prompts: Prompts, tokens: Counter) -> Iterator[Chat]:
 
 def synthetic_chat(seed: int, length: int, tokens: Counter) -> Chat:
     """Random words that come to `length` tokens with the chat template. No two prompts share a prefix
-    that vLLM could cache."""
+    that an engine could cache."""
     words = random.Random(seed).choices(WORDS, k=length)
     while words:
         chat = [{"role": "user", "content": " " + " ".join(words)}]

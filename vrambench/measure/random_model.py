@@ -19,9 +19,9 @@ from vrambench.errors import InputError
 from vrambench.files.atomic import write_json, write_text
 from vrambench.files.locations import cache_dir
 from vrambench.files.schema import read_json
-from vrambench.frameworks.random_weights import PARAMETERS_KEY, random_model
+from vrambench.frameworks.launching.random_weights import PARAMETERS_KEY, random_model
 from vrambench.measure.processes import own_module
-from vrambench.spec import Job, ModelShape, codec
+from vrambench.spec import ModelShape, codec
 
 # After a space, each is one token in the tokenizer made here and in those of real models.
 _COMMON = (
@@ -32,14 +32,6 @@ _COMMON = (
 WORDS = _COMMON.split()
 _SPECIAL = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
 _TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
-
-
-def needs_checkpoint(job: Job) -> bool:
-    """Whether the weights must be on disk before a run on GPUs. Our TRL script makes them on the device,
-    which is far quicker, unless they are sharded, or loaded by their path by vLLM or as the reference."""
-    second_copy = job.trainer is None or (job.trainer.reference and not job.trainer.lora_rank)
-    sharded = job.gpus > 1 or (job.trainer is not None and job.trainer.strategy != "ddp")
-    return job.framework != "trl" or job.rollout.engine != "transformers" or sharded or second_copy
 
 
 def model_folder(shape: ModelShape, *, weights: bool) -> Path:

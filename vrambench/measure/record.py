@@ -1,12 +1,21 @@
-"""`run.json`: what was run, where, and what came of it."""
+"""`run.json`: what was run, where, and what came of it. `exit.json`: how the job's process ended."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+from vrambench.errors import InputError
+from vrambench.files.atomic import write_json
+from vrambench.files.schema import read_json
 from vrambench.measure.gpus.base import Gpu
+from vrambench.measure.layout import ENDING
 from vrambench.spec import Job, Run, Stage, State, codec
 
 FORMAT_VERSION = 1
+Cause = Literal[
+    "exited", "hung", "stalled", "timeout", "interrupted", "disk_full", "sampler_failed", "not_started"
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +103,30 @@ class Record(Outcome):
         """The part that `rebuild_outcome` gives."""
         return Outcome(**_outcome_fields(self))
 
+    @property
+    def unmodelled(self) -> tuple[str, ...]:
+        """What no forecast of this run covers. Older runs have it only in their provenance."""
+        from vrambench.memory.forecast import unmodelled_of
+
+        read = self.provenance.get("unmodelled")
+        own = unmodelled_of(self.job) if self.job else ()
+        return tuple(dict.fromkeys((*own, *(map(str, read) if isinstance(read, list) else ()))))
+
+    @property
+    def caveats(self) -> list[str]:
+        """A sentence on each. An option did not run at all if the job was rebuilt from what was read."""
+        from vrambench.frameworks.launching.launcher import launcher_of
+
+        if self.job is None or self.rehearsal or not self.unmodelled:
+            return []
+        rebuilt = bool(self.provenance.get("rebuilt"))
+        with suppress(InputError):  # a plugin's framework, which is not installed here
+            rebuilt |= not launcher_of(self.job.framework).runs_own_command
+        left_out = set(self.unmodelled) - set(self.job.model.unmodelled) if rebuilt else ()
+        return [
+            f"{'Left out of this run' if it in left_out else 'Not modelled'}: {it}" for it in self.unmodelled
+        ]
+
     def with_outcome(self, outcome: Outcome) -> "Record":
         """A copy with another outcome."""
         return replace(self, **_outcome_fields(outcome))
@@ -136,3 +169,34 @@ class Record(Outcome):
 
 def _outcome_fields(outcome: Outcome) -> dict[str, Any]:
     return {item.name: getattr(outcome, item.name) for item in fields(Outcome)}
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """`hung` means that the job outlived its grace after a fatal message, and `stalled` that it made no
+    progress without one. Times are since the epoch."""
+
+    cause: Cause
+    start_s: float
+    end_s: float
+    exit_code: int | None = None
+    detail: str | None = None
+    log_bytes: int = 0  # as written, so that a log cut short later is noticed
+    leftovers: int = 0  # processes that outlived the job and were ended
+    survivors: int = 0  # processes that not even SIGKILL ended
+
+
+def write_ending(folder: Path, ending: Ending) -> None:
+    """Store it, whole or not at all."""
+    write_json(folder / ENDING, {"format_version": 1, **codec.encode(ending)})
+
+
+def read_ending(folder: Path) -> Ending | None:
+    """None if the run has not ended, was torn, or the file is damaged."""
+    try:
+        document = read_json(folder / ENDING)
+        if not isinstance(document, dict) or document.pop("format_version", None) != 1:
+            return None
+        return codec.decode(Ending, document, ENDING)
+    except InputError:
+        return None

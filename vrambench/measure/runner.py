@@ -1,6 +1,5 @@
 """One request, from its checks to its record."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,25 +9,24 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import partial
 from pathlib import Path
 
-from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
-from vrambench.measure.commands import Launch, Places
-from vrambench.measure.environment import describe_environment
+from vrambench.frameworks.launching.launcher import Launch, launcher_of
+from vrambench.frameworks.marks import RUN_VARIABLE
 from vrambench.measure.gpus.visible import pinning_variables
 from vrambench.measure.isolation import gpu_lock_path, locked, own_port, scratch_folder
-from vrambench.measure.launch import plan_launch, prepare
+from vrambench.measure.launch import is_random, launch_context, marking_variables, prepare, prompts_of
 from vrambench.measure.layout import LOG, MARKS, RECORD, WORK
-from vrambench.measure.machine import Machine
+from vrambench.measure.machine import Machine, describe_environment
 from vrambench.measure.outcome import TORN
 from vrambench.measure.preflight import preflight
-from vrambench.measure.processes import end_processes, own_module, tagged
+from vrambench.measure.processes import end_processes, json_line, own_module, tagged
 from vrambench.measure.progress import SILENT, Follower, Observer
 from vrambench.measure.record import Record
 from vrambench.measure.request import Request
-from vrambench.measure.sampler import Orders
+from vrambench.measure.sampler import SamplerOptions
 from vrambench.measure.secrets import hide_in_command
 from vrambench.measure.store import StoredRun, load_run, new_attempt, timestamp, unwritable, write_record
-from vrambench.measure.supervisor import Plan
-from vrambench.spec import Job, State, codec
+from vrambench.measure.supervisor import SupervisorOptions
+from vrambench.spec import Job, State
 
 _LOOK_S = 0.25
 
@@ -49,19 +47,28 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
         locks = [held for lock in _gpu_locks(machine, observer) for held in stack.enter_context(lock)]
         scratch, port = stack.enter_context(scratch_folder()), stack.enter_context(own_port())
         folder, attempt = new_attempt(request.output)
-        places = Places(f"run-{os.urandom(8).hex()}", folder.resolve(), scratch, port)
+        run_id, absolute = f"run-{os.urandom(8).hex()}", folder.resolve()
         with _begun(folder) as log:
-            launch = plan_launch(request, job, places)
-            variables = _job_variables(request, launch, machine, places)
-            write_record(folder, _first_record(request, job, launch, variables, machine, places, attempt))
-            plan = Plan(
-                run_id=places.run_id,
+            launch, sampler = Launch(request.command), own_module("measure.sampler")
+            if job is not None:
+                launcher = launcher_of(job.framework)
+                launch = launcher.launch(
+                    launch_context(request, job, machine, run_id, absolute, scratch, port)
+                )
+                if job.nodes > 1 and launcher.cluster:
+                    sampler = launcher.cluster.on_each_node(job.nodes, sampler)
+            ours = marking_variables(run_id, absolute) | {"TMPDIR": str(scratch)}
+            variables = _job_variables(
+                request, port, {**ours, **pinning_variables(machine.gpus), **launch.variables}
+            )
+            write_record(folder, _first_record(request, job, launch, variables, machine, run_id, attempt))
+            options = SupervisorOptions(
+                run_id=run_id,
                 scratch=str(scratch),
                 command=launch.command,
                 variables=variables,
-                sampling=Orders(
-                    str(places.folder), machine.gpus, request.interval_ms, job.nodes if job else 1
-                ),
+                sampler=tuple(sampler),
+                sampling=SamplerOptions(str(absolute), machine.gpus, request.interval_ms),
                 plain=job is None,
                 log_descriptor=log,
                 grace_s=request.grace_s,
@@ -69,7 +76,7 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
                 stall_s=request.stall_s,
             )
             observer.note(f"Measuring into {folder}")
-            _supervise(plan, locks, Follower(folder, request.steps if job else None), observer)
+            _supervise(options, locks, Follower(folder, request.steps if job else None), observer)
     return load_run(folder)
 
 
@@ -105,17 +112,16 @@ def _remove_if_unrecorded(folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _job_variables(request: Request, launch: Launch, machine: Machine, places: Places) -> dict[str, str]:
-    ours = {
-        RUN_VARIABLE: places.run_id,
-        MARKS_VARIABLE: str(places.folder / MARKS),
+def _job_variables(request: Request, port: int, ours: dict[str, str | None]) -> dict[str, str]:
+    chosen = {
+        **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(port)),  # the second is torchrun's
+        **os.environ,
+        **request.variables,
         "VRAMBENCH_SEED": None if request.seed is None else str(request.seed),
-        "TMPDIR": str(places.scratch),
         "PYTHONUNBUFFERED": "1",  # a job that hangs must still have printed why
+        **ours,
     }
-    defaults = dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(places.port))  # the second is torchrun's
-    chosen = {**defaults, **os.environ, **request.variables, **ours, **pinning_variables(machine.gpus)}
-    return {name: value for name, value in (chosen | launch.variables).items() if value is not None}
+    return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _first_record(
@@ -124,16 +130,17 @@ def _first_record(
     launch: Launch,
     variables: dict[str, str],
     machine: Machine,
-    places: Places,
+    run_id: str,
     attempt: int,
 ) -> Record:
     """What stands if everything is killed at once."""
+    prompts, libraries = job and prompts_of(request, job), dict(job.versions.items() if job else ())
     return Record(
         state=State.UNRESOLVED,
         failure_kind=TORN,
         reason="The run has not ended.",
         devices=machine.gpus,
-        run_id=places.run_id,
+        run_id=run_id,
         request_id=request.id,
         attempt=attempt,
         rehearsal=request.device == "cpu",
@@ -142,15 +149,16 @@ def _first_record(
         command=tuple(map(_unicode, hide_in_command(launch.command, variables))),
         seed=request.seed,
         steps=request.steps if job else None,
-        data=launch.data,
-        random_weights=launch.random_weights,
+        data=Path(prompts.data).name if prompts else None,
+        random_weights=job is not None and is_random(request),
         interval_ms=float(request.interval_ms),
         timeout_s=request.timeout_s,
         margin_mib=job.margin_mib if job else request.margin_mib,
         nodes=job.nodes if job else 1,
         started_at=timestamp(time.time()),
-        environment=describe_environment(variables, machine.drivers),
-        provenance=request.provenance,
+        environment=describe_environment(variables, machine.drivers, libraries),
+        provenance=request.provenance
+        | ({"rebuilt": True} if job and job.unmodelled and not request.command else {}),
     )
 
 
@@ -159,19 +167,19 @@ def _unicode(word: str) -> str:
     return word.encode(errors="backslashreplace").decode()
 
 
-def _supervise(plan: Plan, locks: list[int], follower: Follower, observer: Observer) -> None:
+def _supervise(options: SupervisorOptions, locks: list[int], follower: Follower, observer: Observer) -> None:
     supervisor = subprocess.Popen(
         own_module("measure.supervisor"),
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        pass_fds=(plan.log_descriptor, *locks),
+        pass_fds=(options.log_descriptor, *locks),
         start_new_session=True,
     )
     assert supervisor.stdin
     try:
-        with supervisor.stdin as orders:
-            orders.write((json.dumps(codec.encode(plan)) + "\n").encode())
-            orders.flush()
+        with supervisor.stdin as pipe:
+            pipe.write(json_line(options))
+            pipe.flush()
             while supervisor.returncode is None:
                 with suppress(subprocess.TimeoutExpired):
                     supervisor.wait(_LOOK_S)
@@ -182,5 +190,5 @@ def _supervise(plan: Plan, locks: list[int], follower: Follower, observer: Obser
         raise
     finally:
         if supervisor.wait():  # it was killed, and could not end the job
-            end_processes(partial(tagged, plan.run_id))
-            shutil.rmtree(Path(plan.sampling.folder, WORK), ignore_errors=True)
+            end_processes(partial(tagged, options.run_id))
+            shutil.rmtree(Path(options.sampling.folder, WORK), ignore_errors=True)

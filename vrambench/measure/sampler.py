@@ -1,6 +1,6 @@
 """The sampler: a process of its own, so that neither a busy job nor a stuck driver delays the other.
 
-It reads its orders as one line of JSON, prints `ready` after its first sample, and ends the trace when its
+It reads its options as one line of JSON, prints `ready` after its first sample, and ends the trace when its
 standard input closes. So it never outlives whoever started it.
 """
 
@@ -13,21 +13,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from queue import SimpleQueue
 
 import psutil
 
+from vrambench.errors import VrambenchError
+from vrambench.frameworks.launching.variables import READY, STOP_SIGNALS
 from vrambench.measure.gpus.base import DeviceError, Driver, Gpu, whole_mib
-from vrambench.measure.gpus.visible import open_driver
-from vrambench.measure.layout import trace_path
+from vrambench.measure.gpus.visible import find_driver, open_driver, visible_gpus
+from vrambench.measure.layout import RECORD, trace_path
 from vrambench.measure.processes import descendants, host_bytes, may_use_gpu
 from vrambench.measure.trace import TraceWriter
 from vrambench.spec import codec
 
-READY = "ready"
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)  # the last is submitit's
 # The shortest pause between surveys, and the share of a core that they may take: on a machine with many
 # processes they become rarer. A rehearsal measures the processes themselves, so it looks more often.
 _GPU_SURVEYS = (0.25, 0.002)
@@ -35,28 +35,21 @@ _HOST_SURVEYS = (0.02, 0.05)
 
 
 @dataclass(frozen=True, slots=True)
-class Orders:
+class SamplerOptions:
     """The job's processes are those below `root_pid`."""
 
     folder: str
     gpus: tuple[Gpu, ...]
     interval_ms: float
-    nodes: int = 1
+    node: int | None = None  # its place in a cluster
     root_pid: int = 0
-
-    @classmethod
-    def from_line(cls, line: str) -> "Orders":
-        return codec.decode(cls, json.loads(line), "orders")
-
-    def to_line(self) -> bytes:
-        return (json.dumps(codec.encode(self)) + "\n").encode()
 
 
 class Survey:
     """The slow questions, asked in a thread: which processes are the job's, and who else is on its GPUs."""
 
-    def __init__(self, orders: Orders, driver: Driver | None) -> None:
-        self._orders, self._driver = orders, driver
+    def __init__(self, options: SamplerOptions, driver: Driver | None) -> None:
+        self._options, self._driver = options, driver
         self._own_pids: set[int] = set()
         self._others: dict[int, tuple[int, int]] = {}
         self._earlier_pids: set[int] | None = None
@@ -77,8 +70,8 @@ class Survey:
 
     def once(self) -> None:
         # Devices first: a process of the job that they list is then sure to be found below.
-        listed = [self._driver.processes(gpu) for gpu in self._orders.gpus] if self._driver else []
-        self.job = [process for process in descendants(self._orders.root_pid) if process.pid != os.getpid()]
+        listed = [self._driver.processes(gpu) for gpu in self._options.gpus] if self._driver else []
+        self.job = [process for process in descendants(self._options.root_pid) if process.pid != os.getpid()]
         self.host_mib = whole_mib(host_bytes(self.job))
         self._own_pids.update(process.pid for process in self.job)
         if self._earlier_pids is None:
@@ -110,18 +103,18 @@ def ticks(interval_s: float, stop: int) -> Iterator[None]:
             return
 
 
-def sample(orders: Orders, moments: Iterator[None], clock: Callable[[], float] = time.time) -> None:
+def sample(options: SamplerOptions, moments: Iterator[None], clock: Callable[[], float] = time.time) -> None:
     """Write a trace with one sample for each moment."""
-    source = orders.gpus[0].source
+    source = options.gpus[0].source
     driver = None if source == "host" else open_driver(source)
-    survey = Survey(orders, driver)
+    survey = Survey(options, driver)
     survey.once()
-    readers = [driver.reader(gpu) for gpu in orders.gpus] if driver else [lambda: host_bytes(survey.job)]
+    readers = [driver.reader(gpu) for gpu in options.gpus] if driver else [lambda: host_bytes(survey.job)]
     threading.Thread(target=survey.repeat, daemon=True).start()
-    with trace_path(Path(orders.folder), orders.gpus[0].node).open(
+    with trace_path(Path(options.folder), options.gpus[0].node).open(
         "x", encoding="utf-8", newline="\n"
     ) as stream:
-        trace = TraceWriter(stream, orders.gpus, orders.interval_ms)
+        trace = TraceWriter(stream, options.gpus, options.interval_ms)
         try:
             for count, _ in enumerate(moments):
                 # Stamped before it is read: memory freed before a mark never counts for the next stage.
@@ -138,19 +131,24 @@ def sample(orders: Orders, moments: Iterator[None], clock: Callable[[], float] =
             trace.close()
 
 
-def ignore_stop_signals() -> None:
-    """A scheduler signals every process of a job at once; the trace should still reach the job's end."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def _on_this_node(options: SamplerOptions) -> SamplerOptions:
+    """The nodes of a cluster write their traces into the run's folder, each for all its visible GPUs."""
+    if options.node is None:
+        return options
+    if not Path(options.folder, RECORD).is_file():
+        raise OSError(f"it does not see {options.folder}; put --output on a file system that all nodes share")
+    gpus = visible_gpus(find_driver().gpus(), os.environ)
+    return replace(options, gpus=tuple(replace(gpu, node=options.node) for gpu in gpus))
 
 
 def main() -> None:
     """A failure is one line on standard output, and exit status 1."""
-    ignore_stop_signals()
-    orders = Orders.from_line(sys.stdin.readline())
+    for number in STOP_SIGNALS:  # the trace should still reach the job's end
+        signal.signal(number, signal.SIG_IGN)
+    options = codec.decode(SamplerOptions, json.loads(sys.stdin.readline()), "options")
     try:
-        sample(orders, ticks(orders.interval_ms / 1000, sys.stdin.fileno()))
-    except (DeviceError, OSError) as error:
+        sample(_on_this_node(options), ticks(options.interval_ms / 1000, sys.stdin.fileno()))
+    except (VrambenchError, OSError) as error:
         print(error, flush=True)
         sys.exit(1)
 

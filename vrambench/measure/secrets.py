@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from vrambench.errors import InputError
 from vrambench.files.text import read_text
-from vrambench.measure.variables import STORED_VARIABLES
+from vrambench.frameworks.launching.variables import MODULE_VARIABLE, STORED_VARIABLES
 
 HIDDEN = "<hidden>"
 SHORTEST_SECRET = 8  # shorter values, such as 1 or true, would blank out ordinary text
@@ -48,7 +48,7 @@ _VARIABLE = re.compile(r"(?:.*env_vars\.)?([A-Z][A-Z0-9_]*)")
 # Where and as whom a job ran. Tracebacks are unreadable without them, and a release removes the names.
 _PLACES = re.compile(
     r"_|HOME|(?:OLD)?PWD|TMPDIR|SHELL|USER|LOGNAME|HOSTNAME|VIRTUAL_ENV|CONDA_PREFIX|(?:PYTHON)?PATH"
-    r"|VRAMBENCH_\w+|VERL_USE_EXTERNAL_MODULES"
+    rf"|VRAMBENCH_\w+|{MODULE_VARIABLE}"
 )
 
 
@@ -63,7 +63,7 @@ def _assignments(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Also those within one word: a JSON or Hydra dictionary, a URL's query, or the text of `bash -c`."""
+    """Also those within one word: a dictionary, a URL's query, or the text of `bash -c`."""
     for word in words:
         name, _, value = word.partition("=")
         if not re.search(r"\s", name):
@@ -74,7 +74,7 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _variables_in(pairs: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """`NAME=value` before a command, and Ray's `env_vars.NAME=value`."""
+    """`NAME=value` before a command, and a cluster's `env_vars.NAME=value`."""
     return ((match[1], value) for name, value in pairs if (match := _VARIABLE.fullmatch(name)))
 
 

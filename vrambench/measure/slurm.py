@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
@@ -14,12 +14,13 @@ from typing import Any
 from vrambench.errors import InputError, VrambenchError
 from vrambench.files.atomic import write_json
 from vrambench.files.schema import read_json
+from vrambench.frameworks.launching.launcher import launcher_of
 from vrambench.measure.campaign import Redo, Result, measure_once, standing_attempt
-from vrambench.measure.commands import ray_cpus
+from vrambench.measure.cluster import head_node, worker_node
 from vrambench.measure.launch import job_to_run, prepare
+from vrambench.measure.machine import usable_cpus
 from vrambench.measure.preflight import preflight
 from vrambench.measure.progress import Observer
-from vrambench.measure.ray_nodes import head_node, worker_node
 from vrambench.measure.request import Request
 from vrambench.measure.store import attempts, load_run, unwritable
 from vrambench.memory.host import host_mib
@@ -67,8 +68,8 @@ class Slurm:
             ours["gres"] = f"gpu:{gpus}"
         # sbatch refuses two options that each set the CPUs, or the memory.
         if "cpus-per-gpu" not in theirs and "SBATCH_CPUS_PER_GPU" not in os.environ:
-            for_ray = ray_cpus(job, request.command) if job and job.framework == "verl" else 1
-            ours["cpus-per-task"] = str(max(for_ray, gpus * _CPUS_PER_GPU))
+            least = launcher_of(job.framework).cpus(job, request.command) if job else 1
+            ours["cpus-per-task"] = str(max(least, gpus * _CPUS_PER_GPU))
         sized = theirs.keys() & {"mem", "mem-per-cpu", "mem-per-gpu"} or os.environ.keys() & _MEMORY_VARIABLES
         if job and not sized:
             needed_mib = host_mib(job_to_run(request, None) or job) * _MEMORY_HEADROOM
@@ -148,19 +149,20 @@ class _Submitted:
 
 
 def run_on_node(request_json: str, redo: Redo, folder: str) -> None:
-    """What each task of a Slurm job runs. The first measures, and the others lend their nodes to Ray."""
+    """What each task of a Slurm job runs. The first measures, and the others join its cluster."""
     import submitit
 
     request, meeting, here = Request.from_json(request_json), Path(folder), submitit.JobEnvironment()
     job = request.job if request.device == "gpu" else None
-    cpus = ray_cpus(job, request.command) if job else 0
-    if job and here.global_rank:
-        worker_node(meeting, job.gpus // job.nodes, cpus)
-        return
+    head: AbstractContextManager[None] = nullcontext()
+    if job and (cluster := (launcher := launcher_of(job.framework)).cluster):
+        size = job.gpus // job.nodes, max(launcher.cpus(job, request.command), usable_cpus())
+        if here.global_rank:
+            worker_node(cluster, meeting, *size)
+            return
+        head = head_node(cluster, meeting, here.hostname, *size) if job.nodes > 1 else head
     try:
-        with ExitStack() as stack:
-            if job and job.nodes > 1:
-                stack.enter_context(head_node(meeting, here.hostname, job.gpus // job.nodes, cpus))
+        with head:
             result = measure_once(request, redo)
         answer: dict[str, object] = {"attempt": result.stored.folder.name, "fresh": result.fresh}
     except VrambenchError as error:

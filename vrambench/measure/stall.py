@@ -1,6 +1,5 @@
 """Noticing a job that has stopped making progress without saying why."""
 
-import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -8,13 +7,10 @@ from pathlib import Path
 
 import psutil
 
+from vrambench.frameworks.launching.variables import CHATTER
 from vrambench.measure.layout import LOG, MARKS
 
-# Ray repeats these for as long as it waits for resources or watches a full disk.
-_CHATTER = re.compile(rb"\((?:autoscaler|raylet|gcs_server|pid=gcs_server)\b")
-_BUSY_CORES = (
-    0.2  # a process that feeds a GPU, or waits for one, takes a whole core; Ray's idle ones far less
-)
+_BUSY_CORES = 0.2  # a process that feeds a GPU, or waits for one, takes a whole core; an idle daemon far less
 _BUSY_BYTES_PER_S = 1 << 18  # loading from a slow disk, or downloading
 _BUSY_PATIENCE = 12  # a long rollout is silent, and so is a deadlock in NCCL, which spins
 _LOOK_S = 5.0
@@ -56,7 +52,7 @@ class StallWatch:
     def _said_more(self, name: str) -> bool:
         with suppress(OSError), (self._folder / name).open("rb") as stream:
             stream.seek(self._offsets[name])
-            said = any(line.strip() and not _CHATTER.search(line) for line in stream)
+            said = any(line.strip() and not CHATTER.search(line) for line in stream)
             self._offsets[name] = stream.seek(0, 2)
             return said
         return False

@@ -12,11 +12,10 @@ from vrambench.errors import InputError
 from vrambench.files.atomic import write_json
 from vrambench.files.schema import check, read_json
 from vrambench.files.text import is_special
-from vrambench.measure.ending import read_ending
 from vrambench.measure.isolation import is_locked
 from vrambench.measure.layout import ENDING, LOG, MARKS, RECORD
 from vrambench.measure.outcome import judge
-from vrambench.measure.record import Outcome, Record
+from vrambench.measure.record import Outcome, Record, read_ending
 from vrambench.spec import Run
 
 Place = str | PathLike[str]

@@ -1,7 +1,7 @@
 """The supervisor: a process between the runner and the job, which sees every run to its end.
 
 It lives in a session of its own, so that it survives whatever ends the runner. Its standard input brings
-the plan as one line of JSON; when that closes, by Ctrl-C or `kill -9` alike, it stops the job.
+its options as one line of JSON; when that closes, by Ctrl-C or `kill -9` alike, it stops the job.
 """
 
 import errno
@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 
 from vrambench.errors import InputError
-from vrambench.measure.ending import Cause, Ending, write_ending
+from vrambench.frameworks.launching.variables import READY, STOP_SIGNALS
 from vrambench.measure.job_log import JobLog, Watchdog
 from vrambench.measure.layout import MARKS, WORK
 from vrambench.measure.processes import (
@@ -29,10 +29,11 @@ from vrambench.measure.processes import (
     die_with_parent,
     end_processes,
     is_alive,
-    own_module,
+    json_line,
     tagged,
 )
-from vrambench.measure.sampler import READY, STOP_SIGNALS, Orders
+from vrambench.measure.record import Cause, Ending, write_ending
+from vrambench.measure.sampler import SamplerOptions
 from vrambench.measure.secrets import LogFilter, script_variables
 from vrambench.measure.stall import StallWatch
 from vrambench.measure.store import concluded, write_record
@@ -41,19 +42,20 @@ from vrambench.spec import codec
 _RESERVE_BYTES = 256 * 1024  # given back at the end, so that the outcome can be written on a full disk
 _SAMPLER_START_S = 120.0
 _SAMPLER_END_S = 15.0
-_LINGER_S = 2.0  # for helpers that end by themselves just after the job, such as `tee` and Ray's
+_LINGER_S = 2.0  # for helpers that end by themselves just after the job, such as `tee`
 _TICK_S = 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class SupervisorOptions:
     """`variables` is the job's whole environment, and is never written to disk."""
 
     run_id: str
     scratch: str
     command: tuple[str, ...]
     variables: dict[str, str]
-    sampling: Orders
+    sampler: tuple[str, ...]  # its command
+    sampling: SamplerOptions
     plain: bool  # a command that is no job of ours
     log_descriptor: int
     grace_s: float
@@ -64,13 +66,13 @@ class Plan:
 class Supervisor:
     """One job, from its sampler's start to its last process's end."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._folder = plan, Path(plan.sampling.folder)
-        variables = plan.variables | script_variables(plan.command)
-        self._log = JobLog(plan.log_descriptor, LogFilter(variables, plan.command))
+    def __init__(self, options: SupervisorOptions) -> None:
+        self._options, self._folder = options, Path(options.sampling.folder)
+        variables = options.variables | script_variables(options.command)
+        self._log = JobLog(options.log_descriptor, LogFilter(variables, options.command))
         self._signalled = False
         self._sampler = subprocess.Popen(
-            own_module("measure.cluster" if plan.sampling.nodes > 1 else "measure.sampler"),
+            options.sampler,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -99,7 +101,7 @@ class Supervisor:
 
     def _start_sampler(self) -> Cause | None:
         assert self._sampler.stdin and self._sampler.stdout
-        self._sampler.stdin.write(replace(self._plan.sampling, root_pid=os.getpid()).to_line())
+        self._sampler.stdin.write(json_line(replace(self._options.sampling, root_pid=os.getpid())))
         deadline_s = time.monotonic() + _SAMPLER_START_S
         while READY.encode() not in self._sampler_said.splitlines():
             if self._interrupted():
@@ -134,17 +136,17 @@ class Supervisor:
         start_s = time.time()
         try:
             job = subprocess.Popen(
-                self._plan.command,
+                self._options.command,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log.inlet,
                 stderr=subprocess.STDOUT,
-                env=self._plan.variables,
+                env=self._options.variables,
                 preexec_fn=die_with_parent,
                 start_new_session=True,
             )
         except OSError as error:
             return Ending(
-                "not_started", start_s, start_s, detail=f"{self._plan.command[0]}: {error.strerror}"
+                "not_started", start_s, start_s, detail=f"{self._options.command[0]}: {error.strerror}"
             )
         try:
             cause, end_s = self._watch(job), time.time()
@@ -166,8 +168,10 @@ class Supervisor:
 
     def _watch(self, job: subprocess.Popen[bytes]) -> Cause:
         started_s = time.monotonic()
-        watchdog = Watchdog(self._log, self._folder / MARKS, plain=self._plan.plain)
-        stall = StallWatch(self._folder, self._plan.stall_s, self._own_processes, plain=self._plan.plain)
+        watchdog = Watchdog(self._log, self._folder / MARKS, plain=self._options.plain)
+        stall = StallWatch(
+            self._folder, self._options.stall_s, self._own_processes, plain=self._options.plain
+        )
         while True:
             self._log.pump(_TICK_S)
             if self._interrupted():
@@ -178,11 +182,11 @@ class Supervisor:
                 return "disk_full"
             if job.poll() is not None:
                 return "exited"
-            if watchdog.hanging_s() > self._plan.grace_s:
+            if watchdog.hanging_s() > self._options.grace_s:
                 return "hung"
             if stall.stalled():
                 return "stalled"
-            if self._plan.timeout_s is not None and time.monotonic() - started_s > self._plan.timeout_s:
+            if self._options.timeout_s is not None and time.monotonic() - started_s > self._options.timeout_s:
                 return "timeout"
             self._reap_orphans(job.pid)
 
@@ -195,25 +199,25 @@ class Supervisor:
 
     def _own_processes(self) -> list[psutil.Process]:
         # Only Linux lets a process adopt orphans; elsewhere they are known by their environment.
-        strays = [] if sys.platform == "linux" else tagged(self._plan.run_id)
+        strays = [] if sys.platform == "linux" else tagged(self._options.run_id)
         return [process for process in descendants(os.getpid()) + strays if process.pid != self._sampler.pid]
 
 
 def main() -> None:
     """Leave `exit.json` and the final `run.json`, and nothing else of the run."""
-    plan = codec.decode(Plan, json.loads(sys.stdin.readline()), "plan")
-    folder = Path(plan.sampling.folder)
+    options = codec.decode(SupervisorOptions, json.loads(sys.stdin.readline()), "options")
+    folder = Path(options.sampling.folder)
     adopt_orphans()
     with suppress(OSError):
         (folder / WORK).mkdir()
         (folder / WORK / "reserve").write_bytes(os.urandom(_RESERVE_BYTES))
-    supervisor = Supervisor(plan)
+    supervisor = Supervisor(options)
     for number in STOP_SIGNALS:
         signal.signal(number, supervisor.interrupt)
     try:
         ending = supervisor.run()
     finally:
-        for temporary in (plan.scratch, folder / WORK):
+        for temporary in (options.scratch, folder / WORK):
             shutil.rmtree(temporary, ignore_errors=True)
     # If even this fails, the record written at the start stands, and it says that the run was torn.
     with suppress(InputError):

@@ -8,9 +8,9 @@ from vrambench.dataset.model import Configuration, assemble, short_id
 from vrambench.dataset.outcomes import read_panel
 from vrambench.dataset.stored import read_stored
 from vrambench.errors import InputError, first_few
+from vrambench.frameworks.launching.variables import STORED_VARIABLES
 from vrambench.measure.secrets import HIDDEN, LogFilter
 from vrambench.measure.store import StoredRun
-from vrambench.measure.variables import STORED_VARIABLES
 from vrambench.release.archive import Member
 from vrambench.release.counts import CONTRIBUTED
 from vrambench.release.evidence import is_binary, names_in_files, run_files, scrubbed_files

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.errors import InputError
+from vrambench.frameworks.launching.variables import STORED_VARIABLES
 from vrambench.measure.secrets import HIDDEN, LogFilter, hide_in_command
-from vrambench.measure.variables import STORED_VARIABLES
 from vrambench.release.archive import Member
 from vrambench.release.names import (
     ADDRESS,

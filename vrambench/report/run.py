@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from vrambench.measure.commands import Launch
+from vrambench.frameworks.launching.launcher import Launch
 from vrambench.measure.layout import LOG, RECORD
-from vrambench.measure.preview import Preview
+from vrambench.measure.preflight import Preview
 from vrambench.measure.record import Record
 from vrambench.measure.store import StoredRun
 from vrambench.report.console import console, figure_table, in_gib, print_list, printable, say
@@ -77,10 +77,7 @@ def _facts(record: Record) -> list[str]:
 
 
 def _warnings(record: Record) -> list[str]:
-    """A TRL job is rebuilt from what was read, so what could not be read did not run."""
-    rebuilt = record.job is not None and record.job.framework == "trl" and not record.rehearsal
-    left_out = record.provenance.get("unmodelled", ()) if rebuilt else ()
-    return [*record.warnings, *(f"Left out of this run: {option}" for option in left_out)]
+    return [*record.warnings, *record.caveats]
 
 
 def _files(stored: StoredRun) -> list[str]:

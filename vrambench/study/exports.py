@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from vrambench.errors import InputError
+from vrambench.frameworks.launching.variables import JOB_VARIABLES
 from vrambench.measure.secrets import SHORTEST_SECRET, hide_in_command
-from vrambench.measure.variables import JOB_VARIABLES
 from vrambench.study.design import NamedJob, Protocol
 from vrambench.study.layout import PROTOCOL
 

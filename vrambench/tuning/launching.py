@@ -14,7 +14,7 @@ from vrambench.frameworks.overrides import inputs_of
 from vrambench.frameworks.request import parse_overrides
 from vrambench.measure.grid import folder_name
 from vrambench.measure.jobs import request_for
-from vrambench.measure.preview import preview
+from vrambench.measure.preflight import preview
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.memory.constants import shipped
 from vrambench.memory.validate import validate

@@ -4,10 +4,9 @@ import json
 import time
 
 from tests.jobs import level
-from vrambench.measure.ending import Ending, write_ending
 from vrambench.measure.gpus.base import Gpu
 from vrambench.measure.layout import LOG, MARKS, trace_path
-from vrambench.measure.record import Environment, Record
+from vrambench.measure.record import Ending, Environment, Record, write_ending
 from vrambench.measure.store import concluded, timestamp, write_record
 from vrambench.measure.trace import TraceWriter
 from vrambench.spec import State

@@ -76,7 +76,7 @@ def run(
 
 
 def _preview(folder: Path, orders: "StudyRunOptions", *, as_json: bool) -> None:
-    from vrambench.measure.preview import preview
+    from vrambench.measure.preflight import preview
     from vrambench.report.run import print_preview
     from vrambench.study.running import next_requests
 

@@ -11,6 +11,7 @@ __all__ = ["launch_config", "launch_shape"]
 
 class Trl:
     title = "TRL"
+    launcher = "vrambench.frameworks.trl.launcher:LAUNCHER"
     extrapolation_error = UNMEASURED
 
     def behaviour(self, versions: Versions) -> Behaviour:

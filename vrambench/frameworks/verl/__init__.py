@@ -10,6 +10,7 @@ __all__ = ["entry_point", "launch_arguments"]
 
 class Verl:
     title = "verl"
+    launcher = "vrambench.frameworks.verl.launcher:LAUNCHER"
     extrapolation_error = None
 
     def behaviour(self, versions: Versions) -> Behaviour:

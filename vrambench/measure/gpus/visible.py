@@ -92,13 +92,13 @@ def _select(gpus: list[Gpu], setting: str) -> list[Gpu]:
 def pinning_variables(gpus: Sequence[Gpu]) -> dict[str, str | None]:
     """What to set, and with None to unset, so that the job runs on the devices that are sampled.
 
-    Indices, because vLLM and verl parse them as numbers; in bus order, because that is NVML's.
+    Indices, because trainers and engines parse them as numbers; in bus order, because that is NVML's.
     """
     indices = ",".join(str(gpu.index) for gpu in gpus)
     if gpus[0].source == "host":
         return {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": None}
     if gpus[0].source == "nvml":
-        # Slurm sets AMD's variables on NVIDIA nodes too, and verl refuses them beside CUDA's.
+        # Slurm sets AMD's variables on NVIDIA nodes too, and trainers refuse them beside CUDA's.
         amd = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"))
         return {"CUDA_VISIBLE_DEVICES": indices, "CUDA_DEVICE_ORDER": "PCI_BUS_ID", **amd}
     return {"HIP_VISIBLE_DEVICES": indices, "CUDA_VISIBLE_DEVICES": None, "ROCR_VISIBLE_DEVICES": None}

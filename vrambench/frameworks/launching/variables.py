@@ -1,6 +1,10 @@
-"""The environment variables that may be stored. Any other might hold a secret, whatever its name."""
+"""What a measurement knows of the libraries under any job, a plain command included.
 
-from collections.abc import Mapping
+Only the variables listed here may be stored. Any other might hold a secret, whatever its name.
+"""
+
+import re
+import signal
 
 # Whole names, never prefixes: VLLM_API_KEY stands among vLLM's settings.
 _OF_A_JOB = """
@@ -28,8 +32,23 @@ _OF_THE_MACHINE = """
 # A design holds only the first: which GPUs a run gets is for the machine that runs it to say.
 JOB_VARIABLES = frozenset(_OF_A_JOB.split())
 STORED_VARIABLES = JOB_VARIABLES | frozenset(_OF_THE_MACHINE.split())
-
-
-def stored_variables(variables: Mapping[str, str]) -> dict[str, str]:
-    """Those that bear on memory, by name."""
-    return {name: variables[name] for name in sorted(STORED_VARIABLES & variables.keys())}
+MODULE_VARIABLE = "VERL_USE_EXTERNAL_MODULES"  # names modules that tracebacks show, so it is no secret
+QUIET: dict[str, str | None] = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_PORT": None,  # with one fixed port, a job's own servers collide
+}
+_LIBRARIES = """
+    accelerate amdsmi deepspeed flash-attn flashinfer-python liger-kernel nvidia-ml-py nvidia-nccl-cu12
+    nvidia-nccl-cu13 peft ray torch transformers triton trl verl vllm
+"""
+RECORDED_LIBRARIES = tuple(_LIBRARIES.split())
+# Ray repeats these for as long as it waits for resources or watches a full disk.
+CHATTER = re.compile(rb"\((?:autoscaler|raylet|gcs_server|pid=gcs_server)\b")
+HOST_KILLS_AT = 0.95  # of the node's memory: RAY_memory_usage_threshold
+READY = "ready"  # what a sampler prints after its first sample
+# A scheduler signals every process of a job at once. The last is submitit's; Windows has only the first two.
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2") if hasattr(signal, name)
+]

@@ -1,0 +1,1 @@
+"""What the frameworks' launchers share. Forecasting imports none of it."""

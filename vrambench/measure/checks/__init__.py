@@ -1,1 +1,0 @@
-"""What is checked before a launch. `preflight` runs them all."""

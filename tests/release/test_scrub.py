@@ -7,9 +7,9 @@ from vrambench.release.names import Names, blocks, names_in_document, names_in_f
 from vrambench.release.scrub import Scrubber, ScrubOptions
 
 
-def scrubbed(text, hosts=(), **wishes):
+def scrubbed(text, hosts=(), **options):
     names = names_in_text(text.encode()) | Names(hosts=frozenset(host.encode() for host in hosts))
-    return Scrubber(names, ScrubOptions(**wishes)).text(text.encode(), "log.txt").decode()
+    return Scrubber(names, ScrubOptions(**options)).text(text.encode(), "log.txt").decode()
 
 
 @pytest.mark.parametrize(

@@ -156,8 +156,8 @@ def _command(*, for_hub: bool) -> Callable[..., None]:
         from vrambench.release.scrub import ScrubOptions
 
         about = About(name, repo, source_commit=commit, contributors=tuple(credit or ()))
-        wishes = ScrubOptions(tuple(scrub or ()), tuple(keep or ()))
-        built = build_release(Recipe(tuple(sources or ()), data, about, wishes, archive, for_hub), output)
+        scrubbing = ScrubOptions(tuple(scrub or ()), tuple(keep or ()))
+        built = build_release(Recipe(tuple(sources or ()), data, about, scrubbing, archive, for_hub), output)
         if as_json:
             figures = {"added_runs": built.added_runs, "duplicate_runs": built.duplicate_runs}
             print_json({"output": str(output), **figures, "notes": built.notes} | built.document)

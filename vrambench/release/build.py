@@ -44,7 +44,7 @@ class Recipe:
     sources: tuple[str | PathLike[str], ...] = ()
     data: Source = None
     about: About = field(default_factory=About)
-    wishes: ScrubOptions = field(default_factory=ScrubOptions)
+    scrubbing: ScrubOptions = field(default_factory=ScrubOptions)
     archive: bool = True
     card: bool = False
 
@@ -67,7 +67,7 @@ def build_release(recipe: Recipe, output: Path) -> Built:
     _refuse_output(output, sources)
     dataset, suite = open_suite(recipe.data)
     with replacing_folder(output) as draft:
-        intake = Intake(recipe.wishes, draft.scratch if recipe.archive else None)
+        intake = Intake(recipe.scrubbing, draft.scratch if recipe.archive else None)
         whole = merged(_contributions(_base(recipe, base, dataset, intake), sources, intake))
         about = replace(recipe.about, contributors=(*recipe.about.contributors, *whole.contributors))
         contents = Contents(whole.dataset, suite, about, tuple(each for each, _ in whole.studies.values()))

@@ -45,7 +45,7 @@ class Contribution:
 class Intake:
     """Without `scratch`, in which scrubbed copies wait to be archived, no evidence is taken."""
 
-    wishes: ScrubOptions
+    scrubbing: ScrubOptions
     scratch: Path | None
 
     def folder_for(self, origin: Path) -> Path | None:
@@ -60,7 +60,7 @@ def from_run(stored: StoredRun, intake: Intake) -> Contribution:
         why = "is still running" if stored.running else "is a CPU rehearsal" if run else "ran a plain command"
         return Contribution(folder, notes=(f"{folder} {why}, and was left out.",))
     files = run_files(folder)
-    scrubber = Scrubber(names_in_files(folder, files), intake.wishes)
+    scrubber = Scrubber(names_in_files(folder, files), intake.scrubbing)
     scrubber.require_clean(run.run_id, str(folder))
     run = _scrubbed(run, scrubber, folder)
     scratch = intake.folder_for(folder)
@@ -85,7 +85,7 @@ def from_study(study: Study, intake: Intake) -> Contribution:
     signed = [name for name in files if name.startswith(f"{TIMESTAMPS}/")]  # by the authority, so left whole
     withheld = [name for name in files if name not in signed and is_binary(folder / name)]
     texts = sorted({*files} - {*signed, *withheld})
-    scrubber = Scrubber(names_in_files(folder, texts), intake.wishes, _secrets_of(study.protocol))
+    scrubber = Scrubber(names_in_files(folder, texts), intake.scrubbing, _secrets_of(study.protocol))
     figures = figures_of(study, withheld)
     for identifier in (*study.matrix.slot, *seal.predictors, *seal.files_sha256):
         scrubber.require_clean(identifier, str(folder))
@@ -124,7 +124,7 @@ def _without_variables(folder: Path, members: dict[str, Member], intake: Intake)
     if not _private_variables(design) or not (scratch := intake.folder_for(folder)):
         return members
     texts = sorted(name for name in members if not name.startswith(f"{TIMESTAMPS}/"))
-    clean = scrubbed_files(folder, texts, Scrubber(Names(), intake.wishes, _secrets_of(design)), scratch)
+    clean = scrubbed_files(folder, texts, Scrubber(Names(), intake.scrubbing, _secrets_of(design)), scratch)
     return members | {
         name: replace(member, original_sha256=members[name].original_sha256 or member.original_sha256)
         for name, member in clean.items()
@@ -136,7 +136,7 @@ def from_table(path: Path, intake: Intake) -> Contribution:
     read = read_panel(path).configurations
     rows = [codec.encode(replace(each, panel="", runs=())) for each in read]
     rows += [{"id": run.run_id, **run.details} for each in read for run in each.runs]
-    scrubber = Scrubber(names_in_document(rows), intake.wishes)
+    scrubber = Scrubber(names_in_document(rows), intake.scrubbing)
     configurations: list[Configuration] = []
     for each in read:
         # A table without a study column is named after its file, and a file's name is not an input.

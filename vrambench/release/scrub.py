@@ -66,11 +66,11 @@ class ScrubOptions:
 class Scrubber:
     """Removes the names that were found, wherever they stand as whole words."""
 
-    def __init__(self, names: Names, wishes: ScrubOptions, secrets: LogFilter | None = None) -> None:
+    def __init__(self, names: Names, options: ScrubOptions, secrets: LogFilter | None = None) -> None:
         self._secrets = secrets or LogFilter({}, ())
-        kept = set(map(encoded, wishes.keep))
+        kept = set(map(encoded, options.keep))
         hosts = {form for host in names.hosts for form in (host, host.partition(b".")[0])} - kept
-        asked = [encoded(word.rstrip("/")) for word in wishes.remove]
+        asked = [encoded(word.rstrip("/")) for word in options.remove]
         rules = [
             *((word, _literal(word), _TILDE if word.startswith(b"/") else _REMOVED) for word in asked),
             *((host, _with_siblings(host), _HOST) for host in hosts if is_distinctive(host)),
@@ -78,7 +78,7 @@ class Scrubber:
         ]
         self._rules = sorted(rules, key=lambda rule: (-len(rule[0]), rule[0], rule[2]))
         self._hosts = hosts
-        self._own = [own for own in own_names() if own[1] not in wishes.keep]
+        self._own = [own for own in own_names() if own[1] not in options.keep]
 
     def text(self, text: bytes, place: str) -> bytes:
         """Some text without them. `place` is for messages."""

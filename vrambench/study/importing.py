@@ -16,7 +16,7 @@ from vrambench.study.layout import PROTOCOL, refuse_in_package
 
 _CREDIT = (
     "Designed and measured by Ondřej Kobza and Jan Šedivý (RLVRAMBench, DOI 10.57967/hf/10780, MIT licence). "
-    "ImportedStudy, and not sealed by vrambench: the design was rebuilt from the runs, after they were known."
+    "Imported, and not sealed by vrambench: the design was rebuilt from the runs, after they were known."
 )
 _ABOUT = {
     "decision": "Twelve candidate settings, each with a screening run and three hidden evaluation runs.",

@@ -55,16 +55,16 @@ class Campaign:
     stopped: str | None = None
 
 
-def run_study(folder: Path, orders: StudyRunOptions, observer: Observer = SILENT) -> Campaign:
+def run_study(folder: Path, options: StudyRunOptions, observer: Observer = SILENT) -> Campaign:
     """Run every slot that is due. An unsealed or altered study is refused."""
-    ledger, design, matrix = _opened(folder, orders)
-    chosen = _chosen(matrix, orders.only)
+    ledger, design, matrix = _opened(folder, options)
+    chosen = _chosen(matrix, options.only)
     with holding(folder / LOCK, f"{folder} is being run by another process. Wait until that has ended."):
         for slot_id in sorted(record_ended(ledger)):
             observer.note(f"{slot_id} is still running from an earlier call; the next call will record it.")
             chosen.discard(slot_id)
-        _refuse_mixing(ledger, orders.device)
-        if orders.device == "gpu" and (unset := unset_variables(design)):
+        _refuse_mixing(ledger, options.device)
+        if options.device == "gpu" and (unset := unset_variables(design)):
             observer.note(f"The study's scripts set {', '.join(unset)}, and this shell does not export them.")
         earlier = len(attempts_in(ledger.entries()))
         while True:
@@ -78,35 +78,35 @@ def run_study(folder: Path, orders: StudyRunOptions, observer: Observer = SILENT
                 for slot in due_slots(matrix.slots, attempts, protocol.replacing)
                 if slot.slot_id in chosen
             ]
-            batch = due[: orders.at_once][
-                : None if orders.limit is None else max(0, orders.limit - len(latest))
+            batch = due[: options.at_once][
+                : None if options.limit is None else max(0, options.limit - len(latest))
             ]
             if not batch:
                 return Campaign(latest)
             if stopped := reason_to_stop(attempts, latest, protocol.stopping):
                 return Campaign(latest, stopped)
-            requests = {slot.slot_id: _request(ledger, protocol, matrix, slot, orders) for slot in batch}
+            requests = {slot.slot_id: _request(ledger, protocol, matrix, slot, options) for slot in batch}
             observer.note(f"{len(due)} to run; next {', '.join(requests)}")
-            chosen -= _run_batch(ledger, requests, orders, observer)
+            chosen -= _run_batch(ledger, requests, options, observer)
 
 
-def next_requests(folder: Path, orders: StudyRunOptions) -> list[Request]:
+def next_requests(folder: Path, options: StudyRunOptions) -> list[Request]:
     """What `run_study` would start with. Nothing is written."""
-    ledger, design, matrix = _opened(folder, orders)
-    entries, chosen = ledger.entries(), _chosen(matrix, orders.only)
+    ledger, design, matrix = _opened(folder, options)
+    entries, chosen = ledger.entries(), _chosen(matrix, options.only)
     protocol = amended(design, entries)
     due = (
         slot
         for slot in due_slots(matrix.slots, attempts_in(entries), protocol.replacing)
         if slot.slot_id in chosen
     )
-    return [_request(ledger, protocol, matrix, slot, orders) for slot in islice(due, orders.limit or 1)]
+    return [_request(ledger, protocol, matrix, slot, options) for slot in islice(due, options.limit or 1)]
 
 
-def _opened(folder: Path, orders: StudyRunOptions) -> tuple[Ledger, Protocol, Matrix]:
+def _opened(folder: Path, options: StudyRunOptions) -> tuple[Ledger, Protocol, Matrix]:
     verification = check_study(folder).without_results()
     seal, design = verification.sealed(), read_protocol(folder / PROTOCOL)
-    if orders.device == "gpu" and prompts_digest(design) != seal.prompts_sha256:
+    if options.device == "gpu" and prompts_digest(design) != seal.prompts_sha256:
         raise InputError(f"the prompts in {design.measuring.data} were changed after the seal. Restore them.")
     return verification.ledger(), design, sealed_matrix(folder)
 
@@ -132,7 +132,7 @@ def _refuse_mixing(ledger: Ledger, device: str) -> None:
 
 
 def _request(
-    ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, orders: StudyRunOptions
+    ledger: Ledger, protocol: Protocol, matrix: Matrix, slot: Slot, options: StudyRunOptions
 ) -> Request:
     code, target = this_code(), matrix.target[slot.configuration_id]
     provenance = {
@@ -145,25 +145,25 @@ def _request(
         "implementation_sha256": code.implementation_sha256,
     }
     request = request_of(target, protocol, ledger.folder / RUNS / slot.slot_id)
-    request = replace(request, seed=slot.seed, device=orders.device, provenance=provenance)
-    return replace(request, command=(), data=SYNTHETIC) if orders.device == "cpu" else request
+    request = replace(request, seed=slot.seed, device=options.device, provenance=provenance)
+    return replace(request, command=(), data=SYNTHETIC) if options.device == "cpu" else request
 
 
 def _run_batch(
-    ledger: Ledger, requests: dict[str, Request], orders: StudyRunOptions, observer: Observer
+    ledger: Ledger, requests: dict[str, Request], options: StudyRunOptions, observer: Observer
 ) -> set[str]:
     """The slots that were left without an attempt on record."""
     for request in requests.values():  # what keeps it from starting is raised before the ledger hears of it
-        preflight(request, orders.slurm.sbatch_options(request) if orders.slurm else None).require()
+        preflight(request, options.slurm.sbatch_options(request) if options.slurm else None).require()
     for slot_id in open_launches(ledger.entries()).keys() & requests.keys():
         ledger.append(NoRun(slot_id, False, "Its runner was killed, and no run of it was found."))
     results, why = None, "The runner was stopped before it began."
     try:
         for slot_id in requests:
             ledger.append(
-                SlotLaunch(slot_id, orders.device, "slurm" if orders.slurm else "local", this_code())
+                SlotLaunch(slot_id, options.device, "slurm" if options.slurm else "local", this_code())
             )
-        results = measure_all(list(requests.values()), orders.slurm or Local(), observer=observer)
+        results = measure_all(list(requests.values()), options.slurm or Local(), observer=observer)
         for slot_id, result in zip(requests, results, strict=True):
             record_slot(ledger, slot_id)
             kind = result.stored.record.failure_kind

@@ -50,7 +50,7 @@ def run(
     on_slurm = executor is Where.SLURM
     if (slurm or at_once) and not on_slurm:
         raise InputError("--slurm and --at-once have no effect without --executor slurm.")
-    orders = StudyRunOptions(
+    options = StudyRunOptions(
         "cpu" if device is RunDevice.CPU else "gpu",
         Slurm(dict(pairs("--slurm", slurm, bare=True))) if on_slurm else None,
         at_once or (_SLURM_AT_ONCE if on_slurm else 1),
@@ -59,10 +59,10 @@ def run(
     )
     folder = own_study(folder)
     if dry_run:
-        _preview(folder, orders, as_json=as_json)
+        _preview(folder, options, as_json=as_json)
         return
     with live_progress(show_log=show_log) as observer:
-        campaign = run_study(folder, orders, observer)
+        campaign = run_study(folder, options, observer)
     status = status_of(read_study(check_study(folder).without_results()))
     if campaign.stopped and campaign.stopped not in status["notes"]:
         status["notes"].append(campaign.stopped)
@@ -75,14 +75,14 @@ def run(
         raise typer.Exit(1)
 
 
-def _preview(folder: Path, orders: "StudyRunOptions", *, as_json: bool) -> None:
+def _preview(folder: Path, options: "StudyRunOptions", *, as_json: bool) -> None:
     from vrambench.measure.preflight import preview
     from vrambench.report.run import print_preview
     from vrambench.study.running import next_requests
 
-    requests = next_requests(folder, orders)
+    requests = next_requests(folder, options)
     previews = [
-        preview(each, orders.slurm.sbatch_options(each) if orders.slurm else None) for each in requests
+        preview(each, options.slurm.sbatch_options(each) if options.slurm else None) for each in requests
     ]
     if as_json:
         print_json({"runs": [planned.to_dict() for planned in previews]})

@@ -104,8 +104,8 @@ class _Slice:
             slot := self._next(self.deadline_s - time.monotonic(), tried)
         ):
             tried.add(slot.slot_id)
-            orders = StudyRunOptions(self._options.device, limit=1, only=(slot.slot_id,))
-            for attempt in run_study(self._study.folder, orders, Observer(self._noted)).attempts:
+            options = StudyRunOptions(self._options.device, limit=1, only=(slot.slot_id,))
+            for attempt in run_study(self._study.folder, options, Observer(self._noted)).attempts:
                 latest.append(attempt)
                 _say(self._outcome(attempt))
             self.save()

@@ -3,8 +3,7 @@
 from tests.measure.evidence import OOM, study_job, write_run
 from vrambench.measure.progress import Progress
 from vrambench.measure.store import load_run
-from vrambench.report.progress import live_progress
-from vrambench.report.run import print_run, print_runs
+from vrambench.report.run import live_progress, print_run, print_runs
 
 
 def test_a_failure_shows_its_evidence_and_what_a_trl_run_left_out(tmp_path, capsys, monkeypatch):

@@ -17,6 +17,7 @@ from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import forecast, forecast_reading
 from vrambench.report.assumptions import sift
 from vrambench.report.forecast import print_forecast
+from vrambench.report.notebook import plan_html
 from vrambench.report.terms import named_terms, stacked
 from vrambench.spec import Reading, Stage, StageForecast
 from vrambench.spec.forecast import gib
@@ -142,8 +143,6 @@ def test_a_notebook_gets_users_text_as_text():
 
 
 def test_a_notebook_gets_a_plans_overrides():
-    from vrambench.report.notebook import plan_html
-
     plan = vrambench.plan(config="c5", min_gpus=True)
     text = Tags(plan_html(plan)).text
     assert all(each in text for option in plan.options for each in option.overrides)

@@ -71,7 +71,7 @@ def command(
 
     print_diagnosis(diagnosis)
     if result:
-        from vrambench.report.plan import print_plan
+        from vrambench.report.forecast import print_plan
 
         print()
         print_plan(result)

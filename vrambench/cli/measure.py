@@ -155,8 +155,7 @@ def _run(
     """Whether every run is within the margin."""
     from vrambench.measure.campaign import Local, measure_all
     from vrambench.measure.slurm import Slurm
-    from vrambench.report.progress import live_progress
-    from vrambench.report.run import print_run, print_runs
+    from vrambench.report.run import live_progress, print_run, print_runs
 
     results = []
     with live_progress(show_log=show_log) as observer:

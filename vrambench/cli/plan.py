@@ -55,6 +55,6 @@ def command(
         print_json(result.to_dict())
     else:
         from vrambench.report.assumptions import sift
-        from vrambench.report.plan import print_plan
+        from vrambench.report.forecast import print_plan
 
         print_plan(result, None if verbose else sift(result.forecast, question.reading, question.constants))

@@ -154,8 +154,8 @@ def _job_page(
 
 
 def _stored_page(given: "Input", profile: str | None) -> "Page":
+    from vrambench.report.html.forecast import saved_page
     from vrambench.report.html.run import folder_page, record_page
-    from vrambench.report.html.saved import saved_page
 
     if given.kind == "study":
         from vrambench.report.html.study import study_page

@@ -70,7 +70,7 @@ def command(
     from vrambench.fitting.profiles import DEFAULT, LocalProfile, chosen_name, load_profile, profile_path
     from vrambench.measure.jobs import read_for_measuring
     from vrambench.memory.constants import shipped
-    from vrambench.report.progress import live_progress
+    from vrambench.report.run import live_progress
     from vrambench.report.tuning import print_tuning
     from vrambench.report.words import describe_job
     from vrambench.tuning.launching import Wishes, open_search

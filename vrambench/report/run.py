@@ -1,33 +1,31 @@
-"""Measured runs in the terminal."""
+"""Measurements in the terminal: before, during and after a run."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from vrambench.frameworks.launching.launcher import Launch
 from vrambench.measure.layout import LOG, RECORD
 from vrambench.measure.preflight import Preview
+from vrambench.measure.progress import Observer, Progress
 from vrambench.measure.record import Record
 from vrambench.measure.store import StoredRun
 from vrambench.report.console import console, figure_table, in_gib, print_list, printable, say
 from vrambench.report.forecast import print_forecast
-from vrambench.spec import State
+from vrambench.report.words import RUN_VERDICTS
+from vrambench.spec.forecast import gib
 
-_VERDICTS = {
-    State.WITHIN_MARGIN: ("Completed within the margin", "bold green"),
-    State.ABOVE_MARGIN: ("Completed, but above the margin", "bold yellow"),
-    State.MEMORY_FAILURE: ("Ran out of GPU memory", "bold red"),
-    State.UNRESOLVED: ("Unresolved", "bold yellow"),
-}
 _REHEARSAL = "CPU rehearsal: the figures are host memory, and say nothing about a GPU."
 
 
 def print_run(stored: StoredRun) -> None:
     """The verdict, the peak of each stage, and where the evidence is."""
     record, out = stored.record, console()
-    verdict, style = _VERDICTS[record.state]
+    verdict, style = RUN_VERDICTS[record.state]
     cause = f" ({record.failure_kind}, in {record.terminal_stage})" if record.failure_kind else ""
     out.print(Text.assemble((verdict, style), printable(cause), _peak(record)), soft_wrap=True)
     lines = [
@@ -91,7 +89,7 @@ def print_runs(runs: Sequence[StoredRun]) -> None:
     for stored in runs:
         record = stored.record
         peak = in_gib(record.observed_peak_mib)
-        state = Text(record.state.value, _VERDICTS[record.state][1])
+        state = Text(record.state.value, RUN_VERDICTS[record.state][1])
         table.add_row(Text(printable(str(stored.folder))), state, peak, Text(record.failure_kind or ""))
     console().print(table)
     if any(stored.record.rehearsal for stored in runs):
@@ -124,3 +122,43 @@ def _shell_lines(launch: Launch) -> str:
     options = next((at for at, word in enumerate(launch.command) if "=" in word), len(words))
     lines = [" ".join(settings), " ".join(words[:options]), *words[options:]]
     return " \\\n  ".join(filter(None, lines))
+
+
+def progress_line(progress: Progress) -> str:
+    """Stage, step, and current and peak memory."""
+    parts = [printable(progress.stage)]
+    if progress.steps:
+        parts.append(f"step {min(progress.steps_done + 1, progress.steps)}/{progress.steps}")
+    now, peak, capacity = map(gib, (progress.used_mib, progress.peak_mib, progress.capacity_mib))
+    return "  ".join([*parts, f"now {now} GiB", f"peak {peak} of {capacity} GiB"])
+
+
+@contextmanager
+def live_progress(*, show_log: bool = False) -> Iterator[Observer]:
+    """One line that changes in a terminal; in a file or a pipe, a line for each stage."""
+    out = console(stderr=True)
+    live = Live(console=out, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False)
+    shown: tuple[str, int] | None = None
+
+    def note(text: str) -> None:
+        nonlocal shown
+        shown = None
+        out.print(printable(text), soft_wrap=True)
+
+    def show(progress: Progress) -> None:
+        nonlocal shown
+        if show_log and progress.new_log:
+            out.print("\n".join(Text.from_ansi(progress.new_log).plain.splitlines()), soft_wrap=True)
+        if progress.ended:
+            live.stop()
+        elif out.is_terminal:
+            live.start()
+            live.update(Text(progress_line(progress)), refresh=True)
+        elif shown != (progress.stage, progress.steps_done):
+            shown = (progress.stage, progress.steps_done)
+            out.print(progress_line(progress), soft_wrap=True)
+
+    try:
+        yield Observer(note, show)
+    finally:
+        live.stop()

@@ -177,10 +177,11 @@ def result_notes(results: Json) -> Iterator[str]:
         if count := score["saw_targets"]:
             yield f"{name} was given runs of {counted(count, 'configuration')} here: no test of it."
         if count := score["fallbacks"]:
-            yield f"{name} did not apply to {counted(count, 'configuration')}, and gave its fallback."
+            yield f"{name} could not be applied to {counted(count, 'configuration')}: it gave its fallback."
     slots = results["slots"]
     if count := sum(not row["attempts"] for row in slots):
-        yield f"No attempt is on record for {count} of {counted(len(slots), 'slot')}; they count as unresolved."
+        planned = counted(len(slots), "slot")
+        yield f"No attempt is on record for {count} of {planned}; they count as unresolved."
     for deviation, count in Counter(each for row in slots for each in row["deviations"]).items():
         yield f"{counted(count, 'run')} differed from the job that was predicted: {deviation}."
     for row in slots:

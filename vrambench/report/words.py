@@ -21,6 +21,12 @@ VERDICTS = {
     State.ABOVE_MARGIN: ("Too tight", "yellow"),
     State.MEMORY_FAILURE: ("Does not fit", "red"),
 }
+RUN_VERDICTS = {
+    State.WITHIN_MARGIN: ("Completed within the margin", "bold green"),
+    State.ABOVE_MARGIN: ("Completed, but above the margin", "bold yellow"),
+    State.MEMORY_FAILURE: ("Ran out of GPU memory", "bold red"),
+    State.UNRESOLVED: ("Unresolved", "bold yellow"),
+}
 UNSAFE_COUNTS = "These counts are not safe until what blocks the plan is dealt with."
 _OTHER_LENGTHS = {
     "caps": "At the worst lengths that the caps allow",

@@ -6,7 +6,7 @@ import pytest
 from vrambench.bench.replay.curves import budget_rows
 from vrambench.bench.replay.scores import BUDGET
 from vrambench.files.locations import bundled
-from vrambench.report.html.budget_chart import budget_charts
+from vrambench.report.html.benchmark import budget_charts
 from vrambench.report.html.drawing import NARROW_INCHES, inline, pens_for
 from vrambench.report.html.scatter import Point, scatters
 

@@ -17,7 +17,7 @@ from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import forecast
 from vrambench.report.html.drawing import WIDE_INCHES
 from vrambench.report.html.fit_map import fit_map
-from vrambench.report.html.saved import read_forecast
+from vrambench.report.html.forecast import read_forecast
 from vrambench.report.html.stage_chart import stage_chart
 from vrambench.spec import Reading
 

@@ -39,7 +39,7 @@ def run(
 ) -> None:
     """Run a sealed study's slots, going on from where it stopped. Exits with 1 if a stopping rule ends it."""
     from vrambench.measure.slurm import Slurm
-    from vrambench.report.progress import live_progress
+    from vrambench.report.run import live_progress
     from vrambench.report.study import print_status
     from vrambench.study.layout import own_study
     from vrambench.study.opening import read_study

@@ -1,7 +1,11 @@
 """The page for the benchmark: the leaderboard, predicted against measured, and the replay."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from vrambench.bench.benchmark import Benchmark
 from vrambench.bench.leaderboard import Entrant, rank
@@ -9,11 +13,11 @@ from vrambench.bench.replay.curves import POOLED
 from vrambench.bench.replay.scores import BUDGET
 from vrambench.bench.scoring.answers import match
 from vrambench.bench.tasks import ALL, PUBLISHED_TRACKS
-from vrambench.report.html.budget_chart import Row, budget_charts, found
-from vrambench.report.html.drawing import Chart, Pen, pens_for
+from vrambench.report.html.drawing import Chart, Pen, new_axes, pens_for
 from vrambench.report.html.page import Page
 from vrambench.report.html.scatter import point_of, scatters
 
+Row = Mapping[str, Any]  # of a replay's summary
 _TRACKS = {
     ALL: "The study's 400 queries: its four tracks together.",
     "model_transfer": "From one model to another.",
@@ -111,3 +115,41 @@ def _panel(name: str, rows: list[Row], pens: Mapping[str, Pen]) -> Panel:
         cells.setdefault(row["rule"], {})[row[BUDGET]] = row
     budgets = sorted({row[BUDGET] for row in rows})
     return Panel(_PANELS.get(name, name), rows, budget_charts(name, rows, pens), budgets, cells)
+
+
+def found(row: Row) -> float:
+    """The share of the usable settings that a rule approved."""
+    usable: int = row["within_margin_targets"]
+    return row["approved_within_margin"] / usable if usable else 0.0
+
+
+def budget_charts(name: str, rows: Sequence[Row], pens: Mapping[str, Pen]) -> list[Chart]:
+    """One against attempts, and one against GPU time where that was charged."""
+    costs = {BUDGET: "trial runs allowed per case"}
+    if all(row.get("gpu_time_share") is not None for row in rows):
+        costs["gpu_time_share"] = "GPU time, of screening every candidate"
+    return [
+        Chart(
+            f"{name}-{key}", f"Usable settings found against {title}.", partial(_draw, rows, pens, key, title)
+        )
+        for key, title in costs.items()
+    ]
+
+
+def _draw(rows: Sequence[Row], pens: Mapping[str, Pen], cost: str, title: str, width: float) -> Figure:
+    figure, axes = new_axes(width * 1.1, 2.9)
+    for rule, pen in pens.items():
+        own = [row for row in rows if row["rule"] == rule]
+        safe = [place for place, row in enumerate(own) if not row["approved_memory_failure"]]
+        failing = [place for place in range(len(own)) if place not in safe]
+        plot = partial(axes.plot, [row[cost] for row in own], list(map(found, own)), color=pen.colour)
+        plot(marker=pen.marker, markevery=safe, ms=8 if pen.marker == "*" else 4.5, linewidth=1.3)
+        plot(marker="x", markevery=failing, ms=8, mew=2, linestyle="none", zorder=3)
+    axes.set(ylim=(-0.05, 1.06), xlabel=title, ylabel="usable settings found")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if cost == BUDGET:
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    else:
+        axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.grid()
+    return figure

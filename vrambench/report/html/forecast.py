@@ -1,10 +1,20 @@
-"""The page for a forecast."""
+"""The page for a forecast, made now or saved by `predict --json` or `plan --json`."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
 
+from vrambench.advice.growth import Growth
 from vrambench.advice.options import Asker
 from vrambench.advice.plan import plan
+from vrambench.catalog.workloads import profile_of
+from vrambench.errors import InputError
+from vrambench.fitting.profiles import SHIPPED, constants_for
+from vrambench.memory.constants import Constants
 from vrambench.memory.engines import ENGINES
+from vrambench.memory.forecast import forecast
+from vrambench.memory.validate import validate
 from vrambench.report.html.fit_map import fit_map, tone_of
 from vrambench.report.html.page import Page
 from vrambench.report.html.stage_chart import stage_chart
@@ -13,13 +23,18 @@ from vrambench.report.terms import groups_in, named_terms
 from vrambench.report.words import (
     chance,
     describe_job,
+    growth_sentences,
     headline,
     other_verdict,
     pasteable,
     qualifications,
     verdict_sentence,
 )
-from vrambench.spec import Forecast
+from vrambench.spec import Forecast, Reading, codec
+from vrambench.spec.forecast import Check, gib
+
+_SAME_MIB = 1.0
+_LARGEST_MIB = 1e15
 
 
 def forecast_page(
@@ -50,3 +65,62 @@ def forecast_page(
         "settings": settings_of(result.job),
     }
     return Page("forecast", describe_job(result.job), values, stage_chart(result, alone=True))
+
+
+def saved_page(document: Any, name: str) -> Page:
+    """The figures as they were saved. The map and the changes, which were not saved, are forecast now."""
+    if isinstance(document, dict) and isinstance(document.get("forecast"), dict):
+        document = document["forecast"]
+    saved = read_forecast(document, name)
+    worst_case = saved.lengths == "caps" and profile_of(saved.job.lengths) is not None
+    reading = Reading(saved.job, unmodelled=saved.unmodelled)
+    asker = Asker(reading, _constants(saved.constants), worst_case, allow_unmodelled=saved.safe)
+    now = forecast(saved.job, asker.constants, worst_case=worst_case)
+    notices = []
+    if now.state is not saved.state or not math.isclose(now.peak_mib, saved.peak_mib, abs_tol=_SAME_MIB):
+        notices.append(
+            f"This is the forecast as it was saved. With the constants here ({now.constants}), this job is "
+            f"{now.state.value} at {gib(now.peak_mib, saved.peak_mib)} GiB; "
+            "the map and the changes below use those."
+        )
+    growth = document.get("growth") and codec.decode(Growth, document["growth"], f"{name}: growth")
+    return forecast_page(
+        saved, asker, growth=growth_sentences(growth, saved.job) if growth else (), notices=notices
+    )
+
+
+def read_forecast(document: Any, name: str) -> Forecast:
+    """The forecast that `Forecast.to_dict` wrote. `name` is for messages."""
+    if not isinstance(document, dict):
+        raise InputError(f"{name} is not one forecast. Save one with `vrambench predict --json`.")
+    if (version := codec.decode(int, document.get("format_version", 1), f"{name}: format_version")) != 1:
+        raise InputError(f"{name} has format version {version}, and this vrambench reads 1. Upgrade it.")
+    stored = _fields_of(Forecast, document)
+    if isinstance(checks := stored.get("checks"), list):
+        stored["checks"] = [
+            _fields_of(Check, check) if isinstance(check, dict) else check for check in checks
+        ]
+    interval = codec.decode(tuple[float, ...], stored.get("interval_mib"), f"{name}: interval_mib")
+    saved = codec.decode(Forecast, stored, f"{name}: forecast")
+    try:
+        validate(saved.job)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    sizes = [mib for stage in saved.stages.values() for mib in (stage.peak_mib, *stage.terms.values())]
+    plausible = all(abs(mib) < _LARGEST_MIB for mib in (saved.peak_mib, *interval, *sizes))
+    if len(interval) != 2 or not saved.stages or not plausible:
+        raise InputError(f"{name} has a damaged interval or stages. Save it again with `predict --json`.")
+    return saved
+
+
+def _fields_of(kind: Any, document: dict[str, Any]) -> dict[str, Any]:
+    """Without the keys that are derived from these."""
+    return {field.name: document[field.name] for field in fields(kind) if field.name in document}
+
+
+def _constants(name: str) -> Constants:
+    """A profile of that name may not exist on this machine."""
+    try:
+        return constants_for(name)
+    except InputError:
+        return constants_for(SHIPPED)

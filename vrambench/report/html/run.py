@@ -16,18 +16,12 @@ from vrambench.report.html.page import Page
 from vrambench.report.html.text import TONES, gib, label, settings_of
 from vrambench.report.html.trace_chart import Overlay, stage_keys, trace_chart
 from vrambench.report.html.traces import MOST_SPANS, read_views
-from vrambench.report.words import describe_job
+from vrambench.report.words import RUN_VERDICTS, describe_job
 from vrambench.spec import Forecast, State
 
 REHEARSAL = (
     "CPU rehearsal: this is no GPU measurement. The figures are host memory, and say nothing about a GPU."
 )
-_WORDS = {
-    State.WITHIN_MARGIN: "Completed within the margin",
-    State.ABOVE_MARGIN: "Completed, but above the margin",
-    State.MEMORY_FAILURE: "Ran out of GPU memory",
-    State.UNRESOLVED: "Unresolved",
-}
 
 
 class StageRow(NamedTuple):
@@ -72,7 +66,7 @@ def run_page(record: Record, stored: StoredRun | None, profile: str | None, noti
     overlay = Overlay(stage_keys(list(names)), capacity_mib, record.margin_mib, expected)
     charts = [trace_chart(f"trace{place}", view, overlay) for place, view in enumerate(views)]
     completed = record.state in (State.WITHIN_MARGIN, State.ABOVE_MARGIN)
-    words, tone = _WORDS[record.state], TONES[record.state]
+    words, tone = RUN_VERDICTS[record.state][0], TONES[record.state]
     if record.rehearsal:
         words, tone = f"The rehearsal {'completed' if completed else 'did not complete'}", "none"
     values = {

@@ -13,9 +13,9 @@ sys.meta_path.insert(0, AliasFinder())
 # Resolved on first use, so that importing the package inside a trainer costs nothing.
 _LAZY = {
     "evaluate": "vrambench.api.evaluate",
-    "load_dataset": "vrambench.api.load_dataset",
-    "plan": "vrambench.api.plan",
-    "predict": "vrambench.api.predict",
+    "load_dataset": "vrambench.api.evaluate",
+    "plan": "vrambench.api.question",
+    "predict": "vrambench.api.question",
     "stage": "vrambench.frameworks.marks",
 }
 
@@ -32,10 +32,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from vrambench.api.evaluate import evaluate
-    from vrambench.api.load_dataset import load_dataset
-    from vrambench.api.plan import plan
-    from vrambench.api.predict import predict
+    from vrambench.api.evaluate import evaluate, load_dataset
+    from vrambench.api.question import plan, predict
     from vrambench.frameworks.marks import stage
 
 

@@ -1,4 +1,4 @@
-"""`vrambench.evaluate`."""
+"""`vrambench.evaluate` and `vrambench.load_dataset`."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -12,6 +12,8 @@ from vrambench.bench.predictor import Prediction, Predictor
 from vrambench.bench.running import run_rule
 from vrambench.bench.scoring.answers import match
 from vrambench.bench.scoring.report import comparison, query_rows, score
+from vrambench.dataset import load
+from vrambench.dataset.model import Dataset
 from vrambench.dataset.run_table import at
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json, write_text
@@ -72,3 +74,12 @@ def _save(folder: Path, report: dict[str, Any], rows: list[dict[str, Any]]) -> N
     write_text(lines, "".join(json.dumps(row) + "\n" for row in rows))
     write_text(table, csv_text(dict.fromkeys(name for row in rows for name in row), rows))
     write_json(scores, report)
+
+
+def load_dataset(source: str | PathLike[str] | None = None) -> Dataset:
+    """Measured GPU runs, as `.runs` and as the labelled `.configurations` that they belong to.
+
+    `source` is a release folder, the published RLVRAMBench folder or a run table. Without it, the bundled
+    release is read, which needs no network. Raises `InputError` if the source is damaged or not one of those.
+    """
+    return load.load_dataset(source)

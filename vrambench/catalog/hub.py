@@ -5,12 +5,11 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from queue import Empty, Queue
-from threading import Thread
 
 from vrambench.errors import InputError
 from vrambench.files.atomic import replacing
 from vrambench.files.locations import cache_dir
+from vrambench.files.optional import needing
 from vrambench.files.schema import parse_json
 from vrambench.files.text import decode
 
@@ -64,8 +63,9 @@ def hub_config(hub_id: str) -> tuple[object, str]:
 
 def _request(hub_id: str) -> Callable[[], bytes]:
     """`hf_hub_download` would retry for half a minute when there is no network."""
-    from huggingface_hub import hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
+    with needing("asking the Hub"):
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
 
     url = hf_hub_url(hub_id, "config.json", endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
 
@@ -84,6 +84,9 @@ def _request(hub_id: str) -> Callable[[], bytes]:
 
 def _within_deadline(fetch: Callable[[], bytes]) -> bytes:
     """A socket's timeout does not cover looking up the host, which can hang on a compute node."""
+    from queue import Empty, Queue
+    from threading import Thread
+
     results: Queue[bytes | HubError] = Queue()
 
     def work() -> None:
@@ -94,7 +97,10 @@ def _within_deadline(fetch: Callable[[], bytes]) -> bytes:
         except Exception as error:  # The client is httpx or requests, by the version of huggingface_hub.
             results.put(HubError(f"the Hub cannot be reached ({type(error).__name__})"))
 
-    Thread(target=work, daemon=True).start()
+    try:
+        Thread(target=work, daemon=True).start()
+    except RuntimeError:  # This Python has no threads.
+        work()
     try:
         result = results.get(timeout=DEADLINE_SECONDS)
     except Empty:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vrambench.catalog import hub, registry
 from vrambench.catalog.model_config import shape_from_config
-from vrambench.errors import InputError
+from vrambench.errors import InputError, MissingRequirementError, VrambenchError
 from vrambench.files.schema import parse_json
 from vrambench.files.text import read_text
 from vrambench.spec import ModelShape
@@ -36,17 +36,20 @@ def _resolve(name: str, *, follow_adapter: bool) -> Resolved:
         return registry.bundled_shape(known), (f"The model {name} is taken as {known}.",)
     hub_id = _hub_id(name)
     reason = "it is not bundled, and no config.json lies there"
+    refusal: type[VrambenchError] = InputError
     if hub_id is not None:
         try:
             document, origin = hub.hub_config(hub_id)
         except hub.HubError as error:
             reason = f"it is not bundled, and {error}"
+        except MissingRequirementError as error:
+            reason, refusal = f"it is not bundled, and {str(error).rstrip('.')}", MissingRequirementError
         else:
             shape = shape_from_config(document, hub_id, f"the config.json of {hub_id}")
             return shape, (f"The shape of {hub_id} is read from {origin}.",)
     if parent := registry.parent_model(name):
         return registry.bundled_shape(parent), (f"The model {name} is taken to have the shape of {parent}.",)
-    raise InputError(
+    raise refusal(
         f"unknown model {name!r:.200}: {reason}.{_near(name)} "
         "Give --model with its Hub id, its folder or its config.json."
     )

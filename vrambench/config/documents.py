@@ -4,7 +4,6 @@ import ast
 import json
 import re
 import warnings
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +15,6 @@ MAX_BYTES = 10_000_000
 _MAX_VALUES = 50_000
 _MAX_SCALAR_LENGTH = 100_000
 _MAX_PYTHON_LENGTH = 500_000
-
-
-def nearby_file(name: str, folder: Path) -> Path | None:
-    """A file that a script names: from the working folder, else from the script's folder or one above it."""
-    with suppress(OSError, RuntimeError, ValueError):
-        path = Path(name).expanduser()
-        bases = (Path(), folder, *folder.absolute().parents[:3])
-        return next((base / path for base in bases if (base / path).is_file()), None)
-    return None
 
 
 def load_mapping(path: Path) -> dict[Any, Any]:

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from vrambench.config.documents import MAX_BYTES, load_yaml, nearby_file
+from vrambench.config.documents import MAX_BYTES, load_yaml
 from vrambench.config.settings import MAX_SETTINGS, Setting, flatten, placed
 from vrambench.errors import InputError
+from vrambench.files.locations import nearby_file
 from vrambench.files.text import read_text
 
 MAX_FILES = 100

@@ -1,6 +1,7 @@
-"""Where the bundled data and the user's own files live."""
+"""Where the bundled data, the user's own files and the files that a script names live."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -21,6 +22,15 @@ def cache_dir() -> Path:
 def data_dir() -> Path:
     """The folder for what the user made, such as calibration profiles."""
     return _user_dir("XDG_DATA_HOME", ".local/share", "data")
+
+
+def nearby_file(name: str, folder: Path) -> Path | None:
+    """A file that a script names: from the working folder, else from the script's folder or one above it."""
+    with suppress(OSError, RuntimeError, ValueError):
+        path = Path(name).expanduser()
+        bases = (Path(), folder, *folder.absolute().parents[:3])
+        return next((base / path for base in bases if (base / path).is_file()), None)
+    return None
 
 
 def _user_dir(variable: str, default: str, name: str) -> Path:

@@ -5,6 +5,7 @@ from math import ceil
 from typing import Any
 
 from vrambench.errors import InputError
+from vrambench.files.optional import needing
 from vrambench.files.text import MAX_BYTES
 
 MAX_ROWS = 1_000_000  # of a table, which is held in memory
@@ -22,8 +23,9 @@ def too_many(name: str, found: str, limit: int, unit: str) -> InputError:
 
 def parquet_rows(data: bytes, name: str) -> list[dict[str, Any]]:
     """The rows of a Parquet file, read without importing pandas."""
-    import pyarrow
-    from pyarrow.parquet import ParquetFile
+    with needing(f"reading {name}"):
+        import pyarrow
+        from pyarrow.parquet import ParquetFile
 
     rows: list[dict[str, Any]] = []
     try:

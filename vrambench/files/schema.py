@@ -1,12 +1,16 @@
-"""JSON documents, checked against the schemas in `vrambench/schemas`."""
+"""JSON documents: their canonical form, and their check against the schemas in `vrambench/schemas`."""
 
 import json
+import math
+from decimal import Decimal
 from functools import cache
+from json.encoder import encode_basestring
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from vrambench.errors import InputError
+from vrambench.files.optional import needing
 from vrambench.files.text import display_name, read_text
 
 _SCHEMAS = Path(__file__).resolve().parent.parent / "schemas"
@@ -22,6 +26,28 @@ def parse_json(text: str, name: str) -> Any:
         raise InputError(f"{name}: the JSON is nested too deeply or holds too long a number.") from None
 
 
+def canonical_json(value: object) -> str:
+    """The one spelling of a JSON value (RFC 8785). Raises ValueError for what has none."""
+    if isinstance(value, dict):
+        keys = sorted(value, key=lambda key: key.encode("utf-16-be"))
+        return "{" + ",".join(f"{encode_basestring(key)}:{canonical_json(value[key])}" for key in keys) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(canonical_json, value))}]"
+    if isinstance(value, str):
+        return encode_basestring(value)
+    if value is None or isinstance(value, bool):
+        return "null" if value is None else str(value).lower()
+    if isinstance(value, int) and abs(value) < 2**53:
+        return str(int(value))
+    if not isinstance(value, float) or not math.isfinite(value):
+        raise ValueError(f"{value!r:.40} has no canonical JSON form")
+    # As ECMAScript prints a number: Python's digits, with an exponent only outside 1e-6 to 1e21.
+    digits, _, exponent = repr(float(value) + 0.0).removesuffix(".0").partition("e")
+    if exponent and not -7 < int(exponent) < 21:
+        return f"{digits}e{int(exponent):+}"
+    return f"{Decimal(f'{digits}e{exponent}'):f}" if exponent else digits
+
+
 @cache
 def load_schema(kind: str) -> dict[str, Any]:
     """The schema `<kind>.schema.json`."""
@@ -31,8 +57,9 @@ def load_schema(kind: str) -> dict[str, Any]:
 
 def check(document: Any, kind: str, name: str) -> None:
     """Refuse a document that breaks its schema, or that a newer vrambench wrote."""
-    from jsonschema import Draft202012Validator
-    from jsonschema.exceptions import best_match
+    with needing(f"checking {name}"):
+        from jsonschema import Draft202012Validator
+        from jsonschema.exceptions import best_match
 
     schema = load_schema(kind)
     newest = schema.get("properties", {}).get("format_version", {}).get("maximum")

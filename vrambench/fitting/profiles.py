@@ -12,6 +12,7 @@ from vrambench._version import __version__
 from vrambench.errors import InputError, suggest
 from vrambench.files.atomic import json_text, write_json
 from vrambench.files.locations import data_dir
+from vrambench.files.optional import needing
 from vrambench.files.schema import check, read_json
 from vrambench.memory.constants import Constants, shipped
 from vrambench.spec import Run, codec
@@ -69,7 +70,8 @@ def load_profile(name: str) -> LocalProfile:
 
 def fit_profile(name: str, runs: Iterable[Run]) -> LocalProfile:
     """The shipped constants, calibrated on these runs, whatever their order."""
-    from vrambench.fitting.calibration import calibrate
+    with needing(f"fitting the profile {name} to its runs"):
+        from vrambench.fitting.calibration import calibrate
 
     encoded = codec.encode(sorted(runs, key=lambda run: (run.run_id, run.job.id, run.state)))
     ordered = codec.decode(tuple[Run, ...], encoded, "runs")  # as they will be when the profile is opened

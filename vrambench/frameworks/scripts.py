@@ -4,10 +4,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vrambench.config.documents import load_json, load_mapping, nearby_file
+from vrambench.config.documents import load_json, load_mapping
 from vrambench.config.pasted import command_in_prose
 from vrambench.config.settings import VERL_KEY, Context, Framework, Setting, Source, flatten, setting_from
 from vrambench.errors import InputError, first_few
+from vrambench.files.locations import nearby_file
 from vrambench.frameworks.host_limit import host_limit
 from vrambench.shell import (
     Command,

@@ -7,7 +7,7 @@ from dataclasses import replace
 from vrambench.shell import devices
 from vrambench.shell.holes import known_part
 from vrambench.shell.result import Unknown
-from vrambench.shell.state import Departure, Leave, Shell, State, Variable
+from vrambench.shell.state import Departure, Leave, Shell, ShellState, Variable
 
 _OPTION = re.compile(r"""["']?(?:[+~]*[A-Za-z_][\w.@/-]*=|--[\w.-]+=?)""")
 
@@ -36,7 +36,7 @@ def fork(shell: Shell, condition: Unknown, then: Callable[[], None], otherwise: 
         raise leave
 
 
-def _outcome(shell: Shell, side: Callable[[], None], status: int) -> tuple[State, Leave | None]:
+def _outcome(shell: Shell, side: Callable[[], None], status: int) -> tuple[ShellState, Leave | None]:
     shell.state.status = status
     try:
         side()
@@ -45,7 +45,7 @@ def _outcome(shell: Shell, side: Callable[[], None], status: int) -> tuple[State
     return shell.state, None
 
 
-def _abruptness(state: State, leave: Leave | None) -> tuple[int, bool]:
+def _abruptness(state: ShellState, leave: Leave | None) -> tuple[int, bool]:
     if leave is None:
         return 0, False
     return 1 + ("continue", "break", "return", "exit").index(leave.keyword), state.status != 0
@@ -100,7 +100,7 @@ def blurred(word: str, hole: str) -> str:
     return (option[0] if option else "") + hole + quotes
 
 
-def merge(shell: Shell, other: State, condition: Unknown) -> None:
+def merge(shell: Shell, other: ShellState, condition: Unknown) -> None:
     """Fold another outcome into the shell's state."""
     state = shell.state
     shell.budget.spend(1 + len(state.variables) // 32)

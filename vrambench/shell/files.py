@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from vrambench.config.documents import nearby_file
 from vrambench.errors import InputError
+from vrambench.files.locations import nearby_file
 from vrambench.files.text import read_text
 from vrambench.shell import pasted
 from vrambench.shell.holes import HOLE, has_hole, known_part, without_holes

@@ -197,7 +197,7 @@ def _case(cursor: Cursor, line: int) -> Statement:
             raise cursor.error("a pattern's ) or the closing esac is missing")
         body, ending = _block(cursor, line, "esac", ";;", ";&", ";;&")
         items.append(syntax.CaseItem(patterns, body, ending))
-    return syntax.Case(subject, items)
+    return syntax.CaseClause(subject, items)
 
 
 def _simple(cursor: Cursor) -> Statement:

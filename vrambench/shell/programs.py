@@ -11,8 +11,8 @@ from vrambench.shell.branching import rejoin
 from vrambench.shell.holes import only_holes
 from vrambench.shell.launchers import SHELLS, program_name, slurm_variables, unwrap
 from vrambench.shell.parser import parse
-from vrambench.shell.result import Command, Launcher, Line, Notes, Word, excerpt
-from vrambench.shell.state import Leave, Shell, State, Status, Variable
+from vrambench.shell.result import Command, IncludedLine, Launcher, Notes, Word, excerpt
+from vrambench.shell.state import Leave, Shell, ShellState, Status, Variable
 from vrambench.shell.syntax import word_set
 from vrambench.shell.words import ShellSyntaxError
 
@@ -72,7 +72,7 @@ def source_file(shell: Shell, arguments: Sequence[str]) -> None:
     line, body = shell.line, None
     if file := None if files.sets_up_tools(shell, path) else files.read(shell, path):
         with suppress(ShellSyntaxError):
-            body = parse(file.text, Line.of(1, file.name), shell.budget, shell.notes)
+            body = parse(file.text, IncludedLine.of(1, file.name), shell.budget, shell.notes)
     shell.budget.line = line
     if file is None or body is None:
         files.miss(
@@ -143,14 +143,14 @@ def _run_inner_shell(shell: Shell, command: Command) -> bool:
         return False
 
     def run() -> None:
-        outer, shell.state = shell.state, State()
+        outer, shell.state = shell.state, ShellState()
         shell.state.output, shell.state.folder, shell.state.arguments = (
             outer.output,
             outer.folder,
             tuple(rest),
         )
         if file:
-            shell.budget.line = Line.of(1, file)
+            shell.budget.line = IncludedLine.of(1, file)
             shell.state.variables |= dict.fromkeys(("0", "BASH_SOURCE"), Variable({"0": file}))
         for variable, word in command.environment.items():
             shell.state.variables[variable] = Variable({"0": word.text}, frozenset("x"), word.line)

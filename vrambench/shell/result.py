@@ -14,13 +14,13 @@ class UnknownKind(StrEnum):
     CONDITION = "undecidable condition"
 
 
-class Line(int):
+class IncludedLine(int):
     """The number of a line in another file than the script itself, which messages then name."""
 
     file: str
 
     @classmethod
-    def of(cls, number: int, file: str) -> "Line":
+    def of(cls, number: int, file: str) -> "IncludedLine":
         line = cls(number)
         line.file = file
         return line

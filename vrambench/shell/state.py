@@ -24,7 +24,7 @@ class Variable(NamedTuple):
     doubt: str = ""
 
 
-class State:
+class ShellState:
     """What a subshell, or one side of an undecidable condition, gets a copy of."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Departure(NamedTuple):
     """A way out that was taken on one side of an undecidable condition, until the two sides meet again."""
 
     leave: Leave
-    state: State
+    state: ShellState
     condition: Unknown
     guard: bool
 
@@ -75,7 +75,7 @@ class Shell:
         self.budget, self.notes, self.env = budget, notes, env
         self._execute = execute
         self.holes = Holes(budget)
-        self.state = State()
+        self.state = ShellState()
         self.commands: list[Command] = []
         self.departures: list[Departure] = []
         self.conditions: tuple[Unknown, ...] = ()
@@ -101,9 +101,9 @@ class Shell:
     def run(self, statement: Statement) -> None:
         self._execute(self, statement)
 
-    def snapshot(self) -> State:
+    def snapshot(self) -> ShellState:
         self.budget.spend(1 + len(self.state.variables) // 100)
-        copy = State()
+        copy = ShellState()
         vars(copy).update(vars(self.state), variables=dict(self.state.variables))
         return copy
 

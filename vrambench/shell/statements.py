@@ -39,7 +39,7 @@ def execute(shell: Shell, statement: Statement) -> None:
             past_usage_checks(shell, partial(_chain, shell, links, 0))
         case syntax.If(branches):
             past_usage_checks(shell, partial(_if, shell, branches, 0))
-        case syntax.Case():
+        case syntax.CaseClause():
             past_usage_checks(shell, partial(_case, shell, statement))
         case syntax.Pipeline(stages):
             _pipeline(shell, stages)
@@ -95,7 +95,7 @@ def _if(shell: Shell, branches: Sequence[tuple[Statement, Statement]], start: in
     _set_status(shell, 0)
 
 
-def _case(shell: Shell, statement: syntax.Case) -> None:
+def _case(shell: Shell, statement: syntax.CaseClause) -> None:
     shell.budget.line = line = statement.subject.line
     with shell.within(testing=True):
         subject = variables.settle(shell, expand_text(shell, statement.subject))

@@ -132,7 +132,7 @@ class CaseItem(NamedTuple):
     ending: str
 
 
-class Case(NamedTuple):
+class CaseClause(NamedTuple):
     subject: RawWord
     items: list[CaseItem]
 
@@ -144,7 +144,7 @@ class Function(NamedTuple):
 
 Leaf: TypeAlias = Simple | Conditional | Calculation
 Compound: TypeAlias = Block | Chain | Pipeline | Negation | Subshell | Redirected
-Statement: TypeAlias = Leaf | Compound | If | While | For | Case | Function
+Statement: TypeAlias = Leaf | Compound | If | While | For | CaseClause | Function
 
 NOTHING = Block([])
 

@@ -6,7 +6,7 @@ from functools import cache
 
 from vrambench.errors import InputError
 from vrambench.shell.limits import Budget
-from vrambench.shell.result import Line, Notes
+from vrambench.shell.result import IncludedLine, Notes
 from vrambench.shell.syntax import (
     Arithmetic,
     Parameter,
@@ -58,7 +58,7 @@ class Cursor:
         self.position = 0
         self.here_documents: list[Redirection] = []
         self._line, self._counted = line, 0
-        self._file = line.file if isinstance(line, Line) else None
+        self._file = line.file if isinstance(line, IncludedLine) else None
 
     def over(self, text: str, line: int) -> "Cursor":
         """A cursor for text that is read again after its quoting is taken off."""
@@ -70,7 +70,7 @@ class Cursor:
         self._line += self.text.count("\n", self._counted, self.position)
         self._line -= self.text.count("\n", self.position, self._counted)
         self._counted = self.position
-        self.budget.line = Line.of(self._line, self._file) if self._file else self._line
+        self.budget.line = IncludedLine.of(self._line, self._file) if self._file else self._line
         return self.budget.line
 
     def peek(self) -> str:

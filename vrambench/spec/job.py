@@ -184,9 +184,9 @@ class Job:
         """A hash of the canonical JSON (RFC 8785). The prefix is the version of that recipe."""
         from hashlib import sha256
 
-        import rfc8785
+        from vrambench.files.schema import canonical_json
 
-        return "job1-" + sha256(rfc8785.dumps(codec.encode(self, identity=True))).hexdigest()[:16]
+        return "job1-" + sha256(canonical_json(codec.encode(self, identity=True)).encode()).hexdigest()[:16]
 
     @property
     def limit_mib(self) -> int:

@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 
 from vrambench.errors import InputError
+from vrambench.files.optional import needing
 from vrambench.files.schema import parse_json
 from vrambench.files.text import decode, display_name
 from vrambench.frameworks.lengths.history import from_log, from_trainer_state
@@ -30,7 +31,8 @@ def read_lengths(path: str | PathLike[str], *, model: str | None = None) -> Obse
         path = state
     name = display_name(path)
     if _is_parquet(path):
-        from vrambench.frameworks.lengths.parquet import from_parquet
+        with needing(f"reading {name}"):
+            from vrambench.frameworks.lengths.parquet import from_parquet
 
         return from_parquet(Path(path), model)
     pieces = _within(read_pieces(path), _limit(path), name)

@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vrambench.config.documents import load_mapping, nearby_file
+from vrambench.config.documents import load_mapping
 from vrambench.config.settings import Setting, flatten
+from vrambench.files.locations import nearby_file
 
 _ZERO = {f"zero{stage}": {"distributed_type": "DEEPSPEED", "zero_stage": stage} for stage in (1, 2, 3)}
 _FSDP = {f"fsdp{version}": {"distributed_type": "FSDP", "fsdp_version": version} for version in (1, 2)}

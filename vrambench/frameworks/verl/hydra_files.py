@@ -6,10 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from vrambench.config.documents import MAX_BYTES, nearby_file
+from vrambench.config.documents import MAX_BYTES
 from vrambench.config.hydra_defaults import compose, config_file, is_verls_own, load
 from vrambench.config.settings import Setting, Source
 from vrambench.errors import InputError
+from vrambench.files.locations import nearby_file
 from vrambench.files.text import read_text
 from vrambench.shell import Launcher, Word
 

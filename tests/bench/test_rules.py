@@ -93,7 +93,7 @@ def test_the_example_estimator(cli, plugin, copied, tmp_path):
     result = cli("evaluate", "mine.jsonl", "--against", "copy.csv", "--output", "score.json")
     report = json.loads((tmp_path / "score.json").read_text())
     assert report["comparison"]["overall"]["differences"]["three_state_accuracy"]["difference"] > 0
-    assert "Against copy.csv" in result.out and "Peaks, in MiB" in result.out
+    assert "Against copy.csv" in result.out and "Peaks, in GiB" in result.out
 
 
 def test_an_entry_point_that_prints_and_answers_in_plain_strings(cli, plugin, tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 import vrambench
 from tests.jobs import jobs, level
+from vrambench.catalog.study import LEVELS
+from vrambench.catalog.workloads import WORKLOADS
 from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import forecast, forecast_reading
 from vrambench.report.assumptions import sift
@@ -42,7 +44,7 @@ def test_the_same_assumption_is_shown_only_where_it_could_change_the_verdict():
 @pytest.mark.parametrize(
     ("path", "shown"),
     [
-        ("rollout.sleep", True),
+        ("trainer.param_offload", False),
         ("rollout.enforce_eager", False),
         ("trainer.optimizer", False),
         ("trainer.fused_optimizer", False),
@@ -54,6 +56,13 @@ def test_the_same_assumption_is_shown_only_where_it_could_change_the_verdict():
 def test_each_kind_of_assumption(path, shown):
     found = sifted(level("c2"), {path: "Assumed."})
     assert any(each.startswith("Assumed.") for each in found.deciding) == shown
+
+
+def test_a_switch_is_tried_the_other_way():
+    (said,) = [
+        each for each in sifted(level("c5"), {"trainer.param_offload": "Off."}).deciding if "Off." in each
+    ]
+    assert said.startswith("Off. The other way: fits (")
 
 
 def test_an_uncounted_saving_matters_to_a_job_that_does_not_fit():
@@ -164,3 +173,18 @@ def test_the_readmes_output_is_current(cli, monkeypatch):
     ((command, shown),) = re.findall(r"^```console\n\$ vrambench (.*?)\n(.*?)^```$", readme, re.DOTALL | re.M)
     now = cli(*command.split()).out
     assert shown == now, f"Paste this into README.md:\n{now}"
+
+
+def test_the_manuals_levels_and_workloads_are_the_catalogues():
+    page = (ROOT / "docs/forecasting.md").read_text()
+    for name, each in LEVELS.items():
+        assert f"| `{name}` | {each.micro_batch} | {each.utilization:.2f} | {each.param_offload} |" in page
+    for name, load in WORKLOADS.items():
+        row = (
+            load.max_prompt,
+            load.max_response,
+            load.batch_size,
+            load.max_num_seqs,
+            load.logprob_micro_batch,
+        )
+        assert f"| `{name}` | {' | '.join(f'{size:,}' for size in row)} |" in page

@@ -1,6 +1,7 @@
 """Which assumptions could change a verdict, found by forecasting the job with other values in their place."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from vrambench.advice.levers import saving_levers
@@ -31,33 +32,28 @@ def sift(forecast: Forecast, reading: Reading, constants: Constants) -> Assumpti
         validate(trial)
         return forecast_once(trial, constants, forecast.unmodelled, allow_unmodelled=True)
 
+    def differs(other: Forecast) -> bool:
+        return (other.state, other.safe) != (own.state, own.safe)
+
+    def said(sentence: str, path: str | None) -> str | None:
+        if path is None:  # the forecast's own sentences, which are about lengths
+            matters = forecast.other_verdict or forecast.fits_while or differs(judged(at_caps(job)))
+            return sentence if matters else None
+        if path.startswith(_SAVINGS):
+            return None if own.safe else sentence
+        tried = False
+        for words, value in _other_values(job, path):
+            with suppress(InputError):
+                if differs(other := judged(job.changed({path: value}))):
+                    return f"{sentence} {words}: {headline(other)[0].lower()} ({gib(other.peak_mib)} GiB)."
+                tried = True
+        return None if tried else sentence
+
     own, paths = judged(job), {sentence: path for path, sentence in reading.assumed.items()}
-    versions, deciding, hidden = [], [], 0
-    for sentence in (each for each in forecast.assumptions if each not in forecast.refusals):
-        path = paths.get(sentence, "lengths.profile")  # the forecast's own sentences are about lengths
-        if path.startswith("versions."):
-            versions.append(sentence)
-            continue
-        consequence = ""
-        if path.startswith("lengths.profile"):
-            matters = bool(forecast.other_verdict or forecast.fits_while)
-        elif path.startswith(_SAVINGS):
-            matters = not own.safe
-        else:
-            tried = []
-            for words, value in _other_values(job, path):
-                try:
-                    tried.append((words, judged(job.changed({path: value}))))
-                except InputError:
-                    continue
-            others = [pair for pair in tried if (pair[1].state, pair[1].safe) != (own.state, own.safe)]
-            matters = bool(others) or not tried
-            for words, other in others[:1]:
-                consequence = f" {words}: {headline(other)[0].lower()} ({gib(other.peak_mib)} GiB)."
-        if matters:
-            deciding.append(sentence + consequence)
-        hidden += not matters
-    return Assumptions(versions, deciding, hidden)
+    versions = [each for each in forecast.assumptions if paths.get(each, "").startswith("versions.")]
+    others = [each for each in forecast.assumptions if each not in (*versions, *forecast.refusals)]
+    deciding = [line for each in others if (line := said(each, paths.get(each)))]
+    return Assumptions(versions, deciding, len(others) - len(deciding))
 
 
 def _other_values(job: Job, path: str) -> Iterator[tuple[str, Any]]:

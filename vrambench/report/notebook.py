@@ -119,7 +119,7 @@ def _line(text: str, style: str = "") -> str:
 
 def _text(text: str) -> str:
     # In a tag of its own, a dollar sign starts no formula in Jupyter.
-    return escape(printable(text)).replace("$", "<span>$</span>")
+    return escape(printable(text).encode(errors="replace").decode()).replace("$", "<span>$</span>")
 
 
 def _tag(name: str, markup: str, style: str) -> str:

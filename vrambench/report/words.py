@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from vrambench.catalog.versions import TITLES
+from vrambench.files.text import printable
 from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.memory.engines import ENGINES
 from vrambench.spec import Forecast, Job, State
@@ -61,7 +62,8 @@ def describe_job(job: Job) -> str:
         job.rollout.engine: ENGINES[job.rollout.engine].title,
     }
     stack = ", ".join(f"{titles.get(name, name)} {version}" for name, version in job.versions.items())
-    return f"{job.model.name} on {job.gpus} x {job.device.name}: {work}" + (f" ({stack})" if stack else "")
+    work += f" ({stack})" if stack else ""
+    return printable(f"{job.model.name} on {job.gpus} x {job.device.name}: {work}")
 
 
 def headline(forecast: Forecast) -> tuple[str, str]:

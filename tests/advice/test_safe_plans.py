@@ -17,7 +17,7 @@ from tests.frameworks.test_refusals import (
 )
 from tests.jobs import level
 from vrambench.advice.levers import saving_levers
-from vrambench.advice.options import Asker
+from vrambench.advice.options import PlanContext
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.constants import shipped
 from vrambench.report.forecast import print_plan
@@ -65,8 +65,8 @@ def test_a_job_from_python_is_refused_and_repaired_too():
 
 
 def levers(added, version):
-    asker = Asker(read_job(JobRequest(**flags(added, version))), shipped(), False)
-    return {lever.name for lever in asker.expressible(saving_levers(asker.job))}
+    context = PlanContext(read_job(JobRequest(**flags(added, version))), shipped(), False)
+    return {lever.name for lever in context.expressible(saving_levers(context.job))}
 
 
 def test_no_lever_is_one_that_the_versions_crash_on():

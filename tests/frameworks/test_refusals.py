@@ -14,10 +14,11 @@ from tests.jobs import jobs, level
 from tests.needs import need_modules
 from vrambench.advice.repair import repaired
 from vrambench.catalog.versions import installed_version
+from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.overrides import refusals_in
-from vrambench.frameworks.refusals.printed import printed_refusals, refusal_in
-from vrambench.frameworks.refusals.table import find_refusals, refusals_of, rules_of
+from vrambench.frameworks.refusals import find_refusals, refusals_of
 from vrambench.frameworks.request import JobRequest, read_job
+from vrambench.logs.refused import printed_refusals, refusal_message
 from vrambench.spec import Reading
 
 A, R, M = "actor_rollout_ref.actor", "actor_rollout_ref.rollout", "actor_rollout_ref.model"
@@ -183,7 +184,9 @@ def test_a_rule_holds_in_its_releases_and_its_fix_clears_it(framework, name, add
 
 
 def test_every_rule_is_tested_and_documented():
-    rules = {rule.name for framework in ("verl", "trl") for rule in rules_of(framework) if rule.find}
+    rules = {
+        rule.name for framework in ("verl", "trl") for rule in framework_named(framework).rules if rule.find
+    }
     assert rules == {case[1] for case in CASES}
     page = (Path(__file__).parents[2] / "docs" / "refusals.md").read_text(encoding="utf-8")
     assert not {name for name in rules if f"| `{name}` |" not in page}
@@ -285,20 +288,24 @@ def test_a_faults_own_changes_remove_it(job, version):
 )
 def test_a_message_gets_the_fix_that_the_forecast_gives(name, line):
     framework, _, added, stops, _ = next(case for case in CASES if case[1] == name)
-    printed = refusal_in(line, framework)
+    kind = refusal_message(line).kind
+    printed = next(each for each in printed_refusals(framework_named(framework)) if each.name == kind)
     assert printed.name == name and any(fragment in line.lower() for fragment in printed.fragments)
     assert any(sentence.endswith(printed.fix) for sentence in read(framework, added, stops).refusals)
 
 
 @settings(max_examples=30)
-@given(st.data(), st.sampled_from([*printed_refusals("verl"), *printed_refusals("trl")]))
+@given(
+    st.data(),
+    st.sampled_from([*printed_refusals(framework_named("verl")), *printed_refusals(framework_named("trl"))]),
+)
 def test_whatever_matches_a_message_holds_one_of_its_fragments(data, printed):
     text = data.draw(st.from_regex(data.draw(st.sampled_from(printed.phrases.splitlines()))))
     assert any(len(fragment) > 8 and fragment in text for fragment in printed.fragments)
 
 
 def test_an_ordinary_line_is_no_refusal():
-    assert refusal_in("[validate_config] All configuration checks passed successfully!") is None
+    assert refusal_message("[validate_config] All configuration checks passed successfully!") is None
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vrambench.errors import InputError
+from vrambench.frameworks.base import framework_named
 from vrambench.logs import LogScanner, Outcome, diagnose_file
 from vrambench.logs.messages import MESSAGES
 from vrambench.logs.remedies import remedies
@@ -385,7 +386,11 @@ def test_the_settings_are_kept():
 def test_every_failure_has_advice(trl):
     for message in MESSAGES[1:]:
         for stage in (None, *Stage):
-            advice = " ".join(remedies(message.outcome, message.kind, stage, trl=trl))
+            advice = " ".join(
+                remedies(
+                    message.outcome, message.kind, stage, framework=framework_named("trl" if trl else "verl")
+                )
+            )
             assert advice, (message.kind, stage)
             assert ("actor_rollout_ref" if trl else "vllm_gpu") not in advice
 

@@ -2,10 +2,15 @@ import re
 
 import pytest
 
-from vrambench.frameworks.refusals.printed import printed_refusals
+from vrambench.frameworks.base import framework_named
 from vrambench.logs import LogScanner
+from vrambench.logs.refused import printed_refusals
 
-RULES = [(framework, rule) for framework in ("verl", "trl") for rule in printed_refusals(framework)]
+RULES = [
+    (framework, rule)
+    for framework in ("verl", "trl")
+    for rule in printed_refusals(framework_named(framework))
+]
 LATER = "(Worker pid=3) shutting down\n" * 700
 # How each rule's traceback ends in verl, vLLM, TRL, torch or Hydra, up to the words that tell it.
 RAISED = {

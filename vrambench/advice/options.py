@@ -53,7 +53,7 @@ def brief(result: Forecast) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True)
-class Asker:
+class PlanContext:
     """The job that a plan is about, and how its forecasts are made. `reading` is that after `repair`."""
 
     reading: Reading

@@ -6,10 +6,10 @@ from functools import reduce
 from typing import Any
 
 from vrambench.advice.levers import saving_levers, spending_levers
-from vrambench.advice.options import Asker, Option, brief
-from vrambench.advice.pressure import SAFE, Gauge
+from vrambench.advice.options import Option, PlanContext, brief
+from vrambench.advice.pressure import SAFE, Overshoot
 from vrambench.advice.repair import refusal_keys, repaired
-from vrambench.advice.search import UNCHANGED, Choice, Search
+from vrambench.advice.search import UNCHANGED, Choice, LeverSearch
 from vrambench.advice.sizing import Sizing, fewest_gpus
 from vrambench.errors import first_few
 from vrambench.frameworks.overrides import refusals_in
@@ -76,38 +76,42 @@ def plan(
     reading = replace(reading, assumed=reading.assumed | {e.key: e.sentence for e in refusals_in(reading)})
     result = forecast_reading(reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled)
     runnable, repair = repaired(reading)
-    asker = Asker(runnable, constants, worst_case, allow_unmodelled, repair)
+    context = PlanContext(runnable, constants, worst_case, allow_unmodelled, repair)
     corrections, notes = _corrections(result, failed_stage)
-    gauge = Gauge(constants, corrections, runnable.unmodelled, result.host_mib, refusal_keys(asker.job))
+    overshoot = Overshoot(
+        constants, corrections, runnable.unmodelled, result.host_mib, refusal_keys(context.job)
+    )
     fits = result.safe and not corrections
-    has_room = fits or (not corrections and gauge.safe(asker.job))
+    has_room = fits or (not corrections and overshoot.safe(context.job))
     if among is not None:
-        found = _among(asker, gauge, among)
+        found = _among(context, overshoot, among)
     elif fits:
-        found = _spending(asker, gauge)
+        found = _spending(context, overshoot)
     elif has_room:
-        found = list(filter(None, [asker.option({}, [])] if repair.overrides else []))
+        found = list(filter(None, [context.option({}, [])] if repair.overrides else []))
     else:
-        found = _saving(asker, gauge)
+        found = _saving(context, overshoot)
     needs_more = not has_room and among is None and all(option.changes_training for option in found)
     options = tuple(option for option in found if option.forecast.safe)
     return Plan(
         forecast=result,
         fits=fits,
         options=options,
-        min_gpus=fewest_gpus(asker, gauge, reading.job.device) if min_gpus or needs_more else None,
-        gpu_table=tuple(fewest_gpus(asker, replace(gauge, corrections={}), device) for device in devices),
+        min_gpus=fewest_gpus(context, overshoot, reading.job.device) if min_gpus or needs_more else None,
+        gpu_table=tuple(
+            fewest_gpus(context, replace(overshoot, corrections={}), device) for device in devices
+        ),
         notes=notes,
         has_room=has_room,
-        blocked_by=() if options else _blocked_by(asker),
+        blocked_by=() if options else _blocked_by(context),
         withheld=() if options else tuple(found),
     )
 
 
-def _blocked_by(asker: Asker) -> tuple[str, ...]:
-    reasons = [f"No override clears this. {refusal}" for refusal in asker.reading.refusals]
-    unmodelled = dict.fromkeys((*asker.reading.unmodelled, *unmodelled_of(asker.job)))
-    if unmodelled and not asker.allow_unmodelled:
+def _blocked_by(context: PlanContext) -> tuple[str, ...]:
+    reasons = [f"No override clears this. {refusal}" for refusal in context.reading.refusals]
+    unmodelled = dict.fromkeys((*context.reading.unmodelled, *unmodelled_of(context.job)))
+    if unmodelled and not context.allow_unmodelled:
         reasons.append(
             f"Some memory is not counted ({first_few([part.rstrip('.') for part in unmodelled], 2)}). "
             "Leave room for it with --already-used, or measure the job; then give --allow-unmodelled."
@@ -128,48 +132,54 @@ def _corrections(result: Forecast, failed: Stage | None) -> tuple[dict[Stage, fl
     return {stage: _BEYOND_THE_CRASH * result.job.device.capacity_mib / peak}, (note,)
 
 
-def _options(asker: Asker, search: Search, choices: Iterable[Choice]) -> list[Option]:
+def _options(context: PlanContext, search: LeverSearch, choices: Iterable[Choice]) -> list[Option]:
     found = (
-        asker.option(search.changes(choice), [lever for lever, _ in search.pulled(choice)])
+        context.option(search.changes(choice), [lever for lever, _ in search.pulled(choice)])
         for choice in choices
         if choice != search.start
     )
     return list(filter(None, found))
 
 
-def _saving(asker: Asker, gauge: Gauge) -> list[Option]:
-    levers = asker.expressible(saving_levers(asker.job))
+def _saving(context: PlanContext, overshoot: Overshoot) -> list[Option]:
+    levers = context.expressible(saving_levers(context.job))
     harmless = [lever for lever in levers if not lever.changes_training]
-    search = Search(asker.job, harmless, gauge)
-    options = _options(asker, search, search.cheapest(_OPTIONS))
+    search = LeverSearch(context.job, harmless, overshoot)
+    options = _options(context, search, search.cheapest(_OPTIONS))
     # Beside harmless options, a change to the training is worth listing only if it is enough alone.
-    search = Search(asker.job, [lever for lever in levers if lever.changes_training or not options], gauge)
-    others = _options(asker, search, search.cheapest(_OPTIONS_THAT_CHANGE_TRAINING))
+    search = LeverSearch(
+        context.job, [lever for lever in levers if lever.changes_training or not options], overshoot
+    )
+    others = _options(context, search, search.cheapest(_OPTIONS_THAT_CHANGE_TRAINING))
     return options + [option for option in others if option.changes_training]
 
 
-def _spending(asker: Asker, gauge: Gauge) -> list[Option]:
+def _spending(context: PlanContext, overshoot: Overshoot) -> list[Option]:
     """Each lever as far as it goes: all together, then each alone."""
-    levers = asker.expressible(spending_levers(asker.job))
-    search = Search(asker.job, levers, gauge)
+    levers = context.expressible(spending_levers(context.job))
+    search = LeverSearch(context.job, levers, overshoot)
     indices = range(len(levers))
     together = reduce(search.furthest, indices, search.start)
     choices = dict.fromkeys([together, *(search.furthest(search.start, index) for index in indices)])
-    return _options(asker, search, choices)
+    return _options(context, search, choices)
 
 
-def _among(asker: Asker, gauge: Gauge, jobs: Collection[Job]) -> list[Option]:
+def _among(context: PlanContext, overshoot: Overshoot, jobs: Collection[Job]) -> list[Option]:
     """The jobs that the levers reach, by the cost of getting there."""
-    own = asker.reading.job
+    own = context.reading.job
     levers = saving_levers(own)
     paths = {path for lever in levers for step in lever.steps for path in step}
     ranked = []
     for job in dict.fromkeys(jobs):
         changes = {path: job.at(path) for path in sorted(paths) if job.at(path) != own.at(path)}
-        if changes and own.changed(changes) == job and gauge.pressure(asker.job.changed(changes)) == SAFE:
+        if (
+            changes
+            and own.changed(changes) == job
+            and overshoot.pressure(context.job.changed(changes)) == SAFE
+        ):
             pulled = [(lever, _step_reaching(lever, own, job)) for lever in levers]
             pulled = [(lever, step) for lever, step in pulled if step != UNCHANGED]
-            if option := asker.option(changes, [lever for lever, _ in pulled]):
+            if option := context.option(changes, [lever for lever, _ in pulled]):
                 ranked.append(
                     (option.changes_training, sum(lever.cost(step) for lever, step in pulled), option)
                 )

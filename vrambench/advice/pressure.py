@@ -21,7 +21,7 @@ CACHE_RESERVE_MIB = 1000  # a KV cache that holds just one sequence would start,
 
 
 @dataclass(frozen=True, slots=True)
-class Gauge:
+class Overshoot:
     """`corrections` scale the stages in which a real run took more than its forecast."""
 
     constants: Constants

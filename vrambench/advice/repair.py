@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from vrambench.errors import InputError
 from vrambench.frameworks.fields import option_fields
 from vrambench.frameworks.overrides import overrides_clearing, reading_with, refusals_in
-from vrambench.frameworks.refusals.table import Refusal, find_refusals
+from vrambench.frameworks.refusals import Refusal, find_refusals
 from vrambench.memory.levers import Changes
 from vrambench.memory.validate import validate
 from vrambench.spec import Job, Reading

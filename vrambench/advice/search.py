@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from vrambench.advice.pressure import IMPOSSIBLE, SAFE, Gauge
+from vrambench.advice.pressure import IMPOSSIBLE, SAFE, Overshoot
 from vrambench.memory.levers import Changes, Lever
 from vrambench.spec import Job
 
@@ -15,11 +15,11 @@ _MOST_TRIALS = 1500  # keeps a plan within its two seconds
 _RESERVATION = "rollout.utilization"
 
 
-class Search:
+class LeverSearch:
     """One job, the levers that may be pulled, and the pressures found so far."""
 
-    def __init__(self, job: Job, levers: Sequence[Lever], gauge: Gauge) -> None:
-        self.job, self.levers, self._gauge = job, levers, gauge
+    def __init__(self, job: Job, levers: Sequence[Lever], overshoot: Overshoot) -> None:
+        self.job, self.levers, self._overshoot = job, levers, overshoot
         self.start: Choice = (UNCHANGED,) * len(levers)
         self._pressures: dict[Choice, float] = {}
 
@@ -40,7 +40,7 @@ class Search:
     def pressure(self, choice: Choice) -> float:
         """Zero if the changed job fits safely."""
         if choice not in self._pressures:
-            self._pressures[choice] = self._gauge.pressure(self.job.changed(self.changes(choice)))
+            self._pressures[choice] = self._overshoot.pressure(self.job.changed(self.changes(choice)))
         return self._pressures[choice]
 
     def cheapest(self, count: int) -> list[Choice]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vrambench.advice.levers import saving_levers
-from vrambench.advice.options import Asker, Option
-from vrambench.advice.pressure import Gauge
+from vrambench.advice.options import Option, PlanContext
+from vrambench.advice.pressure import Overshoot
 from vrambench.advice.repair import harmless_changes, refusal_keys
-from vrambench.advice.search import Search
+from vrambench.advice.search import LeverSearch
 from vrambench.memory.levers import Changes
 from vrambench.spec import Device, Job
 
@@ -40,31 +40,37 @@ def _counted(option: Option | None) -> dict[str, Any] | None:
     return {"gpus": option.forecast.job.gpus, **option.to_dict()} if option else None
 
 
-def fewest_gpus(asker: Asker, gauge: Gauge, device: Device) -> Sizing:
+def fewest_gpus(context: PlanContext, overshoot: Overshoot, device: Device) -> Sizing:
     """The smallest cluster of a GPU on which the job fits safely, with changes and without."""
-    asker = replace(asker, reading=replace(asker.reading, job=replace(asker.reading.job, device=device)))
+    context = replace(
+        context, reading=replace(context.reading, job=replace(context.reading.job, device=device))
+    )
     clusters = [
-        each for each in _clusters(asker.job) if refusal_keys(asker.job.changed(each)) <= gauge.refused
+        each
+        for each in _clusters(context.job)
+        if refusal_keys(context.job.changed(each)) <= overshoot.refused
     ]
-    options = (_option(asker, gauge, cluster) for cluster in clusters)
+    options = (_option(context, overshoot, cluster) for cluster in clusters)
     fewest = next(filter(None, options), None)
     if fewest is None or not fewest.forecast.safe:
         return Sizing(device, None, None, fewest)
-    plain = [each for each in clusters if each.keys() <= {"gpus", "nodes"} and not asker.repair.overrides]
-    as_it_is = (asker.option(cluster, []) for cluster in plain if gauge.safe(asker.job.changed(cluster)))
+    plain = [each for each in clusters if each.keys() <= {"gpus", "nodes"} and not context.repair.overrides]
+    as_it_is = (
+        context.option(cluster, []) for cluster in plain if overshoot.safe(context.job.changed(cluster))
+    )
     return Sizing(device, next((each.forecast.job.gpus for each in as_it_is if each), None), fewest)
 
 
-def _option(asker: Asker, gauge: Gauge, cluster: Changes) -> Option | None:
-    resized = asker.job.changed(cluster)
-    if gauge.safe(resized):
-        return asker.option(cluster, [])
+def _option(context: PlanContext, overshoot: Overshoot, cluster: Changes) -> Option | None:
+    resized = context.job.changed(cluster)
+    if overshoot.safe(resized):
+        return context.option(cluster, [])
     levers = [lever for lever in saving_levers(resized) if not lever.changes_training]
-    search = Search(resized, asker.expressible(levers, cluster), gauge)
+    search = LeverSearch(resized, context.expressible(levers, cluster), overshoot)
     choice = search.any_that_fits()
     if choice is None:
         return None
-    return asker.option(cluster | search.changes(choice), [lever for lever, _ in search.pulled(choice)])
+    return context.option(cluster | search.changes(choice), [lever for lever, _ in search.pulled(choice)])
 
 
 def _clusters(job: Job) -> Iterator[Changes]:

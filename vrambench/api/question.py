@@ -9,7 +9,7 @@ from vrambench.catalog.devices import resolve_device
 from vrambench.config.hydra_syntax import format_value
 from vrambench.errors import InputError
 from vrambench.fitting.profiles import constants_for
-from vrambench.frameworks.refusals.table import refusals_of
+from vrambench.frameworks.refusals import refusals_of
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_reading

@@ -38,7 +38,7 @@ def command(
     diagnosis = diagnose_file(log)
     out_of_memory = diagnosis.outcome is Outcome.MEMORY_FAILURE
     result, notes = None, list(diagnosis.notes)
-    refused = refusal_fix(diagnosis.kind, trl=False) is not None
+    refused = refusal_fix(diagnosis.kind) is not None
     if request.describes_job or ((out_of_memory or refused) and diagnosis.launch):
         from vrambench.advice.plan import plan
         from vrambench.api.question import ask

@@ -37,7 +37,9 @@ def job_request(
     model: Annotated[str | None, _option("--model", "ID|DIR", "A Hub id, folder or config.json.")] = None,
     config: Annotated[str | None, _option("--config", "cN", "A level of the study, c0 to c5.")] = None,
     workload: Annotated[str | None, _option("--workload", "NAME", "Known lengths, such as gsm8k.")] = None,
-    framework: Annotated[str | None, _option("--framework", "NAME", "verl or trl, without a file.")] = None,
+    framework: Annotated[
+        str | None, _option("--framework", "NAME", "Such as verl or trl; else detected.")
+    ] = None,
     verl_version: Annotated[
         str | None, _option("--verl-version", "X", "Else installed, else current.")
     ] = None,
@@ -45,6 +47,7 @@ def job_request(
     vllm_version: Annotated[
         str | None, _option("--vllm-version", "X", "Else installed, else the usual.")
     ] = None,
+    framework_version: Annotated[str | None, _option("--framework-version", "X", "Of any framework.")] = None,
     host_memory: Annotated[str | None, _option("--host-memory", "SIZE", "One node's RAM: 512GB.")] = None,
     already_used: Annotated[
         str | None, _option("--already-used", "SIZE", "What others hold on each GPU: 3GB, or MiB.")
@@ -56,26 +59,9 @@ def job_request(
     ] = False,
 ) -> JobRequest:
     """The request that the command line makes."""
-    source, overrides = _file_and_overrides(arguments or [])
-    return JobRequest(
-        source=source,
-        overrides=overrides,
-        gpu=gpu,
-        gpu_memory=gpu_memory,
-        gpus=gpus,
-        model=model,
-        config=config,
-        workload=workload,
-        verl_version=verl_version,
-        vllm_version=vllm_version,
-        trl_version=trl_version,
-        host_memory=host_memory,
-        already_used=already_used,
-        margin=margin,
-        env=dict(map(_variable, env or [])),
-        framework=framework,
-        generation_only=generation_only,
-    )
+    flags = dict(locals(), env=dict(map(_variable, env or [])))
+    source, overrides = _file_and_overrides(flags.pop("arguments") or [])
+    return JobRequest(source, overrides=overrides, **flags)
 
 
 def with_job_options(command: Command) -> Command:

@@ -137,7 +137,7 @@ def _job_page(
     profile: str | None,
 ) -> "Page":
     from vrambench.advice.growth import growth_of
-    from vrambench.advice.options import Asker
+    from vrambench.advice.options import PlanContext
     from vrambench.api.question import ask
     from vrambench.memory.forecast import forecast_reading
     from vrambench.report.html.forecast import forecast_page
@@ -150,7 +150,7 @@ def _job_page(
     result = forecast_reading(reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled)
     growth = growth_of(reading.job, question.observed, constants) if question.observed else None
     sentences = growth_sentences(growth, result.job)
-    return forecast_page(result, Asker(reading, constants, worst_case, allow_unmodelled), growth=sentences)
+    return forecast_page(result, PlanContext(reading, constants, worst_case, allow_unmodelled), growth=sentences)
 
 
 def _stored_page(given: "Input", profile: str | None) -> "Page":

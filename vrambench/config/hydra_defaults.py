@@ -5,26 +5,20 @@ The rules are those of Hydra 1.1 and later (`_internal/defaults_list.py`, `core/
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from vrambench.config.documents import MAX_BYTES, load_yaml
-from vrambench.config.settings import MAX_SETTINGS, Setting, flatten, placed
+from vrambench.files.locations import nearby_file
+from vrambench.config.settings import MAX_SETTINGS, Setting, ShippedFiles, flatten, placed
+from vrambench.config.values import canonical
 from vrambench.errors import InputError
 from vrambench.files.locations import nearby_file
 from vrambench.files.text import read_text
 
 MAX_FILES = 100
 _HEADER = re.compile(r"\A(?:\s*+#[^\n]*+\n){0,200}?\s*+#\s*@package[ \t]+(\S+)")
-# verl's own files for FSDP, whose values are the defaults that the reader knows for each release.
-_VERL_TRAINER = re.compile(r"(?:_generated_|fully_async_|one_step_off_)?ppo_trainer|dapo_trainer|generation")
-_VERL_PART = re.compile(
-    r"model_engine/dp|legacy_reward_impl|reward_manager|(actor|ref|critic|reward_model)/(?:dp_)?\1|data/legacy_data"
-    r"|reward_model/dp_reward_loop|(rollout|reward|distillation|transfer_queue|profiler|npu_profile)/\2"
-    r"|model/hf_model|(?:engine|optim)/fsdp|algorithm/rollout_correction"
-)
-_OTHER_ENGINE = re.compile(r"megatron|veomni|torchtitan|mindspeed|automodel")
 
 
 class Document(NamedTuple):
@@ -43,12 +37,18 @@ class _Entry(NamedTuple):
     keywords: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Composed:
+class ConfigFile(NamedTuple):
+    """A primary configuration, and where the files of its defaults list are sought."""
+
+    primary: Document
+    folders: Sequence[Path]
+
+
+class Composed(NamedTuple):
     settings: tuple[Setting, ...]
     unread: tuple[str, ...]
     groups: frozenset[str]  # the keys of the overrides that choose a file, and set no option
-    from_verl: bool
+    inherits: bool  # from one of the shipped files
 
 
 def document_of(text: str, name: str, content: Any, lines: dict[str, int]) -> Document:
@@ -71,17 +71,10 @@ def config_file(name: str, folders: Iterable[Path]) -> Path | None:
     return next(filter(None, paths), None)
 
 
-def is_verls_own(name: str, place: str) -> bool:
-    """Whether verl ships a file of this name. Those of its other training engines are refused."""
-    name = name.removesuffix(".yaml")
-    if engine := _OTHER_ENGINE.search(name):
-        raise InputError(f"{place}: {name:.80} trains with {engine[0].capitalize()}; only FSDP is modelled.")
-    return bool(_VERL_TRAINER.fullmatch(name) or _VERL_PART.fullmatch(name))
-
-
-def compose(primary: Document, folders: Sequence[Path], overrides: Iterable[Setting] = ()) -> Composed:
+def compose(file: ConfigFile, overrides: Iterable[Setting], shipped: ShippedFiles) -> Composed:
     """The settings in the order in which Hydra merges them. `overrides` may choose among a group's files."""
-    composer = _Composer([*folders, *_search_path(primary, folders[0])], primary.name)
+    primary, folders = file
+    composer = _Composer([*folders, *_search_path(primary, folders[0], shipped)], primary.name, shipped)
     appended = composer.choose(overrides, primary)
     # Hydra too works from the end, so that a later `override` is known when its group is reached.
     parts = [part for entry in reversed(appended) for part in composer.expand(entry, primary, "", "", ())]
@@ -89,17 +82,17 @@ def compose(primary: Document, folders: Sequence[Path], overrides: Iterable[Sett
     settings = tuple(setting for part in reversed(parts) for setting in part)
     if len(settings) > MAX_SETTINGS:
         raise InputError(f"{primary.name} and its defaults have more than {MAX_SETTINGS:,} settings.")
-    return Composed(settings, tuple(composer.unread[::-1]), frozenset(composer.groups), composer.from_verl)
+    return Composed(settings, tuple(composer.unread[::-1]), frozenset(composer.groups), composer.inherits)
 
 
-def _search_path(primary: Document, folder: Path) -> Iterator[Path]:
+def _search_path(primary: Document, folder: Path, shipped: ShippedFiles) -> Iterator[Path]:
     """`file://` is from the working folder and `pkg://` from Python's path: both are sought nearby."""
     hydra = primary.content.get("hydra")
     listed = hydra.get("searchpath") if isinstance(hydra, dict) else None
     for item in listed[:20] if isinstance(listed, list) else ():
         scheme, _, path = str(item).rpartition("://")
         path = path.replace(".", "/") if scheme == "pkg" else re.sub(r"^\$\{.*\}/", "", path)
-        if not path.rstrip("/").endswith("verl/trainer/config"):
+        if not path.rstrip("/").endswith(shipped.folder):
             yield from (base / path for base in (Path(), folder, *folder.absolute().parents[:4]))
 
 
@@ -136,18 +129,18 @@ def _package(parent: str, stated: str | None, header: str | None, group: str) ->
 
 
 class _Composer:
-    def __init__(self, folders: list[Path], name: str) -> None:
-        self.folders, self.name = folders, name
+    def __init__(self, folders: list[Path], name: str, shipped: ShippedFiles) -> None:
+        self.folders, self.name, self.shipped = folders, name, shipped
         self.unread: list[str] = []
         self.groups: set[str] = set()
-        self.from_verl = False
+        self.inherits = False
         self._chosen: dict[str, tuple[str, ...]] = {}  # by `group` or `group@package`
         self._listed: dict[str, tuple[str, ...]] = {}
         self._files = 0
 
     def choose(self, overrides: Iterable[Setting], primary: Document) -> list[_Entry]:
         """Record the overrides that name a group, and return those that add one."""
-        listed = {entry.group for entry in _entries(primary)} - {"", "model_engine"}
+        listed = {entry.group for entry in _entries(primary)} - {"", *self.shipped.options}
         appended = {}
         for setting in overrides:
             group, at, package = setting.key.partition("@")
@@ -158,7 +151,7 @@ class _Composer:
                 raise InputError(f"{setting.place}: {setting.key} depends on {setting.unknown}.")
             names = () if setting.prefix == "~" else re.findall(r"[^\s,'\"\[\]]+", str(setting.value))
             self._chosen[setting.key] = tuple(name for name in names if name != "null")
-            self.groups |= {setting.key} - {"model_engine"}
+            self.groups |= {setting.key} - self.shipped.options
             if setting.prefix == "+" and group not in listed:
                 appended[setting.key] = _Entry(group, (), package if at else None)
         return list(appended.values())
@@ -171,8 +164,8 @@ class _Composer:
         for entry in reversed(entries):
             if "override" in entry.keywords:
                 self._chosen.setdefault(self._key(entry, base, package), entry.options)
-                if entry.group == "model_engine":
-                    is_verls_own("".join(entry.options), _place(document))
+                if entry.group in self.shipped.options:
+                    self.shipped.has("".join(entry.options), _place(document))
         self._listed |= {
             self._key(e, base, package): e.options for e in entries if e.group and not e.keywords
         }
@@ -211,11 +204,12 @@ class _Composer:
             yield from self.walk(child, name.rpartition("/")[0], section, (*above, str(path.resolve())))
 
     def _absent(self, name: str, entry: _Entry, parent: Document) -> None:
-        if is_verls_own(re.sub(r"^(?:.*\.\./)", "", name), _place(parent)):
-            self.from_verl = True
+        if self.shipped.has(re.sub(r"^(?:.*\.\./)", "", name), _place(parent)):
+            self.inherits = True
         elif "optional" not in entry.keywords:
             self.unread.append(
-                f"{_place(parent)}: {name:.80}, in defaults, is not here, so what it sets is not counted."
+                f"{canonical('defaults', name)}: {_place(parent)}: {name:.80}, in defaults, is not here, "
+                "so what it sets is not counted."
             )
 
     def _interpolated(self, option: str) -> str:

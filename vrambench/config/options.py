@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from vrambench.config.hydra_syntax import format_value, parse_value
 from vrambench.config.settings import COMMAND_LINE, Setting, Unparsed
-from vrambench.config.values import is_unset
+from vrambench.config.values import canonical, is_unset, optional
 from vrambench.errors import InputError
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ class Options:
         self.assumed: dict[str, str] = {}
         self.spelling: dict[str, str] = {}
         self.unmodelled: list[str] = []
+        self.savings: list[str] = []
         self._noted = noted  # the paths whose defaults matter enough to be stated
         self.environment = environment or {}  # of the launch: --env, and what the script exports
         self._references = 0
@@ -73,6 +75,11 @@ class Options:
         except InputError:
             return otherwise
 
+    def value(self, key: str, convert: Callable[[Any], T], otherwise: T) -> T:
+        """The same, with `otherwise` for null too."""
+        found = self.peek(key, optional(convert), None) if key in self.given or key in self.defaults else None
+        return otherwise if found is None else found
+
     def take(self, path: str, key: str, convert: Callable[[Any], T]) -> T:
         """The value for the job's field at `path`, recording its spelling and any default behind it."""
         value = self.get(key, convert)
@@ -84,15 +91,21 @@ class Options:
 
     def leave_out(self, key: str, what: str) -> None:
         """Name an option with which the job could take more memory than is forecast."""
-        self.unmodelled.append(f"{self._shown(key)}: {what}")
+        self.unmodelled.append(f"{self.stated(key)}: {what}")
+
+    def note_saving(self, key: str, what: str) -> None:
+        """Name an option with which the job takes less than is forecast."""
+        self.assume(key, what)
+        self.savings.append(self.assumed[f"option.{key}"])
 
     def assume(self, key: str, what: str) -> None:
-        """Name an option that is not modelled, and with which the job takes no more than is forecast."""
-        self.assumed[f"option.{key}"] = f"{self._shown(key)}: {what}"
+        """Name an option that is not modelled, and is taken to leave the forecast as it is."""
+        self.assumed[f"option.{key}"] = f"{self.stated(key)}: {what}"
 
-    def _shown(self, key: str) -> str:
-        value = self.given[key].value if key in self.given else self.defaults.get(key)
-        return f"{key}={value if isinstance(value, str) else format_value(value):.80}"
+    def stated(self, key: str) -> str:
+        """`key=value`, as it enters a job's id."""
+        written = self.given[key].value if key in self.given else self.defaults.get(key)
+        return canonical(key, self.peek(key, lambda same: same, written))
 
     def error(self, key: str, problem: str) -> InputError:
         """An error that names the option and where it was given."""
@@ -140,6 +153,19 @@ class Options:
         if not comma:
             raise self.error(key, f"refers to ${{{reference:.80}}}, which is not known; {remedy}.")
         return default.strip("'\"")
+
+
+@dataclass(frozen=True)
+class Config:
+    """One set of a framework's options, in one release."""
+
+    options: Options
+    release: tuple[int, ...]
+
+    @property
+    def model_key(self) -> str:
+        """The option that names the model."""
+        return "model"
 
 
 def _absolute(name: str, key: str) -> str:

@@ -1,28 +1,22 @@
 """Settings as a user wrote them, each with its place, and what a file holds besides them."""
 
 import json
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from vrambench.config.hydra_syntax import MAX_DEPTH, parse_value, split_override
 from vrambench.errors import InputError
 from vrambench.spec import Job
 
 if TYPE_CHECKING:
-    from vrambench.shell import Command
-
-Framework = Literal["verl", "trl"]
+    from vrambench.config.hydra_defaults import ConfigFile
+    from vrambench.shell import Command, Word
 
 COMMAND_LINE = "the command line"
 MAX_SETTINGS = 5000
-VERL_KEY = re.compile(
-    r"[+~]{0,2}(?:actor_rollout_ref\.|algorithm\.adv_estimator|critic\.(?:ppo_|model\.)"
-    r"|data\.(?:train_batch_size|max_response_length|train_files|n_samples)|trainer\.(?:n_gpus_per_node|nnodes))"
-)
 
 
 class Unparsed(str):
@@ -51,32 +45,49 @@ class HostLimit:
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
-    """What a file is read with."""
+class ShippedFiles:
+    """The Hydra files that come with a framework, whose values are the defaults that its reader knows."""
 
-    name: str
-    env: Mapping[str, str]
-    folder: Path
-    overrides: tuple[Setting, ...] = ()  # they may choose among the files of a Hydra group
+    has: Callable[[str, str], bool]  # by a file's name, and a place for the error if it is not modelled
+    folder: str
+    options: frozenset[str]  # the groups that the reader takes as options
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
     """What a file says, whatever its form. `framework` is None where nothing in it tells."""
 
-    framework: Framework | None = None
+    framework: str | None = None
     settings: tuple[Setting, ...] = ()
     entry: str = ""  # the module or script that it starts
     command: "Command | None" = None
     ran: bool = False  # it comes from a log, so the framework accepted every name in it
     notes: tuple[str, ...] = ()
-    unmodelled: tuple[str, ...] = ()
+    unmodelled: tuple[str, ...] = ()  # as in `Job.unmodelled`
     environment: Mapping[str, str] = field(default_factory=dict)
     folder: Path = Path()  # where the files that it names are looked for, after the working folder
     stored: Job | None = None  # where the file is a forecast or a run: its model, GPU and versions hold too
     from_code: bool = False  # the settings are arguments in Python source
     host_limit: HostLimit | None = None
     groups: frozenset[str] = frozenset()  # keys that choose a file of a Hydra group, and set no option
+    name: str = ""  # of the file, for messages
+    arguments: "tuple[Word, ...]" = ()  # the command's, after its entry
+    base: "ConfigFile | None" = None  # the Hydra file under the settings, until it is composed
+
+    def extended(
+        self, settings: Iterable[Setting] = (), notes: Iterable[str] = (), unmodelled: Iterable[str] = ()
+    ) -> "Source":
+        """With these after its own."""
+        return replace(
+            self,
+            settings=(*self.settings, *settings),
+            notes=(*self.notes, *notes),
+            unmodelled=(*self.unmodelled, *unmodelled),
+        )
+
+    @property
+    def runs_python(self) -> bool:
+        return bool(self.command and self.command.words[0].text.rpartition("/")[2].startswith("python"))
 
 
 def setting_from(text: str, place: str, unknown: str = "") -> Setting | None:

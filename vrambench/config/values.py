@@ -1,9 +1,11 @@
 """From a setting's value to a field's. Each function raises ValueError with what it expected."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from vrambench.config.hydra_syntax import format_value
 from vrambench.spec.job import Dtype
 
 T = TypeVar("T")
@@ -13,6 +15,9 @@ _DTYPES: dict[str, Dtype] = {name: short for short, long in DTYPE_NAMES.items() 
 _DTYPES |= {"float": "fp32", "32": "fp32", "half": "fp16", "16": "fp16", "auto": "bf16"}
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _LARGEST = 2**50
+_SECRET = re.compile(
+    r"(?:^|[._-])(?:(?:api|access)?_?keys?|token|secret|passw\w+|credentials?|auth)$", re.IGNORECASE
+)
 
 
 def is_unset(value: Any) -> bool:
@@ -94,3 +99,24 @@ def module_names(value: Any) -> tuple[str, ...] | None:
     if not isinstance(names, list | tuple) or not names or not all(isinstance(name, str) for name in names):
         raise ValueError("all-linear or a list of module names")
     return None if "all-linear" in names else tuple(name.strip() for name in names)
+
+
+def canonical(key: str, value: Any) -> str:
+    """`key=value`, the same however the value was written and wherever its file lies, with no secret."""
+    text = "…" if _SECRET.search(key) and not isinstance(value, bool) else _canonical(value)
+    return f"{key}={text:.80}".replace(": ", ":")
+
+
+def _canonical(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(sorted(canonical(str(key), item) for key, item in value.items())) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_canonical, value))}]"
+    text = (value if isinstance(value, str) else format_value(value)).strip()
+    if re.fullmatch(r"-?\d{1,15}(?:\.\d*)?(?:[eE][-+]?\d{1,2})?", text):
+        return f"{float(text):.15g}"
+    if text.lower() in _FLAGS:
+        return str(flag(text))
+    if "://" in text:  # An address may hold a password or a signature.
+        text = re.sub(r"(?<=://)[^/]*@|[?#].*", "", text)
+    return text.replace("\\", "/").rstrip("/").rpartition("/")[2]

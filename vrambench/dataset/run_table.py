@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import cache
 from os import PathLike
 
-from vrambench.catalog.versions import resolve_versions
 from vrambench.dataset.columns import KNOWN_COLUMNS
 from vrambench.dataset.settings import job_reader
 from vrambench.dataset.verl_options import with_refusals
 from vrambench.errors import InputError
 from vrambench.files.tables import Table, read_table
+from vrambench.frameworks.request import resolve_versions
 from vrambench.spec import Reading, Versions
 
 

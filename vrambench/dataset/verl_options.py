@@ -7,7 +7,7 @@ from functools import lru_cache
 from vrambench.catalog.versions import release_of
 from vrambench.dataset import cells as parse
 from vrambench.errors import InputError
-from vrambench.frameworks.refusals.table import refusals_of
+from vrambench.frameworks.refusals import refusals_of
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.frameworks.verl.config import LOGPROB, REFERENCE, UPDATE
 from vrambench.frameworks.verl.defaults import defaults_of

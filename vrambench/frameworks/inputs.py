@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from os import PathLike
 from typing import Any
 
-from vrambench.catalog.versions import release_of
 from vrambench.catalog.workloads import Workload
 from vrambench.config.settings import Setting, Source
 from vrambench.spec import Device, Job, ModelShape, Reading, Versions
@@ -36,6 +35,12 @@ class JobRequest:
     env: Mapping[str, str] = field(default_factory=dict)
     framework: str | None = None
     generation_only: bool = False
+    framework_version: str | None = None  # of whichever framework the job is
+
+    @property
+    def versions(self) -> Versions:
+        """Those that are named by library."""
+        return Versions(self.verl_version or None, self.trl_version or None, self.vllm_version or None)
 
     @property
     def describes_job(self) -> bool:
@@ -59,24 +64,15 @@ class Inputs:
     generation_only: bool = False
     named_model: str | None = None  # by --model, as it was typed
 
-    def job(self, gpus: int, nodes: int, environment: Mapping[str, str] | None = None, **parts: Any) -> Job:
-        """The job of this model, GPU and versions, with the parts that a reader made."""
-        framework = self.source.framework or "verl"
-        job = Job(framework, self.model, self.device, gpus, versions=self.versions, nodes=nodes, **parts)
-        chosen = (
-            self._v1_engine(environment or self.source.environment) if job.rollout.engine == "vllm" else None
-        )
-        return job if chosen is None else job.changed({"rollout.v1_engine": chosen})
+    @property
+    def settings(self) -> Source:
+        """The source with the overrides on top."""
+        return self.source.extended(self.overrides)
 
-    def _v1_engine(self, environment: Mapping[str, str]) -> bool | None:
-        """vLLM's engine, in the releases where it can be chosen and the two differ in their budget."""
-        if not (0, 7) <= release_of(self.versions.vllm) < (0, 9, 1):
-            return None
-        if (stated := environment.get("VLLM_USE_V1")) in ("0", "1"):
-            return stated == "1"
-        if environment.get("VLLM_ATTENTION_BACKEND") == "XFORMERS":  # which V1 lacks
-            return False
-        return self.source.stored.rollout.v1_engine if self.source.stored else None
+    def job(self, gpus: int, nodes: int, **parts: Any) -> Job:
+        """The job of this model, GPU and versions, with the parts that a reader made."""
+        framework = self.source.framework or ""
+        return Job(framework, self.model, self.device, gpus, versions=self.versions, nodes=nodes, **parts)
 
 
 @dataclass(frozen=True, slots=True)

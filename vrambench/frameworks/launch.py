@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vrambench.config.settings import Setting, merged
-from vrambench.frameworks.dialects import dialect_of
+from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.launching.launcher import launcher_of
 from vrambench.frameworks.overrides import inputs_of
@@ -43,7 +43,7 @@ def launch_of(reading: Reading) -> UserCommand:
 
 def _by_flags(inputs: Inputs, job: Job) -> list[Setting]:
     """The settings that flags, or the reader's assumptions, put in the place of the file's."""
-    dialect = dialect_of(job.framework)
+    dialect = framework_named(job.framework)
     config = dialect.read(inputs)[1]
     options, written = config.options, dialect.options_for(job, config)
     paths = [

@@ -2,56 +2,112 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 from vrambench.catalog import study
 from vrambench.catalog.devices import local_gpu_count, parse_memory_mib, resolve_device
 from vrambench.catalog.models import resolve_model
-from vrambench.catalog.versions import TITLES, resolve_versions
+from vrambench.catalog.versions import installed_version
 from vrambench.catalog.workloads import resolve_workload
 from vrambench.config.documents import MAX_BYTES
-from vrambench.config.options import Options
-from vrambench.config.settings import COMMAND_LINE, Framework, Setting, Source, setting_from
+from vrambench.config.options import Config, Options
+from vrambench.config.settings import COMMAND_LINE, Setting, Source, setting_from
 from vrambench.errors import InputError
 from vrambench.files.text import display_name, read_text
-from vrambench.frameworks.dialects import dialect_of
-from vrambench.frameworks.environment import name_variables
+from vrambench.frameworks.base import DEFAULT, detect, framework_named, hinted
 from vrambench.frameworks.fields import model_at
 from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
-from vrambench.frameworks.refusals.table import refusals_of
-from vrambench.frameworks.sources import framework_of, read_source
+from vrambench.frameworks.refusals import refusals_of
+from vrambench.frameworks.sources import read_source
+from vrambench.frameworks.unsupported import note_variables
+from vrambench.memory.engines import ENGINES
+from vrambench.memory.forecast import unmodelled_of
 from vrambench.spec import Job, ModelShape, Reading, Versions
 
-__all__ = ["JobRequest", "parse_overrides", "read_job"]
+__all__ = ["JobRequest", "parse_overrides", "read_job", "resolve_versions"]
 
 _MAX_GPUS = 1 << 20
+_VERSION = re.compile(r"v?(\d{1,4}(?:\.\d{1,4})+[\w.+-]{0,40})", re.ASCII)
 
 
 def read_job(request: JobRequest) -> Reading:
     """The job that a request describes, with what was assumed and what is left out."""
     inputs, assumed = _inputs(request)
-    framework = inputs.source.framework or "verl"
-    dialect = dialect_of(framework)
-    job, config = dialect.read(inputs)
-    machine, limit_notes = _with_machine(_as_stored(job, inputs), request, inputs)
-    dialect.name_leftovers(replace(job, host_memory_mib=machine.host_memory_mib), config, inputs.source.ran)
-    name_variables(machine, config.options)
-    assumed |= config.options.assumed | limit_notes | _cut_short(job, config.options)
-    assumed |= {f"source.{index}": note for index, note in enumerate(inputs.source.notes)}
-    assumed |= refusals_of(job, config.options, inputs.source)
-    critic = job.trainer and job.trainer.critic and job.trainer.critic.model
-    left_out = (*inputs.source.unmodelled, *config.options.unmodelled, *job.model.unmodelled)
-    unmodelled = tuple(dict.fromkeys((*left_out, *(critic.unmodelled if critic else ()))))
-    return SourcedReading(machine, assumed, unmodelled, config.options.spelling, inputs)
+    job, config = framework_named(inputs.source.framework or DEFAULT).read(inputs)
+    job, limit_notes = _with_machine(_as_stored(job, inputs), request, inputs)
+    reading = completed(job, config, inputs)
+    assumed |= reading.assumed | limit_notes | _cut_short(job, config.options)
+    notes = {f"source.{index}": note for index, note in enumerate(inputs.source.notes)}
+    return replace(reading, assumed=assumed | notes)
+
+
+def completed(job: Job, config: Config, inputs: Inputs) -> SourcedReading:
+    """The reading of a job that a framework has read: with what its fields leave out, and its refusals."""
+    source, options = inputs.source, config.options
+    framework_named(job.framework).note_unsupported(job, config, source.ran)
+    note_variables(job, options)
+    unmodelled, savings = [*source.unmodelled, *options.unmodelled], list(options.savings)
+    if source.stored:  # What it could not express is still so, until an override sets that option anew.
+        anew = tuple(f"{setting.key}=" for setting in inputs.overrides)
+        unmodelled += (part for part in source.stored.unmodelled if not part.startswith(anew))
+        savings += (part for part in source.stored.uncounted_savings if not part.startswith(anew))
+    job = replace(job, unmodelled=_once(unmodelled), uncounted_savings=_once(savings))
+    kept = {f"option.{part.partition('=')[0]}": part for part in savings if part not in options.savings}
+    assumed = options.assumed | kept | refusals_of(job, config, source)
+    return SourcedReading(job, assumed, _once(unmodelled_of(job)), options.spelling, inputs)
+
+
+def _once(sentences: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(sentences))
+
+
+def resolve_versions(
+    framework: str, named: Versions, fallback: Versions | None = None
+) -> tuple[Versions, dict[str, str]]:
+    """The versions of a framework and its engines, and by dotted path a sentence on where each came from.
+
+    Each is the one named, else the one installed, else the current one. A `fallback`, the stack that a
+    study ran on, takes the place of what is installed.
+    """
+    found: dict[str, str] = {}
+    notes = {}
+
+    def pick(library: str, title: str, version: str, why: str) -> str:
+        flag = f"--{library if hasattr(named, library) else 'framework'}-version"
+        if (given := named.of(library)) is not None:
+            if (match := _VERSION.fullmatch(given.strip())) is None:
+                raise InputError(f"{flag} is {given!r:.60}, which is not a version; write it like {version}.")
+            version, why = match[1], "as named"
+        elif fallback is not None:
+            version, why = fallback.of(library) or version, "on which the study ran"
+        elif installed := installed_version(library):
+            version, why = installed, "as installed here"
+        notes[f"versions.{library}"] = f"{title} {version}, {why}" + (
+            "." if given else f"; name another with {flag}."
+        )
+        found[library] = version
+        return version
+
+    own = framework_named(framework)
+    version = pick(framework, own.title, own.current, "the current release")
+    for engine, asked in own.asks_for(version).items():
+        pick(engine, ENGINES[engine].title, asked, f"which {own.title} {version} asks for")
+    return _versions(found), notes
+
+
+def _versions(by_library: dict[str, str]) -> Versions:
+    own = {each.name: by_library.get(each.name) for each in fields(Versions) if each.name != "others"}
+    return Versions(
+        **own, others=tuple(sorted(pair for pair in by_library.items() if pair[0] not in own)) or None
+    )
 
 
 def _cut_short(job: Job, options: Options) -> dict[str, str]:
-    """vLLM ends a response where the context is full, whatever the response's own cap."""
+    """A serving engine ends a response where the context is full, whatever the response's own cap."""
     lengths, stated = job.lengths, job.rollout.max_model_len
     context = stated or job.model.max_positions
-    if job.rollout.engine != "vllm" or context >= lengths.max_prompt + lengths.max_response:
+    if ENGINES[job.rollout.engine].shares_weights or context >= lengths.max_prompt + lengths.max_response:
         return {}
     key = options.spelling.get("rollout.max_model_len", "max_model_len")
     limit = f"{key}={stated}" if stated else f"The model's limit of {context:,} positions"
@@ -82,17 +138,13 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     if request.config:
         request, assumed["config"] = _on_the_study(request)
     source = _source(request, overrides)
-    framework = _framework(request, source, overrides)
-    source = replace(source, framework=framework)
-    stored = source.stored
-    before = stored.versions if stored else Versions()
-    named = Versions(
-        request.verl_version or before.verl,
-        request.trl_version or before.trl,
-        request.vllm_version or before.vllm,
+    framework, stored = source.framework or DEFAULT, source.stored
+    named = dict(stored.versions.items() if stored else ()) | dict(request.versions.items())
+    named |= {framework: request.framework_version} if request.framework_version else {}
+    versions, notes = resolve_versions(
+        framework, _versions(named), study.A100_STACK if request.config else None
     )
-    versions, notes = resolve_versions(framework, named, study.A100_STACK if request.config else None)
-    config = dialect_of(framework).config_of(source, overrides, getattr(versions, framework))
+    config = framework_named(framework).configure(source.extended(overrides), versions.of(framework))
     model, model_notes = _model(request, config, stored)
     is_local = request.gpu is None and request.gpu_memory is None
     memory_mib = _mib("--gpu-memory", request.gpu_memory)
@@ -101,7 +153,7 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     )
     workload = resolve_workload(request.workload) if request.workload else None
     if request.config and workload:
-        from vrambench.frameworks.verl.study import study_source
+        from vrambench.frameworks.verl.writer import study_source
 
         level = study.study_job(request.config, model, device, study.DEFAULT_GPUS, workload)
         source = study_source(level)
@@ -124,30 +176,35 @@ def _on_the_study(request: JobRequest) -> tuple[JobRequest, str]:
 
 
 def _source(request: JobRequest, overrides: tuple[Setting, ...]) -> Source:
-    if request.text is not None:
+    """The file's settings and their framework. Without a file, the overrides or a version may tell it."""
+    named = request.framework.strip().lower() if request.framework else None
+    if named:
+        try:
+            framework_named(named)
+        except InputError as error:
+            raise InputError(f"--framework: {error}") from None
+    source = Source(named, environment=request.env)
+    if request.text is not None or request.source is not None:
         name = "the text" if request.source is None else display_name(request.source)
-        return read_source(request.text, name, request.env, Path(request.source or "-").parent, overrides)
-    if request.source is not None:
-        text = read_text(request.source, MAX_BYTES)
-        return read_source(
-            text, display_name(request.source), request.env, Path(request.source).parent, overrides
+        text = read_text(request.source or "", MAX_BYTES) if request.text is None else request.text
+        source = read_source(
+            text, replace(source, name=name, folder=Path(request.source or "-").parent), overrides
         )
-    if not request.describes_job:
+    elif not request.describes_job:
         raise InputError("no job is given. Name a launch script or configuration, --config c2, or --model.")
-    return Source("verl" if request.config else None, environment=request.env)
+    elif request.config:
+        source = replace(source, framework=DEFAULT)
+    elif not named:
+        told = detect(Source(settings=overrides))[0] if overrides else None
+        versioned = [name for name, _ in request.versions.items() if hinted(name) == [name]]
+        source = replace(source, framework=told or next(iter(versioned), DEFAULT))
+    if named and source.framework != named:
+        title = framework_named(source.framework or DEFAULT).title
+        raise InputError(f"--framework is {named}, but the settings are {title}'s.")
+    return source
 
 
-def _framework(request: JobRequest, source: Source, overrides: tuple[Setting, ...]) -> Framework:
-    named = request.framework and request.framework.strip().lower()
-    if named and named not in ("verl", "trl"):
-        raise InputError(f"--framework is {request.framework!r:.40}; it must be verl or trl.")
-    if named and source.framework not in (None, named):
-        raise InputError(f"--framework is {named}, but the settings are {TITLES[source.framework or '']}'s.")
-    by_version = "trl" if request.trl_version and not request.verl_version else None
-    return "trl" if (source.framework or named or framework_of(overrides) or by_version) == "trl" else "verl"
-
-
-def _model(request: JobRequest, config: Any, stored: Job | None) -> tuple[ModelShape, tuple[str, ...]]:
+def _model(request: JobRequest, config: Config, stored: Job | None) -> tuple[ModelShape, tuple[str, ...]]:
     if request.model:
         return resolve_model(request.model)
     if stored and not config.options.overridden(config.model_key):

@@ -1,85 +1,81 @@
-"""Finds the training command in a shell script, and takes its settings."""
+"""Finds the training command in a shell script, with its variables and the host memory that it asks for."""
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from math import ceil
 
 from vrambench.config.documents import load_json, load_mapping
 from vrambench.config.pasted import command_in_prose
-from vrambench.config.settings import VERL_KEY, Context, Framework, Setting, Source, flatten, setting_from
+from vrambench.config.settings import HostLimit, Source
+from vrambench.config.values import canonical
 from vrambench.errors import InputError, first_few
-from vrambench.files.locations import nearby_file
-from vrambench.frameworks.host_limit import host_limit
+from vrambench.frameworks.base import Match, detect, framework_named, frameworks, hinted
 from vrambench.shell import (
     Command,
+    Launcher,
     Script,
     ShellSyntaxError,
-    UnknownKind,
     Word,
     evaluate_script,
     unwrap,
 )
+from vrambench.shell.launchers import size_mib, slurm_variables
 
-_VERL_ENTRY = re.compile(r"main_(?:ppo|dapo|generation)|fully_async_main")
 _OTHER_TRAINER = re.compile(
     r"sft_trainer|openrlhf|^swift$|^axolotl|^llamafactory|^trl (?:sft|dpo|kto|reward|ppo|rloo)$"
 )
-_TRL_ENTRY = re.compile(r"^trl grpo$|grpo", re.IGNORECASE)
-_TRL_FLAG = re.compile(
-    r"--(?:num.generations|max.completion.length|use.vllm|vllm.\w+|per.device.train.batch.size)"
-)
-_DISTRIBUTING = ("accelerate", "torchrun", "deepspeed")
+_UTILITIES = ("echo", "printf", "sed", "grep", "cat", "tee", "mkdir")
+_SLURM = ("sbatch", "salloc", "srun")
+_MEMORY = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU")
 
 
-def read_script(text: str, context: Context) -> Source | None:
+def read_script(text: str, file: Source) -> Source | None:
     """The settings of the first job that the script starts; None if it starts none.
 
     The sentences around a pasted command are no bash, and their apostrophes may swallow it.
     """
     command = None if text.lstrip().startswith("#!") else command_in_prose(text)
     try:
-        source = _first_job(text, context)
+        source = _first_job(text, file)
     except ShellSyntaxError:
         if command is None:
             raise
         source = None
-    return _first_job(command, context) if command and source is None else source
+    return _first_job(command, file) if command and source is None else source
 
 
-def _first_job(text: str, context: Context) -> Source | None:
-    name, env, folder = context.name, context.env, context.folder
-    script = evaluate_script(text, name, env, folder=folder)
+def _first_job(text: str, file: Source) -> Source | None:
+    script = evaluate_script(text, file.name, file.environment, folder=file.folder)
     commands = [unwrap(command) for command in script.commands if command.words]
-    jobs = [(command, framework) for command in commands if (framework := _framework(command))]
+    jobs = [(command, job) for command in commands if (job := _as_job(command, file))]
     if not jobs:
-        _explain(commands, script, name)
+        _explain(commands, script, file.name)
         return None
-    training = [job for job in jobs if "main_generation" not in _split(job[0])[0]] or jobs
-    command, framework = training[0]
-    entry, arguments = _split(command)
+    training = [job for job in jobs if "main_generation" not in job[1].entry] or jobs
+    command, source = training[0]
     known = {key: word.text for key, word in command.environment.items() if not word.unknown}
-    source = Source(
-        framework, (), entry, command, False, script.notes, script.unread, {**env, **known}, folder
+    source = replace(
+        source, environment={**file.environment, **known}, host_limit=_host_limit(command, commands)
     )
-    source = _with_ray_variables(replace(source, host_limit=host_limit(command, commands)), command)
-    source = (
-        _verl(source, arguments, context) if framework == "verl" else _trl(source, command, arguments, name)
-    )
+    source = source.extended((), script.notes, (f"script=incomplete: {part}" for part in script.unread))
+    source = framework_named(source.framework or "").read_command(_with_ray_variables(source, command))
     left_out = []
-    if entry.endswith(".sh"):
-        left_out.append(
-            f"{entry:.80} (line {command.line}) was not read, so the options that it adds are not counted."
-        )
+    if source.entry.endswith(".sh"):
+        why = f"line {command.line} starts it, but it was not read, so its options are not counted."
+        left_out.append(f"{canonical('script', source.entry)}: {why}")
     if len(training) > 1:
         others = first_few(sorted({other.line for other, _ in training[1:]}))
-        left_out.append(
-            f"{name} starts more jobs (line {others}); only the first, on line {command.line}, is read."
+        why = (
+            f"{file.name} starts more jobs (line {others}); only the first, on line {command.line}, is read."
         )
-    notes = [
+        left_out.append(f"jobs={len(training)}: {why}")
+    notes = (
         f"The job on line {command.line} runs only if {cause.source} allows."
         for cause in command.conditions[:1]
-    ]
-    return replace(source, notes=(*source.notes, *notes), unmodelled=(*source.unmodelled, *left_out))
+    )
+    return source.extended((), notes, left_out)
 
 
 def _with_ray_variables(source: Source, command: Command) -> Source:
@@ -97,7 +93,7 @@ def _with_ray_variables(source: Source, command: Command) -> Source:
             note = (
                 f"Ray's runtime environment on line {given.line} is not read; give its variables with --env."
             )
-            source = replace(source, notes=(*source.notes, note))
+            source = source.extended(notes=[note])
         if isinstance(document, dict) and isinstance(variables := document.get("env_vars"), dict):
             added = {str(key): str(value) for key, value in variables.items()}
             source = replace(source, environment={**source.environment, **added})
@@ -105,11 +101,11 @@ def _with_ray_variables(source: Source, command: Command) -> Source:
 
 
 def _split(command: Command) -> tuple[str, Sequence[Word]]:
-    """The module, script or `trl` command that is started, and its arguments."""
+    """The module, script or framework's subcommand that is started, and its arguments."""
     words = command.words
     program = words[0].text.rpartition("/")[2]
-    if program == "trl" and len(words) > 1:
-        return f"trl {words[1].text}", words[2:]
+    if hinted(program) == [program] and len(words) > 1:
+        return f"{program} {words[1].text}", words[2:]
     if _OTHER_TRAINER.search(program):
         return program, words[1:]
     for index, word in enumerate(words[:6]):
@@ -120,17 +116,19 @@ def _split(command: Command) -> tuple[str, Sequence[Word]]:
     return "", words
 
 
-def _framework(command: Command) -> Framework | None:
+def _as_job(command: Command, file: Source) -> Source | None:
+    """The command as a source, if it starts a framework's job."""
     entry, arguments = _split(command)
-    program = command.words[0].text.rpartition("/")[2]
-    if _OTHER_TRAINER.search(entry) or program in ("echo", "printf", "sed", "grep", "cat", "tee", "mkdir"):
+    has_options = any("=" in word.text or word.text.startswith("--") for word in arguments)
+    if command.words[0].text.rpartition("/")[2] in _UTILITIES or not (entry or has_options):
         return None
-    python = program.startswith("python") or program == "trl"
-    if any(VERL_KEY.match(word.text) for word in arguments) or (python and _VERL_ENTRY.search(entry)):
-        return "verl"
-    if any(_TRL_FLAG.match(word.text) for word in arguments) or (python and _TRL_ENTRY.search(entry)):
-        return "trl" if entry != "trl vllm-serve" else None
-    return None
+    source = replace(file, entry=entry, command=command, arguments=tuple(arguments))
+    framework, match = detect(source, file.framework)
+    if framework is None or (
+        _OTHER_TRAINER.search(entry) and (match < Match.SURE or framework in hinted(entry))
+    ):
+        return None
+    return replace(source, framework=framework)
 
 
 def _explain(commands: list[Command], script: Script, name: str) -> None:
@@ -138,7 +136,8 @@ def _explain(commands: list[Command], script: Script, name: str) -> None:
         entry = _split(command)[0]
         place = f"{name}, line {command.line}"
         if _OTHER_TRAINER.search(entry):
-            raise InputError(f"{place}: {entry} is not modelled; verl's RL trainers and TRL's GRPO are.")
+            known = " and ".join(framework.title for framework in frameworks())
+            raise InputError(f"{place}: {entry} is not modelled; the RL trainers of {known} are.")
         if entry.endswith(".sh"):
             raise InputError(f"{place} starts {entry}. Give that script, and its variables with --env.")
     if stopped := [note for note in script.notes if "stops" in note]:
@@ -149,48 +148,47 @@ def _explain(commands: list[Command], script: Script, name: str) -> None:
         raise InputError(f"{name} starts no job by itself. {script.unread[0]}")
 
 
-def _verl(source: Source, arguments: Sequence[Word], context: Context) -> Source:
-    from vrambench.frameworks.verl.hydra_files import with_config_file
+def _host_limit(job: Command, commands: Sequence[Command]) -> HostLimit | None:
+    """The limit on the job's workers. In a Ray cluster they run in the step of `ray start`, not the job's."""
+    ray = next((command for command in commands if "ray start" in _text(command)), None)
+    launchers = [launcher for launcher in job.launchers if not ray or launcher.name != "srun"]
+    if ray:
+        launchers += [*ray.launchers, Launcher(ray.words[0].text, ray.words[1:])]
+    stated = {name: word.text for name, word in job.environment.items() if not word.unknown}
+    for launcher in launchers:
+        if launcher.name in _SLURM:
+            own = slurm_variables(" ".join("?" if word.unknown else word.text for word in launcher.arguments))
+            if own.keys() & _MEMORY:
+                stated = {name: value for name, value in stated.items() if name not in _MEMORY}
+            stated |= own
+        elif launcher.name in ("docker", "podman") and (size := launcher.option("--memory", "-m")):
+            with suppress(ValueError):
+                if size.text[-1:].isalpha() and (mib := size_mib(size.text)):
+                    return HostLimit(mib, f"{launcher.name}'s --memory={size.text}")
+    counts = {
+        name.removeprefix("SLURM_"): int(value)
+        for name, value in stated.items()
+        if name.startswith("SLURM_") and re.fullmatch("[0-9]{1,12}", value)
+    }
+    return _of_slurm(counts)
 
-    name = context.name
-    settings: list[Setting] = []
-    notes, unmodelled = list(source.notes), list(source.unmodelled)
-    for word in arguments:
-        cause = word.unknown[0] if word.unknown else None
-        place = f"{name}, line {word.line}"
-        setting = setting_from(word.text, place, cause.describe() if cause else "")
-        if setting and ".." not in setting.key and not setting.key.endswith("."):
-            settings.append(setting)
-        elif cause and cause.kind == UnknownKind.UNSET and not word.text:
-            notes.append(f"{cause.source} on line {word.line} is taken as empty.")
-        elif cause and (not word.text or "=" in word.text) and not word.text.startswith("-"):
-            unmodelled.append(
-                f"An argument on line {word.line} is ignored: it depends on {cause.describe()}."
-            )
-    source = replace(source, settings=tuple(settings), notes=tuple(notes), unmodelled=tuple(unmodelled))
-    return with_config_file(source, arguments, name, context.overrides)
+
+def _text(command: Command) -> str:
+    return " ".join(word.text for word in command.words[:60]) if command.words[0].text != "echo" else ""
 
 
-def _trl(source: Source, command: Command, arguments: Sequence[Word], name: str) -> Source:
-    from vrambench.frameworks.trl.arguments import flag_settings
-
-    launchers = [launcher for launcher in command.launchers if launcher.name in _DISTRIBUTING]
-    settings = [setting for launcher in launchers for setting in flag_settings(launcher.arguments, name)]
-    flags = flag_settings(arguments, name)
-    for setting in flags:
-        if setting.key == "config":
-            path = None if setting.unknown else nearby_file(str(setting.value), source.folder)
-            if path is None:
-                why = (
-                    f"depends on {setting.unknown}"
-                    if setting.unknown
-                    else f"names {setting.value}, which is not here"
-                )
-                raise InputError(
-                    f"{setting.place}: --config {why}. Run from the script's own folder, or give that file."
-                )
-            settings = flatten(load_mapping(path), str(path)) + settings
-    notes = source.notes
-    if source.entry.endswith(".py"):
-        notes += (f"{source.entry} is not read; it is taken to pass its flags on to GRPOConfig.",)
-    return replace(source, settings=(*settings, *flags), notes=notes)
+def _of_slurm(counts: dict[str, int]) -> HostLimit | None:
+    """`--mem=0` asks for all that a node has."""
+    if mib := counts.get("MEM_PER_NODE"):
+        return HostLimit(mib, "Slurm's --mem")
+    nodes = counts.get("NNODES") or 1
+    gpus = counts.get("GPUS_ON_NODE") or ceil(counts.get("GPUS", 0) / nodes)
+    if mib := counts.get("MEM_PER_GPU"):
+        return HostLimit(mib, "Slurm's --mem-per-gpu", per_gpu=True, gpus=gpus)
+    if not (mib := counts.get("MEM_PER_CPU")):
+        return None
+    if cpus := counts.get("CPUS_PER_GPU"):
+        return HostLimit(mib * cpus, f"Slurm's --mem-per-cpu for {cpus} CPUs a GPU", per_gpu=True, gpus=gpus)
+    tasks = counts.get("NTASKS_PER_NODE") or ceil(counts.get("NTASKS", 1) / nodes)
+    cpus = max(1, tasks * counts.get("CPUS_PER_TASK", 1))
+    return HostLimit(mib * cpus, f"Slurm's --mem-per-cpu for {cpus} CPU(s)")

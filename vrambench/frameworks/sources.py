@@ -4,18 +4,14 @@ Importing every reader would take longer than a forecast, so each is imported wh
 """
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from vrambench.config.documents import MAX_BYTES, load_json, load_yaml, parse_python
 from vrambench.config.pasted import plain_texts
 from vrambench.config.settings import (
     MAX_SETTINGS,
-    VERL_KEY,
-    Context,
-    Framework,
     Setting,
     Source,
     flatten,
@@ -23,7 +19,7 @@ from vrambench.config.settings import (
     setting_from,
 )
 from vrambench.errors import InputError
-from vrambench.frameworks.printed import read_log, traced_launch
+from vrambench.frameworks.base import DEFAULT, detect, framework_named, frameworks, hinted
 from vrambench.spec import Job
 
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*+(?!//)([^#\s].{0,300})")
@@ -32,131 +28,128 @@ _JSON_START = re.compile(r"""\{\s*(?:["'}]|//)|\[\s*(?:["'][\w+~]|[{\]]|\[\s*\[)
 _PYTHON_START = re.compile(r"import \w|from [\w.]+ import |\"\"\"")
 _JSON_MEMBER = re.compile(r""""[^"]+"\s*:.*,\s*$""")
 _OVERRIDE_LINE = re.compile(r"[a-z_][\w.]*=\S*")
-_TRL_KEY = re.compile(
-    r"(?:.*\.)?(?:per_device_\w*batch_size|num_generations|max_completion_length|use_vllm|vllm_\w+|use_peft)"
-)
 _JOB_FIELDS = {"framework", "model", "device", "lengths", "rollout"}
-_NOT_TELLING = ("dtype", "temperature", "max_steps", "max_prompt_length")
+_TRACE = re.compile(r"(?m)^\+{1,9} .*")
 
 
-def read_source(
-    text: str, name: str, env: Mapping[str, str], folder: Path, overrides: tuple[Setting, ...] = ()
-) -> Source:
-    """The settings in a script, a configuration, a log, or a pasted piece of one."""
+def read_source(text: str, file: Source, overrides: tuple[Setting, ...] = ()) -> Source:
+    """The settings in a script, a configuration, a log, or a pasted piece of one.
+
+    `file` has its name, folder and environment, and the framework if the user names one.
+    """
+    name = file.name
     if len(text) > MAX_BYTES:
         raise InputError(f"{name} is larger than {MAX_BYTES / 1e6:.0f} MB, too large for this kind of file.")
     if not text.strip():
         raise InputError(f"{name} is empty.")
-    errors, context = [], Context(name, env, folder, overrides)
+    errors = []
     for plain in plain_texts(text):
         try:
-            source = _read_plain(plain, context)
+            source = _read_plain(plain, file)
+            if source and source.base:
+                source = _composed(source, file.framework, overrides)
         except InputError as error:
             errors.append(error)
             continue
         if source and source.framework:
-            return replace(source, environment={**env, **source.environment}, folder=folder)
-    raise (
-        errors[0]
-        if errors
-        else InputError(
-            f"{name} holds no verl or TRL settings. Give a launch script, a YAML or JSON configuration, "
-            "or a log that prints one."
-        )
+            environment = {**file.environment, **source.environment}
+            return replace(source, environment=environment, folder=file.folder, name=name)
+    if errors:
+        raise errors[0]
+    raise InputError(
+        f"{name} holds no {' or '.join(each.title for each in frameworks())} settings. Give a launch script, "
+        "a YAML or JSON configuration, or a log that prints one."
     )
 
 
-def framework_of(settings: Iterable[Setting]) -> Framework | None:
-    """Whose options these are, if any of them tells."""
-    keys = [setting.key for setting in settings]
-    if any(key.lstrip("+").startswith("actor_rollout_ref.") for key in keys):
-        return "verl"
-    from vrambench.frameworks.trl.config import DEFAULTS
+def _composed(source: Source, named: str | None, overrides: tuple[Setting, ...]) -> Source:
+    """With its Hydra file under its settings. They and the overrides may choose among a group's files."""
+    from vrambench.config.hydra_defaults import compose
 
-    if any(_TRL_KEY.fullmatch(key) or (key in DEFAULTS and key not in _NOT_TELLING) for key in keys):
-        return "trl"
-    return "verl" if any(VERL_KEY.match(key) for key in keys) else None
+    owner = next(each for each in frameworks(source.framework or named or DEFAULT) if each.shipped_files)
+    assert source.base and owner.shipped_files
+    found = compose(source.base, (*source.settings, *overrides), owner.shipped_files)
+    if source.framework is None:
+        own = _of_settings(found.settings, named)
+        if own.framework is None and found.unread and not found.inherits:
+            raise InputError(
+                f"{found.unread[0].partition(': ')[2]} Put it beside {source.base.primary.name}."
+            )
+        source = replace(own, framework=owner.name if found.inherits else own.framework)
+    else:
+        source = replace(source, settings=(*found.settings, *source.settings))
+    return replace(source.extended(unmodelled=found.unread), groups=found.groups, base=None)
 
 
-def _read_plain(text: str, context: Context) -> Source | None:
-    first, name = _FIRST_LINE.search(text), context.name
+def _read_plain(text: str, file: Source) -> Source | None:
+    first, name = _FIRST_LINE.search(text), file.name
     if first is None:
         return None
     if text.lstrip().startswith("#!") and "python" not in text.lstrip().partition("\n")[0]:
-        return _script(text, context)
-    if logged := read_log(text, name):
-        return logged
-    if "GRPOConfig(" in text and (written := _python(text, name)):
-        return written
+        return _script(text, file)
+    mentioned = [*filter(None, [file.framework]), *hinted(text)]
+    asked = list(map(framework_named, mentioned) if mentioned else frameworks())
+    if own := next(filter(None, (framework.read_text(text, name) for framework in asked)), None):
+        return own
     if _JSON_START.match(text, first.start(1)):
         body = "\n" * text.count("\n", 0, first.start(1)) + text[first.start(1) :]
-        return _document(load_json(body, name), {}, name)
+        return _document(load_json(body, name), {}, file)
     if _JSON_MEMBER.match(first[1]):
-        return _document(
-            load_json("{" + text.rstrip().removesuffix("}").rstrip(",\n ") + "}", name), {}, name
-        )
-    if _PYTHON_START.match(first[1]) and "verl" in text and parse_python(text):
+        members = text.rstrip().removesuffix("}").rstrip(",\n ")
+        return _document(load_json("{" + members + "}", name), {}, file)
+    if _PYTHON_START.match(first[1]) and mentioned and parse_python(text):
         raise InputError(
             f"{name} is Python, which is not run. Give the command that it starts, or the log of a run."
         )
-    if traced := traced_launch(text):
-        return _script(traced, context)
+    mark = re.compile("|".join(each.command_mark for each in asked if each.command_mark) or "(?!)")
+    if traced := _traced(text, mark):
+        return _script(traced, file)
     if _YAML_START.match(first[1]):
-        return _yaml_or_script(text, context)
-    return _script(text, context) or _assignments(text, name)
+        return _yaml_or_script(text, file, mark)
+    return _script(text, file) or _assignments(text, file)
 
 
-def _script(text: str, context: Context) -> Source | None:
+def _traced(text: str, mark: re.Pattern[str]) -> str | None:
+    """The `set -x` line of a log that starts the trainer, alone and under its own line number."""
+    for line in () if text.lstrip().startswith("#!") else _TRACE.finditer(text):
+        if (found := mark.search(line[0])) and (" " in found[0] or re.search(r"\bpython", line[0])):
+            is_script = line[0].rstrip().endswith("\\")
+            return None if is_script else "\n" * text.count("\n", 0, line.start()) + line[0]
+    return None
+
+
+def _script(text: str, file: Source) -> Source | None:
     from vrambench.frameworks.scripts import read_script
 
-    return read_script(text, context)
+    return read_script(text, file)
 
 
-def _yaml_or_script(text: str, context: Context) -> Source | None:
+def _yaml_or_script(text: str, file: Source, mark: re.Pattern[str]) -> Source | None:
     """A command may be pasted under a line such as `Script:`, or be the `run` of a cluster's job file."""
-    has_command = "actor_rollout_ref." in text and re.search(r"actor_rollout_ref\.[\w.]{1,100}=", text)
+    lines = (line for line in text.split("\n") if not line.lstrip().startswith("#"))
+    has_command = mark.search(text) and any(map(mark.search, lines))
     try:
-        document, lines = load_yaml(text, context.name)
+        document, numbers = load_yaml(text, file.name)
     except InputError:
-        if has_command and (source := _script(text, context)):
+        if has_command and (source := _script(text, file)):
             return source
         raise
     if isinstance(document, dict) and isinstance(document.get("defaults"), list):
-        return _composed(text, document, lines, context)
-    source = _document(document, lines, context.name)
-    return _script(text, context) if has_command and source.framework != "verl" else source
+        from vrambench.config.hydra_defaults import ConfigFile, document_of
+
+        primary = document_of(text, file.name, document, numbers)
+        # A file of a group, such as `experiment/big.yaml`, names its parents from the folder above.
+        folders = [file.folder, *file.folder.absolute().parents[: 1 if primary.package else 0]]
+        return Source(base=ConfigFile(primary, folders))
+    source = _document(document, numbers, file)
+    owner = framework_named(source.framework) if source.framework else None
+    if has_command and not (owner and re.search(owner.command_mark or "(?!)", text)):
+        return _script(text, file) or source
+    return source
 
 
-def _composed(text: str, document: dict[Any, Any], lines: dict[str, int], context: Context) -> Source:
-    from vrambench.config.hydra_defaults import compose, document_of
-
-    primary = document_of(text, context.name, document, lines)
-    # A file of a group, such as `experiment/big.yaml`, names its parents from the folder above.
-    folders = [context.folder, *context.folder.absolute().parents[: 1 if primary.package else 0]]
-    found = compose(primary, folders, context.overrides)
-    source = _of_settings(list(found.settings))
-    if source.framework is None and found.unread and not found.from_verl:
-        raise InputError(f"{found.unread[0]} Put it beside {context.name}.")
-    framework = "verl" if found.from_verl else source.framework
-    return replace(source, framework=framework, unmodelled=found.unread, groups=found.groups)
-
-
-def _python(text: str, name: str) -> Source | None:
-    from vrambench.frameworks.trl.arguments import python_settings
-
-    if not (settings := python_settings(text, name)):
-        return None
-    unpacked = [
-        f"{setting.place}: the arguments behind ** are not read."
-        for setting in settings
-        if setting.key.endswith("**")
-    ]
-    note = f"{name} is read, not run: only the plain arguments of GRPOConfig and its companions count."
-    kept = tuple(setting for setting in settings if not setting.key.endswith("**"))
-    return Source("trl", kept, from_code=True, notes=(note,), unmodelled=tuple(unpacked))
-
-
-def _document(document: Any, lines: dict[str, int], name: str) -> Source:
+def _document(document: Any, lines: dict[str, int], file: Source) -> Source:
+    name = file.name
     if isinstance(document, list):  # such as Hydra's `overrides.yaml`
         listed = (setting_from(item, name) for item in document[:MAX_SETTINGS] if isinstance(item, str))
         settings = [setting for setting in listed if setting]
@@ -164,32 +157,22 @@ def _document(document: Any, lines: dict[str, int], name: str) -> Source:
         if {"hidden_size", "model_type"} <= document.keys() and "num_generations" not in document:
             raise InputError(f"{name} describes a model, not a job; give it with --model.")
         if isinstance(job := document.get("job", document), dict) and job.keys() >= _JOB_FIELDS:
-            from vrambench.frameworks.stored import source_of
-
-            return source_of(Job.from_dict(job, f"{name}: job"), name)
+            stored = Job.from_dict(job, f"{name}: job")
+            return framework_named(stored.framework).settings_of(stored, name)
         if "log_history" in document:
             raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")
         settings = [placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
     else:
         settings = []
-    return _of_settings(settings)
+    return _of_settings(settings, file.framework)
 
 
-def _of_settings(settings: list[Setting]) -> Source:
-    framework = framework_of(settings) or _by_other_names(settings)
-    if framework == "verl":
-        settings = [
-            replace(s, key=s.key.lstrip("+"), prefix="+") if s.key.startswith("+") else s for s in settings
-        ]
-    # Only a configuration that verl wrote out has its `_target_`s.
-    return Source(framework, tuple(settings), ran=any(s.key.endswith("._target_") for s in settings))
-
-
-def _by_other_names(settings: list[Setting]) -> Framework | None:
-    """A run configuration of the user's own may have TRL's settings under other names alone."""
-    from vrambench.frameworks.trl.config import name_of
-
-    return "trl" if len({name_of(setting.key) for setting in settings} - {None}) >= 3 else None
+def _of_settings(settings: Iterable[Setting], named: str | None) -> Source:
+    """A run's saved configuration may have kept the `+` of Hydra's overrides in its keys."""
+    plain = tuple(replace(s, key=s.key.lstrip("+"), prefix="+") if s.key[:1] == "+" else s for s in settings)
+    # Only a configuration that a run wrote out has its `_target_`s.
+    ran = any(setting.key.endswith("._target_") for setting in plain)
+    return Source(detect(Source(settings=plain), named)[0], plain, ran=ran)
 
 
 def _unwrapped(document: dict[Any, Any]) -> dict[Any, Any]:
@@ -202,14 +185,14 @@ def _unwrapped(document: dict[Any, Any]) -> dict[Any, Any]:
     }
 
 
-def _assignments(text: str, name: str) -> Source:
+def _assignments(text: str, file: Source) -> Source | None:
     """Lines of `key=value` alone, which bash takes for variables unless the keys have dots."""
     lines = enumerate(text.split("\n", MAX_SETTINGS)[:MAX_SETTINGS], 1)
     words = [(number, word) for number, line in lines for word in line.partition("#")[0].split()[:100]]
     found = [
-        setting_from(word.rstrip(","), f"{name}, line {n}")
+        setting_from(word.rstrip(","), f"{file.name}, line {n}")
         for n, word in words
         if _OVERRIDE_LINE.fullmatch(word)
     ]
     settings = tuple(setting for setting in found[:MAX_SETTINGS] if setting)
-    return Source(framework_of(settings) if len(settings) * 2 > len(words) else None, settings)
+    return _of_settings(settings, file.framework) if len(settings) * 2 > len(words) else None

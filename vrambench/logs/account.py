@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from vrambench.logs.diagnosis import Diagnosis, OtherProcesses, Outcome
 from vrambench.logs.messages import EXCEPTION, SIDE_EXCEPTION, Message, Weight
-from vrambench.logs.progress import Progress
+from vrambench.logs.progress import LogProgress
+from vrambench.logs.refused import framework_in
 from vrambench.logs.remedies import remedies, sharing_note
 from vrambench.logs.sharing import Scene, other_processes, read_card
 from vrambench.logs.stages import find_stage, frames_of
@@ -17,7 +18,6 @@ _SHUTDOWN = (b"Exception ignored", b"atexit", b"in __del__")
 _REWARD = (b"reward_score", b"math_verify", b"sympy", b"compute_score")
 _TOTAL = re.compile(r"total capac\w+ of ([\d.]{1,7}) GiB|; ([\d.]{1,7}) GiB total|/([\d.]{1,7}) GiB\) on")
 _NOT_A_GPU = re.compile(r"\b(?:NPU|MLU|XPU|MUSA)\b|device (?:npu|xpu)")  # none that the catalog has
-_VERL = re.compile(r"/verl/|verl\.trainer|actor_rollout_ref|WorkerDict|TaskRunner|HttpServer")
 _ENGINES = {
     "SGLang": r"sglang|memory_saver|memory_occupation",
     "TensorRT-LLM": r"trt-?llm|tensorrt.llm",
@@ -28,11 +28,10 @@ _HIDDEN_FRAMES = re.compile(rb"\b\d+ frames\s*\n")
 _GENERATING = re.compile(r"generate_sequences|sharding_manager|training_step|\bin _generate")
 _FIRST_VALIDATION = re.compile(r"val_metrics = self\._validate\(\)")  # The later calls have an annotation.
 _RAISED = re.compile(r"[\w.]+(?:Error|Exception)\b")
-_TRL = re.compile(rb"/trl/|grpo_trainer|GRPOTrainer|transformers/trainer\.py")
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class Sighting:
     """A message, and the log on either side of its line's end."""
 
     message: Message
@@ -51,10 +50,10 @@ class Finding:
 class Account:
     """Holds the first finding of each weight, so its size does not grow with the log."""
 
-    findings: dict[Weight, Finding] = field(default_factory=dict)
-    progress: Progress = field(default_factory=Progress)
+    findings: dict[Weight, Sighting] = field(default_factory=dict)
+    progress: LogProgress = field(default_factory=LogProgress)
     ended: bool = False  # whether the launcher has reported the job's death
-    survived: Finding | None = None
+    survived: Sighting | None = None
     restarted: bool = False
 
     def copy(self) -> "Account":
@@ -73,7 +72,7 @@ class Account:
     def has_room(self, weight: Weight) -> bool:
         return weight not in self.findings or self.findings[weight].steps_since > 0
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: Sighting) -> None:
         weight = finding.message.weight
         if weight is Weight.HARMLESS:
             self.survived = self.survived or finding
@@ -82,13 +81,13 @@ class Account:
                 self._forget([old for old in self.findings.values() if old.steps_since])
             self.findings.setdefault(weight, finding)
 
-    def _forget(self, outlived: list[Finding]) -> None:
+    def _forget(self, outlived: list[Sighting]) -> None:
         for finding in outlived:
             del self.findings[finding.message.weight]
             if finding.message.outcome is Outcome.MEMORY_FAILURE:
                 self.survived = self.survived or finding
 
-    def _is_noise(self, finding: Finding) -> bool:
+    def _is_noise(self, finding: Sighting) -> bool:
         """Workers die loudly when a finished job shuts down, and reward functions print what they catch."""
         weight = finding.message.weight
         if self.progress.finish is not None and not self.ended and weight >= Weight.SYMPTOM:
@@ -133,22 +132,24 @@ class Account:
         elif progress.finish is not None and not self.ended:
             diagnosis = Diagnosis(Outcome.RAN, "none", evidence=progress.finish)
         else:
-            advice = remedies(Outcome.UNDETERMINED, "unfinished", None, trl=progress.untitled_bar)
+            advice = remedies(Outcome.UNDETERMINED, "unfinished", None)
             diagnosis = Diagnosis(Outcome.UNDETERMINED, "unfinished", advice=advice)
         return replace(diagnosis, last_step=progress.last_step, notes=diagnosis.notes + self._notes())
 
-    def _failure(self, ranked: list[Finding], settings: str) -> Diagnosis:
+    def _failure(self, ranked: list[Sighting], settings: str) -> Diagnosis:
         first = ranked[0]
         outcome, kind = first.message.outcome, first.message.kind
         around = settings + (first.before + first.after).decode(errors="replace")
-        verl = self.progress.verl or bool(_VERL.search(around))
-        trl = not verl and (self.progress.untitled_bar or bool(_TRL.search(first.before + first.after)))
-        stage = self._stage(ranked, around, trl=trl)
+        framework = framework_in(around, self.progress.bar)
+        # transformers' `Trainer`, whose bar this is, does not validate before it trains.
+        unvalidated = framework is not None and framework.progress_bar == "untitled"
+        stage = self._stage(ranked, around, unvalidated=unvalidated)
         frames = frames_of(first.before)[0]
         others: OtherProcesses | None = None
         if outcome is Outcome.MEMORY_FAILURE and (card := read_card(first.before, first.after)):
-            framework = "verl" if verl else "trl" if trl else None
-            others = other_processes(card, Scene(framework, stage, frames, around))
+            others = other_processes(
+                card, Scene(framework.processes_per_gpu if framework else None, stage, frames, around)
+            )
         engine = _engine(frames + first.text, around)
         notes = [sharing_note(others)] if others else []
         if stage is None and _HIDDEN_FRAMES.search(first.before[-8192:]):
@@ -159,14 +160,14 @@ class Account:
             kind,
             stage,
             first.text,
-            remedies(outcome, kind, stage, trl=trl, engine=engine, others=others),
+            remedies(outcome, kind, stage, framework=framework, engine=engine, others=others),
             first.line,
             notes=tuple(notes),
             gpu_total_mib=_mib(next(filter(None, total.groups()))) if total else None,
             other_processes=others,
         )
 
-    def _stage(self, ranked: list[Finding], around: str, *, trl: bool) -> Stage | None:
+    def _stage(self, ranked: list[Sighting], around: str, *, unvalidated: bool) -> Stage | None:
         usual = ranked[0].message.stage
         if usual is Stage.INITIALIZING:
             return usual
@@ -174,11 +175,11 @@ class Account:
         stage = next(filter(None, stages), usual)
         if usual is Stage.WEIGHT_SYNC and stage in (Stage.ROLLOUT, Stage.VALIDATION):
             stage = usual  # Older verl wakes the engine inside its call to generate.
-        if stage is Stage.WEIGHT_SYNC and self._in_first_sync(ranked, around, trl=trl):
+        if stage is Stage.WEIGHT_SYNC and self._in_first_sync(ranked, around, unvalidated=unvalidated):
             return Stage.INITIALIZING
         return Stage.INITIALIZING if stage is None and self.progress.in_start_up else stage
 
-    def _in_first_sync(self, ranked: list[Finding], around: str, *, trl: bool) -> bool:
+    def _in_first_sync(self, ranked: list[Sighting], around: str, *, unvalidated: bool) -> bool:
         """Only where the log shows it: an excerpt without steps may be from any of them."""
         progress = self.progress
         frames = "\n".join(x for finding in ranked for x in frames_of(finding.before, finding.after))
@@ -186,20 +187,20 @@ class Account:
             return False
         if progress.in_start_up or _FIRST_VALIDATION.search(frames):
             return True
-        unvalidated = trl or progress.starting or "val_before_train=false" in around.lower()
+        unvalidated = unvalidated or progress.starting or "val_before_train=false" in around.lower()
         return progress.training and unvalidated and bool(_GENERATING.search(frames))
 
     def _notes(self) -> tuple[str, ...]:
         notes = ["The log holds several attempts; this is about the last."] if self.restarted else []
         if self.survived:
             notes.append(
-                f"Line {self.survived.line} reports a failed GPU allocation that did not end the run; "
+                f"LogLine {self.survived.line} reports a failed GPU allocation that did not end the run; "
                 "memory was tight."
             )
         return tuple(notes)
 
 
-def _steps_to_outlive(finding: Finding) -> int:
+def _steps_to_outlive(finding: Sighting) -> int:
     """Ray forwards output out of order, so one step after a grave message proves nothing."""
     return 1 if finding.message.kind == "exception" else 2
 

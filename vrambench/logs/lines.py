@@ -25,7 +25,7 @@ _SUFFIX = re.compile(r"\[repeated \d+x across cluster\].*")
 _PROCESS = re.compile(r"pid=\d+|\[[a-z]+\d+\]|^\s*\d+:")
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
     """`prefix` holds the process, the time and the level."""
 
     prefix: str
@@ -37,11 +37,11 @@ class Line(NamedTuple):
         return tuple(_PROCESS.findall(self.prefix))
 
 
-def parse_line(raw: bytes) -> Line:
+def parse_line(raw: bytes) -> LogLine:
     """A line without colours, split after its prefixes."""
     line = _SUFFIX.sub("", _COLOUR.sub("", raw.decode(errors="replace"))).replace("\xa0", " ")
     if "](" in line or "</a>" in line:
         line = _LINK.sub(r"\1", line)
     prefix = _PREFIX.match(line)
     end = prefix.end() if prefix else 0
-    return Line(line[:end], line[end:].rstrip("│ \t\r\n"))
+    return LogLine(line[:end], line[end:].rstrip("│ \t\r\n"))

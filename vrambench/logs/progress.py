@@ -12,7 +12,7 @@ _BAR = re.compile(
 )  # `<?` until it first moves
 # transformers' bar in a notebook counts the step under way, and drops the time left when it is done.
 _NOTEBOOK_BAR = re.compile(rb"\[ *(\d{1,9})/(\d{1,9}) [\d:]{1,12}( < [\d:]{1,12})?, Epoch ")
-_VERL_BAR = re.compile(rb"Training Progress: +\d+" + _BAR.pattern)
+_TITLED_BAR = re.compile(rb"Training Progress: +\d+" + _BAR.pattern)
 _PLANNED = re.compile(rb"Total training steps: (\d{1,9})\s")
 _FINISHED = (b"Final validation metrics", b"train_runtime'")
 _STARTING = (
@@ -34,7 +34,7 @@ _UNTITLED = re.compile(rb"(?:^|[\r\n]|\]:) *\d{1,3}\Z")
 
 
 @dataclass
-class Progress:
+class LogProgress:
     """verl prints a line per step and a titled bar; transformers' `Trainer` has a bar without a title."""
 
     last_step: int | None = None
@@ -42,10 +42,14 @@ class Progress:
     starting: bool = False  # whether the log holds the start-up
     training: bool = False  # whether the loop over steps has begun
     synced: bool = False  # whether a step or a validation shows that the first weight sync is over
-    verl: bool = False
+    titled_bar: bool = False
     untitled_bar: bool = False
     losses: bool = False
     finish: str | None = None  # the line that shows that the run completed
+
+    @property
+    def bar(self) -> str:
+        return "titled" if self.titled_bar else "untitled" if self.untitled_bar else ""
 
     @property
     def in_start_up(self) -> bool:
@@ -55,13 +59,13 @@ class Progress:
         """Take in a stretch of the log, and count the steps in it that are further than any before."""
         steps = _STEP.findall(text)
         # A search for one byte is by far the fastest, and most stretches have no bar.
-        bars = _VERL_BAR.findall(text) if b"|" in text else []
-        if not self.verl and (steps or bars or b"Total training steps" in text):
-            self.verl = True
+        bars = _TITLED_BAR.findall(text) if b"|" in text else []
+        if not self.titled_bar and (steps or bars or b"Total training steps" in text):
+            self.titled_bar = True
             self._drop_untitled_bar()
-        if not self.verl and b"|" in text:
+        if not self.titled_bar and b"|" in text:
             bars = self._untitled_bars(text)
-        if not self.verl and b", Epoch " in text:
+        if not self.titled_bar and b", Epoch " in text:
             bars = self._notebook_bars(text) or bars
         if not self.synced:
             self.starting = self.starting or any(mark in text for mark in _STARTING)

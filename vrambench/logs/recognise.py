@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from vrambench.logs.diagnosis import Outcome
-from vrambench.logs.lines import Line
+from vrambench.logs.lines import LogLine
 from vrambench.logs.messages import EXCEPTION, MESSAGES, RECOVERED, SIDE_EXCEPTION, Message, Weight
 from vrambench.logs.refused import refusal_message
 
@@ -40,7 +40,7 @@ def _patterns() -> list[tuple[str, re.Pattern[str], Message]]:
     ]
 
 
-def recognise(before: list[str], line: Line, after: list[str]) -> tuple[Message, str] | None:
+def recognise(before: list[str], line: LogLine, after: list[str]) -> tuple[Message, str] | None:
     """The message on a line, which may be wrapped onto its neighbours, and the text that holds it."""
     if _QUOTED.match(line.text):
         return None
@@ -86,5 +86,5 @@ def _refusal(before: list[str], text: str, after: list[str]) -> tuple[Message, s
     return next(((message, reading) for reading in readings if (message := refusal_message(reading))), None)
 
 
-def _only_a_warning(line: Line) -> bool:
+def _only_a_warning(line: LogLine) -> bool:
     return bool(_WARNING.search(line.prefix + line.text[:200]) or _HANDLED.search(line.text.lower()))

@@ -1,43 +1,12 @@
 """What to change after each kind of failure, in the framework's own option names."""
 
+import re
+
 from vrambench.logs.diagnosis import OtherProcesses, Outcome, Owner
-from vrambench.logs.refused import refusal_fix
+from vrambench.logs.refused import Logging, known_frameworks, refusal_fix
 from vrambench.spec import Stage
 
-# A sentence is given only where the framework has every option that it names.
-_VERL = {
-    "utilization": "actor_rollout_ref.rollout.gpu_memory_utilization",
-    "max_model_len": "actor_rollout_ref.rollout.max_model_len",
-    "tensor_parallel": "actor_rollout_ref.rollout.tensor_model_parallel_size",
-    "sequences": "actor_rollout_ref.rollout.max_num_seqs",
-    "sleep": "actor_rollout_ref.rollout.free_cache_engine=True",
-    "offload": "actor_rollout_ref.actor.fsdp_config.param_offload and optimizer_offload",
-    "micro_batch": "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu (with dynamic batches, "
-    "ppo_max_token_len_per_gpu)",
-    "logprob_batch": "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu (with dynamic batches, "
-    "log_prob_max_token_len_per_gpu)",
-    "reference_batch": "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu (with dynamic batches, "
-    "log_prob_max_token_len_per_gpu)",
-    "critic_batch": "critic.ppo_micro_batch_size_per_gpu and critic.forward_micro_batch_size_per_gpu",
-    "validation_batch": "data.val_batch_size",
-    "fused_head": "actor_rollout_ref.model.use_fused_kernels=True",
-    "saved": "actor_rollout_ref.actor.checkpoint.save_contents",
-    "loaders": "data.dataloader_num_workers",
-    "generated": "data.train_batch_size or data.max_response_length",
-}
-_TRL_BATCH = "per_device_train_batch_size, and raise gradient_accumulation_steps to keep the batch"
-_TRL = {
-    "utilization": "vllm_gpu_memory_utilization",
-    "max_model_len": "vllm_max_model_length",
-    "tensor_parallel": "vllm_tensor_parallel_size",
-    "sleep": "vllm_enable_sleep_mode=True",
-    "micro_batch": _TRL_BATCH,
-    "logprob_batch": _TRL_BATCH,
-    "reference_batch": _TRL_BATCH,
-    "validation_batch": "per_device_eval_batch_size",
-    "loaders": "dataloader_num_workers",
-    "generated": "generation_batch_size or max_completion_length",
-}
+# `{names}` are those of `Framework.option_names`. A sentence is given only where it has them all.
 _OF_AN_ENGINE = {"utilization", "max_model_len", "tensor_parallel", "sequences", "sleep", "offload"}
 
 _LOWER = "Lower {utilization}, so that {engine} leaves more to the trainer."
@@ -159,17 +128,16 @@ def remedies(
     kind: str,
     stage: Stage | None,
     *,
-    trl: bool,
+    framework: Logging | None = None,
     engine: str = "vLLM",
     others: OtherProcesses | None = None,
 ) -> tuple[str, ...]:
     """Sentences on what to change, the likeliest first."""
-    if kind not in _BY_KIND and (fix := refusal_fix(kind, trl=trl)):
+    if kind not in _BY_KIND and (fix := refusal_fix(kind, framework)):
         return (fix,)
     by_outcome = {Outcome.MEMORY_FAILURE: _BY_STAGE[stage], Outcome.HOST_OOM: _HOST}
-    names = {**(_TRL if trl else _VERL), "engine": engine}
+    names = {**(framework or known_frameworks()[0]).option_names, "engine": engine}
     idle = _OF_AN_ENGINE if engine == "transformers" and stage is Stage.ROLLOUT else {"generated"}
-    lacking = [f"{{{option}}}" for option in (_VERL.keys() - names.keys()) | idle]
     sentences = list(_BY_KIND.get(kind) or by_outcome.get(outcome, ()))
     if others:
         names["held"] = _held(others)
@@ -178,7 +146,9 @@ def remedies(
             sentences.insert(1, _FREE_THE_CARD[others.owner])
         elif others.owner is not Owner.JOB:
             sentences.insert(0, _FREE_THE_CARD[others.owner])
-    usable = (sentence for sentence in sentences if not any(option in sentence for option in lacking))
+    usable = (
+        sentence for sentence in sentences if set(re.findall(r"\{(\w+)\}", sentence)) <= names.keys() - idle
+    )
     return tuple(sentence.format_map(names) for sentence in usable)
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 from os import PathLike
 
 from vrambench.files.text import display_name
-from vrambench.logs.account import CONTEXT_BYTES, Account, Finding
+from vrambench.logs.account import CONTEXT_BYTES, Account, Sighting
 from vrambench.logs.diagnosis import Diagnosis
 from vrambench.logs.launch import MARKS, OVERRIDES, launch_text
 from vrambench.logs.lines import parse_line
@@ -119,7 +119,7 @@ class LogScanner:
         if found:
             before = text[max(0, right - CONTEXT_BYTES) : right]
             after = text[right : min(end, right + CONTEXT_BYTES)]
-            self._account.add(Finding(found[0], found[1][:1000], self._line, before, after))
+            self._account.add(Sighting(found[0], found[1][:1000], self._line, before, after))
 
     def _keep_launches(self, text: bytes, start: int, end: int) -> None:
         for mark in MARKS:

@@ -34,7 +34,7 @@ _BEFORE_ENGINE = re.compile(r"in _build_(?:model_optimizer|critic_model_optimize
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class CardUsage:
     """The card as a message gives it. `listed_mib` has the other processes that it names, by id."""
 
     total_mib: float
@@ -47,7 +47,7 @@ class Card:
 class Scene:
     """What the log shows of the job. `text` is its settings, and the log around the message."""
 
-    framework: str | None
+    processes_per_gpu: int | None  # of its framework, at most
     stage: Stage | None
     frames: str
     text: str
@@ -58,16 +58,16 @@ class Scene:
         return values[-1].lower() if values else None
 
 
-def read_card(before: bytes, after: bytes) -> Card | None:
+def read_card(before: bytes, after: bytes) -> CardUsage | None:
     """`before` ends with the message's line, and `after` follows it."""
     lines = [*before[-8192:].splitlines()[-2:], *after[:8192].splitlines()[:24]]
     text = "".join("".join(parse_line(line).text for line in lines).lower().split())
     if found := _VLLM.search(text):
         free, total = (float(gib) * 1024 for gib in found.groups())
-        return Card(total, total - free, before_engine=True)
+        return CardUsage(total, total - free, before_engine=True)
     if found := _OLD_TORCH.search(text):
         total, free, reserved = map(_mib, found.groups())
-        return Card(total, total - free - reserved - _UNCOUNTED_MIB)
+        return CardUsage(total, total - free - reserved - _UNCOUNTED_MIB)
     if not (found := _TORCH.search(text)):
         return None
     total, free = _mib(found[1]), _mib(found[2])
@@ -75,15 +75,15 @@ def read_card(before: bytes, after: bytes) -> Card | None:
     reserved = sum(map(_mib, _RESERVED.findall(found[3])))
     own = listed.pop(0, None)
     if own is None and not reserved:
-        return Card(total, 0)  # The message is cut short of this process's share.
+        return CardUsage(total, 0)  # The message is cut short of this process's share.
     if own is None and listed:  # In a container torch does not know its id, and lists itself as another.
         own = listed.pop(min(listed, key=lambda pid: abs(listed[pid] - reserved - _CONTEXT_MIB)))
     contexts = sum(mib for mib in listed.values() if mib < _CONTEXT_MIB)
     others = total - free - contexts - (reserved + _UNCOUNTED_MIB if own is None else own)
-    return Card(total, others, {pid: mib for pid, mib in listed.items() if mib >= _CONTEXT_MIB})
+    return CardUsage(total, others, {pid: mib for pid, mib in listed.items() if mib >= _CONTEXT_MIB})
 
 
-def other_processes(card: Card, scene: Scene) -> OtherProcesses | None:
+def other_processes(card: CardUsage, scene: Scene) -> OtherProcesses | None:
     """What other processes held, if it was enough to matter."""
     notable = max(_CONTEXT_MIB, _NOTABLE_SHARE * card.total_mib)
     if card.others_mib < notable:
@@ -95,10 +95,10 @@ def other_processes(card: Card, scene: Scene) -> OtherProcesses | None:
         return OtherProcesses(round(card.others_mib), tuple(card.listed_mib), Owner.JOB)
     if card.before_engine:
         owner = _owner_before_engine(mib, scene)
-    elif scene.framework == "verl":
-        owner = _owner_under_verl(mib, card, scene)
-    else:  # TRL has one process a card, with a colocated engine inside it.
-        owner = Owner.OUTSIDE if scene.framework == "trl" else Owner.UNKNOWN
+    elif (scene.processes_per_gpu or 1) > 1:
+        owner = _owner_beside_engine(mib, card, scene)
+    else:  # A colocated engine is inside the one process.
+        owner = Owner.OUTSIDE if scene.processes_per_gpu else Owner.UNKNOWN
     return OtherProcesses(round(mib), tuple(strangers), owner)
 
 
@@ -112,8 +112,8 @@ def _owner_before_engine(mib: float, scene: Scene) -> Owner:
     return Owner.OUTSIDE if mib > 2 * _IDLE_MIB else Owner.JOB
 
 
-def _owner_under_verl(mib: float, card: Card, scene: Scene) -> Owner:
-    """verl may have two processes on a card, the trainer and the engine, and logs rarely give both ids."""
+def _owner_beside_engine(mib: float, card: CardUsage, scene: Scene) -> Owner:
+    """The job may have two processes on a card, the trainer and the engine, and logs rarely give both ids."""
     if _BEFORE_ENGINE.search(scene.frames) and scene.stage is Stage.INITIALIZING:
         return Owner.OUTSIDE
     if mib <= _IDLE_MIB and len(card.listed_mib) < 2:

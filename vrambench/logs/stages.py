@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from vrambench.logs.lines import Line, parse_line
+from vrambench.logs.lines import LogLine, parse_line
 from vrambench.spec import Stage
 
 # Names from verl 0.1 to 0.9, TRL, transformers and the engines. Stages nest (a wake-up inside generation,
@@ -86,18 +86,18 @@ def frames_of(before: bytes, after: bytes = b"") -> list[str]:
     return [_tracebacks(_this_step(_lines(before)))[-1], *_tracebacks(_lines(after))]
 
 
-def _lines(text: bytes) -> list[Line]:
+def _lines(text: bytes) -> list[LogLine]:
     """Logs that were stored as JSON have their line ends and quotes escaped."""
     plain = text.replace(b"\\n", b"\n").replace(b'\\"', b'"')
     return [line for line in map(parse_line, plain.splitlines()) if line.text]
 
 
-def _this_step(lines: list[Line]) -> list[Line]:
+def _this_step(lines: list[LogLine]) -> list[LogLine]:
     steps = [index for index, line in enumerate(lines) if _STEP.match(line.text)]
     return lines[steps[-1] + 1 :] if steps else lines
 
 
-def _tracebacks(lines: list[Line]) -> list[str]:
+def _tracebacks(lines: list[LogLine]) -> list[str]:
     """The frames of each traceback. Other lines name stages too, in settings and timings."""
     tracebacks: list[list[str]] = [[]]
     in_frame: dict[tuple[str, ...], bool] = {}

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from vrambench.catalog import study
 from vrambench.catalog.devices import local_gpu_count, resolve_device
-from vrambench.catalog.versions import resolve_versions
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json
+from vrambench.frameworks.request import resolve_versions
 from vrambench.study.axes import Axes, script_jobs
 from vrambench.study.design import DesignGrid, Measuring, Protocol, Replacing, Stopping, read_protocol
 from vrambench.study.exports import without_private_variables

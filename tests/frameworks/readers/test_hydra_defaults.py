@@ -10,6 +10,7 @@ from tests.needs import need_modules
 from vrambench.config.hydra_defaults import compose, load
 from vrambench.config.settings import flatten, merged
 from vrambench.errors import InputError
+from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.request import parse_overrides
 
 OWN = f"algorithm: {{adv_estimator: grpo}}\nactor_rollout_ref: {{model: {{path: {QWEN}}}}}\n"
@@ -117,8 +118,8 @@ _INNER = ["_self_", "two", "two@_here_", {"sub": "leaf"}, {"sub@_global_.r": "le
 @given(_listed(_TOP), _listed(_INNER), st.tuples(_HEADERS, _HEADERS, _HEADERS), st.sampled_from(["", "+e=x"]))
 def test_the_result_is_hydras(tmp_path_factory, top, inner, headers, override):
     need_modules("hydra")
+    from hydra import ConfigFile, initialize_config_dir
     from hydra import compose as real
-    from hydra import initialize_config_dir
     from hydra.errors import ConfigCompositionException
     from omegaconf import OmegaConf
 
@@ -142,5 +143,11 @@ def test_the_result_is_hydras(tmp_path_factory, top, inner, headers, override):
             expected = flatten(OmegaConf.to_container(real("job", overrides)), "")
         except ConfigCompositionException:
             reject()
-    found = merged(compose(load(folder / "job.yaml"), [folder], parse_overrides(overrides)).settings)
+    found = merged(
+        compose(
+            ConfigFile(load(folder / "job.yaml"), [folder]),
+            parse_overrides(overrides),
+            framework_named("verl").shipped_files,
+        ).settings
+    )
     assert {key: each.value for key, each in found.items()} == {each.key: each.value for each in expected}

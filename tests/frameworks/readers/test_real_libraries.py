@@ -29,8 +29,7 @@ from vrambench.config.settings import flatten
 from vrambench.frameworks.launch import launch_of
 from vrambench.frameworks.overrides import overrides_for
 from vrambench.frameworks.trl import launch_config
-from vrambench.frameworks.trl.config import DEFAULTS
-from vrambench.frameworks.trl.launch_files import PRESETS
+from vrambench.frameworks.trl.config import DEFAULTS, PRESETS
 from vrambench.frameworks.verl import launch_arguments
 from vrambench.frameworks.verl.defaults import OPTIONS, defaults_of, is_listed
 from vrambench.spec import Critic

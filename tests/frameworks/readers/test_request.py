@@ -8,12 +8,11 @@ from typer.testing import CliRunner
 
 from tests.frameworks.readers.inputs import EXAMPLES, FIXED, MODEL, QWEN, ROLLOUT, job_of, read, said, script
 from tests.jobs import level
-from vrambench.catalog import versions
 from vrambench.catalog.study import LEVELS
 from vrambench.cli.job_options import job_request, with_job_options
 from vrambench.errors import InputError
 from vrambench.frameworks.launch import launch_of
-from vrambench.frameworks.request import JobRequest, read_job
+from vrambench.frameworks.request import JobRequest, read_job, resolve_versions
 from vrambench.spec import Versions
 
 BASE = script(*FIXED)
@@ -77,14 +76,14 @@ def test_memory_sizes():
 
 def test_versions_are_named_else_installed_else_current(monkeypatch):
     def resolved(installed, framework="verl", **named):
-        monkeypatch.setattr(versions, "installed_version", installed.get)
-        return versions.resolve_versions(framework, Versions(**named))[0]
+        monkeypatch.setattr("vrambench.frameworks.request.installed_version", installed.get)
+        return resolve_versions(framework, Versions(**named))[0]
 
     assert resolved({}) == Versions(verl="0.9.1", vllm="0.24.0")
     assert resolved({}, "trl") == Versions(trl="1.20.0", vllm="0.35.0")
     assert resolved({"verl": "0.6.1"}) == Versions(verl="0.6.1", vllm="0.11.0")
     assert resolved({"verl": "0.6.1", "vllm": "0.9.0"}, verl="v0.4.1") == Versions(verl="0.4.1", vllm="0.9.0")
-    assert versions.vllm_asked_by("verl", "0.1") == "0.6.3"
+    assert resolved({}, verl="0.1").vllm == "0.6.3"
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.jobs import jobs, level
 from tests.report.html.reading import parse
-from vrambench.advice.options import Asker
+from vrambench.advice.options import PlanContext
 from vrambench.errors import InputError
 from vrambench.frameworks.overrides import overrides_for
 from vrambench.frameworks.request import JobRequest, read_job
@@ -72,7 +72,7 @@ def test_a_cell_of_the_map_is_what_predict_gives_for_those_overrides(cli, report
 def test_a_trl_jobs_map_follows_what_trl_derives_from_the_micro_batch():
     text = "model_name_or_path: Qwen/Qwen3-0.6B\nuse_vllm: true\nvllm_mode: colocate\n"
     reading = read_job(JobRequest(text=text, gpu="H100", gpus=1))
-    found = fit_map(Asker(reading, shipped(), False))
+    found = fit_map(PlanContext(reading, shipped(), False))
     assert len(found.batch.values) > 1
     for size, cell in zip(found.batch.values, found.rows[0], strict=True):
         overrides = overrides_for(reading, {"trainer.micro_batch": size, "rollout.utilization": 0.9})
@@ -83,7 +83,7 @@ def test_a_trl_jobs_map_follows_what_trl_derives_from_the_micro_batch():
 @settings(max_examples=15)
 @given(jobs())
 def test_the_map_holds_the_job_once_and_ticks_only_what_is_safe(job):
-    found = fit_map(Asker(Reading(job), shipped(), False))
+    found = fit_map(PlanContext(Reading(job), shipped(), False))
     cells = [cell for row in found.rows for cell in row] if found else []
     assert [cell.forecast for cell in cells if cell.own] == [forecast(job)] * bool(found)
     assert all((cell.tone == "good") == cell.forecast.safe for cell in cells)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.jobs import level
 from tests.report.html.reading import parse
 from tests.report.html.runs import make_run, stages_of
-from vrambench.advice.options import Asker
+from vrambench.advice.options import PlanContext
 from vrambench.measure.record import StageRecord
 from vrambench.measure.stages import Span
 from vrambench.measure.store import load_run
@@ -47,7 +47,7 @@ def forecast_html(text):
         forecast(job), assumptions=(text,), unmodelled=(text,), evidence_notes=(text,), constants=text
     )
     page = forecast_page(
-        result, Asker(Reading(level(), spelling={"rollout.utilization": text}), shipped(), False)
+        result, PlanContext(Reading(level(), spelling={"rollout.utilization": text}), shipped(), False)
     )
     return parse(render(replace(page, title=text)))
 

@@ -5,15 +5,19 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from operator import add, floordiv, mul, sub
 from typing import Any
 
-from vrambench.config.documents import literal, parse_python
-from vrambench.config.settings import Setting
+from vrambench.config.documents import literal, load_mapping, parse_python
+from vrambench.files.locations import nearby_file
+from vrambench.config.settings import Setting, Source, flatten
+from vrambench.errors import InputError
 from vrambench.shell import Word
 
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _CALLS = {"GRPOConfig": "", "ModelConfig": "", "GRPOTrainer": "", "LoraConfig": "peft_config."}
+_DISTRIBUTING = ("accelerate", "torchrun", "deepspeed")
 _TRAINER_ARGUMENTS = ("model", "rollout_func", "tools", "environment_factory", "quantization_config")
 _LOADER_ARGUMENTS = (
     "dtype",
@@ -27,6 +31,46 @@ _LOADER_ARGUMENTS = (
 )
 _ARITHMETIC: dict[type, Any] = {ast.Add: add, ast.Sub: sub, ast.Mult: mul, ast.FloorDiv: floordiv}
 _PRINTED = re.compile(r"(?m)^(\w+)=(.*?),?$")
+
+
+def read_command(source: Source) -> Source:
+    """The flags of the command and its launcher, over the file that `--config` names."""
+    assert source.command
+    command, arguments, name = source.command, source.arguments, source.name
+    launchers = [launcher for launcher in command.launchers if launcher.name in _DISTRIBUTING]
+    settings = [setting for launcher in launchers for setting in flag_settings(launcher.arguments, name)]
+    flags = flag_settings(arguments, name)
+    for setting in flags:
+        if setting.key == "config":
+            path = None if setting.unknown else nearby_file(str(setting.value), source.folder)
+            if path is None:
+                why = (
+                    f"depends on {setting.unknown}"
+                    if setting.unknown
+                    else f"names {setting.value}, which is not here"
+                )
+                raise InputError(
+                    f"{setting.place}: --config {why}. Run from the script's own folder, or give that file."
+                )
+            settings = flatten(load_mapping(path), str(path)) + settings
+    notes = source.notes
+    if source.entry.endswith(".py"):
+        notes += (f"{source.entry} is not read; it is taken to pass its flags on to GRPOConfig.",)
+    return replace(source, settings=(*settings, *flags), notes=notes)
+
+
+def read_python(text: str, name: str) -> Source | None:
+    """A script or a notebook that builds a `GRPOConfig`, or a log that prints one."""
+    if not (settings := python_settings(text, name)):
+        return None
+    unpacked = [
+        f"arguments=unknown: {setting.place}: the arguments behind ** are not read."
+        for setting in settings
+        if setting.key.endswith("**")
+    ]
+    note = f"{name} is read, not run: only the plain arguments of GRPOConfig and its companions count."
+    kept = tuple(setting for setting in settings if not setting.key.endswith("**"))
+    return Source("trl", kept, from_code=True, notes=(note,), unmodelled=tuple(unpacked))
 
 
 def flag_settings(words: Sequence[Word], name: str) -> list[Setting]:

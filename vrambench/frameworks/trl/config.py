@@ -1,14 +1,17 @@
-"""TRL's options on which memory depends: their defaults by release, and their other names."""
+"""TRL's options on which memory depends: their defaults by release, their other names, and launch files."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from vrambench.catalog.versions import Release, release_of
-from vrambench.config.options import Options
-from vrambench.config.settings import Setting, Source, merged
-from vrambench.config.values import is_unset
-from vrambench.frameworks.trl.launch_files import launch_settings
+from vrambench.config.documents import load_mapping
+from vrambench.files.locations import nearby_file
+from vrambench.config.options import Config, Options
+from vrambench.config.settings import Setting, Source, flatten, merged
+from vrambench.config.values import canonical, is_unset
 
 # From `GRPOConfig`, `ModelConfig` and `accelerate launch`. None stands for an option that is unset.
 DEFAULTS: dict[str, Any] = {
@@ -101,12 +104,17 @@ _NOTED = (
     *(f"trainer.{name}" for name in ("micro_batch", "batch_size", "lora_rank", "reference", "optimizer")),
     "trainer.gradient_checkpointing",
 )
+_ZERO = {f"zero{stage}": {"distributed_type": "DEEPSPEED", "zero_stage": stage} for stage in (1, 2, 3)}
+_FSDP = {f"fsdp{version}": {"distributed_type": "FSDP", "fsdp_version": version} for version in (1, 2)}
+_STRATEGIES: dict[str, dict[str, Any]] = {**_ZERO, **_FSDP, "multi_gpu": {"distributed_type": "MULTI_GPU"}}
+# The files that TRL ships (`accelerate_configs`), which `--accelerate_config` takes by name.
+PRESETS = {name: values | {"num_processes": 8} for name, values in _STRATEGIES.items()} | {
+    "single_gpu": {"distributed_type": "NO", "num_processes": 1}
+}
 
 
-@dataclass(frozen=True, slots=True)
-class Config:
-    options: Options
-    release: Release
+@dataclass(frozen=True)
+class TrlConfig(Config):
     keys: dict[str, str]  # by TRL's name, the key under which the user gave an option
     filed: frozenset[str]  # the keys that come from an accelerate or DeepSpeed file
     from_code: bool = False  # Python of the user's own, which may do more than its arguments show
@@ -148,10 +156,10 @@ def _is_idle(setting: Setting) -> bool:
     return is_unset(setting.value) or (setting.value == "auto" and "dtype" not in setting.key)
 
 
-def config_of(source: Source, overrides: tuple[Setting, ...], version: str | None) -> Config:
-    """A source's settings with overrides on top, over those of the launch files that they name."""
+def config_of(source: Source, version: str | None) -> TrlConfig:
+    """A source's settings, over those of the launch files that they name."""
     release = release_of(version)
-    stated = merged(setting for setting in (*source.settings, *overrides) if setting.key not in source.groups)
+    stated = merged(setting for setting in source.settings if setting.key not in source.groups)
     own = {k: s for k, s in stated.items() if not _is_idle(s)}
     given = own
     notes: list[str] = []
@@ -162,7 +170,7 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
         )
     for name in ("accelerate_config", "deepspeed"):
         if key := keys_by_name(given).get(name):
-            found = merged(launch_settings(name, given[key], source.folder, notes, unread))
+            found = merged(_launch_settings(name, given[key], source.folder, notes, unread))
             kept = {k: s for k, s in found.items() if not _is_idle(s) and k != "activation_checkpointing"}
             given = kept | given
     defaults = dict(DEFAULTS)
@@ -177,4 +185,29 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
         options.assumed["launch_files"] = " ".join(notes)
     from_code = source.from_code or source.entry.endswith(".py")
     keys = keys_by_name(key for key in given if release >= (0, 25) or not key.endswith("use_liger_kernel"))
-    return Config(options, release, keys, frozenset(given.keys() - own), from_code)
+    return TrlConfig(options, release, keys, frozenset(given.keys() - own), from_code)
+
+
+def _launch_settings(
+    name: str, setting: Setting, folder: Path, notes: list[str], unread: list[str]
+) -> list[Setting]:
+    """The settings of the file that the option `name` points to. A missing file is judged by its name."""
+    text = str(setting.value).strip("'\"")
+    if name == "accelerate_config" and text in PRESETS:
+        return flatten(PRESETS[text], setting.place)
+    if not setting.unknown and (path := nearby_file(text, folder)):
+        return flatten(load_mapping(path), str(path))
+    stem = text.rpartition("/")[2].lower()
+    zero, fsdp = re.search(r"(?:zero|stage|(?<![a-z])z)[-_]?([123])", stem), re.search(r"fsdp[-_]?(2?)", stem)
+    guess = f"zero{zero[1]}" if zero else f"fsdp{fsdp[1] or 1}" if fsdp else None
+    if guess is None:
+        unread.append(
+            f"{canonical(setting.key, text)}: the file is not here, so its strategy and offloads are ignored."
+        )
+        return []
+    notes.append(f"{text:.80} is not here; by its name it is taken as {guess}, without offload.")
+    if not re.fullmatch(r"(?:deepspeed_)?(?:zero[123]|fsdp[12])\.yaml", stem):  # as in TRL's examples
+        unread.append(
+            f"{canonical(setting.key, text)}: the file is not here, so its other settings are ignored."
+        )
+    return flatten(_STRATEGIES[guess], setting.place)

@@ -5,14 +5,14 @@ from typing import Any
 from vrambench.config.values import count, flag, optional, whole, word
 from vrambench.frameworks.fields import nodes_for
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.trl.config import Config
+from vrambench.frameworks.trl.config import TrlConfig
 
 HYBRID = "option.hybrid_shard"  # on one node it is full sharding
 # Older accelerate files give FSDP's `ShardingStrategy` by its number.
 _BY_NUMBER = {"2": "shard_grad_op", "3": "no_shard", "4": "hybrid_shard", "5": "hybrid_shard_zero2"}
 
 
-def read_cluster(config: Config, inputs: Inputs) -> tuple[int, int]:
+def read_cluster(config: TrlConfig, inputs: Inputs) -> tuple[int, int]:
     """The GPUs and the nodes. `--gpus` wins over the file; an override of the processes wins over both."""
     options, total = config.options, config.key("num_processes")
     options.spelling |= {"gpus": total, "nodes": config.key("num_machines")}
@@ -38,12 +38,12 @@ def read_cluster(config: Config, inputs: Inputs) -> tuple[int, int]:
     return per_node * nodes, nodes
 
 
-def _kind(config: Config) -> str:
+def _kind(config: TrlConfig) -> str:
     """accelerate's `distributed_type`; YAML reads an unquoted `NO` as false."""
     return config.options.get(config.key("distributed_type"), str).lower()
 
 
-def read_sharding(config: Config) -> dict[str, Any]:
+def read_sharding(config: TrlConfig) -> dict[str, Any]:
     """The trainer's strategy and offloads."""
     options = config.options
     options.spelling["trainer.strategy"] = config.key("accelerate_config")
@@ -63,7 +63,7 @@ def read_sharding(config: Config) -> dict[str, Any]:
     return {"strategy": "ddp"}
 
 
-def _deepspeed(config: Config) -> dict[str, Any]:
+def _deepspeed(config: TrlConfig) -> dict[str, Any]:
     options = config.options
     stage = options.get(config.key("zero_stage"), optional(whole))
     if stage is None:
@@ -85,7 +85,7 @@ def _deepspeed(config: Config) -> dict[str, Any]:
     }
 
 
-def _fsdp(config: Config, argument: str) -> dict[str, Any]:
+def _fsdp(config: TrlConfig, argument: str) -> dict[str, Any]:
     """`argument` is `TrainingArguments.fsdp`: true, or words such as `full_shard offload`."""
     options = config.options
     version = options.get(config.key("fsdp_version"), optional(whole))

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from vrambench.config.values import count, dtype, flag, number, optional, whole, word
 from vrambench.frameworks.fields import length_cap, lora_targets
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.trl.config import Config, config_of
+from vrambench.frameworks.trl.config import TrlConfig, config_of
 from vrambench.frameworks.trl.distribution import read_cluster, read_sharding
+from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, ModelShape, Rollout, Schedule, Trainer
 from vrambench.spec.job import Dtype, Optimizer
 
@@ -21,7 +22,7 @@ _NO_LARGER = re.compile(
 _PEFT_TARGETS = ("q_proj", "v_proj")
 
 
-class Batch(NamedTuple):
+class BatchSizes(NamedTuple):
     """One GPU's micro-batch, and how many of them make an optimizer step and a generation."""
 
     micro_batch: int
@@ -30,9 +31,9 @@ class Batch(NamedTuple):
     samples: int
 
 
-def read(inputs: Inputs) -> tuple[Job, Config]:
+def read(inputs: Inputs) -> tuple[Job, TrlConfig]:
     """The job, and the configuration with its record of how it was read."""
-    config = config_of(inputs.source, inputs.overrides, inputs.versions.trl)
+    config = config_of(inputs.settings, inputs.versions.trl)
     gpus, nodes = read_cluster(config, inputs)
     batch, lengths = _batch(config, gpus), _lengths(config, inputs)
     job = inputs.job(
@@ -43,10 +44,10 @@ def read(inputs: Inputs) -> tuple[Job, Config]:
         trainer=None if inputs.generation_only else _trainer(config, inputs.model, batch, gpus),
         schedule=Schedule() if inputs.generation_only else _schedule(config),
     )
-    return job, config
+    return with_engine_choice(job, inputs.source.environment, inputs.source.stored), config
 
 
-def _batch(config: Config, gpus: int) -> Batch:
+def _batch(config: TrlConfig, gpus: int) -> BatchSizes:
     """As `GRPOConfig.__post_init__`. A run configuration's `num_prompts` are those of one step."""
     options, key = config.options, config.key
     micro_batch = options.take("trainer.micro_batch", key("per_device_train_batch_size"), count)
@@ -61,10 +62,10 @@ def _batch(config: Config, gpus: int) -> Batch:
             steps = -(-sequences // (micro_batch * gpus))
     whole_batch = sized_by == key("num_prompts") and not config.has("gradient_accumulation_steps")
     accumulation = steps if whole_batch else options.get(key("gradient_accumulation_steps"), count)
-    return Batch(micro_batch, accumulation, steps, samples)
+    return BatchSizes(micro_batch, accumulation, steps, samples)
 
 
-def _lengths(config: Config, inputs: Inputs) -> Lengths:
+def _lengths(config: TrlConfig, inputs: Inputs) -> Lengths:
     options, workload, key = config.options, inputs.workload, config.key("max_prompt_length")
     response = length_cap(options, "lengths.max_response", config.key("max_completion_length"), workload)
     if workload or config.has("max_prompt_length"):
@@ -87,16 +88,16 @@ def _lengths(config: Config, inputs: Inputs) -> Lengths:
     )
 
 
-def _prompt_room(config: Config, inputs: Inputs) -> int:
+def _prompt_room(config: TrlConfig, inputs: Inputs) -> int:
     """By the file alone: an override of either length does not change the data."""
     if config.options.defaults["max_prompt_length"]:
         return 0
-    filed = config_of(inputs.source, (), inputs.versions.trl) if inputs.overrides else config
+    filed = config_of(inputs.source, inputs.versions.trl) if inputs.overrides else config
     context = filed.options.peek(filed.key("vllm_max_model_length"), count, 0)
     return max(0, context - filed.options.peek(filed.key("max_completion_length"), count, context))
 
 
-def _rollout(config: Config, batch: Batch, lengths: Lengths) -> Rollout:
+def _rollout(config: TrlConfig, batch: BatchSizes, lengths: Lengths) -> Rollout:
     options, key = config.options, config.key
     common: dict[str, Any] = {
         "samples": batch.samples,
@@ -135,7 +136,7 @@ def _rollout(config: Config, batch: Batch, lengths: Lengths) -> Rollout:
     )
 
 
-def _trainer(config: Config, model: ModelShape, batch: Batch, gpus: int) -> Trainer:
+def _trainer(config: TrlConfig, model: ModelShape, batch: BatchSizes, gpus: int) -> Trainer:
     options, key = config.options, config.key
     master = options.take("trainer.master_dtype", key("dtype"), dtype)
     if not config.has("dtype"):
@@ -168,12 +169,12 @@ def _trainer(config: Config, model: ModelShape, batch: Batch, gpus: int) -> Trai
     )
 
 
-def rank_implies_lora(config: Config) -> bool:
+def rank_implies_lora(config: TrlConfig) -> bool:
     """TRL's own `lora_r` waits for `use_peft`; a run configuration's rank stands by itself."""
     return not config.has("use_peft") and config.key("lora_r") != "lora_r"
 
 
-def _lora_rank(config: Config) -> int:
+def _lora_rank(config: TrlConfig) -> int:
     options, key = config.options, config.key
     if rank_implies_lora(config) or options.get(key("use_peft"), flag):
         return options.take("trainer.lora_rank", key("lora_r"), whole)
@@ -184,7 +185,7 @@ def _lora_rank(config: Config) -> int:
     return 0
 
 
-def _targets(config: Config, model: ModelShape) -> tuple[str, ...] | None:
+def _targets(config: TrlConfig, model: ModelShape) -> tuple[str, ...] | None:
     if config.has("lora_target_modules"):
         return lora_targets(config.options, config.key("lora_target_modules"), model)
     peft_default = not rank_implies_lora(config) or config.key("lora_r") == "peft_config.r"
@@ -194,7 +195,7 @@ def _targets(config: Config, model: ModelShape) -> tuple[str, ...] | None:
     return _PEFT_TARGETS if usual else None
 
 
-def _autocast(config: Config) -> Dtype | None:
+def _autocast(config: TrlConfig) -> Dtype | None:
     options = config.options
     if options.get(config.key("fp16"), flag):
         return "fp16"
@@ -203,16 +204,16 @@ def _autocast(config: Config) -> Dtype | None:
     )
 
 
-def _optimizer(config: Config) -> Optimizer:
+def _optimizer(config: TrlConfig) -> Optimizer:
     name = config.options.take("trainer.optimizer", config.key("optim"), word)
     if not name.startswith("adamw") or "4bit" in name:
         counted = "8-bit AdamW's" if "8bit" in name else "AdamW's"
-        note = config.options.assume if _NO_LARGER.search(name) else config.options.leave_out
+        note = config.options.note_saving if _NO_LARGER.search(name) else config.options.leave_out
         note(config.key("optim"), f"its state is counted as {counted}, on the GPU.")
     return "adamw_8bit" if "8bit" in name else "adamw"
 
 
-def _schedule(config: Config) -> Schedule:
+def _schedule(config: TrlConfig) -> Schedule:
     options, key = config.options, config.key
     steps = options.peek(key("max_steps"), whole, -1)
     evaluates, saves = (

@@ -3,19 +3,36 @@
 import re
 from math import ceil
 
+from vrambench.config.settings import COMMAND_LINE
 from vrambench.config.values import count, is_set
-from vrambench.frameworks.effects import (
+from vrambench.errors import first_few
+from vrambench.frameworks.trl.config import DEFAULTS, NAMES, TrlConfig, name_of
+from vrambench.frameworks.trl.distribution import HYBRID
+from vrambench.frameworks.unsupported import (
     EAGER,
     MULTI_TURN,
     PREFETCH,
     REWARD_MODEL,
     SAVING,
+    UNKNOWN,
     Effect,
     above,
     is_off,
+    near_miss,
+    record,
 )
-from vrambench.frameworks.trl.config import Config
-from vrambench.spec import Job
+from vrambench.spec import Job, Trainer
+
+_EVALUATION_BATCH = 8
+_LAUNCH = re.compile(r"(?:^|\.)(?:zero_optimization|deepspeed|fsdp_config)\.|^(?:fsdp|parallelism_config)_")
+_SPELLINGS = [*DEFAULTS, *(name for name in NAMES if len(name) > 8 and not re.search(r"^model|\.", name))]
+_ABOUT_MEMORY = re.compile(r"offload|micro_batch|token_len|gpu_memory|parallel_size|fp8|max_num_|max_seq_len")
+# TRL's and transformers' own options that resemble a memory option.
+_GENUINE = re.compile(
+    r"per_(?:device|gpu)_eval_batch_size|num_generations_eval|eval_accumulation_steps|\w+_kwargs|hub_\w+"
+    r"|entropy_coef_\w+|fsdp_config|liger_kernel_config|vllm_model_impl|(?:reward|ref)_model\w*|num_proc"
+    r"|deepspeed_config|accelerator_config|(?:bf|fp)16_\w+|\w+_temperature\w*|temperature_\w+|min_\w+|model_init_kwargs"
+)
 
 _PAGED = Effect("gpu", "generation is counted as transformers' plain `generate`.")
 _TRAINED_IN_FULL = Effect("gpu", "these modules are trained in full, which is not counted.")
@@ -88,7 +105,7 @@ _OTHER_MODEL = re.compile(
 )
 
 
-def effect_of(key: str, job: Job, config: Config) -> Effect | None:
+def _effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
     """None for an option that is not known to bear on this job's memory."""
     *sections, name = parts = key.split(".")
     strategy = job.trainer.strategy if job.trainer else ""
@@ -117,14 +134,14 @@ def effect_of(key: str, job: Job, config: Config) -> Effect | None:
     return next((_EFFECTS[part] for part in parts if part in _EFFECTS), None)
 
 
-def _other_model(role: str, config: Config) -> Effect:
+def _other_model(role: str, config: TrlConfig) -> Effect:
     if role != "ref":
         return REWARD_MODEL._replace(what=f"a {role} model's memory is not counted.")
     policy = config.options.peek(config.model_key, str, "")
     return Effect("gpu", "the reference is counted at the policy's size.", lambda name: name != policy)
 
 
-def _quantised(job: Job, config: Config) -> Effect:
+def _quantised(job: Job, config: TrlConfig) -> Effect:
     """Only a frozen 4-bit base that each GPU holds whole is sure to take less.
 
     FSDP and ZeRO-3 shard 4-bit weights only when they are stored as floats. TRL 0.22 to 0.25 casts the
@@ -136,7 +153,7 @@ def _quantised(job: Job, config: Config) -> Effect:
     )
     whole = trainer and trainer.lora_rank and trainer.strategy in ("ddp", "zero1", "zero2")
     if four_bits and whole and not config.from_code and not (0, 22) <= config.release < (0, 26):
-        return Effect("nothing", "the base model is counted unquantised, which takes more.")
+        return Effect("less", "the base model is counted unquantised, which takes more.")
     return Effect("gpu", "a quantised base is not modelled, and here it may take more than a plain one.")
 
 
@@ -155,3 +172,43 @@ def _pads(job: Job, size: object) -> bool:
         return False
     caps = (job.lengths.max_prompt, job.lengths.max_response)
     return sum(ceil(cap / count(size)) * count(size) for cap in caps) > 1.01 * sum(caps)
+
+
+def note_unsupported(job: Job, config: TrlConfig, ran: bool) -> None:
+    """Complete the configuration's record. `ran`: TRL accepted these names, so none is misspelt."""
+    options = config.options
+    ignored = []
+    for key, setting in options.given.items():
+        last = key.rpartition(".")[2]
+        if effect := _effect_of(key, job, config):
+            record(job, options, key, effect)
+        elif not (name_of(key) or key in config.filed or _GENUINE.fullmatch(last) or _LAUNCH.search(key)):
+            typed = setting.place == COMMAND_LINE or not ran
+            if typed and key == last and (meant := near_miss(key, _SPELLINGS)):
+                raise options.error(key, f"is not an option of TRL. Did you mean {meant}?")
+            if setting.place == COMMAND_LINE and key.startswith(("actor_rollout_ref.", "data.", "trainer.")):
+                raise options.error(key, "is an option of verl, but this job is TRL's.")
+            if _ABOUT_MEMORY.search(last) and options.peek(key, is_set, True):
+                options.leave_out(key, UNKNOWN)
+            elif setting.place == COMMAND_LINE:
+                ignored.append(key)
+    if ignored:
+        options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
+    if job.nodes > 1 and HYBRID in options.assumed:
+        options.unmodelled.append(f"fsdp_sharding_strategy=hybrid_shard: {options.assumed.pop(HYBRID)}")
+    if job.trainer and job.schedule.validation:
+        _evaluation(job.trainer, config)
+    if config.has("max_prompt_length") and config.release >= (0, 26):
+        options.assumed["option.max_prompt_length"] = (
+            f"{options.owner} does not truncate prompts; the data is taken to keep within max_prompt_length."
+        )
+
+
+def _evaluation(trainer: Trainer, config: TrlConfig) -> None:
+    options = config.options
+    key = next((key for key in options.given if key.endswith("per_device_eval_batch_size")), "")
+    if (size := options.peek(key, count, _EVALUATION_BATCH)) > trainer.micro_batch:
+        options.unmodelled.append(
+            f"per_device_eval_batch_size={size}: {'' if key else 'that is the default, and '}"
+            "evaluation is counted at the training's smaller batch."
+        )

@@ -3,15 +3,12 @@
 from typing import Any
 
 from vrambench.config.hydra_syntax import format_value
-from vrambench.config.settings import Source
 from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
-from vrambench.frameworks.trl.config import Config, config_of
+from vrambench.frameworks.base import Values, Written, framework_named
+from vrambench.frameworks.trl.config import TrlConfig
 from vrambench.frameworks.trl.reader import rank_implies_lora
 from vrambench.spec import Job, Trainer
-
-Values = dict[str, Any]  # by option
-Written = dict[str, Values]  # by the path of a job's field
 
 # TRL works these out from other options, so they follow a change and cannot be set.
 DERIVED = ("rollout.max_num_seqs", "rollout.max_batched_tokens")
@@ -30,9 +27,7 @@ def launch_config(job: Job) -> dict[str, Any]:
     """The job as arguments of `GRPOConfig` and `ModelConfig`, flat, as `trl grpo --config` takes them."""
     if job.trainer is None:
         raise InputError("TRL has no job that only generates; use verl for that.")
-    values: Values = {"model_name_or_path": job.model.name}
-    for part in options_for(job, config_of(Source(), (), job.versions.trl)).values():
-        values |= part
+    values = framework_named("trl").values_of(job)
     elsewhere = {*launch_shape(job), *_ACCELERATE}
     own = {key: value for key, value in values.items() if value is not None and key not in elsewhere}
     return own | _strategy_arguments(job.trainer)
@@ -65,13 +60,13 @@ def _reshard(trainer: Trainer) -> bool | str:
     return "full_shard" if trainer.reshard_after_forward else "shard_grad_op"
 
 
-def spelt(key: str, value: Any, config: Config) -> str | None:
+def format_override(key: str, value: Any, config: TrlConfig) -> str | None:
     """One override; None if the release has no such option."""
     since = {"vllm_enable_sleep_mode": (0, 23), "vllm_max_model_length": (0, 26)}.get(key, ())
     return f"{key}={format_value(value)}" if config.release >= since else None
 
 
-def options_for(job: Job, config: Config) -> Written:
+def options_for(job: Job, config: TrlConfig) -> Written:
     """For each field of the job, the options that set it."""
     rollout, lengths, schedule = job.rollout, job.lengths, job.schedule
     cluster = {"num_processes": job.gpus, "num_machines": job.nodes}
@@ -109,7 +104,7 @@ def options_for(job: Job, config: Config) -> Written:
     return {path: {config.key(name): value for name, value in part.items()} for path, part in written.items()}
 
 
-def _batch(job: Job, trainer: Trainer, config: Config) -> Values:
+def _batch(job: Job, trainer: Trainer, config: TrlConfig) -> Values:
     """The steps are those that keep the batch, whatever the micro-batch and the GPUs."""
     samples, step = job.rollout.samples, trainer.micro_batch * job.gpus
     steps = max(1, trainer.batch_size * samples // step)
@@ -126,7 +121,7 @@ def _batch(job: Job, trainer: Trainer, config: Config) -> Values:
     return values
 
 
-def _trainer(trainer: Trainer, config: Config) -> Written:
+def _trainer(trainer: Trainer, config: TrlConfig) -> Written:
     lora: Values = {} if rank_implies_lora(config) else {"use_peft": trainer.lora_rank > 0}
     if trainer.lora_rank or not lora:
         lora["lora_r"] = trainer.lora_rank
@@ -147,7 +142,7 @@ def _trainer(trainer: Trainer, config: Config) -> Written:
     }
 
 
-def _sharding(trainer: Trainer, config: Config) -> Written:
+def _sharding(trainer: Trainer, config: TrlConfig) -> Written:
     """A strategy is one of TRL's own accelerate files, in the place of whatever chose the present one."""
     strategy: Values = {"accelerate_config": _PRESETS.get(trainer.strategy, trainer.strategy)}
     stated = [name for name in _CHOOSE_STRATEGY if config.has(name) and config.key(name) not in config.filed]

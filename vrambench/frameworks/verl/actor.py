@@ -5,8 +5,15 @@ from typing import Any, Literal
 from vrambench.config.options import Options
 from vrambench.config.values import count, dtype, flag, number, optional, whole, word
 from vrambench.frameworks.fields import lora_targets, model_at
-from vrambench.frameworks.verl.batches import read_batching, size_key
-from vrambench.frameworks.verl.config import CRITIC_UPDATE, LOGPROB, REFERENCE, ULYSSES, UPDATE, Config
+from vrambench.frameworks.verl.config import (
+    CRITIC_UPDATE,
+    LOGPROB,
+    REFERENCE,
+    ULYSSES,
+    UPDATE,
+    BatchKeys,
+    VerlConfig,
+)
 from vrambench.frameworks.verl.defaults import ACTOR, ATTENTION, ENGINE_WORKERS, FSDP, MODEL, REF
 from vrambench.spec import Critic, ModelShape, Trainer
 from vrambench.spec.job import Optimizer
@@ -35,7 +42,7 @@ ENTROPY = {
 }
 
 
-def read_trainer(config: Config, model: ModelShape, gpus: int) -> Trainer:
+def read_trainer(config: VerlConfig, model: ModelShape, gpus: int) -> Trainer:
     """The trainer that the options describe."""
     options = config.options
     strategy = _strategy(options)
@@ -95,7 +102,7 @@ def _strategy(options: Options) -> Literal["fsdp", "fsdp2"]:
     return "fsdp2" if strategy == "fsdp2" else "fsdp"
 
 
-def _sequence_parallel(config: Config) -> int:
+def _sequence_parallel(config: VerlConfig) -> int:
     """The actor's own size wins where it is above 1 (`workers/config/actor.py`)."""
     options, path = config.options, "trainer.sequence_parallel"
     ways = options.take(path, ACTOR + ULYSSES, count)
@@ -110,12 +117,14 @@ def _sequence_parallel(config: Config) -> int:
 def _optimizer(options: Options, path: str, section: str) -> Optimizer:
     name = options.take(path, section + "optim.optimizer", word)
     if name not in ("adamw", "adam", "adamw8bit", "adam8bit"):
-        note = options.assume if name in ("sgd", "adafactor", "adagrad", "rmsprop") else options.leave_out
+        note = (
+            options.note_saving if name in ("sgd", "adafactor", "adagrad", "rmsprop") else options.leave_out
+        )
         note(section + "optim.optimizer", "its state is counted as AdamW's.")
     return "adamw_8bit" if name.endswith("8bit") and "adam" in name else "adamw"
 
 
-def _passes(config: Config, replicas: int) -> dict[str, Any]:
+def _passes(config: VerlConfig, replicas: int) -> dict[str, Any]:
     options = config.options
     update = read_batching(config, UPDATE, "trainer.", replicas, None)
     logprob = read_batching(config, LOGPROB, "trainer.logprob_", replicas, update)
@@ -146,7 +155,7 @@ def _has_critic(options: Options, estimator: str) -> bool:
     return estimator == "gae" if enabled is None else enabled
 
 
-def _critic(config: Config, actor: ModelShape, gpus: int, strategy: str) -> Critic:
+def _critic(config: VerlConfig, actor: ModelShape, gpus: int, strategy: str) -> Critic:
     options, path = config.options, "trainer.critic."
     ways = options.take(path + "sequence_parallel", config.critic_ulysses_key, count)
     if ways == 1 and options.peek("critic." + ULYSSES, count, 1) > 1:
@@ -185,7 +194,7 @@ def _critic(config: Config, actor: ModelShape, gpus: int, strategy: str) -> Crit
     )
 
 
-def _critic_model(config: Config, actor: ModelShape) -> ModelShape | None:
+def _critic_model(config: VerlConfig, actor: ModelShape) -> ModelShape | None:
     options, key = config.options, "critic.model.path"
     if not options.has(key):
         options.assumed["trainer.critic.model"] = (
@@ -201,3 +210,53 @@ def _critic_model(config: Config, actor: ModelShape) -> ModelShape | None:
     if notes:
         options.assumed["trainer.critic.model"] = "The critic: " + " ".join(notes)
     return None if model == actor else model
+
+
+def size_key(options: Options, keys: BatchKeys) -> str | None:
+    """The micro-batch option that the user gave last, if any."""
+    return options.latest(keys.per_gpu, keys.overall or keys.per_gpu)
+
+
+def read_batching(
+    config: VerlConfig,
+    keys: BatchKeys,
+    stem: str,
+    replicas: int,
+    inherited: tuple[int | None, int | None] | None,
+) -> tuple[int | None, int | None]:
+    """A pass's sequences per GPU and its token budget, for the fields `{stem}micro_batch` and so on.
+
+    Both are None where the options say nothing but to do as the pass of `inherited` does.
+    """
+    options = config.options
+    micro_batch = _micro_batch(config, keys, stem + "micro_batch", replicas)
+    budget = None
+    options.spelling[stem + "token_budget"] = keys.budget
+    if options.get(keys.dynamic, flag):
+        budget = options.take(stem + "token_budget", keys.budget, count)
+        options.spelling[stem + "token_budget"] = keys.budget
+    if micro_batch is not None:
+        return micro_batch, budget
+    if inherited and budget is not None and budget == inherited[1] and keys.budget not in options.given:
+        return None, None
+    if budget is None and not (inherited and options.origin(keys.per_gpu) != keys.per_gpu):
+        taken = "the size of the pass before it" if inherited and inherited[1] is None else "1"
+        options.assumed[stem + "micro_batch"] = (
+            f"{keys.per_gpu} is not set, and verl does not start without it; {taken} is assumed."
+        )
+    return (1 if budget is None and inherited and inherited[1] is not None else None), budget
+
+
+def _micro_batch(config: VerlConfig, keys: BatchKeys, path: str, replicas: int) -> int | None:
+    options = config.options
+    key = size_key(options, keys)
+    options.spelling[path] = key or keys.per_gpu
+    size = options.get(key, optional(count)) if key else None
+    if size is None or options.get(keys.dynamic, flag):
+        return size if size is None or key == keys.per_gpu else max(1, size // replicas)
+    if keys.overall and options.has(keys.overall) and options.has(keys.per_gpu):
+        other = keys.overall if key == keys.per_gpu else keys.per_gpu
+        options.assumed[path] = f"{key} is taken, and not {other}."
+    elif key == keys.overall:
+        options.assumed[path] = f"{key}={size} counts all GPUs: {max(1, size // replicas)} on each."
+    return size if key == keys.per_gpu else max(1, size // replicas)

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from vrambench.catalog.versions import Release, release_of
-from vrambench.config.options import Options
+from vrambench.catalog.versions import release_of
+from vrambench.config.options import Config, Options
 from vrambench.config.settings import Setting, Source, Unparsed, merged
 from vrambench.config.values import count, flag, whole
 from vrambench.frameworks.verl.defaults import (
@@ -65,12 +65,10 @@ CRITIC_UPDATE = _batch_keys("critic.", "ppo", "use_dynamic_bsz")
 _CRITIC_FORWARD = _batch_keys("critic.", "forward", "use_dynamic_bsz")
 
 
-@dataclass(frozen=True, slots=True)
-class Config:
+@dataclass(frozen=True)
+class VerlConfig(Config):
     """With `generation_file`, the keys are those of the old `main_generation`."""
 
-    options: Options
-    release: Release
     generation_file: bool = False
 
     @property
@@ -125,11 +123,11 @@ class Config:
         )
 
 
-def config_of(source: Source, overrides: tuple[Setting, ...], version: str | None) -> Config:
-    """A source's settings with overrides on top."""
+def config_of(source: Source, version: str | None) -> VerlConfig:
+    """A source's settings over the defaults of a version."""
     release = release_of(version)
     own = _unresolved(source.settings, defaults_of(release)) if source.ran else source.settings
-    given = merged(setting for setting in (*own, *overrides) if setting.key not in source.groups)
+    given = merged(setting for setting in own if setting.key not in source.groups)
     if _ESTIMATOR in given and given[_ESTIMATOR].value is None:  # a recipe with an estimator of its own
         del given[_ESTIMATOR]
     unnested = "model.path" in given and not any(key.startswith("actor_rollout_ref.") for key in given)
@@ -139,7 +137,7 @@ def config_of(source: Source, overrides: tuple[Setting, ...], version: str | Non
         given |= _streamed_batch(Options(given, defaults, "verl"))
     options = Options(given, defaults, f"verl {version}", _NOTED, source.environment)
     options.environment = {**source.environment, **_ray_variables(options)}
-    return Config(options, release, generation_file)
+    return VerlConfig(options, release, generation_file)
 
 
 def _streamed_batch(options: Options) -> dict[str, Setting]:

@@ -1,10 +1,12 @@
 """The options of verl on which memory depends, with each release's defaults (`trainer/config`)."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from vrambench.catalog.versions import Release
+from vrambench.errors import InputError
 
 ACTOR = "actor_rollout_ref.actor."
 FSDP = "actor_rollout_ref.actor.fsdp_config."
@@ -18,10 +20,18 @@ ATTENTION = "override_config.attn_implementation"  # within a model's section
 
 ENGINE_WORKERS: Release = (0, 8)  # the release in which one engine worker replaced the FSDP workers
 NEVER: Release = (10_000,)
+# verl's own files for FSDP, whose values are the defaults that the reader knows for each release.
+_VERL_TRAINER = re.compile(r"(?:_generated_|fully_async_|one_step_off_)?ppo_trainer|dapo_trainer|generation")
+_VERL_PART = re.compile(
+    r"model_engine/dp|legacy_reward_impl|reward_manager|(actor|ref|critic|reward_model)/(?:dp_)?\1|data/legacy_data"
+    r"|reward_model/dp_reward_loop|(rollout|reward|distillation|transfer_queue|profiler|npu_profile)/\2"
+    r"|model/hf_model|(?:engine|optim)/fsdp|algorithm/rollout_correction"
+)
+_OTHER_ENGINE = re.compile(r"megatron|veomni|torchtitan|mindspeed|automodel")
 
 
 @dataclass(frozen=True, slots=True)
-class Option:
+class Default:
     """Outside `listed` to `unlisted`, verl's configuration lacks the key and Hydra needs a `+` for it."""
 
     default: Any
@@ -35,14 +45,14 @@ def _follows(key: str) -> str:
     return f"${{{key}}}"
 
 
-def _added(default: Any = None, works_since: Release = ()) -> Option:
-    return Option(default, NEVER, works_since=works_since)
+def _added(default: Any = None, works_since: Release = ()) -> Default:
+    return Default(default, NEVER, works_since=works_since)
 
 
-def _section(prefix: str, **options: Any) -> dict[str, Option]:
+def _section(prefix: str, **options: Any) -> dict[str, Default]:
     """`__` in a name stands for a dot."""
     return {
-        prefix + name.replace("__", "."): option if isinstance(option, Option) else Option(option)
+        prefix + name.replace("__", "."): option if isinstance(option, Default) else Default(option)
         for name, option in options.items()
     }
 
@@ -54,25 +64,25 @@ _LOG_PROB = {
     "log_prob_max_token_len_per_gpu": _follows(ACTOR + "ppo_max_token_len_per_gpu"),
 }
 _OPTIMIZER = {
-    "optim__optimizer": Option("AdamW", (0, 6, 1)),
-    "optim__optimizer_impl": Option("torch.optim", (0, 6, 1)),
+    "optim__optimizer": Default("AdamW", (0, 6, 1)),
+    "optim__optimizer_impl": Default("torch.optim", (0, 6, 1)),
 }
 _ENGINE = {
     "gpu_memory_utilization": 0.5,
     "tensor_model_parallel_size": 2,
-    "max_model_len": Option(None, (0, 3)),
-    "max_num_seqs": Option(256, earlier=((0, 9), 1024)),
+    "max_model_len": Default(None, (0, 3)),
+    "max_num_seqs": Default(256, earlier=((0, 9), 1024)),
     "max_num_batched_tokens": 8192,
     "enable_chunked_prefill": True,
-    "enforce_eager": Option(False, earlier=((0, 6), True)),
+    "enforce_eager": Default(False, earlier=((0, 6), True)),
     "free_cache_engine": True,
     "enable_sleep_mode": _added(True),
-    "cudagraph_capture_sizes": Option(None, (0, 6)),
-    "load_format": Option("dummy", earlier=((0, 6), "dummy_dtensor")),
-    "layered_summon": Option(False, (0, 4)),
-    "checkpoint_engine__update_weights_bucket_megabytes": Option(2048, (0, 7, 1)),
+    "cudagraph_capture_sizes": Default(None, (0, 6)),
+    "load_format": Default("dummy", earlier=((0, 6), "dummy_dtensor")),
+    "layered_summon": Default(False, (0, 4)),
+    "checkpoint_engine__update_weights_bucket_megabytes": Default(2048, (0, 7, 1)),
     "dtype": "bfloat16",
-    "name": Option("???", earlier=((0, 6), "vllm")),
+    "name": Default("???", earlier=((0, 6), "vllm")),
     "n": 1,
     "temperature": 1.0,
     "ignore_eos": False,
@@ -81,30 +91,30 @@ _ENGINE = {
 }
 _CLUSTER = _section("trainer.", n_gpus_per_node=8, nnodes=1)
 
-OPTIONS: dict[str, Option] = {
+OPTIONS: dict[str, Default] = {
     **_CLUSTER,
     **_section(
         "trainer.",
         total_training_steps=None,
-        val_before_train=Option(True, (0, 4), works_since=()),
+        val_before_train=Default(True, (0, 4), works_since=()),
         test_freq=-1,
         save_freq=-1,
-        use_v1=Option(True, (0, 9), earlier=((0, 9), False)),
-        v1__trainer_mode=Option("sync", (0, 9)),
+        use_v1=Default(True, (0, 9), earlier=((0, 9), False)),
+        v1__trainer_mode=Default("sync", (0, 9)),
     ),
     **_section("data.", train_batch_size=1024, max_prompt_length=512, max_response_length=512),
-    **_section("algorithm.", adv_estimator="gae", use_kl_in_reward=Option(False, (0, 4))),
-    "actor_rollout_ref.hybrid_engine": Option(True),
+    **_section("algorithm.", adv_estimator="gae", use_kl_in_reward=Default(False, (0, 4))),
+    "actor_rollout_ref.hybrid_engine": Default(True),
     **_section(
         MODEL,
         path="~/models/deepseek-llm-7b-chat",
         enable_gradient_checkpointing=True,
-        enable_activation_offload=Option(False, (0, 4)),
-        use_remove_padding=Option(True, earlier=((0, 7), False)),
-        use_fused_kernels=Option(False, (0, 4)),
-        lora_rank=Option(0, (0, 4)),
-        target_modules=Option("all-linear", (0, 4)),
-        lora__merge=Option(False, (0, 8), works_since=(0, 7, 1)),
+        enable_activation_offload=Default(False, (0, 4)),
+        use_remove_padding=Default(True, earlier=((0, 7), False)),
+        use_fused_kernels=Default(False, (0, 4)),
+        lora_rank=Default(0, (0, 4)),
+        target_modules=Default("all-linear", (0, 4)),
+        lora__merge=Default(False, (0, 8), works_since=(0, 7, 1)),
         override_config__attn_implementation=_added("flash_attention_2", (0, 6, 1)),
     ),
     **_section(
@@ -117,34 +127,34 @@ OPTIONS: dict[str, Option] = {
         ppo_max_token_len_per_gpu=16384,
         ulysses_sequence_parallel_size=1,
         use_kl_loss=False,
-        entropy_coeff=Option(0, earlier=((0, 4), 0.001)),
-        calculate_entropy=Option(False, (0, 7)),
-        entropy_from_logits_with_chunking=Option(False, (0, 4, 1)),
-        entropy_checkpointing=Option(False, (0, 4, 1)),
+        entropy_coeff=Default(0, earlier=((0, 4), 0.001)),
+        calculate_entropy=Default(False, (0, 7)),
+        entropy_from_logits_with_chunking=Default(False, (0, 4, 1)),
+        entropy_checkpointing=Default(False, (0, 4, 1)),
         **_OPTIMIZER,
     ),
     **_section(
         FSDP,
         param_offload=False,
         optimizer_offload=False,
-        offload_policy=Option(False, (0, 4)),
+        offload_policy=Default(False, (0, 4)),
         fsdp_size=-1,
-        reshard_after_forward=Option(True, (0, 4)),
-        model_dtype=Option("fp32", (0, 6), works_since=()),
+        reshard_after_forward=Default(True, (0, 4)),
+        model_dtype=Default("fp32", (0, 6), works_since=()),
         mixed_precision__param_dtype=_added("bf16"),
-        ulysses_sequence_parallel_size=Option(1, (0, 6)),
-        entropy_from_logits_with_chunking=Option(
+        ulysses_sequence_parallel_size=Default(1, (0, 6)),
+        entropy_from_logits_with_chunking=Default(
             _follows(ACTOR + "entropy_from_logits_with_chunking"), (0, 6), earlier=((0, 9), False)
         ),
-        entropy_checkpointing=Option(
+        entropy_checkpointing=Default(
             _follows(ACTOR + "entropy_checkpointing"), (0, 6), earlier=((0, 9), False)
         ),
     ),
     **_section(
         REF,
-        strategy=Option(_follows(ACTOR + "strategy"), (0, 4)),
+        strategy=Default(_follows(ACTOR + "strategy"), (0, 4)),
         ulysses_sequence_parallel_size=_follows(ACTOR + "ulysses_sequence_parallel_size"),
-        fsdp_config__ulysses_sequence_parallel_size=Option(1, (0, 6)),
+        fsdp_config__ulysses_sequence_parallel_size=Default(1, (0, 6)),
         fsdp_config__param_offload=False,
         **_LOG_PROB,
     ),
@@ -157,12 +167,12 @@ OPTIONS: dict[str, Option] = {
     ),
     **_section(
         "critic.",
-        enable=Option(None, (0, 6)),
+        enable=Default(None, (0, 6)),
         model__path="~/models/deepseek-llm-7b-chat",
-        model__lora_rank=Option(0, (0, 4)),
+        model__lora_rank=Default(0, (0, 4)),
         model__enable_gradient_checkpointing=True,
         model__override_config__attn_implementation=_added("flash_attention_2", (0, 6, 1)),
-        model__use_remove_padding=Option(True, earlier=(ENGINE_WORKERS, False)),
+        model__use_remove_padding=Default(True, earlier=(ENGINE_WORKERS, False)),
         ppo_micro_batch_size=None,
         ppo_micro_batch_size_per_gpu=None,
         forward_micro_batch_size=_follows("critic.ppo_micro_batch_size"),
@@ -176,18 +186,18 @@ OPTIONS: dict[str, Option] = {
     ),
     **_section(
         OLD_CRITIC_FSDP,
-        param_offload=Option(False, unlisted=ENGINE_WORKERS),
-        optimizer_offload=Option(False, unlisted=ENGINE_WORKERS),
-        offload_policy=Option(False, (0, 4), ENGINE_WORKERS),
-        model_dtype=Option("fp32", (0, 6), ENGINE_WORKERS, works_since=()),
+        param_offload=Default(False, unlisted=ENGINE_WORKERS),
+        optimizer_offload=Default(False, unlisted=ENGINE_WORKERS),
+        offload_policy=Default(False, (0, 4), ENGINE_WORKERS),
+        model_dtype=Default("fp32", (0, 6), ENGINE_WORKERS, works_since=()),
     ),
     **_section(
         CRITIC_FSDP,
-        param_offload=Option(False, ENGINE_WORKERS),
-        optimizer_offload=Option(False, ENGINE_WORKERS),
-        offload_policy=Option(False, ENGINE_WORKERS),
-        model_dtype=Option("fp32", ENGINE_WORKERS),
-        ulysses_sequence_parallel_size=Option(1, ENGINE_WORKERS),
+        param_offload=Default(False, ENGINE_WORKERS),
+        optimizer_offload=Default(False, ENGINE_WORKERS),
+        offload_policy=Default(False, ENGINE_WORKERS),
+        model_dtype=Default("fp32", ENGINE_WORKERS),
+        ulysses_sequence_parallel_size=Default(1, ENGINE_WORKERS),
         use_dynamic_bsz=_added(True, ENGINE_WORKERS),
         micro_batch_size_per_gpu=_added(None, ENGINE_WORKERS),
         infer_micro_batch_size_per_gpu=_added(None, ENGINE_WORKERS),
@@ -195,10 +205,10 @@ OPTIONS: dict[str, Option] = {
 }
 
 # `main_generation`, which verl had until 0.6, takes its own configuration (`generation.yaml`).
-GENERATION_OPTIONS: dict[str, Option] = {
+GENERATION_OPTIONS: dict[str, Default] = {
     **_CLUSTER,
-    "model.path": Option("~/models/Qwen2-7B-Instruct"),
-    "data.n_samples": Option(5),
+    "model.path": Default("~/models/Qwen2-7B-Instruct"),
+    "data.n_samples": Default(5),
     **_section(
         "rollout.",
         **_ENGINE
@@ -236,3 +246,11 @@ def has_effect(key: str, release: Release) -> bool:
     if option is None:
         return True
     return (option.listed if option.works_since is None else option.works_since) <= release < option.unlisted
+
+
+def is_verls_own(name: str, place: str) -> bool:
+    """Whether verl ships a file of this name. Those of its other training engines are refused."""
+    name = name.removesuffix(".yaml")
+    if engine := _OTHER_ENGINE.search(name):
+        raise InputError(f"{place}: {name:.80} trains with {engine[0].capitalize()}; only FSDP is modelled.")
+    return bool(_VERL_TRAINER.fullmatch(name) or _VERL_PART.fullmatch(name))

@@ -1,55 +1,46 @@
 """The configuration file that a verl command starts from: by `--config-name`, else its entry point's own."""
 
 import re
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from vrambench.config.documents import MAX_BYTES
-from vrambench.config.hydra_defaults import compose, config_file, is_verls_own, load
-from vrambench.config.settings import Setting, Source
+from vrambench.files.locations import nearby_file
+from vrambench.config.hydra_defaults import ConfigFile, config_file, load
+from vrambench.config.settings import Source
+from vrambench.config.values import canonical
 from vrambench.errors import InputError
 from vrambench.files.locations import nearby_file
 from vrambench.files.text import read_text
+from vrambench.frameworks.verl.defaults import is_verls_own
 from vrambench.shell import Launcher, Word
 
 _VERL_ENTRY = re.compile(r"(?:^|/)verl[./](?:trainer|experimental)[./]")
 
 
-def with_config_file(
-    source: Source, arguments: Sequence[Word], name: str, overrides: Iterable[Setting]
-) -> Source:
-    """The source with the file's settings under its own, or with a sentence on why it has none."""
-    flags = Launcher("hydra", tuple(arguments))
-    declared = _declared(source)
+def with_config_file(source: Source) -> Source:
+    """The source with the file under its settings, or with a sentence on why it has none."""
+    flags, declared, name = Launcher("hydra", source.arguments), _declared(source), source.name
     named = flags.option("--config-name", "-cn")
     stem = (named.text if named else declared.get("name", "ppo_trainer")).removesuffix(".yaml")
-    folders = _folders(flags, declared.get("path"), source)
-    path = None if named and named.unknown else config_file(stem, folders)
+    path = (
+        None if named and named.unknown else config_file(stem, _folders(flags, declared.get("path"), source))
+    )
     if path and not (_is_packaged(str(path.parent)) and is_verls_own(stem, name)):
         others = _named(flags.option("--config-dir", "-cd"), source.folder)
         root = path.parents[stem.count("/")] if not stem.startswith(("/", ".")) else path.parent
-        found = compose(load(path), [root, *others], (*source.settings, *overrides))
-        return replace(
-            source,
-            settings=(*found.settings, *source.settings),
-            unmodelled=(*source.unmodelled, *found.unread),
-            notes=(*source.notes, f"The options lie over those of {path}."),
-            groups=found.groups,
-        )
+        source = replace(source, base=ConfigFile(load(path), [root, *others]))
+        return source.extended(notes=[f"The options lie over those of {path}."])
     if not is_verls_own(stem, f"{name}, line {named.line}" if named else name) or (named and named.unknown):
-        unread = (
-            f"--config-name {stem:.80}: the file is not here, so verl's defaults take the place of its own."
-        )
-        return replace(source, unmodelled=(*source.unmodelled, unread))
+        why = "the file is not here, so verl's defaults take the place of its own."
+        return source.extended(unmodelled=[f"{canonical('--config-name', stem)}: {why}"])
     stated = flags.option("--config-path", "-cp")
     if stated and (stated.unknown or stated.text.startswith("/")) and not _is_packaged(stated.text):
-        unread = f"--config-path {stated.text:.80}: its {stem}.yaml is not here, so verl's own is taken."
-        return replace(source, unmodelled=(*source.unmodelled, unread))
+        why = f"{stem}.yaml is not here, in {stated.text:.80}, so verl's own is taken."
+        return source.extended(unmodelled=[f"{canonical('--config-path', stated.text)}: {why}"])
     if source.entry and not _VERL_ENTRY.search(source.entry):
-        note = f"{source.entry} is read with the defaults of verl.trainer.main_ppo."
-        return replace(source, notes=(*source.notes, note))
+        return source.extended(notes=[f"{source.entry} is read with the defaults of verl.trainer.main_ppo."])
     return source
 
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 from typing import Any
 
-from vrambench.catalog.versions import release_of, resolve_versions
+from vrambench.catalog.versions import release_of
+from vrambench.frameworks.request import resolve_versions
 from vrambench.config.hydra_syntax import format_value
 from vrambench.config.settings import Setting, Source, Unparsed
 from vrambench.errors import MissingRequirementError

@@ -5,16 +5,17 @@ from vrambench.config.values import count, flag, optional, whole
 from vrambench.frameworks.fields import nodes_for
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.verl.actor import read_trainer
-from vrambench.frameworks.verl.config import Config, config_of
+from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.rollout import read_lengths, read_rollout
+from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Schedule
 
 PER_NODE, NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
 
 
-def read(inputs: Inputs) -> tuple[Job, Config]:
+def read(inputs: Inputs) -> tuple[Job, VerlConfig]:
     """The job, and the configuration with its record of how it was read."""
-    config = config_of(inputs.source, inputs.overrides, inputs.versions.verl)
+    config = config_of(inputs.settings, inputs.versions.verl)
     gpus, nodes = _cluster(config.options, inputs)
     lengths = read_lengths(config, inputs)
     trains = not (
@@ -23,13 +24,12 @@ def read(inputs: Inputs) -> tuple[Job, Config]:
     job = inputs.job(
         gpus,
         nodes,
-        config.options.environment,
         lengths=lengths,
         rollout=read_rollout(config, inputs, lengths, gpus),
         trainer=read_trainer(config, inputs.model, gpus) if trains else None,
         schedule=_schedule(config.options) if trains else Schedule(),
     )
-    return job, config
+    return with_engine_choice(job, config.options.environment, inputs.source.stored), config
 
 
 def _cluster(options: Options, inputs: Inputs) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from typing import Any
 from vrambench.config.values import count, counts, dtype, flag, number, optional, word
 from vrambench.frameworks.fields import length_cap
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.verl.config import Config
+from vrambench.frameworks.verl.config import VerlConfig
 from vrambench.frameworks.verl.defaults import VLLM
 from vrambench.spec import Lengths, Rollout
 
@@ -34,7 +34,7 @@ PLAIN: dict[str, tuple[str, str | None, Any]] = {
 _SEPARATE_ENTRIES = ("fully_async", "one_step_off")
 
 
-def read_lengths(config: Config, inputs: Inputs) -> Lengths:
+def read_lengths(config: VerlConfig, inputs: Inputs) -> Lengths:
     """The caps. With `ignore_eos`, every response runs to the rollout's own length."""
     options, workload = config.options, inputs.workload
     prompt = length_cap(options, "lengths.max_prompt", config.rollout + "prompt_length", workload)
@@ -45,7 +45,7 @@ def read_lengths(config: Config, inputs: Inputs) -> Lengths:
     return Lengths(prompt, response, workload.name if workload else None, forced_response=forced)
 
 
-def read_rollout(config: Config, inputs: Inputs, lengths: Lengths, gpus: int) -> Rollout:
+def read_rollout(config: VerlConfig, inputs: Inputs, lengths: Lengths, gpus: int) -> Rollout:
     """The rollout that the options describe."""
     options, section = config.options, config.rollout
     values = {
@@ -82,7 +82,7 @@ def read_rollout(config: Config, inputs: Inputs, lengths: Lengths, gpus: int) ->
     )
 
 
-def _engine_name(config: Config) -> str:
+def _engine_name(config: VerlConfig) -> str:
     options, key = config.options, config.rollout + "name"
     name = options.take("rollout.engine", key, optional(word))
     if name is None:
@@ -92,7 +92,7 @@ def _engine_name(config: Config) -> str:
     return name or "vllm"
 
 
-def _max_model_len(config: Config, inputs: Inputs, lengths: Lengths, given: int | None) -> int | None:
+def _max_model_len(config: VerlConfig, inputs: Inputs, lengths: Lengths, given: int | None) -> int | None:
     """`vllm_rollout_spmd.py` fitted it to the caps. The server of 0.7.0 ignores the option."""
     options, key = config.options, config.rollout + "max_model_len"
     if given is not None and (*config.release, 0)[:3] != (0, 7, 0):
@@ -112,7 +112,7 @@ def _max_model_len(config: Config, inputs: Inputs, lengths: Lengths, given: int 
     return None
 
 
-def _colocated(config: Config, entry: str) -> bool:
+def _colocated(config: VerlConfig, entry: str) -> bool:
     if config.generation_file:
         return True
     options = config.options

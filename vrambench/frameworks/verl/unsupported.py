@@ -3,9 +3,23 @@
 import re
 from collections.abc import Iterable
 
+from vrambench.config.options import Options
+from vrambench.config.settings import COMMAND_LINE, Setting
 from vrambench.config.values import count, dtype, flag, is_set, whole
-from vrambench.frameworks.effects import MULTI_TURN, PREFETCH, REWARD_MODEL, SAVING, Effect, above, is_off
-from vrambench.frameworks.verl.config import Config
+from vrambench.errors import first_few
+from vrambench.frameworks.unsupported import (
+    MULTI_TURN,
+    PREFETCH,
+    REWARD_MODEL,
+    SAVING,
+    UNKNOWN,
+    Effect,
+    above,
+    is_off,
+    near_miss,
+    record,
+)
+from vrambench.frameworks.verl.config import ULYSSES, VerlConfig
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
     CRITIC_FSDP,
@@ -13,12 +27,38 @@ from vrambench.frameworks.verl.defaults import (
     FSDP,
     MODEL,
     OLD_CRITIC_FSDP,
+    OPTIONS,
     REF,
     ROLLOUT,
     VLLM,
+    has_effect,
 )
 from vrambench.frameworks.verl.rollout import PLAIN
 from vrambench.spec import Job, Trainer
+
+_ABOUT_MEMORY = re.compile(
+    r"offload|micro_batch|token_len|memory|parallel_size|fp8|quantiz|lora_rank|max_num_(?:seq|batched)|checkpointing|dynamic_bsz"
+)
+_SECTIONS = re.compile(
+    r"(?:actor_rollout_ref|algorithm|async_training|critic|custom_reward_function|data|distillation|hydra|skip"
+    r"|global_profiler|model_engine|ray_\w+|reward\w*|sandbox_fusion|trainer|transfer_queue)\b"
+)
+# verl's own options that resemble a memory option, or whose section copies the actor's.
+_GENUINE = re.compile(
+    r"(?:reward\w*|distillation|global_profiler|hydra|ray_\w+|transfer_queue|skip|async_training)\..*"
+    r"|rollout\.(?:nnodes|n_gpus_per_node|total_\w+|log_prob_\w+)|.*\.optim\.total_training_steps"
+    r"|.*\.(?:\w+_nsight_options|npu_profile|profiler|turbo_config|megatron|veomni|torchtitan|qat|mtp|val_kwargs|multi_turn|agent"
+    r"|disaggregation|prometheus|router_replay|override_config|engine_kwargs|trace|lora|tiled_mlp)\..*"
+    r"|(?:actor_rollout_ref\.ref|critic|critic\.model)\.(?:fsdp_config\.|fsdp\.)?"
+    r"(?:entropy_\w+|(?:param|optimizer|grad)_offload|offload_policy|fsdp_size|strategy|(?:model_)?dtype|reshard_after_forward"
+    r"|ulysses_sequence_parallel_size|mixed_precision\.\w+)"
+    r"|critic\.(?:ppo_mini_batch_size|ppo_infer_\w+|model\.(?:use_fused_kernels|target_modules))"
+    r"|actor_rollout_ref\.actor\.(?:use_fused_kernels|use_remove_padding|sum_pi_squared_checkpointing|entropy_from_logits_chunk_size"
+    r"|fsdp_config\.(?:strategy|dtype|entropy_from_logits_chunk_size))"
+    r"|actor_rollout_ref\.rollout\.(?:nnodes|n_gpus_per_node|update_weights_bucket_megabytes"
+    r"|standalone_gpu_memory_utilization)|data\.(?:val|gen)_batch_size|.*\.use_torch_compile"
+    r"|trainer\.use_legacy_worker_impl"
+)
 
 _REF_FSDP, _CRITIC_MODEL = REF + "fsdp_config.", "critic.model."
 _ENTROPY_CHUNK_ROWS = 2048
@@ -73,7 +113,7 @@ _EFFECTS: dict[str, Effect] = {
             "use_liger": SAVING,
             "tiled_mlp.enabled": SAVING,
             "use_shm": _SHARED_MEMORY,
-            "exclude_modules": Effect("nothing", "adapters are counted on the excluded modules too."),
+            "exclude_modules": Effect("less", "adapters are counted on the excluded modules too."),
             "target_parameters": Effect("gpu", "adapters on these parameters are not counted."),
             "lora_adapter_path": Effect("gpu", "the adapter's rank and targets are taken from the options."),
             "mtp.enable": Effect("gpu", "multi-token prediction layers are not counted."),
@@ -135,7 +175,7 @@ _HARMLESS_MODEL_CHANGES = re.compile(
 _REWARD_SECTIONS = ("reward_model.", "reward.reward_model.")
 
 
-def effect_of(key: str, job: Job, config: Config) -> Effect | None:
+def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     """None for an option that is not known to bear on this job's memory."""
     if key.startswith(config.rollout + VLLM):
         return _engine_argument(key.removeprefix(config.rollout + VLLM), config)
@@ -147,7 +187,7 @@ def effect_of(key: str, job: Job, config: Config) -> Effect | None:
     return (job.trainer and _of_trainer(key, job.trainer, config)) or _EFFECTS.get(key)
 
 
-def is_in_use(key: str, job: Job) -> bool:
+def _is_in_use(key: str, job: Job) -> bool:
     """Whether the job has the part that the option belongs to."""
     if job.trainer is None:
         return key.startswith((ROLLOUT, "rollout.", MODEL + "override_config."))
@@ -158,7 +198,7 @@ def is_in_use(key: str, job: Job) -> bool:
     return job.trainer.critic is not None or not key.startswith("critic.")
 
 
-def _reward_model(config: Config) -> Effect:
+def _reward_model(config: VerlConfig) -> Effect:
     """The older spelling wins where both are given (`migrate_legacy_reward_impl`)."""
     pools = [
         key for section in _REWARD_SECTIONS if config.options.has(key := section + "enable_resource_pool")
@@ -168,7 +208,7 @@ def _reward_model(config: Config) -> Effect:
     return REWARD_MODEL
 
 
-def _of_trainer(key: str, trainer: Trainer, config: Config) -> Effect | None:
+def _of_trainer(key: str, trainer: Trainer, config: VerlConfig) -> Effect | None:
     """The options whose effect depends on others, or on the release."""
     section, _, name = key.rpartition(".")
     section += "."
@@ -194,13 +234,17 @@ def _of_trainer(key: str, trainer: Trainer, config: Config) -> Effect | None:
     return None
 
 
-def _engine_argument(name: str, config: Config) -> Effect | None:
+def _engine_argument(name: str, config: VerlConfig) -> Effect | None:
     if name in {in_vllm or option for option, in_vllm, _ in PLAIN.values()}:
         return None
     if name in ("swap_space", "mm_processor_cache_gb"):
         return Effect("host", "more than vLLM's default of 4 GiB is not counted.", above(4))
     if name == "compilation_config.cudagraph_mode" and config.release >= (0, 7):
-        return Effect("nothing", "graphs are counted as for FULL_AND_PIECEWISE, which captures the most.")
+        return Effect(
+            "less",
+            "graphs are counted as for FULL_AND_PIECEWISE, which captures the most.",
+            lambda mode: mode not in (None, "FULL_AND_PIECEWISE"),
+        )
     if _HARMLESS_ENGINE_ARGUMENTS.fullmatch(name):
         return None
     return Effect("gpu", "this argument of vLLM's is not modelled.", lambda value: value not in (None, {}))
@@ -213,3 +257,90 @@ def _model_change(name: str, job: Job) -> Effect | None:
         takes_more = job.rollout.max_model_len is None
         return Effect("gpu" if takes_more else "nothing", what, above(job.model.max_positions))
     return None if _HARMLESS_MODEL_CHANGES.fullmatch(name) else Effect("gpu", what, lambda _: True)
+
+
+def note_unsupported(job: Job, config: VerlConfig, ran: bool) -> None:
+    """Complete the configuration's record. `ran`: verl accepted these names, so none is misspelt."""
+    options = config.options
+    ignored = []
+    for key, setting in options.given.items():
+        if key in options.defaults:
+            continue
+        if key.startswith(("worker.actor.", "worker.rollout.")):
+            raise options.error(key, "belongs to a fork of verl with other options, which is not read.")
+        if effect := _effect_of(key, job, config):
+            if _is_in_use(key, job):
+                record(job, options, key, effect)
+        elif not _GENUINE.fullmatch(key) and not _unknown(config, setting, ran):
+            ignored += [key] if setting.place == COMMAND_LINE else []
+    if ignored:
+        options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
+    if job.trainer:
+        _differences(job.trainer, config, job.gpus)
+    _other_release(config)
+
+
+def _unknown(config: VerlConfig, setting: Setting, ran: bool) -> bool:
+    """Refuse a misspelt name, and name one that sounds as if memory depended on it."""
+    options, key = config.options, setting.key
+    typed = setting.place == COMMAND_LINE
+    in_section = _SECTIONS.match(key) is not None
+    if (typed or not ran) and (meant := near_miss(key, options.defaults)):
+        # A recipe may reuse one of verl's names in a section of its own, or add it with a `+`.
+        reused = meant.rpartition(".")[2] == key.rpartition(".")[2]
+        if not (reused and (setting.prefix or not (typed or in_section or key.startswith("act")))):
+            remedy = (
+                "" if typed else f" If your fork of verl has it, leave it out with the override '~{key}'."
+            )
+            raise options.error(key, f"is not an option of verl. Did you mean {meant}?{remedy}")
+    elif typed and not (setting.prefix or in_section or config.generation_file):
+        raise options.error(key, "is not an option of verl. To add a key of your own, write + before it.")
+    if options.has(key) and _ABOUT_MEMORY.search(key.rpartition(".")[2]):
+        options.leave_out(key, UNKNOWN)
+        return True
+    return False
+
+
+def _differences(trainer: Trainer, config: VerlConfig, gpus: int) -> None:
+    """A job gives the reference and the critic some of the actor's settings."""
+    options = config.options
+    if trainer.reference and not trainer.lora_rank:
+        ways = options.peek(REF + ULYSSES, count, 1)
+        if ways == 1 and config.release >= ENGINE_WORKERS:
+            ways = options.peek(f"{REF}fsdp_config.{ULYSSES}", count, 1)
+        if ways != trainer.sequence_parallel:
+            what = "the reference's sequence parallelism is taken as the actor's."
+            _differs(options, REF + ULYSSES, ways, what, ways < trainer.sequence_parallel)
+    if trainer.critic is None:
+        return
+    key = config.critic_fsdp_key("model_dtype")
+    if (own := options.peek(key, dtype, "fp32")) != trainer.master_dtype:
+        what = f"the critic is counted in the actor's {trainer.master_dtype}."
+        _differs(options, key, own, what, own == "fp32")
+    key = config.critic_fsdp_key("fsdp_size")
+    size, actors = max(0, options.peek(key, whole, 0)) or gpus, trainer.shard_group_size or gpus
+    if min(size, gpus) != min(actors, gpus):
+        _differs(options, key, size, "the critic is counted with the actor's shard group.", size < actors)
+    key = "critic.model.use_remove_padding"
+    if options.peek(key, flag, False) != trainer.remove_padding:
+        what = "the critic is counted with the actor's padding."
+        _differs(options, key, not trainer.remove_padding, what, trainer.remove_padding)
+
+
+def _differs(options: Options, key: str, value: object, what: str, takes_more: bool) -> None:
+    sentence = f"{key}={value}: {what}"
+    (options.unmodelled if takes_more else options.savings).append(sentence)
+    if not takes_more:
+        options.assumed[f"option.{key}"] = sentence
+
+
+def _other_release(config: VerlConfig) -> None:
+    options = config.options
+    foreign = [key for key in options.given if key in OPTIONS and not has_effect(key, config.release)]
+    if foreign := [
+        key for key in foreign if options.peek(key, is_set, True) and key in options.spelling.values()
+    ]:
+        options.assumed["versions"] = (
+            f"{options.owner} has no {first_few(foreign, 2)}; it is read all the same. "
+            "If the job is for another version, name it with --verl-version."
+        )

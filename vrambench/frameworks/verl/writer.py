@@ -1,14 +1,16 @@
 """From a job to verl's options, in the spelling that a configuration already uses."""
 
+from dataclasses import replace
 from typing import Any
 
 from vrambench.config.hydra_syntax import format_value
-from vrambench.config.settings import Source
+from vrambench.config.settings import Setting, Source
 from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
+from vrambench.frameworks.base import Values, Written, framework_named
 from vrambench.frameworks.fields import explicit
 from vrambench.frameworks.verl import actor, rollout
-from vrambench.frameworks.verl.batches import size_key
+from vrambench.frameworks.verl.actor import size_key
 from vrambench.frameworks.verl.config import (
     CRITIC_UPDATE,
     LOGPROB,
@@ -16,7 +18,7 @@ from vrambench.frameworks.verl.config import (
     ULYSSES,
     UPDATE,
     BatchKeys,
-    Config,
+    VerlConfig,
     config_of,
 )
 from vrambench.frameworks.verl.defaults import (
@@ -32,10 +34,10 @@ from vrambench.frameworks.verl.defaults import (
 from vrambench.frameworks.verl.reader import NODES, PER_NODE
 from vrambench.spec import Critic, Job, Trainer
 
-Values = dict[str, Any]  # by option
-Written = dict[str, Values]  # by the path of a job's field
-
 _OPTIMIZERS = {"adamw": ("AdamW", "torch.optim"), "adamw_8bit": ("AdamW8bit", "bitsandbytes.optim")}
+_PLACE = "the study's settings"
+# The study's launcher worked these out from other settings, so they follow an override of those.
+_DERIVED = (ROLLOUT + "max_model_len", ACTOR + "ppo_mini_batch_size", MODEL + "path")
 
 
 def entry_point(job: Job) -> str:
@@ -47,19 +49,17 @@ def launch_arguments(job: Job) -> list[str]:
     """Hydra overrides for the whole job in its version of verl, data paths and seeds aside."""
     if job.trainer and job.trainer.strategy not in ("fsdp", "fsdp2"):
         raise InputError(f"verl has no {job.trainer.strategy} strategy; it trains with fsdp or fsdp2.")
-    config = config_of(Source(), (), job.versions.verl)
-    values: Values = {MODEL + "path": job.model.name}
-    for part in options_for(job, config).values():
-        values |= part
+    config = config_of(Source(), job.versions.verl)
+    values = framework_named("verl").values_of(job)
     defaults = config.options.defaults
     return [
-        spelt(key, value, config) or f"+{key}={format_value(value)}"
+        format_override(key, value, config) or f"+{key}={format_value(value)}"
         for key, value in values.items()
         if (is_listed(key, config.release) and value is not None) or value != defaults.get(key)
     ]
 
 
-def spelt(key: str, value: Any, config: Config) -> str | None:
+def format_override(key: str, value: Any, config: VerlConfig) -> str | None:
     """One override; None if the release has no such option."""
     given = key in config.options.given
     if not given and not has_effect(key, config.release):
@@ -68,7 +68,7 @@ def spelt(key: str, value: Any, config: Config) -> str | None:
     return f"{'+' * (1 + given) if added else ''}{key}={format_value(value)}"
 
 
-def options_for(job: Job, config: Config) -> Written:
+def options_for(job: Job, config: VerlConfig) -> Written:
     """For each field of the job, the options that set it."""
     job = explicit(job)
     cluster = {PER_NODE: job.gpus // job.nodes, NODES: job.nodes}
@@ -79,12 +79,12 @@ def options_for(job: Job, config: Config) -> Written:
     return written
 
 
-def _also(config: Config, value: Any, *keys: str) -> Values:
+def _also(config: VerlConfig, value: Any, *keys: str) -> Values:
     """The same value for those of the keys that the user has set."""
     return {key: value for key in keys if config.options.has(key)}
 
 
-def _lengths(job: Job, config: Config) -> Written:
+def _lengths(job: Job, config: VerlConfig) -> Written:
     options, section, lengths = config.options, config.rollout, job.lengths
     prompt, response = options.origin(section + "prompt_length"), options.origin(section + "response_length")
     forced: Values = {section + "ignore_eos": lengths.forced_response is not None}
@@ -99,7 +99,7 @@ def _lengths(job: Job, config: Config) -> Written:
     }
 
 
-def _rollout(job: Job, config: Config) -> Written:
+def _rollout(job: Job, config: VerlConfig) -> Written:
     engine, section = job.rollout, config.rollout
     values = {name: getattr(engine, name) for name in rollout.PLAIN} | {"dtype": DTYPE_NAMES[engine.dtype]}
     if config.release < (0, 6) and engine.load_format == "dummy":
@@ -139,7 +139,7 @@ def _optimizer(section: str, name: str) -> Values:
     )
 
 
-def _trainer(trainer: Trainer, config: Config) -> Written:
+def _trainer(trainer: Trainer, config: VerlConfig) -> Written:
     written = {name: {key: getattr(trainer, name)} for name, (key, _) in actor.PLAIN.items()}
     written |= {
         name: {config.entropy_key(key): getattr(trainer, name)} for name, key in actor.ENTROPY.items()
@@ -177,7 +177,7 @@ def _reference(trainer: Trainer) -> Values:
     }
 
 
-def _sequence_parallel(ways: int, config: Config) -> Values:
+def _sequence_parallel(ways: int, config: VerlConfig) -> Values:
     values = _also(
         config, ways, ACTOR + ULYSSES, FSDP + ULYSSES, REF + ULYSSES, f"{REF}fsdp_config.{ULYSSES}"
     )
@@ -186,7 +186,7 @@ def _sequence_parallel(ways: int, config: Config) -> Values:
 
 
 def _batching(
-    config: Config, keys: BatchKeys, stem: str, part: Trainer | Critic, job: Job, mini_batch: int = 0
+    config: VerlConfig, keys: BatchKeys, stem: str, part: Trainer | Critic, job: Job, mini_batch: int = 0
 ) -> Written:
     """The options of one pass. An overall micro-batch stays one wherever verl's checks allow it."""
     name = stem.rpartition(".")[2]
@@ -200,7 +200,7 @@ def _batching(
     return {stem + "micro_batch": size, stem + "token_budget": batching}
 
 
-def _passes(job: Job, trainer: Trainer, config: Config) -> Written:
+def _passes(job: Job, trainer: Trainer, config: VerlConfig) -> Written:
     written = _batching(config, UPDATE, "trainer.", trainer, job, trainer.mini_batch_size or 0)
     written |= _batching(config, LOGPROB, "trainer.logprob_", trainer, job)
     if trainer.reference:
@@ -208,7 +208,7 @@ def _passes(job: Job, trainer: Trainer, config: Config) -> Written:
     return written
 
 
-def _critic(job: Job, trainer: Trainer, critic: Critic, config: Config) -> Written:
+def _critic(job: Job, trainer: Trainer, critic: Critic, config: VerlConfig) -> Written:
     path = "trainer.critic."
     update, forward = config.critic_batch_keys
     written = _batching(config, forward, path + "forward_", critic, job)
@@ -247,3 +247,11 @@ def _schedule(job: Job) -> Written:
         },
         "schedule.checkpoint": {"trainer.save_freq": every if schedule.checkpoint else -1},
     }
+
+
+def study_source(job: Job) -> Source:
+    """The settings that the study launched the job with."""
+    source = framework_named(job.framework).settings_of(job, _PLACE)
+    kept = (s for s in source.settings if s.key not in _DERIVED and "use_dynamic_bsz" not in s.key)
+    following = Setting(ACTOR + "ppo_mini_batch_size", "${data.train_batch_size}", _PLACE)
+    return replace(source, settings=(*kept, following), stored=None)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from vrambench.advice.levers import saving_levers, spending_levers
-from vrambench.advice.options import Asker
+from vrambench.advice.options import PlanContext
 from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.memory.forecast import at_caps, forecast_once
 from vrambench.report.html.text import TONES, gib
@@ -66,10 +66,10 @@ def tone_of(result: Forecast) -> str:
     return "doubt" if result.host_fits and not result.refusals else "bad"
 
 
-def fit_map(asker: Asker) -> FitMap | None:
+def fit_map(context: PlanContext) -> FitMap | None:
     """The values are those that `plan` would try. None if neither setting can change."""
-    job, spelling = asker.reading.job, asker.reading.spelling
-    levers = [*saving_levers(asker.job), *spending_levers(asker.job)]
+    job, spelling = context.reading.job, context.reading.spelling
+    levers = [*saving_levers(context.job), *spending_levers(context.job)]
 
     def tried(path: str) -> set[float]:
         return {step[path] for lever in levers for step in lever.steps if path in step}
@@ -78,7 +78,7 @@ def fit_map(asker: Asker) -> FitMap | None:
     if job.trainer and job.trainer.token_budget:
         path, own_size = "trainer.token_budget", job.trainer.token_budget
     sizes = _around(own_size, sorted(tried(path))) if own_size else [None]
-    columns = {size: sized for size in sizes if (sized := _sized(asker.reading, path, size, own_size))}
+    columns = {size: sized for size in sizes if (sized := _sized(context.reading, path, size, own_size))}
     own_share = job.rollout.utilization if tried(_UTILIZATION) else None
     shares = sorted({own_share, *tried(_UTILIZATION)}, reverse=True) if own_share else [None]
     if len(columns) * len(shares) == 1:
@@ -86,8 +86,8 @@ def fit_map(asker: Asker) -> FitMap | None:
 
     def cell(size: float | None, share: float | None) -> Cell:
         changed = columns[size].changed({_UTILIZATION: share} if share else {})
-        judged = at_caps(changed) if asker.worst_case else changed
-        result = forecast_once(judged, asker.constants, asker.reading.unmodelled, asker.allow_unmodelled)
+        judged = at_caps(changed) if context.worst_case else changed
+        result = forecast_once(judged, context.constants, context.reading.unmodelled, context.allow_unmodelled)
         return Cell(result, (size, share) == (own_size, own_share))
 
     return FitMap(

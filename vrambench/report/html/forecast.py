@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from vrambench.advice.growth import Growth
-from vrambench.advice.options import Asker
+from vrambench.advice.options import PlanContext
 from vrambench.advice.plan import plan
 from vrambench.catalog.workloads import profile_of
 from vrambench.errors import InputError
@@ -38,11 +38,11 @@ _LARGEST_MIB = 1e15
 
 
 def forecast_page(
-    result: Forecast, asker: Asker, *, growth: Sequence[str] = (), notices: Sequence[str] = ()
+    result: Forecast, context: PlanContext, *, growth: Sequence[str] = (), notices: Sequence[str] = ()
 ) -> Page:
-    """`asker` is how the forecast was made; the map and the changes are made in the same way."""
+    """`context` is how the forecast was made; the map and the changes are made in the same way."""
     advice = plan(
-        asker.reading, asker.constants, worst_case=asker.worst_case, allow_unmodelled=asker.allow_unmodelled
+        context.reading, context.constants, worst_case=context.worst_case, allow_unmodelled=context.allow_unmodelled
     )
     tone = tone_of(result)
     values = {
@@ -58,7 +58,7 @@ def forecast_page(
         "chart": stage_chart(result),
         "groups": groups_in(result),
         "terms": {stage: named_terms(result, stage) for stage in result.stages},
-        "map": fit_map(asker),
+        "map": fit_map(context),
         "plan": advice,
         "pasteable": pasteable,
         "other_verdict": other_verdict,
@@ -74,8 +74,8 @@ def saved_page(document: Any, name: str) -> Page:
     saved = read_forecast(document, name)
     worst_case = saved.lengths == "caps" and profile_of(saved.job.lengths) is not None
     reading = Reading(saved.job, unmodelled=saved.unmodelled)
-    asker = Asker(reading, _constants(saved.constants), worst_case, allow_unmodelled=saved.safe)
-    now = forecast(saved.job, asker.constants, worst_case=worst_case)
+    context = PlanContext(reading, _constants(saved.constants), worst_case, allow_unmodelled=saved.safe)
+    now = forecast(saved.job, context.constants, worst_case=worst_case)
     notices = []
     if now.state is not saved.state or not math.isclose(now.peak_mib, saved.peak_mib, abs_tol=_SAME_MIB):
         notices.append(
@@ -85,7 +85,7 @@ def saved_page(document: Any, name: str) -> Page:
         )
     growth = document.get("growth") and codec.decode(Growth, document["growth"], f"{name}: growth")
     return forecast_page(
-        saved, asker, growth=growth_sentences(growth, saved.job) if growth else (), notices=notices
+        saved, context, growth=growth_sentences(growth, saved.job) if growth else (), notices=notices
     )
 
 

@@ -1,33 +1,47 @@
-"""vLLM's checks of its configuration and environment, under either framework."""
+"""What vLLM refuses, and which of its engines it takes, under any framework."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from vrambench.catalog.versions import release_of
 from vrambench.config.values import count
-from vrambench.frameworks.refusals.rule import Case, Fault, Rules
+from vrambench.frameworks.base import framework_named
+from vrambench.frameworks.refusals import EngineUse, Fault, Rules, Setup
+from vrambench.spec import Job
 
 RULES = Rules("vllm")
 
-_ROLLOUT = "actor_rollout_ref.rollout."
 _LONGER_CONTEXT = ("rope_scaling", "rope_parameters", "max_position_embeddings", "hf_overrides")
 _NO_FLOAT16 = frozenset({"gemma2", "gemma3", "gemma3_text", "glm4"})  # `config/model.py`
 _BEFORE_AMPERE = frozenset({"V100", "T4"})
 
 
-def extends_context(case: Case) -> bool:
+def with_engine_choice(job: Job, environment: Mapping[str, str], stored: Job | None) -> Job:
+    """V0 or V1, in the releases where it can be chosen and the two differ in their budget."""
+    if job.rollout.engine != "vllm" or not (0, 7) <= release_of(job.versions.vllm) < (0, 9, 1):
+        return job
+    chosen = stored.rollout.v1_engine if stored else None
+    if (stated := environment.get("VLLM_USE_V1")) in ("0", "1"):
+        chosen = stated == "1"
+    elif environment.get("VLLM_ATTENTION_BACKEND") == "XFORMERS":  # which V1 lacks
+        chosen = False
+    return job.changed({"rollout.v1_engine": chosen})
+
+
+def extends_context(case: Setup) -> bool:
     """Whether an option gives the model more positions than its own configuration does."""
     return any(name in key for key in case.options.given for name in _LONGER_CONTEXT)
 
 
-def _variable(case: Case, name: str) -> str:
+def _variable(case: Setup, name: str) -> str:
     return case.options.environment.get(name, "").strip()
 
 
-def _has_pool(case: Case) -> bool:
-    """Whether the framework turns on `enable_sleep_mode`. verl's server does even if it never sleeps."""
-    return case.is_on(_ROLLOUT + "enable_sleep_mode", True) if case.serves else case.job.rollout.sleep
+def _use(case: Setup) -> EngineUse:
+    assert case.use, "an engine's rules are asked only where it runs"
+    return case.use
 
 
-def _wants_xformers(case: Case) -> bool:
+def _wants_xformers(case: Setup) -> bool:
     return _variable(case, "VLLM_ATTENTION_BACKEND") == "XFORMERS"
 
 
@@ -38,8 +52,8 @@ def _wants_xformers(case: Case) -> bool:
     fix="Remove expandable_segments:True from PYTORCH_CUDA_ALLOC_CONF.",
     prints="expandable segments are not compatible",
 )
-def _(case: Case) -> Iterator[Fault]:
-    if "expandable_segments:True" in _variable(case, "PYTORCH_CUDA_ALLOC_CONF") and _has_pool(case):
+def _(case: Setup) -> Iterator[Fault]:
+    if "expandable_segments:True" in _variable(case, "PYTORCH_CUDA_ALLOC_CONF") and _use(case).sleep_pool:
         yield Fault("PYTORCH_CUDA_ALLOC_CONF", "sleep mode's memory pool does not take expandable segments")
 
 
@@ -52,12 +66,12 @@ def _(case: Case) -> Iterator[Fault]:
     attention backend 'xformers' has been removed
     unknown attention backend: 'xformers""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if not _wants_xformers(case):
         return
-    if case.vllm >= (0, 12):
+    if case.engine_release >= (0, 12):
         yield Fault("VLLM_ATTENTION_BACKEND", "the XFORMERS backend was removed in 0.12")
-    elif case.vllm < (0, 11) and (case.serves or _variable(case, "VLLM_USE_V1") == "1"):
+    elif case.engine_release < (0, 11) and (_use(case).serves or _variable(case, "VLLM_USE_V1") == "1"):
         yield Fault("VLLM_ATTENTION_BACKEND", "the V1 engine has no XFORMERS backend")
 
 
@@ -68,8 +82,8 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Export VLLM_USE_V1=1.",
     prints="llmengine, but envs.vllm_use_v1=false",
 )
-def _(case: Case) -> Iterator[Fault]:
-    if _variable(case, "VLLM_USE_V1") == "0" and (case.serves or case.vllm >= (0, 11)):
+def _(case: Setup) -> Iterator[Fault]:
+    if _variable(case, "VLLM_USE_V1") == "0" and (_use(case).serves or case.engine_release >= (0, 11)):
         yield Fault("VLLM_USE_V1", "VLLM_USE_V1=0 is exported, and this job can only use the V1 engine")
 
 
@@ -79,12 +93,12 @@ def _(case: Case) -> Iterator[Fault]:
     prints="""is greater than the derived max_model_len
     should be less than or equal to max_position_embeddings""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     job, path = case.job, "rollout.max_model_len"
     length, positions = job.rollout.max_model_len or 0, job.model.max_positions
-    # From 0.7.1 verl makes the same check first, and has no way round it.
-    waived = _variable(case, "VLLM_ALLOW_LONG_MAX_MODEL_LEN").lower() in ("1", "true") and not (
-        job.framework == "verl" and case.release >= (0, 7, 1)
+    waived = (
+        _variable(case, "VLLM_ALLOW_LONG_MAX_MODEL_LEN").lower() in ("1", "true")
+        and not _use(case).checks_context
     )
     if length > positions and not waived and not extends_context(case):
         cuts = positions < job.lengths.max_prompt + job.lengths.max_response
@@ -100,14 +114,10 @@ def _(case: Case) -> Iterator[Fault]:
     exceeds the model's maximum context length
     leaves no room to generate within the model""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     job, path = case.job, "rollout.max_model_len"
     length, prompt = job.rollout.max_model_len, job.lengths.max_prompt
-    # TRL has no cap on prompts unless one is given, and verl's server ignored the option before 0.7.1.
-    guessed = job.framework == "trl" and not case.options.has(
-        case.options.spelling.get("lengths.max_prompt", "")
-    )
-    if length and length <= prompt and not guessed and not (case.serves and case.release < (0, 7, 1)):
+    if length and length <= prompt and _use(case).bounds_prompts:
         room = min(prompt + job.lengths.max_response, job.model.max_positions)
         reason = f"a prompt of {prompt:,} tokens, the cap, leaves no room in a context of {length:,}"
         yield Fault(path, reason, {path: room} if room > prompt else {})
@@ -118,14 +128,13 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Raise {batched_tokens} to max_model_len.",
     prints=r"max_num_batched_tokens \(\d+\) is smaller than max_model_len",
 )
-def _(case: Case) -> Iterator[Fault]:
-    """Until 0.11.1 the V1 engine chunks prefills whatever it is told; verl's server never tells it."""
-    key, length = _ROLLOUT + "max_num_batched_tokens", case.job.rollout.max_model_len or 0
-    tokens = case.value(key, count, length)
-    if tokens >= length or case.serves or case.is_on(_ROLLOUT + "enable_chunked_prefill", True):
+def _(case: Setup) -> Iterator[Fault]:
+    """Until 0.11.1 the V1 engine chunks prefills whatever it is told."""
+    key, length = _use(case).unchunked_tokens, case.job.rollout.max_model_len or 0
+    if not key or (tokens := case.options.value(key, count, length)) >= length:
         return
-    if not (0, 8) <= case.vllm < (0, 11, 1) or (
-        case.vllm < (0, 11) and (_variable(case, "VLLM_USE_V1") == "0" or _wants_xformers(case))
+    if not (0, 8) <= case.engine_release < (0, 11, 1) or (
+        case.engine_release < (0, 11) and (_variable(case, "VLLM_USE_V1") == "0" or _wants_xformers(case))
     ):
         reason = f"without chunked prefill, {tokens:,} batched tokens hold no context of {length:,}"
         yield Fault("rollout.max_batched_tokens", reason, settings={key: length})
@@ -133,17 +142,17 @@ def _(case: Case) -> Iterator[Fault]:
 
 @RULES.add(
     "tokens_below_sequences",
-    fix="Lower {sequences} until vLLM has no more sequences than batched tokens.",
+    fix="Lower {sequence_limit} until vLLM has no more sequences than batched tokens.",
     prints="must be greater than or equal to max_num_seqs",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     rollout, path = case.job.rollout, "rollout.max_num_seqs"
     sequences, tokens = rollout.max_num_seqs, rollout.max_batched_tokens
-    # Earlier releases leave one of the two to vLLM.
-    passed = case.release >= ((0, 6) if case.job.framework == "verl" else (0, 19))
-    if passed and tokens < sequences:
+    if _use(case).passes_limits and tokens < sequences:
         reason = f"max_num_seqs={sequences} is above max_num_batched_tokens={tokens}"
-        yield Fault(path, reason, {path: tokens} if case.job.framework == "verl" else {})
+        yield Fault(
+            path, reason, {} if path in framework_named(case.job.framework).derived else {path: tokens}
+        )
 
 
 @RULES.add(
@@ -152,13 +161,12 @@ def _(case: Case) -> Iterator[Fault]:
     prints=r"""max_lora_rank \(\d+\) must be one of
     input should be 1, 8, 16, 32, 64""",
 )
-def _(case: Case) -> Iterator[Fault]:
-    """From 0.6.1 verl rounds the rank up for vLLM, and TRL sends merged weights."""
+def _(case: Setup) -> Iterator[Fault]:
     rank = case.job.at(path := "trainer.lora_rank")
-    if not rank or case.job.framework != "verl" or not (0, 4) <= case.release < (0, 6, 1):
+    if not rank or not _use(case).passes_rank:
         return
-    ranks = [8, 16, 32, 64, 128, 256, *((320, 512) if case.vllm >= (0, 8) else ())]
-    if rank not in ranks and (rank != 1 or case.vllm < (0, 11, 1)):
+    ranks = [8, 16, 32, 64, 128, 256, *((320, 512) if case.engine_release >= (0, 8) else ())]
+    if rank not in ranks and (rank != 1 or case.engine_release < (0, 11, 1)):
         nearest = min(ranks, key=lambda size: (abs(size - rank), -size))
         yield Fault(path, f"it serves no adapter of rank {rank}", {path: nearest}, changes_training=True)
 
@@ -169,13 +177,17 @@ def _(case: Case) -> Iterator[Fault]:
     prints="""bfloat16 is only supported on gpus with compute capability
     does not support float16. reason""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     job, path = case.job, "rollout.dtype"
-    if job.framework != "verl":  # TRL leaves the choice to vLLM.
+    if not _use(case).passes_dtype:
         return
     if job.rollout.dtype == "bf16" and _BEFORE_AMPERE.intersection(job.device.name.replace("-", " ").split()):
         yield Fault(path, f"a {job.device.name} has no bfloat16", {path: "fp16"}, changes_training=True)
-    elif job.rollout.dtype == "fp16" and job.model.model_type in _NO_FLOAT16 and case.vllm >= (0, 9, 1):
+    elif (
+        job.rollout.dtype == "fp16"
+        and job.model.model_type in _NO_FLOAT16
+        and case.engine_release >= (0, 9, 1)
+    ):
         reason = f"it does not run {job.model.model_type} models in float16"
         yield Fault(path, reason, {path: "bf16"}, changes_training=True)
 

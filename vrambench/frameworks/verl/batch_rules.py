@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from vrambench.config.values import count
-from vrambench.frameworks.refusals.rule import Case, Fault, Rules, largest_divisor, nearest_multiple
+from vrambench.frameworks.refusals import Fault, Rules, Setup, largest_divisor, nearest_multiple
 from vrambench.frameworks.verl.config import CRITIC_UPDATE, LOGPROB, REFERENCE, UPDATE, BatchKeys
 from vrambench.frameworks.verl.defaults import ENGINE_WORKERS
 
@@ -26,23 +26,23 @@ class _Pass(NamedTuple):
     mini_batch: int | None  # prompts; None for a pass that only goes forward
 
 
-def has_engine_workers(case: Case) -> bool:
+def has_engine_workers(case: Setup) -> bool:
     """0.7 has them beside the FSDP workers, on request."""
     asked = case.release >= (0, 7) and case.word("trainer.use_legacy_worker_impl") == "disable"
     return asked or case.release >= ENGINE_WORKERS
 
 
-def _pads_batch(case: Case) -> bool:
+def _pads_batch(case: Setup) -> bool:
     """The V1 trainer fills the batch up to whole mini-batches (`v1/trainer_base.py`)."""
     return case.release >= (0, 9) and case.is_on("trainer.use_v1", True)
 
 
 @lru_cache(maxsize=1)  # Nearly every rule asks, and a plan judges a thousand jobs.
-def _passes(case: Case) -> tuple[_Pass, ...]:
+def _passes(case: Setup) -> tuple[_Pass, ...]:
     return tuple(_each_pass(case))
 
 
-def _each_pass(case: Case) -> Iterator[_Pass]:
+def _each_pass(case: Setup) -> Iterator[_Pass]:
     job = case.job
     if (trainer := job.trainer) is None:
         return
@@ -54,7 +54,7 @@ def _each_pass(case: Case) -> Iterator[_Pass]:
     if trainer.reference:
         listed.append(("trainer.reference_", "the reference", ways, REFERENCE, None))
     if critic := trainer.critic:
-        ways, own = critic.sequence_parallel, case.value(_CRITIC_MINI_BATCH, count, mini_batch or 1)
+        ways, own = critic.sequence_parallel, case.options.value(_CRITIC_MINI_BATCH, count, mini_batch or 1)
         listed.append(("trainer.critic.", "the critic's update", ways, CRITIC_UPDATE, own))
         listed.append(("trainer.critic.forward_", "the critic's values", ways, None, None))
     for stem, name, ways, keys, prompts in listed:
@@ -62,7 +62,7 @@ def _each_pass(case: Case) -> Iterator[_Pass]:
         yield _Pass(stem, name, *sizes, max(1, job.gpus // ways), keys, prompts)
 
 
-def _checked(case: Case) -> Iterator[tuple[_Pass, BatchKeys, str]]:
+def _checked(case: Setup) -> Iterator[tuple[_Pass, BatchKeys, str]]:
     """The passes whose two micro-batch options verl compares, each with the one that counts all GPUs."""
     for each in _passes(case) if case.options.given else ():
         keys = each.keys
@@ -71,7 +71,7 @@ def _checked(case: Case) -> Iterator[tuple[_Pass, BatchKeys, str]]:
             yield each, keys, keys.overall
 
 
-def _per_gpu(case: Case, each: _Pass, keys: BatchKeys, reason: str) -> Fault:
+def _per_gpu(case: Setup, each: _Pass, keys: BatchKeys, reason: str) -> Fault:
     """The size that the forecast takes, in the one spelling that every release accepts."""
     assert keys.overall
     settings = {keys.per_gpu: each.micro_batch} | (
@@ -80,20 +80,20 @@ def _per_gpu(case: Case, each: _Pass, keys: BatchKeys, reason: str) -> Fault:
     return Fault(each.stem + "micro_batch", reason, settings=settings)
 
 
-def _mini_batch_key(case: Case, each: _Pass) -> str:
+def _mini_batch_key(case: Setup, each: _Pass) -> str:
     """The critic follows the actor unless it has its own."""
     own = each.keys is CRITIC_UPDATE and case.options.has(_CRITIC_MINI_BATCH)
     return _CRITIC_MINI_BATCH if own else "ppo_mini_batch_size"
 
 
-def _resized(each: _Pass, case: Case, prompts: int, reason: str) -> Fault:
+def _resized(each: _Pass, case: Setup, prompts: int, reason: str) -> Fault:
     if _mini_batch_key(case, each) == _CRITIC_MINI_BATCH:
         return Fault(_CRITIC_MINI_BATCH, reason, {}, {_CRITIC_MINI_BATCH: prompts}, changes_training=True)
     path = "trainer.mini_batch_size"
     return Fault(path, reason, {path: prompts}, changes_training=True)
 
 
-def _fitting_mini_batch(case: Case, each: _Pass) -> int:
+def _fitting_mini_batch(case: Setup, each: _Pass) -> int:
     """The nearest size that divides the batch and whose sequences divide among the GPUs."""
     batch, wanted = case.job.at("trainer.batch_size"), each.mini_batch or 1
     unit = each.replicas // math.gcd(each.replicas, case.job.rollout.samples)
@@ -107,14 +107,14 @@ def _fitting_mini_batch(case: Case, each: _Pass) -> int:
     fix="Set each pass's *_micro_batch_size_per_gpu, or actor_rollout_ref.actor.use_dynamic_bsz=True.",
     prints="please set at least one of '\\S*micro_batch_size",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for each, keys, overall in _checked(case):
         if case.whole and not case.options.has(keys.per_gpu) and not case.options.has(overall):
             yield _per_gpu(case, each, keys, f"{keys.per_gpu} is not set")
 
 
 @RULES.add("micro_batch_twice", (0, 2), fix=_PER_GPU, prints="you have set both '\\S*micro_batch_size")
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     options = case.options
     for each, keys, overall in _checked(case):
         # From 0.5 the critic's size for one GPU defaults to its overall size (`critic/critic.yaml`).
@@ -130,7 +130,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix=_PER_GPU,
     prints="assert self.config.\\S*micro_batch_size_per_gpu is not none",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for each, keys, overall in _checked(case) if has_engine_workers(case) else ():
         # With LoRA the actor computes the reference's log-probabilities, at its own size.
         idle = keys is CRITIC_UPDATE or (keys is REFERENCE and case.job.at("trainer.lora_rank"))
@@ -147,9 +147,9 @@ def _(case: Case) -> Iterator[Fault]:
     ppo_micro_batch_size \* sp_size >= n_gpus
     ppo_mini_batch_size % config.\S*ppo_micro_batch_size == 0""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for each, keys, overall in _checked(case):
-        size = case.value(overall, count, 0)
+        size = case.options.value(overall, count, 0)
         if size and size < each.replicas:
             yield _per_gpu(case, each, keys, f"{overall}={size} leaves some of the GPUs no sequence")
         elif size and (each.mini_batch or 0) % size:
@@ -164,7 +164,7 @@ def _(case: Case) -> Iterator[Fault]:
     only support equal chunk
     assert len\(seqlen_list\) % k_partitions == 0""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     job = case.job
     if (trainer := job.trainer) is None or (trainer.token_budget and _pads_batch(case)):
         return
@@ -184,7 +184,7 @@ def _(case: Case) -> Iterator[Fault]:
     prints=r"""train_batch_size \(\d+\) must be >= \w+.ppo_mini_batch_size
     assert config.data.train_batch_size >= config""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for each in _passes(case):
         batch = case.job.at("trainer.batch_size")
         if each.keys and (each.mini_batch or 0) > batch:
@@ -200,7 +200,7 @@ def _(case: Case) -> Iterator[Fault]:
     prints=r"""got mini_batch_size=\d+ and self.engine.get_data_parallel_size
     should be larger than 0 after normalization""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for each in _passes(case):
         sequences = (each.mini_batch or 0) * case.job.rollout.samples
         # The FSDP workers round a GPU's share down, and stop only at none.
@@ -217,7 +217,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Make ppo_mini_batch_size a divisor of data.train_batch_size.",
     prints=r"batch_size\[0\] % mini_batch_size == 0",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for each in _passes(case) if has_engine_workers(case) and not _pads_batch(case) else ():
         batch = case.job.at("trainer.batch_size")
         if each.mini_batch and batch % each.mini_batch:
@@ -225,7 +225,7 @@ def _(case: Case) -> Iterator[Fault]:
             yield _resized(each, case, _fitting_mini_batch(case, each), reason)
 
 
-def _share(case: Case, each: _Pass) -> int:
+def _share(case: Setup, each: _Pass) -> int:
     """The sequences of one GPU that a pass's micro-batch has to divide; 0 where the last may be short."""
     samples, batch = case.job.rollout.samples, case.job.at("trainer.batch_size")
     if has_engine_workers(case):
@@ -245,7 +245,7 @@ def _share(case: Case, each: _Pass) -> int:
     prints=r"""should be (?:divisible by|larger than) ppo_micro_batch_size_per_gpu
     data size must be divisible by force_group_size""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for each in _passes(case):
         if each.micro_batch > 1 and (share := _share(case, each)) % each.micro_batch:
             path, size = each.stem + "micro_batch", each.micro_batch
@@ -260,7 +260,7 @@ def _(case: Case) -> Iterator[Fault]:
     "sequence parallel size.",
     prints="max_token_len must be greater than the sequence length",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     job = case.job
     longest = job.lengths.max_prompt + job.lengths.max_response
     if has_engine_workers(case):  # They measure the sequences themselves, and not the padded batch.
@@ -279,7 +279,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Give actor_rollout_ref.rollout.log_prob_use_dynamic_bsz the value of the actor's use_dynamic_bsz.",
     prints="use_dynamic_bsz == self.config.rollout.log_prob_use_dynamic_bsz",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     trainer, path = case.job.trainer, "trainer.logprob_token_budget"
     if trainer and has_engine_workers(case) and bool(trainer.token_budget) != bool(case.job.at(path)):
         changes = {path: trainer.token_budget, "trainer.logprob_micro_batch": trainer.logprob_micro_batch}

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from vrambench.catalog.versions import Release
 from vrambench.config.settings import COMMAND_LINE, Unparsed
 from vrambench.config.values import count
-from vrambench.frameworks.refusals.rule import Case, Fault, Rules
-from vrambench.frameworks.refusals.verl_batches import has_engine_workers
-from vrambench.frameworks.refusals.vllm import extends_context
+from vrambench.frameworks.refusals import Fault, Rules, Setup
+from vrambench.frameworks.verl.batch_rules import has_engine_workers
 from vrambench.frameworks.verl.config import ULYSSES
 from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, NEVER, OPTIONS, ROLLOUT
+from vrambench.frameworks.vllm import extends_context
 
 RULES = Rules("verl")
 
@@ -23,20 +23,20 @@ _LARGEST_RANK = 512
 _OLDEST_VLLM: tuple[tuple[Release, Release], ...] = (((0, 9), (0, 18)), ((0, 5), (0, 7)))
 
 
-def _has_adapters(case: Case) -> bool:
+def _has_adapters(case: Setup) -> bool:
     """Whether vLLM is sent adapters, and not merged weights."""
     trainer = case.job.trainer
-    return trainer is not None and trainer.lora_rank > 0 and not trainer.lora_merge and case.runs_vllm
+    return trainer is not None and trainer.lora_rank > 0 and not trainer.lora_merge and case.engine_runs
 
 
-def _roles(case: Case) -> Iterator[tuple[str, str]]:
+def _roles(case: Setup) -> Iterator[tuple[str, str]]:
     for role, stem in (("actor", "trainer"), ("critic", "trainer.critic")):
         if case.job.at(stem):
             yield role, f"{stem}."
 
 
-def _in_worker(case: Case) -> bool:
-    return case.runs_vllm and not case.serves
+def _in_worker(case: Setup) -> bool:
+    return case.use is not None and not case.use.serves
 
 
 @RULES.add(
@@ -44,7 +44,7 @@ def _in_worker(case: Case) -> bool:
     fix="Remove the option, or use a release of verl that has it.",
     prints="could not override '",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for key, setting in case.options.given.items() if case.whole else ():
         typed = isinstance(setting.value, Unparsed) and not setting.prefix and setting.place != COMMAND_LINE
         if typed and key in OPTIONS and case.release < OPTIONS[key].listed < NEVER:
@@ -60,16 +60,18 @@ def _(case: Case) -> Iterator[Fault]:
     no attribute 'get_unstacked_mapper
     unexpected keyword argument 'wait_for_inflight_requests""",
 )
-def _(case: Case) -> Iterator[Fault]:
-    release, vllm, versions = case.release, case.vllm, case.job.versions
+def _(case: Setup) -> Iterator[Fault]:
+    release, vllm, versions = case.release, case.engine_release, case.job.versions
     oldest = next((first for since, first in _OLDEST_VLLM if release >= since), ())
     pair = f"verl {versions.verl} with vLLM {versions.vllm}"
-    if case.runs_vllm and (vllm < oldest or (release < (0, 2) and vllm > (0, 6, 3))):
+    if case.engine_runs and (vllm < oldest or (release < (0, 2) and vllm > (0, 6, 3))):
         yield Fault("versions.vllm", f"{pair} does not start")
     # 0.9.1's `utils/vllm/utils.py` loads adapters through a method that vLLM later dropped.
     elif _has_adapters(case) and (vllm < (0, 7, 3) or (release == (0, 9, 1) and vllm >= (0, 29))):
         yield Fault("versions.vllm", f"{pair} cannot load LoRA adapters")
-    elif case.runs_vllm and release == (0, 9, 1) and vllm >= (0, 35) and "async" in case.word(_TRAINER_MODE):
+    elif (
+        case.engine_runs and release == (0, 9, 1) and vllm >= (0, 35) and "async" in case.word(_TRAINER_MODE)
+    ):
         yield Fault("versions.vllm", f"{pair} cannot pause generation, as the asynchronous trainers do")
 
 
@@ -81,7 +83,7 @@ def _(case: Case) -> Iterator[Fault]:
     rollout \S+ with mode \w+ not found
     unknown rollout mode: """,
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     key = ROLLOUT + "name"
     if case.job.trainer and case.job.rollout.engine == "transformers":
         yield Fault(key, "there is no hf rollout for training", {"rollout.engine": "vllm"})
@@ -92,7 +94,7 @@ def _(case: Case) -> Iterator[Fault]:
 @RULES.add(
     "sync_mode", (0, 7), fix=f"Set {ROLLOUT}mode=async.", prints="rollout mode 'sync' has been removed"
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if case.word(key := ROLLOUT + "mode") == "sync":
         yield Fault(key, "the sync rollout was removed in 0.7", settings={key: "async"})
 
@@ -103,7 +105,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Leave actor_rollout_ref.hybrid_engine on, or start one of verl's asynchronous trainers.",
     prints="currently, only support hybrid engine",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if case.whole and not case.is_on(key := "actor_rollout_ref.hybrid_engine", True):
         yield Fault(key, "main_ppo generates only on the trainer's GPUs", settings={key: True})
 
@@ -114,13 +116,13 @@ def _(case: Case) -> Iterator[Fault]:
     prints=r"""rollout world_size: \d+ is not divisible by
     tensor parallel size should be less than or equal to the world size""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     options, gpus, ways = case.options, case.job.gpus, case.job.rollout.tensor_parallel
-    default = case.value(_TENSOR_PARALLEL, count, 1) if _TENSOR_PARALLEL not in options.given else 1
+    default = case.options.value(_TENSOR_PARALLEL, count, 1) if _TENSOR_PARALLEL not in options.given else 1
     if case.whole and case.job.rollout.colocated and gpus % default:
         reason = f"the default tensor parallel size of {default} does not divide {gpus} GPU(s)"
         yield Fault(_TENSOR_PARALLEL, reason, settings={_TENSOR_PARALLEL: ways})
-    copies = case.value(key := ROLLOUT + "data_parallel_size", count, 1)
+    copies = case.options.value(key := ROLLOUT + "data_parallel_size", count, 1)
     if copies > 1 and case.job.rollout.colocated and gpus % (ways * copies):
         yield Fault(key, f"engines of {ways * copies} GPUs do not divide {gpus}")
 
@@ -133,12 +135,12 @@ def _(case: Case) -> Iterator[Fault]:
     prints="""not implemented pipeline_model_parallel_size > 1
     expert_parallel_size must be equal to tensor_model_parallel_size""",
 )
-def _(case: Case) -> Iterator[Fault]:
-    if case.value(key := ROLLOUT + "pipeline_model_parallel_size", count, 1) > 1:
+def _(case: Setup) -> Iterator[Fault]:
+    if case.options.value(key := ROLLOUT + "pipeline_model_parallel_size", count, 1) > 1:
         yield Fault(key, "the rollout has no pipeline parallelism", settings={key: 1})
-    engine = case.job.rollout.tensor_parallel * case.value(ROLLOUT + "data_parallel_size", count, 1)
-    experts = case.value(key := ROLLOUT + "expert_parallel_size", count, 1)
-    if case.runs_vllm and experts not in (1, engine):
+    engine = case.job.rollout.tensor_parallel * case.options.value(ROLLOUT + "data_parallel_size", count, 1)
+    experts = case.options.value(key := ROLLOUT + "expert_parallel_size", count, 1)
+    if case.engine_runs and experts not in (1, engine):
         yield Fault(key, f"experts are split {experts} ways in an engine of {engine} GPUs", {}, {key: engine})
 
 
@@ -148,7 +150,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix=f"Set {ROLLOUT}free_cache_engine=False, or enforce_eager=True.",
     prints=r"disable cuda graph \(enforce_eager = false\) if free cache engine",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     key = ROLLOUT + "free_cache_engine"
     if _in_worker(case) and not case.job.rollout.enforce_eager and case.is_on(key):
         yield Fault(key, "CUDA graphs are on beside free_cache_engine", settings={key: False})
@@ -160,7 +162,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Lower data.max_prompt_length or data.max_response_length, or extend the model's context.",
     prints="model context length should be greater than total sequence length",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     lengths, positions = case.job.lengths, case.job.model.max_positions
     caps, room = lengths.max_prompt + lengths.max_response, positions - lengths.max_prompt
     if caps > positions and _in_worker(case) and not extends_context(case):
@@ -176,11 +178,11 @@ def _(case: Case) -> Iterator[Fault]:
     fix=f"Raise {ROLLOUT}max_num_batched_tokens to max_model_len, which defaults to the sum of the caps.",
     prints="enable chunked prefill, max_num_batched_tokens is smaller than max_model_len",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     rollout, path = case.job.rollout, "rollout.max_batched_tokens"
     length = rollout.max_model_len or 0
     # verl compares its own option, whatever `engine_kwargs` then hands to vLLM.
-    tokens = case.value(key := ROLLOUT + "max_num_batched_tokens", count, rollout.max_batched_tokens)
+    tokens = case.options.value(key := ROLLOUT + "max_num_batched_tokens", count, rollout.max_batched_tokens)
     if tokens < length and _in_worker(case) and case.is_on(ROLLOUT + "enable_chunked_prefill", True):
         reason = f"max_num_batched_tokens={tokens} is below max_model_len={length}"
         yield Fault(path, reason, settings={key: length})
@@ -192,7 +194,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix=f"Give {ROLLOUT}temperature a positive value, or set val_kwargs.do_sample=False.",
     prints="validation gen temperature should be greater than 0",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if case.job.rollout.temperature <= 0 and case.is_on(key := ROLLOUT + "val_kwargs.do_sample"):
         yield Fault(key, "validation samples at a temperature of 0", settings={key: False})
 
@@ -203,7 +205,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Set the model's use_remove_padding=True.",
     prints="you must enable `use_remove_padding",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     job, reason, key = (
         case.job,
         "sequence parallelism needs padding removal",
@@ -225,7 +227,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix=f"Make {ULYSSES} a divisor of the attention heads, and a divisor or multiple of the key-value heads.",
     prints="must be divisible by ulysses_sp_size",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for role, stem in _roles(case):
         path = stem + "sequence_parallel"
         ways, heads = case.job.at(path), (case.job.at(stem + "model") or case.job.model).kv_heads
@@ -235,7 +237,7 @@ def _(case: Case) -> Iterator[Fault]:
 
 
 @RULES.add("no_fsdp2", before=(0, 4), fix=f"Set {ACTOR}strategy=fsdp.", prints="")
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     """Loose settings may come from a build between 0.3 and 0.4, which had it."""
     if case.job.at(path := "trainer.strategy") == "fsdp2" and (case.whole or not case.options.given):
         yield Fault(path, "FSDP2 came in 0.4", {path: "fsdp", "trainer.cpu_offload": False})
@@ -244,13 +246,13 @@ def _(case: Case) -> Iterator[Fault]:
 @RULES.add(
     "hybrid_sharding", (0, 2), (0, 3), fix=f"Set {FSDP}fsdp_size=-1.", prints="hsdp is not supported yet"
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if (case.job.at(path := "trainer.shard_group_size") or case.job.gpus) < case.job.gpus:
         yield Fault(path, "fsdp_size is below the number of GPUs", {path: None})
 
 
 @RULES.add("tiled_mlp", (0, 7), (0, 8), fix=f"Set {ACTOR}strategy=fsdp2.", prints="tiledmlp requires fsdp2")
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     on_fsdp1 = case.job.at("trainer.strategy") == "fsdp" and not has_engine_workers(case)
     if on_fsdp1 and case.is_on(MODEL + "tiled_mlp.enabled"):
         yield Fault("trainer.strategy", "the tiled MLP needs FSDP2", {"trainer.strategy": "fsdp2"})
@@ -262,7 +264,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix=f"Set {MODEL}use_fused_kernels=False.",
     prints="calculate_sum_pi_squared(?:=true)? is not supported with",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if case.job.at(path := "trainer.fused_head") and case.is_on(ACTOR + "calculate_sum_pi_squared"):
         yield Fault(path, "calculate_sum_pi_squared needs the whole logits", {path: False})
 
@@ -274,7 +276,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Use param_offload and optimizer_offload in place of FSDP2's offload_policy, or verl 0.9.",
     prints='attempted to set the storage of a tensor on device "cpu',
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     """The engine moves such a model to the GPU by hand: for the sync up to 0.8.0, to save it up to 0.9.0."""
     job = case.job
     in_sync = case.release < (0, 8) or "dev" in (job.versions.verl or "")
@@ -294,7 +296,7 @@ def _(case: Case) -> Iterator[Fault]:
     prints="""lora_rank must be less than or equal to
     lora rank in vllm must be less than or equal to""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if (rank := case.job.at(path := "trainer.lora_rank") or 0) > _LARGEST_RANK and _has_adapters(case):
         yield Fault(
             path, f"vLLM serves no adapter of rank {rank}", {path: _LARGEST_RANK}, changes_training=True
@@ -307,7 +309,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix=f"Set {ROLLOUT}load_format=safetensors.",
     prints="to use layered_summon, you must make sure base-model is preloaded",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     rollout, path = case.job.rollout, "rollout.load_format"
     if rollout.layered_summon and rollout.load_format.startswith("dummy") and _has_adapters(case):
         yield Fault(path, "layered_summon never sends vLLM the base model", {path: "safetensors"})
@@ -320,11 +322,11 @@ def _(case: Case) -> Iterator[Fault]:
     fix=f"Raise {_BUCKET} above the largest weight.",
     prints="is too large to fit in the bucket",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     """Weights are sent as the trainer stores them, and none is split (`bucketed_weight_transfer.py`)."""
     job, rollout = case.job, case.job.rollout
     keeps_base = rollout.layered_summon or not (rollout.sleep or rollout.load_format.startswith("dummy"))
-    if job.trainer is None or not case.runs_vllm or (keeps_base and _has_adapters(case)):
+    if job.trainer is None or not case.engine_runs or (keeps_base and _has_adapters(case)):
         return
     width = 4 if job.trainer.master_dtype == "fp32" else 2
     largest_mib = math.ceil(job.model.largest_tensor_parameters * width / _MIB)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from vrambench.catalog.versions import Release
 from vrambench.config.values import count, flag, is_set, number, whole, word
-from vrambench.frameworks.refusals.rule import Case, Fault, Rules, largest_divisor, nearest_multiple
+from vrambench.frameworks.refusals import Fault, Rules, Setup, largest_divisor, nearest_multiple
 from vrambench.frameworks.trl.config import keys_by_name
 
 RULES = Rules("trl")
@@ -26,13 +26,13 @@ _NOT_WITH_LIGER: tuple[tuple[str, Release, Release, Callable[[Any], bool]], ...]
 )
 
 
-def _key(case: Case, name: str) -> str:
+def _key(case: Setup, name: str) -> str:
     """An option may lie in a section of the user's own."""
     return next((key for key in reversed(list(case.options.given)) if key.rpartition(".")[2] == name), name)
 
 
-def _value(case: Case, name: str, convert: Callable[[Any], T], otherwise: T) -> T:
-    return case.value(_key(case, name), convert, otherwise)
+def _value(case: Setup, name: str, convert: Callable[[Any], T], otherwise: T) -> T:
+    return case.options.value(_key(case, name), convert, otherwise)
 
 
 @RULES.add(
@@ -40,7 +40,7 @@ def _value(case: Case, name: str, convert: Callable[[Any], T], otherwise: T) -> 
     fix="Raise num_generations to 2 or more.",
     prints="grpo requires at least 2 generations",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if case.job.trainer and case.job.rollout.samples < 2:
         reason = "GRPO needs at least 2 generations per prompt"
         yield Fault("rollout.samples", reason, {"rollout.samples": 2}, changes_training=True)
@@ -52,7 +52,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Give only one of generation_batch_size and steps_per_generation.",
     prints="'steps_per_generation' can not be both configured",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     """A saved configuration holds both, since TRL fills in the other; only a launch is judged."""
     keys = [_key(case, name) for name in ("generation_batch_size", "steps_per_generation")]
     if case.whole and all(map(case.options.has, keys)):
@@ -69,14 +69,14 @@ def _(case: Case) -> Iterator[Fault]:
     \) must be divisible by num_generations
     train batch size \(.{1,40}\) must be evenly divisible""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     job = case.job
     if (trainer := job.trainer) is None:
         return
     samples, step = job.rollout.samples, trainer.micro_batch * job.gpus
     sequences = trainer.batch_size * samples
     key = keys_by_name(case.options.given).get("generation_batch_size", "")
-    stated = case.value(key, count, sequences)
+    stated = case.options.value(key, count, sequences)
     if stated % step == 0 and stated == sequences:
         return
     reason = (
@@ -98,7 +98,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix=f"Make {_EVAL_BATCH} times the number of GPUs a multiple of num_generations.",
     prints="(?:global|effective) eval batch size \\(",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     job, unchecked = case.job, (0, 20) <= case.release < (0, 22)
     if (
         unchecked
@@ -122,7 +122,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Set auto_find_batch_size=false.",
     prints="auto_find_batch_size is not supported by grpo",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     if case.is_on(key := _key(case, "auto_find_batch_size")):
         yield Fault(key, "GRPO cannot search for its batch size", settings={key: False})
 
@@ -133,7 +133,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Set sync_ref_model=false: it needs a positive beta and full fine-tuning.",
     prints="you passed `sync_ref_model=true` while",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     trainer, key = case.job.trainer, _key(case, "sync_ref_model")
     if trainer and (trainer.lora_rank or not trainer.reference) and case.is_on(key):
         reason = "sync_ref_model has no separate reference model to update"
@@ -149,7 +149,7 @@ def _(case: Case) -> Iterator[Fault]:
     liger kernels (?:don't )?currently
     entropy bonus is not supported with liger""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     for name, since, before, is_used in _NOT_WITH_LIGER if case.job.at(path := "trainer.fused_head") else ():
         if since <= case.release < before and _value(case, name, is_used, False):
             yield Fault(path, f"Liger's loss does not support {name}", {path: False})
@@ -161,7 +161,7 @@ def _(case: Case) -> Iterator[Fault]:
     fix="Remove lm_head from lora_target_modules.",
     prints="applying a peft adapter to `lm_head",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     targets = case.job.at(path := "trainer.lora_targets") or ()
     if "lm_head" in targets and (case.release >= (1, 15) or case.job.at("trainer.fused_head")):
         others = tuple(name for name in targets if name != "lm_head")
@@ -177,7 +177,7 @@ def _(case: Case) -> Iterator[Fault]:
     prints="""or structured outputs need `top_k > 0
     needs `vllm_importance_sampling_correction=false""",
 )
-def _(case: Case) -> Iterator[Fault]:
+def _(case: Setup) -> Iterator[Fault]:
     key = _key(case, "vllm_importance_sampling_correction")
     if case.job.trainer is None or case.job.rollout.engine != "vllm" or not case.is_on(key, True):
         return

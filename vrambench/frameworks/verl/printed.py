@@ -1,4 +1,4 @@
-"""The settings in a log: Hydra's list of overrides, verl's printed configuration, or a `set -x` line."""
+"""The settings in a log: Hydra's list of overrides, and the configuration that verl prints."""
 
 import ast
 import re
@@ -15,7 +15,6 @@ _WORKER = re.compile(r"\([\w.:-]{1,80} pid=\d+[^)]{0,80}\) ?")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\[\]{}()]""")
 _CONTINUATION = re.compile(r"""\s*(?:['"\[{]|(?:-?[\d.]+|None|True|False)[,\]}]+$)""")
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
-_TRACE = re.compile(r"(?m)^\+{1,9} .{0,2000}?(?:actor_rollout_ref\.|\btrl grpo\b).*")
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _MAX_DUMP_LINES = 10_000
 _MAX_DUMP_LENGTH = 1_000_000
@@ -28,23 +27,8 @@ def read_log(text: str, name: str) -> Source | None:
     listed, whole = _listed(text, name)
     if not dump and not listed:
         return None
-    cut = (
-        ()
-        if complete or whole
-        else (f"{name} is cut off; the settings that it lacks are taken as defaults.",)
-    )
-    return Source("verl", (*dump, *listed), ran=True, unmodelled=cut)
-
-
-def traced_launch(text: str) -> str | None:
-    """The `set -x` line of a log that starts the trainer, alone and under its own line number."""
-    if text.lstrip().startswith("#!"):
-        return None
-    traced = (found for found in _TRACE.finditer(text) if re.search(r"\b(?:python|trl )", found[0]))
-    found = next(traced, None)
-    if found is None or found[0].rstrip().endswith("\\"):
-        return None
-    return "\n" * text.count("\n", 0, found.start()) + found[0]
+    cut = f"log=incomplete: {name} is cut off; the settings that it lacks are taken as defaults."
+    return Source("verl", (*dump, *listed), ran=True, unmodelled=() if complete or whole else (cut,))
 
 
 def _find(pattern: re.Pattern[str], text: str) -> tuple[re.Match[str], str, int] | None:

@@ -1,1 +1,0 @@
-"""Settings at which verl, vLLM or TRL stops, whatever the memory."""

@@ -150,7 +150,9 @@ def _job_page(
     result = forecast_reading(reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled)
     growth = growth_of(reading.job, question.observed, constants) if question.observed else None
     sentences = growth_sentences(growth, result.job)
-    return forecast_page(result, PlanContext(reading, constants, worst_case, allow_unmodelled), growth=sentences)
+    return forecast_page(
+        result, PlanContext(reading, constants, worst_case, allow_unmodelled), growth=sentences
+    )
 
 
 def _stored_page(given: "Input", profile: str | None) -> "Page":

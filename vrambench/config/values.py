@@ -119,4 +119,6 @@ def _canonical(value: Any) -> str:
         return str(flag(text))
     if "://" in text:  # An address may hold a password or a signature.
         text = re.sub(r"(?<=://)[^/]*@|[?#].*", "", text)
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", text):  # a name on the Hub
+        return text
     return text.replace("\\", "/").rstrip("/").rpartition("/")[2]

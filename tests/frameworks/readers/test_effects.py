@@ -50,7 +50,7 @@ LORA, FSDP2, ZERO2 = "use_peft=true", "accelerate_config=fsdp2", "accelerate_con
 )
 def test_what_could_take_more_is_unmodelled(base, overrides):
     (sentence,) = read(None, *base, *overrides.split()).unmodelled
-    assert sentence.startswith(overrides.split()[-1].lstrip("+"))
+    assert sentence.startswith(overrides.split()[-1].lstrip("+").replace("true", "True"))
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_what_could_take_more_is_unmodelled(base, overrides):
 def test_a_saving_is_an_assumption(base, overrides):
     reading = read(None, *base, *overrides.split())
     assert not reading.unmodelled
-    assert overrides.split()[-1].lstrip("+") in said(reading)
+    assert overrides.split()[-1].lstrip("+").replace("true", "True") in said(reading)
 
 
 @pytest.mark.parametrize("version", ["0.1", "0.3.0", "0.5.0", "0.6.1", "0.7.1", "0.9.1"])

@@ -129,7 +129,7 @@ def test_the_launcher_gives_the_gpus_and_the_strategy(tmp_path, launch, gpus, st
 )
 def test_what_is_not_modelled_is_named(override):
     (sentence,) = read(YAML, override).unmodelled
-    assert sentence.startswith(override)
+    assert sentence.startswith(override.replace("true", "True"))
 
 
 @pytest.mark.parametrize(

@@ -162,6 +162,8 @@ def _trainer(trainer: Trainer, config: VerlConfig) -> Written:
         written["critic"] = {"critic.enable": trainer.critic is not None}
     if trainer.critic:
         written["strategy"]["critic.strategy"] = trainer.strategy
+        if trainer.shard_group_size:
+            written["shard_group_size"][config.critic_fsdp_key("fsdp_size")] = trainer.shard_group_size
         written["master_dtype"][config.critic_fsdp_key("model_dtype")] = trainer.master_dtype
         written["flash_attention"]["critic.model." + ATTENTION] = attention
         written["remove_padding"]["critic.model.use_remove_padding"] = trainer.remove_padding

@@ -87,7 +87,9 @@ def fit_map(context: PlanContext) -> FitMap | None:
     def cell(size: float | None, share: float | None) -> Cell:
         changed = columns[size].changed({_UTILIZATION: share} if share else {})
         judged = at_caps(changed) if context.worst_case else changed
-        result = forecast_once(judged, context.constants, context.reading.unmodelled, context.allow_unmodelled)
+        result = forecast_once(
+            judged, context.constants, context.reading.unmodelled, context.allow_unmodelled
+        )
         return Cell(result, (size, share) == (own_size, own_share))
 
     return FitMap(

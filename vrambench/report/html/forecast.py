@@ -42,7 +42,10 @@ def forecast_page(
 ) -> Page:
     """`context` is how the forecast was made; the map and the changes are made in the same way."""
     advice = plan(
-        context.reading, context.constants, worst_case=context.worst_case, allow_unmodelled=context.allow_unmodelled
+        context.reading,
+        context.constants,
+        worst_case=context.worst_case,
+        allow_unmodelled=context.allow_unmodelled,
     )
     tone = tone_of(result)
     values = {

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from importlib import import_module
 from typing import Any
 
 from vrambench.advice.levers import saving_levers, spending_levers
@@ -17,6 +18,7 @@ from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.forecast import forecast_reading, unmodelled_of
 from vrambench.memory.levers import Lever
 from vrambench.spec import Device, Forecast, Job, Reading, Stage, State
+from vrambench.spec.forecast import gib
 
 _OPTIONS, _OPTIONS_THAT_CHANGE_TRAINING = 3, 2
 _BEYOND_THE_CRASH = 1.1  # a crash shows only that the need was above capacity, not by how much
@@ -38,6 +40,14 @@ class Plan:
     has_room: bool = False  # the memory that is counted needs no change, though the job may be unsafe
     blocked_by: tuple[str, ...] = ()  # what no override cures, each with what to do
     withheld: tuple[Option, ...] = ()
+
+    def __repr__(self) -> str:
+        blocked = ", blocked" if self.blocked_by else ""
+        return f"<Plan of {len(self.options)} option(s){blocked}, for {self.forecast!r}>"
+
+    def _repr_html_(self) -> str:
+        # By name, because the reports are built on this module, and only a notebook calls this.
+        return str(import_module("vrambench.report.notebook").plan_html(self))
 
     def to_dict(self) -> dict[str, Any]:
         """The plan as JSON values."""
@@ -125,7 +135,7 @@ def _corrections(result: Forecast, failed: Stage | None) -> tuple[dict[Stage, fl
     stage = failed if failed in result.stages else result.limiting_stage
     peak = result.stages[stage].peak_mib
     note = (
-        f"The run died in {stage.value}, where {peak:,.0f} MiB were forecast, so something took more than "
+        f"The run died in {stage.value}, where {gib(peak)} GiB were forecast, so something took more than "
         "its forecast: another process, other lengths or versions, or a part that is not modelled. "
         "The options cut that stage as if it had needed a tenth more than the GPU has."
     )

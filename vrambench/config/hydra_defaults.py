@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from vrambench.config.documents import MAX_BYTES, load_yaml
-from vrambench.files.locations import nearby_file
 from vrambench.config.settings import MAX_SETTINGS, Setting, ShippedFiles, flatten, placed
 from vrambench.config.values import canonical
 from vrambench.errors import InputError

@@ -7,7 +7,7 @@ from vrambench.catalog.models import resolve_model
 from vrambench.catalog.workloads import Workload
 from vrambench.config.options import Options
 from vrambench.config.values import count, module_names
-from vrambench.errors import InputError, VrambenchError, first_few
+from vrambench.errors import InputError, MissingRequirementError, VrambenchError, first_few
 from vrambench.spec import Job, ModelShape
 
 Batching = tuple[int, int | None]  # a micro-batch, and the token budget that takes its place
@@ -75,7 +75,7 @@ def model_at(options: Options, key: str) -> tuple[ModelShape, tuple[str, ...]]:
     except VrambenchError as error:
         if setting.unknown:
             raise options.error(key, f"depends on {setting.unknown}, or give --model.") from None
-        if str(error).startswith(setting.place):
+        if str(error).startswith(setting.place) or isinstance(error, MissingRequirementError):
             raise
         remedy = "" if "--model" in str(error) else " Or name the model with --model."
         raise type(error)(f"{setting.place}: {key}: {error}{remedy}") from None

@@ -11,7 +11,6 @@ from vrambench.spec import Job
 RULES = Rules("vllm")
 
 _LONGER_CONTEXT = ("rope_scaling", "rope_parameters", "max_position_embeddings", "hf_overrides")
-_NO_FLOAT16 = frozenset({"gemma2", "gemma3", "gemma3_text", "glm4"})  # `config/model.py`
 _BEFORE_AMPERE = frozenset({"V100", "T4"})
 
 
@@ -184,9 +183,7 @@ def _(case: Setup) -> Iterator[Fault]:
     if job.rollout.dtype == "bf16" and _BEFORE_AMPERE.intersection(job.device.name.replace("-", " ").split()):
         yield Fault(path, f"a {job.device.name} has no bfloat16", {path: "fp16"}, changes_training=True)
     elif (
-        job.rollout.dtype == "fp16"
-        and job.model.model_type in _NO_FLOAT16
-        and case.engine_release >= (0, 9, 1)
+        job.rollout.dtype == "fp16" and not job.model.family.vllm_float16 and case.engine_release >= (0, 9, 1)
     ):
         reason = f"it does not run {job.model.model_type} models in float16"
         yield Fault(path, reason, {path: "bf16"}, changes_training=True)

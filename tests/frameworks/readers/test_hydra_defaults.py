@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.frameworks.readers.inputs import FIXED, QWEN, job_of, read, script
 from tests.needs import need_modules
-from vrambench.config.hydra_defaults import compose, load
+from vrambench.config.hydra_defaults import ConfigFile, compose, load
 from vrambench.config.settings import flatten, merged
 from vrambench.errors import InputError
 from vrambench.frameworks.base import framework_named
@@ -118,8 +118,8 @@ _INNER = ["_self_", "two", "two@_here_", {"sub": "leaf"}, {"sub@_global_.r": "le
 @given(_listed(_TOP), _listed(_INNER), st.tuples(_HEADERS, _HEADERS, _HEADERS), st.sampled_from(["", "+e=x"]))
 def test_the_result_is_hydras(tmp_path_factory, top, inner, headers, override):
     need_modules("hydra")
-    from hydra import ConfigFile, initialize_config_dir
     from hydra import compose as real
+    from hydra import initialize_config_dir
     from hydra.errors import ConfigCompositionException
     from omegaconf import OmegaConf
 

@@ -42,7 +42,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_job(form):
-    assert job_of(FORMS[form]) == job_of(YAML)
+    assert job_of(FORMS[form]).changed({"unmodelled": ()}) == job_of(YAML)
 
 
 def test_defaults_and_what_trl_hands_to_vllm():

@@ -10,9 +10,9 @@ from operator import add, floordiv, mul, sub
 from typing import Any
 
 from vrambench.config.documents import literal, load_mapping, parse_python
-from vrambench.files.locations import nearby_file
 from vrambench.config.settings import Setting, Source, flatten
 from vrambench.errors import InputError
+from vrambench.files.locations import nearby_file
 from vrambench.shell import Word
 
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)

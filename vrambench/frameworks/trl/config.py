@@ -8,10 +8,10 @@ from typing import Any
 
 from vrambench.catalog.versions import Release, release_of
 from vrambench.config.documents import load_mapping
-from vrambench.files.locations import nearby_file
 from vrambench.config.options import Config, Options
 from vrambench.config.settings import Setting, Source, flatten, merged
 from vrambench.config.values import canonical, is_unset
+from vrambench.files.locations import nearby_file
 
 # From `GRPOConfig`, `ModelConfig` and `accelerate launch`. None stands for an option that is unset.
 DEFAULTS: dict[str, Any] = {

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from vrambench.config.documents import MAX_BYTES
-from vrambench.files.locations import nearby_file
 from vrambench.config.hydra_defaults import ConfigFile, config_file, load
 from vrambench.config.settings import Source
 from vrambench.config.values import canonical

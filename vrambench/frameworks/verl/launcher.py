@@ -9,14 +9,13 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from vrambench.catalog.versions import release_of
-from vrambench.frameworks.request import resolve_versions
 from vrambench.config.hydra_syntax import format_value
 from vrambench.config.settings import Setting, Source, Unparsed
 from vrambench.errors import MissingRequirementError
 from vrambench.frameworks.inputs import JobRequest
 from vrambench.frameworks.launching.launcher import Launch, LaunchContext, Launcher, Problem, launcher_of
 from vrambench.frameworks.launching.variables import MODULE_VARIABLE, QUIET
-from vrambench.frameworks.request import read_job
+from vrambench.frameworks.request import read_job, resolve_versions
 from vrambench.frameworks.verl import entry_point, launch_arguments, reward
 from vrambench.frameworks.verl.checks import (
     DATA_DEFAULTS,

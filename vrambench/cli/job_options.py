@@ -59,7 +59,7 @@ def job_request(
     ] = False,
 ) -> JobRequest:
     """The request that the command line makes."""
-    flags = dict(locals(), env=dict(map(_variable, env or [])))
+    flags: dict[str, Any] = dict(locals(), env=dict(map(_variable, env or [])))
     source, overrides = _file_and_overrides(flags.pop("arguments") or [])
     return JobRequest(source, overrides=overrides, **flags)
 

@@ -43,9 +43,9 @@ def launch_of(reading: Reading) -> UserCommand:
 
 def _by_flags(inputs: Inputs, job: Job) -> list[Setting]:
     """The settings that flags, or the reader's assumptions, put in the place of the file's."""
-    dialect = framework_named(job.framework)
-    config = dialect.read(inputs)[1]
-    options, written = config.options, dialect.options_for(job, config)
+    framework = framework_named(job.framework)
+    config = framework.read(inputs)[1]
+    options, written = config.options, framework.options_for(job, config)
     paths = [
         "gpus",
         "lengths.max_prompt",

@@ -11,6 +11,7 @@ from vrambench.config.pasted import command_in_prose
 from vrambench.config.settings import HostLimit, Source
 from vrambench.config.values import canonical
 from vrambench.errors import InputError, first_few
+from vrambench.files.locations import nearby_file
 from vrambench.frameworks.base import Match, detect, framework_named, frameworks, hinted
 from vrambench.shell import (
     Command,

@@ -24,6 +24,8 @@ class Logging(Protocol):
 
     def fix_of(self, rule: Any) -> str: ...
 
+    def __hash__(self) -> int: ...
+
 
 class Printed(NamedTuple):
     """A refusal's message. `phrases` are regular expressions over lower-case text, one a line."""

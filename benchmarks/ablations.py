@@ -17,6 +17,7 @@ from unittest.mock import patch
 
 import vrambench
 from benchmarks.calibration import score_draw, starting_point
+from benchmarks.markdown import table
 from vrambench.bench.accuracy import hold_out, summarize
 from vrambench.bench.benchmark import open_benchmark
 from vrambench.bench.predictor import Prediction, TaskView
@@ -26,6 +27,7 @@ from vrambench.memory.constants import PRIORS, Stack
 from vrambench.spec import Job, Profile, State
 
 WRAPPING_TERM = "vrambench.memory.trainers.fsdp.fragmentation_mib"  # where it is used
+AMPLE_GAPS = "vrambench.memory.step._AMPLE_GAPS"
 MI250X_CONSTANTS = ("shards_kept", "cache_kept")
 STARTING_VALUES = "vrambench.memory.constants._UNFITTED"
 SOLVER_SPREADS = "vrambench.fitting.solve._SPREADS"
@@ -72,6 +74,11 @@ def half_the_caps() -> AbstractContextManager[None]:
 
 def without_wrapping() -> AbstractContextManager[None]:
     return _with(patch(WRAPPING_TERM, lambda *_, **__: 0.0))
+
+
+def without_settling() -> AbstractContextManager[None]:
+    """No gaps are ever ample enough for Adam's state to settle in them."""
+    return _with(patch(AMPLE_GAPS, 1e12))
 
 
 def without_mi250x_constants() -> AbstractContextManager[None]:
@@ -129,9 +136,10 @@ def queries_from_drawn_priors(draws: int) -> str:
     return f"{right} right; {error} MiB; {approved} failures approved"
 
 
-def large_left_out() -> str:
-    runs = [run for run in vrambench.load_dataset().runs if run.job.device.vendor == "nvidia"]
-    found = summarize(hold_out(runs, lambda run: run.job.model.parameters > _LARGE_PARAMETERS))
+def large_left_out(vendor: str) -> str:
+    runs = [run for run in vrambench.load_dataset().runs if run.job.device.vendor in ("nvidia", vendor)]
+    trials = hold_out(runs, lambda run: run.job.model.parameters > _LARGE_PARAMETERS)
+    found = summarize([trial for trial in trials if trial.setting.job.device.vendor == vendor])
     return "{mean_error_mib:,.0f} MiB; {approved_memory_failure} of {failures} failures approved".format(
         **found
     )
@@ -154,14 +162,13 @@ def rows(prior_draws: int, calibration_draws: int) -> Iterator[tuple[str, str, s
         yield test, "Lengths at half the caps, in place of the study's logged means", whole, queries()
     yield test, "No model: `gpu_memory_utilization` plus a constant", whole, queries(UtilizationPlusConstant)
 
-    whole = large_left_out()
-    with without_wrapping():
-        yield (
-            "All 7B runs left out, on A100",
-            "No fragmentation from FSDP's wrapping",
-            whole,
-            large_left_out(),
-        )
+    for vendor, gpu, ablation, change in (
+        ("nvidia", "A100", without_wrapping, "No fragmentation from FSDP's wrapping"),
+        ("amd", "MI250X", without_settling, "Adam's state does not settle in FSDP's gaps"),
+    ):
+        whole = large_left_out(vendor)
+        with ablation():
+            yield f"All 7B runs left out, on {gpu}", change, whole, large_left_out(vendor)
 
     test = f"Calibration on three MI250X runs; {calibration_draws} draws"
     whole, names = three_runs(calibration_draws), " and ".join(f"`{name}`" for name in MI250X_CONSTANTS)
@@ -169,21 +176,21 @@ def rows(prior_draws: int, calibration_draws: int) -> Iterator[tuple[str, str, s
         yield test, f"Without {names}, written for MI250X", whole, three_runs(calibration_draws)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prior-draws", type=int, default=5)
-    parser.add_argument("--calibration-draws", type=int, default=12)
-    arguments = parser.parse_args()
-    with without_wrapping(), without_mi250x_constants():
-        pass  # A name that is gone stops the script now, and not minutes later.
-    print("| Test | Change | As it is | With the change |\n|---|---|---|---|")
-    for row in rows(arguments.prior_draws, arguments.calibration_draws):
-        print(f"| {' | '.join(row)} |", flush=True)
-        if row[2] == row[3]:
-            sys.exit("That change had no effect, so the name that it patches is no longer the one in use.")
+def blocks(prior_draws: int = 5, calibration_draws: int = 12) -> dict[str, str]:
+    """The manual's table, by name."""
+    with without_wrapping(), without_settling(), without_mi250x_constants():
+        pass  # A name that is gone stops the script now, and not a minute later.
+    found = list(rows(prior_draws, calibration_draws))
+    for _, change, whole, changed in found:
+        if whole == changed:
+            sys.exit(f"{change!r} had no effect, so the name that it patches is no longer the one in use.")
     targets = {question.target for _, question in open_benchmark().questions()}
-    print(f"\nThe 400 queries have {len(targets)} distinct targets.")
+    text = table("Test | Change | As it is | With the change", found)
+    return {"ablations": f"{text}\n\nThe 400 queries have {len(targets)} distinct targets."}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, argument_default=argparse.SUPPRESS)
+    parser.add_argument("--prior-draws", type=int)
+    parser.add_argument("--calibration-draws", type=int)
+    print(blocks(**vars(parser.parse_args()))["ablations"])

@@ -1,5 +1,7 @@
 """How fast do a user's own runs teach the forecast a new GPU and software stack?
 
+Run as `python -m benchmarks.calibration`.
+
 The constants begin fitted to the A100 runs alone. Each draw takes some MI250X runs at random, crashes among
 them, calibrates on those, and is scored on every MI250X setting of which it drew no run.
 Then tune's policy is replayed on the MI250X panel, from A100 runs alone, without those of the case's model.
@@ -11,6 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import mean, quantiles
 
+from benchmarks.accuracy import REPLAY_COLUMNS, replay_cells
+from benchmarks.markdown import table
 from vrambench.bench.replay.curves import load_rules, replay_panels
 from vrambench.bench.replay.panels import panel_cases
 from vrambench.dataset.load import load_dataset
@@ -23,6 +27,7 @@ from vrambench.memory.forecast import forecast_once
 from vrambench.spec import Run, State
 
 COUNTS = (0, 1, 3, 10)
+DRAWS = 50
 
 
 @dataclass(frozen=True)
@@ -63,43 +68,46 @@ def score_draw(start: Constants, runs: Sequence[Run], count: int, seed: int) -> 
     )
 
 
-def print_tuning_from_a100() -> None:
+def _tuning_from_a100() -> str:
     """The replay's hardest case: no run of this vendor, and none of this model."""
     dataset = load_dataset()
     a100 = Dataset(tuple(each for each in dataset.configurations if each.job.device.vendor == "nvidia"))
     panel = {"mi250x": panel_cases("mi250x", dataset)}
-    print("\n| tune's budget | Usable found | Failures approved | Above margin approved | GPU time |")
-    print("|---|---|---|---|---|")
-    for row in replay_panels(panel, a100, load_rules(["tune"]), (1, 2, 3, 6))["summary"]:
-        print(
-            f"| {row['budget_target_attempts_per_case']} | {row['within_margin_recall']:.1%} "
-            f"| {row['approved_known_memory_failure']} | {row['approved_above_margin']} "
-            f"| {row['gpu_time_share']:.1%} |"
-        )
+    summary = replay_panels(panel, a100, load_rules(["tune"]), (1, 2, 3))["summary"]
+    rows = ((row["budget_target_attempts_per_case"], *replay_cells(row)) for row in summary)
+    return table(f"Budget | {REPLAY_COLUMNS}", rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--draws", type=int, default=200)
-    draws = parser.parse_args().draws
+def _row(count: int, scores: Sequence[Score]) -> tuple[object, ...]:
+    errors = [score.error_mib for score in scores]
+    tenths = quantiles(errors, method="inclusive", n=10) if len(errors) > 1 else None
+    wrong, crashes = sum(each.crashes_called_safe for each in scores), sum(each.crashes for each in scores)
+    return (
+        count,
+        f"{mean(errors):,.0f}",
+        f"{tenths[0]:,.0f} to {tenths[-1]:,.0f}" if tenths else "",
+        f"{mean(score.coverage for score in scores):.0%}",
+        f"{mean(score.usable_called_safe for score in scores):.0%}",
+        f"{wrong} of {crashes:,}",
+        sum(score.newly_called_safe for score in scores),
+    )
+
+
+def blocks(draws: int = DRAWS) -> dict[str, str]:
+    """The manual's tables, by name."""
     start, runs = starting_point()
-    print(f"{len(runs)} MI250X runs, {draws} draws of each size\n")
-    print("| Runs | Mean error, MiB | 80% of draws | Coverage | Usable, safe | Crashes, safe | Newly so |")
-    print("|---|---|---|---|---|---|---|")
-    for count in COUNTS:
-        scores = [score_draw(start, runs, count, seed) for seed in range(draws if count else 1)]
-        errors = [score.error_mib for score in scores]
-        tenths = quantiles(errors, method="inclusive", n=10) if len(errors) > 1 else errors
-        print(
-            f"| {count} | {mean(errors):,.0f} | {tenths[0]:,.0f} to {tenths[-1]:,.0f} "
-            f"| {mean(score.coverage for score in scores):.1%} "
-            f"| {mean(score.usable_called_safe for score in scores):.1%} "
-            f"| {sum(score.crashes_called_safe for score in scores)} "
-            f"of {sum(score.crashes for score in scores):,} "
-            f"| {sum(score.newly_called_safe for score in scores)} |"
-        )
-    print_tuning_from_a100()
+    rows = (
+        _row(count, [score_draw(start, runs, count, seed) for seed in range(draws if count else 1)])
+        for count in COUNTS
+    )
+    header = (
+        f"MI250X runs | Error over {draws} draws, MiB | In 80% of draws | Interval coverage "
+        "| Usable settings called safe | Crashes called safe | Not so before"
+    )
+    return {"calibration": table(header, rows), "tuning": _tuning_from_a100()}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--draws", type=int, default=DRAWS)
+    print(*blocks(parser.parse_args().draws).values(), sep="\n\n")

@@ -38,7 +38,7 @@ def figures() -> dict[str, dict[str, Any]]:
         results[name] = {key: overall[key] for key in kept} | {
             "settings": overall["queries"],
             "labels_right": overall["three_state_accuracy"],
-            "failures": overall["memory_failure_targets"],
+            "failures": overall["target_memory_failure"],
             "mean_error_mib": peaks["mean_absolute_error_mib"],
             "worst_underestimate_mib": peaks["worst_underestimate_mib"],
             "interval_coverage": peaks["interval_coverage"],
@@ -74,7 +74,7 @@ def _accuracy(found: dict[str, dict[str, Any]]) -> str:
 
 On the A100 panels, {a100["usable_approved"]:.1%} of the usable settings are approved, and \
 {a100["terminal_stage_right"]:.0%} of the failed runs died in the `limiting_stage`.
-The peaks of the rollout, the update and the weight sync are off by {rollout:.1%}, {update:.1%} and {sync:.1%}.
+The rollout, update and weight-sync peaks are off by {rollout:.1%}, {update:.1%} and {sync:.1%}.
 Over the panels and models left out, the interval holds {pooled["interval_coverage"]:.1%} of \
 {pooled["peaks"]} peaks."""
 

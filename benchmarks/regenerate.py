@@ -86,6 +86,7 @@ def _seal(scratch: Path, check: bool) -> list[str]:
     shutil.copytree(ROOT / study, scratch / study)
     write_json(scratch / study / "protocol.json", design().to_dict())
     _vrambench("protocol", "seal", scratch / study, "--again")
+    (scratch / study / ".lock").unlink(missing_ok=True)
     if all(Path(name).name in ("seal.json", "head.json") for name in _sync(scratch, check=True)):
         return []
     if not check:

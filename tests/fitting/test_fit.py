@@ -64,3 +64,13 @@ def test_an_expected_failure_and_an_unresolved_run_change_nothing():
     assert forecast(level(), fit_constants(runs)).peak_mib == pytest.approx(
         forecast(level(), Constants()).peak_mib, abs=2
     )
+
+
+def test_each_software_of_a_vendor_gets_constants_of_its_own():
+    old = runs_under({})
+    newer = {"versions.vllm": "0.19.0"}
+    new = [replace(run, job=run.job.changed(newer)) for run in runs_under({"contexts": 2300})[:4]]
+    constants = fit_constants([*new, *old])
+    assert constants.stacks["nvidia"] == fit_constants(old).stacks["nvidia"]
+    assert max(errors(new, constants)) < 100
+    assert Constants.from_dict(constants.to_dict(), "here") == constants

@@ -12,7 +12,7 @@ from tests.tuning.machine import a_run, store
 from vrambench.files.locations import bundled
 from vrambench.files.schema import read_json
 from vrambench.fitting import shipping
-from vrambench.fitting.profiles import constants_for, load_profile, profile_path
+from vrambench.fitting.profiles import constants_for, fit_profile, load_profile, profile_path, save_profile
 from vrambench.measure.record import RealisedLengths, StageRecord
 from vrambench.memory.constants import shipped
 from vrambench.spec import State
@@ -181,3 +181,16 @@ def test_an_installed_package_is_not_written_to(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(shipping, "bundled", tmp_path.joinpath)
     result = cli("calibrate", "--shipped")
     assert result.code == 2 and "--output" in result.err
+
+
+@pytest.mark.parametrize(("field", "said"), [("unmodelled", "not modelled"), ("uncounted_savings", "saving")])
+def test_a_run_with_an_unmodelled_option_is_left_out_and_a_profile_keeps_one(cli, runs, field, said):
+    job = level(changes={field: ("odd.option=True: it changes memory",)})
+    odd = store(runs / "odd", job, State.WITHIN_MARGIN, run_id="odd", observed_peak_mib=9000).run
+    (left_out,) = cli("calibrate", runs, "--json").json["left_out"]
+    assert left_out["run_id"] == "odd" and said in left_out["reason"] and "odd.option=True" in left_out["reason"]
+    clean = load_profile("default")
+    save_profile("default", fit_profile("default", [*clean.runs, odd]))
+    kept = load_profile("default")
+    assert kept.constants == clean.constants and job in [run.job for run in kept.runs]
+    assert "odd is kept, but not fitted" in cli("calibrate", "--show", "--json").json["warnings"][0]

@@ -6,12 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.calibration import score_draw, starting_point
-from tests.jobs import PHI, jobs, level
+from tests.jobs import PHI, QWEN_3B, jobs, level
 from tests.tuning.machine import a_run, truth
 from vrambench.fitting.calibration import calibrate
+from vrambench.fitting.fit import fit_constants
 from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import at_caps, forecast_once
-from vrambench.spec import Profile, Run, Stage, State
+from vrambench.spec import Profile, Run, Stage, State, Versions
 
 H100 = "H100-80GB"
 
@@ -105,3 +106,63 @@ def test_the_lengths_that_a_run_counted_explain_its_peak():
         for each in (shipped(), counted, uncounted)
     )
     assert abs(with_counts - before) < (without - before) / 5
+
+
+def seen(job, constants):
+    result = forecast_once(job, constants)
+    return result.peak_mib, result.interval_mib, result.evidence, result.evidence_notes
+
+
+def on_stack(job, framework="verl", engine="vllm", own="0.9.1", vllm="0.24.0"):
+    versions = Versions(**{framework: own}, vllm=vllm)
+    return job.changed({"framework": framework, "rollout.engine": engine, "versions": versions})
+
+
+STACKS = st.sampled_from([("verl", "vllm"), ("trl", "vllm"), ("trl", "transformers")])
+
+
+@settings(max_examples=12)
+@given(STACKS, STACKS, st.sampled_from([H100, "H200", "A100-40GB"]), st.sampled_from([-1200, 3000]))
+def test_runs_leave_other_libraries_and_other_gpus_exactly_as_they_were(ran, asked, gpu, extra_mib):
+    job = level("c1", gpu=H100, changes={"trainer.strategy": "fsdp2", "rollout.tensor_parallel": 2})
+    constants = calibrate([a_run(on_stack(job, *ran), extra_mib)], shipped())
+    other = on_stack(replace(job, device=level(gpu=gpu).device), *asked)
+    assert (seen(other, constants) == seen(other, shipped())) is ((ran, H100) != (asked, gpu))
+
+
+def test_each_stack_of_a_profile_is_fitted_to_its_own_runs_and_a_patch_is_the_same_stack():
+    old, new = (on_stack(level(gpu=H100), vllm=version) for version in ("0.24.0", "0.31.0"))
+    runs = [a_run(old, 3000, "old"), a_run(new, -500, "new")]
+    both = calibrate(runs, shipped())
+    for run, near in zip(runs, ("0.25.0", "0.35.0"), strict=True):
+        assert seen(run.job, both) == seen(run.job, calibrate([run], shipped()))
+        assert both.stack(on_stack(old, vllm=near)).values == both.stack(run.job).values
+    assert both.stack(on_stack(old, vllm="0.24.3")) is both.stack(old)
+
+
+@pytest.mark.parametrize("extra_mib", [-1200, 3000])
+def test_another_version_inherits_the_correction_but_says_so_and_is_no_surer(extra_mib):
+    jobs = [on_stack(level(name, model, gpu=H100)) for name in ("c1", "c2") for model in (PHI, QWEN_3B)]
+    constants = calibrate([a_run(job, extra_mib) for job in jobs], shipped())
+    newer = on_stack(jobs[0], vllm="0.25.0")
+    before, after = forecast_once(newer, shipped()), forecast_once(newer, constants)
+    assert after.peak_mib == pytest.approx(before.peak_mib + extra_mib, abs=400)
+    assert width(newer, constants) >= width(newer, shipped())
+    assert after.interval_mib[1] >= before.interval_mib[1]
+    note = "no run with verl 0.9 and vLLM 0.25: the constants are those of verl 0.9 and vLLM 0.24"
+    assert note in after.evidence_notes
+    assert forecast_once(jobs[0], constants).evidence_notes == ()
+
+
+def test_the_shipped_constants_name_their_stack_and_keep_the_case_that_they_measured():
+    newer = on_stack(level())
+    (note,) = forecast_once(newer, shipped()).evidence_notes
+    assert note == "no run with verl 0.9 and vLLM 0.24: the constants are those of verl 0.10 and vLLM 0.18"
+    assert seen(level(), calibrate([a_run(newer, 3000)], shipped())) == seen(level(), shipped())
+
+
+@pytest.mark.parametrize("field", ["unmodelled", "uncounted_savings", "model.unmodelled"])
+def test_a_run_that_the_model_does_not_describe_teaches_nothing(field):
+    run = replace(a_run(level(), -1200), job=level(changes={field: ("an_option=1: why",)}))
+    assert calibrate([run], shipped()).stacks == shipped().stacks
+    assert fit_constants([run]).stacks == {}

@@ -20,7 +20,7 @@ from vrambench.bench.replay.panels import panel_cases
 from vrambench.dataset.load import load_dataset
 from vrambench.dataset.model import Dataset
 from vrambench.fitting.calibration import calibrate
-from vrambench.fitting.design import settings_of
+from vrambench.fitting.equations import settings_of
 from vrambench.fitting.fit import fit_constants
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once

@@ -11,7 +11,7 @@ from tests.jobs import level
 from tests.tuning.machine import a_run, store
 from vrambench.files.locations import bundled
 from vrambench.files.schema import read_json
-from vrambench.fitting import shipping
+from vrambench.fitting import fit
 from vrambench.fitting.profiles import constants_for, fit_profile, load_profile, profile_path, save_profile
 from vrambench.measure.record import RealisedLengths, StageRecord
 from vrambench.memory.constants import shipped
@@ -164,7 +164,7 @@ def test_reading_a_profile_imports_nothing_heavy(cli, runs):
 
 
 def test_the_shipped_constants_are_current_and_the_check_can_tell(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr(shipping, "refit", cache(shipping.refit))
+    monkeypatch.setattr(fit, "refit", cache(fit.refit))
     assert cli("calibrate", "--shipped", "--check", "--json").json["stale"] == []
     path = tmp_path / "constants.json"
     cli("calibrate", "--shipped", "--output", path)
@@ -178,7 +178,7 @@ def test_the_shipped_constants_are_current_and_the_check_can_tell(cli, tmp_path,
 
 def test_an_installed_package_is_not_written_to(cli, tmp_path, monkeypatch):
     shutil.copytree(bundled("baselines"), tmp_path / "baselines")
-    monkeypatch.setattr(shipping, "bundled", tmp_path.joinpath)
+    monkeypatch.setattr(fit, "bundled", tmp_path.joinpath)
     result = cli("calibrate", "--shipped")
     assert result.code == 2 and "--output" in result.err
 
@@ -188,9 +188,16 @@ def test_a_run_with_an_unmodelled_option_is_left_out_and_a_profile_keeps_one(cli
     job = level(changes={field: ("odd.option=True: it changes memory",)})
     odd = store(runs / "odd", job, State.WITHIN_MARGIN, run_id="odd", observed_peak_mib=9000).run
     (left_out,) = cli("calibrate", runs, "--json").json["left_out"]
-    assert left_out["run_id"] == "odd" and said in left_out["reason"] and "odd.option=True" in left_out["reason"]
+    assert left_out["run_id"] == "odd" and said in left_out["reason"]
+    assert "odd.option=True" in left_out["reason"]
     clean = load_profile("default")
     save_profile("default", fit_profile("default", [*clean.runs, odd]))
     kept = load_profile("default")
     assert kept.constants == clean.constants and job in [run.job for run in kept.runs]
     assert "odd is kept, but not fitted" in cli("calibrate", "--show", "--json").json["warnings"][0]
+
+
+def test_an_older_run_that_names_what_is_unmodelled_in_its_provenance_is_left_out(cli, runs):
+    measured(runs / "old", "c1", run_id="old", provenance={"unmodelled": ["rollout.name=sglang: no term"]})
+    (left_out,) = cli("calibrate", runs, "--json").json["left_out"]
+    assert left_out["run_id"] == "old" and "rollout.name=sglang" in left_out["reason"]

@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,13 +9,12 @@ from tests.tuning.machine import a_run, truth
 from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import at_caps
 from vrambench.spec import Run, State
-from vrambench.tuning.beliefs import Basis, Standing
-from vrambench.tuning.policy import outlook
-from vrambench.tuning.sizes import at_most, size_of
+from vrambench.tuning.candidates import at_most, size_of
+from vrambench.tuning.policy import Basis, Standing, outlook
 
 
-def setting(batch, reservation, gpu="A100-40GB"):
-    return level(gpu=gpu, changes={"trainer.micro_batch": batch, "rollout.utilization": reservation})
+def setting(batch, utilization, gpu="A100-40GB"):
+    return level(gpu=gpu, changes={"trainer.micro_batch": batch, "rollout.utilization": utilization})
 
 
 def grid(gpu="A100-40GB"):
@@ -71,7 +71,7 @@ def test_a_trial_with_short_responses_does_not_prove_the_caps():
     assert standing(at_caps(job), [replace(run, job=at_caps(job))])[0] is Standing.RULED_OUT
 
 
-def test_too_small_a_cache_rules_out_lower_reservations_and_not_higher_ones():
+def test_too_small_a_cache_rules_out_lower_utilizations_and_not_higher_ones():
     refused = [Run("refused", setting(8, 0.4), State.MEMORY_FAILURE, failure_kind="vllm_kv_too_small")]
     assert standing(setting(2, 0.35), refused) == (Standing.RULED_OUT, Basis.IMPLIED)
     assert standing(setting(8, 0.5), refused)[0] is Standing.FITS
@@ -80,3 +80,14 @@ def test_too_small_a_cache_rules_out_lower_reservations_and_not_higher_ones():
 def test_nothing_fits_on_a_host_that_is_too_small():
     job = setting(2, 0.4)
     assert standing(replace(job, host_memory_mib=1000), [a_run(job)])[0] is Standing.RULED_OUT
+
+
+@pytest.mark.parametrize("field", ["unmodelled", "uncounted_savings"])
+def test_a_trial_that_calibrates_nothing_still_proves_its_own_setting_and_only_a_run_does(field):
+    small, large = (setting(batch, 0.4).changed({field: ("an_option=1: why",)}) for batch in (2, 8))
+    known = outlook([small, large], [a_run(small, 1500)], shipped())
+    assert known.constants == shipped()
+    assert [(each.standing, each.basis) for each in known.beliefs] == [
+        (Standing.FITS, Basis.MEASURED),
+        (Standing.OPEN, Basis.FORECAST),
+    ]

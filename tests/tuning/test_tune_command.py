@@ -62,7 +62,7 @@ def test_it_goes_on_from_earlier_runs_and_never_exceeds_its_budget(cli, runner):
     assert resumed["new_trials"] == len(whole["trials"]) - 1
     text = cli(*TUNE, "--budget", 6).out
     assert f"The largest setting that fits: {whole['best']['setting']}" in text
-    assert '"Largest" is the greatest micro-batch times reservation' in text
+    assert '"Largest" is the greatest micro-batch times gpu_memory_utilization' in text
 
 
 def test_when_every_trial_crashes_there_is_no_answer(cli, runner):
@@ -93,7 +93,10 @@ def test_the_worst_case_is_measured_at_the_caps(cli, runner):
 
 def test_a_first_trial_shows_the_lengths_although_the_caps_rule_everything_out(cli, runner):
     report = cli(*TUNE[:4], "--batches", "32", "--reservations", "0.4,0.5", "--json").json
-    assert (report["best"]["setting"], report["best_at_caps"]) == ("micro-batch 32, reservation 0.5", None)
+    assert (report["best"]["setting"], report["best_at_caps"]) == (
+        "micro-batch 32, gpu_memory_utilization 0.5",
+        None,
+    )
 
 
 def test_saved_trials_spare_the_next_search(cli, runner):

@@ -6,7 +6,7 @@ from typing import Any
 
 from vrambench.bench.scoring.labels import average
 from vrambench.dataset.model import Dataset
-from vrambench.fitting.design import Setting, settings_of, stage_peaks_mib
+from vrambench.fitting.equations import Repeats, settings_of, stage_peaks_mib
 from vrambench.fitting.fit import fit_constants
 from vrambench.memory.forecast import forecast
 from vrambench.spec import PREDICTABLE, Forecast, Job, Run, Schedule, Stage, State
@@ -19,7 +19,7 @@ _SCORED_STAGES = (Stage.ROLLOUT, Stage.ACTOR_UPDATE, Stage.WEIGHT_SYNC)
 class Trial:
     """A setting, and its forecast from constants that saw none of its runs."""
 
-    setting: Setting
+    setting: Repeats
     forecast: Forecast
 
     @property

@@ -107,12 +107,12 @@ def _remove(name: str, *, as_json: bool) -> None:
 
 
 def _shipped(output: Path | None, *, check: bool, as_json: bool) -> None:
-    from vrambench.fitting.shipping import checkout_file, differences, refit
+    from vrambench.fitting.fit import checkout_file, differences, refit
     from vrambench.memory.constants import SHIPPED_FILE
 
     path = output or (bundled(*SHIPPED_FILE) if check else checkout_file())
     fitted = refit()
-    problems = differences(path, fitted) if check else []
+    problems = list(differences(path, fitted)) if check else []
     if not check:
         write_json(path, fitted.to_dict())
     runs = sum(stack.runs for stack in fitted.stacks.values())

@@ -40,7 +40,7 @@ def command(
         str | None, _option("Only these micro-batches, or token budgets.", _SEARCH, metavar="N,N")
     ] = None,
     reservations: Annotated[
-        str | None, _option("Only these shares for vLLM.", _SEARCH, metavar="X,X")
+        str | None, _option("Only these values of gpu_memory_utilization.", _SEARCH, metavar="X,X")
     ] = None,
     confirm: Annotated[
         bool, _option("Let no forecast alone say that it fits.", _SEARCH, "--confirm")
@@ -65,7 +65,7 @@ def command(
     show_log: Annotated[bool, _option("Show the job's output as it runs.", _TRIALS, "--show-log")] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Find the largest micro-batch and reservation that fit, in as few trial runs as can be."""
+    """Find the largest micro-batch and gpu_memory_utilization that fit, in few trial runs."""
     from vrambench.api.question import ask
     from vrambench.fitting.profiles import DEFAULT, LocalProfile, chosen_name, load_profile, profile_path
     from vrambench.measure.jobs import read_for_measuring
@@ -73,8 +73,7 @@ def command(
     from vrambench.report.run import live_progress
     from vrambench.report.tuning import print_tuning
     from vrambench.report.words import describe_job
-    from vrambench.tuning.launching import Wishes, open_search
-    from vrambench.tuning.session import Stop, rehearse, tune
+    from vrambench.tuning.session import Stop, TuneOptions, open_search, rehearse, tune
     from vrambench.tuning.summary import summary_of
 
     if not request.describes_job:
@@ -82,10 +81,10 @@ def command(
     target = profile or DEFAULT
     name = None if save and not profile_path(target).exists() else chosen_name(profile)
     local = load_profile(name) if name else LocalProfile(shipped(), ())
-    wishes = Wishes(
+    options = TuneOptions(
         output=output,
         batches=_numbers("--batches", batches, int, _MOST_TOKENS),
-        reservations=_numbers("--reservations", reservations, float, 1),
+        utilizations=_numbers("--reservations", reservations, float, 1),
         worst_case=worst_case,
         confirm=confirm,
         variables=request.env,
@@ -94,7 +93,7 @@ def command(
     )
     reading, label = read_for_measuring(replace(request, env={**os.environ, **request.env}), local=True)
     reading = ask(reading, lengths, name or "shipped").reading
-    search, missing = open_search(reading, label, local, wishes)
+    search, missing = open_search(reading, label, local, options)
     tuned, rehearsal = tune(search, budget, dry_run=True), None
     if tuned.next_trial and tuned.stop is Stop.DRY_RUN and not dry_run:
         if missing and device is RunDevice.GPU:

@@ -6,20 +6,27 @@ from dataclasses import replace
 
 import numpy as np
 
-from vrambench.fitting.design import Observation, Setting, by_stack, settings_of
-from vrambench.fitting.equations import crash_bound, equations_of, has_known_lengths, why_unmodelled
-from vrambench.fitting.realised import as_it_ran
+from vrambench.fitting.equations import (
+    Observation,
+    Repeats,
+    by_stack,
+    crash_bound,
+    equations_of,
+    settings_of,
+    why_unmodelled,
+)
+from vrambench.fitting.realised import as_it_ran, has_known_lengths
 from vrambench.fitting.solve import solve
-from vrambench.memory.constants import Constants, Stack, software_of
+from vrambench.memory.constants import Constants, Stack
 from vrambench.memory.evidence import coverage_of, extend_coverage
 from vrambench.memory.forecast import forecast_once
-from vrambench.spec import Job, Run, State
+from vrambench.spec import Forecast, Job, Run, State
 
-_MOST_FOLDS = 8
-_MANY_SETTINGS = 20  # for the 90th percentile of their errors to set the interval alone
+MOST_FOLDS = 8
+MANY_SETTINGS = 20  # for the 90th percentile of their errors to set the interval alone
 _FEW_SETTINGS = 3  # with fewer, a surprise may lie in any term, however uncertain the measured job was
 _USUAL_HALF_WIDTH_MIB = 400  # at a scale of 1
-_LEAST_SCALE = 0.5
+LEAST_SCALE = 0.5  # however well the runs agree, the next one may differ by some tens of MiB
 _FIRM_NOISES_MIB = (30, 3)  # a crash that the fit would outvote is given this much weight in turn
 _UNEXPECTED = 0.01  # a failure probability
 _EVERYWHERE = "contexts"  # the constant that every moment has
@@ -33,12 +40,8 @@ def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -
     usable = [run for run in runs if why_unmodelled(run) is None]
     stacks = dict(start.stacks)
     for (gpu, software), own in by_stack(settings_of(map(as_it_ran, usable)), "name").items():
-        crashes = [
-            run
-            for run in usable
-            if run.state is State.MEMORY_FAILURE
-            and (run.job.device.name, software_of(run.job)) == (gpu, software)
-        ]
+        jobs = {each.job for each in own}
+        crashes = [run for run in usable if run.state is State.MEMORY_FAILURE and as_it_ran(run).job in jobs]
         values = _values(own, [*crashes, *map(as_it_ran, crashes)], start)
         completed = [each.job for each in own if each.peak_mib is not None]
         coverage = extend_coverage(coverage_of(own[0].job, start, start.stack(own[0].job)), completed)
@@ -53,7 +56,7 @@ def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -
     return replace(start, name=name, stacks=stacks)
 
 
-def calibrated_without_each(settings: Sequence[Setting], start: Constants) -> list[tuple[Setting, Constants]]:
+def calibrated_without_each(settings: Sequence[Repeats], start: Constants) -> list[tuple[Repeats, Constants]]:
     """One stack's settings, each with constants whose peaks did not see it. A single setting has none."""
     pairs = []
     for held, kept in _folds(settings):
@@ -64,19 +67,16 @@ def calibrated_without_each(settings: Sequence[Setting], start: Constants) -> li
     return pairs
 
 
-def _folds(settings: Sequence[Setting]) -> list[tuple[list[Setting], list[Setting]]]:
+def _folds(settings: Sequence[Repeats]) -> list[tuple[list[Repeats], list[Repeats]]]:
     """Pairs of settings to leave out and to keep: one at a time, or in eight groups if they are many.
 
     Repeats that differ only in their lengths, or in what others held of the GPU, stay together.
     """
     groups: dict[Job, int] = {}
-    folds = [groups.setdefault(_planned(each.job), len(groups)) % _MOST_FOLDS for each in settings]
+    folds = [(groups.setdefault(_planned(each.job), len(groups)) % MOST_FOLDS, each) for each in settings]
     return [
-        (
-            [each for each, own in zip(settings, folds, strict=True) if own == fold],
-            [each for each, own in zip(settings, folds, strict=True) if own != fold],
-        )
-        for fold in sorted(set(folds))
+        ([each for own, each in folds if own == fold], [each for own, each in folds if own != fold])
+        for fold in range(min(len(groups), MOST_FOLDS))
     ]
 
 
@@ -84,7 +84,7 @@ def _planned(job: Job) -> Job:
     return replace(job, lengths=replace(job.lengths, profile=None), already_used_mib=0)
 
 
-def _equations(settings: Iterable[Setting]) -> list[Observation]:
+def _equations(settings: Iterable[Repeats]) -> list[Observation]:
     return [equation for setting in settings for equation in equations_of(setting)]
 
 
@@ -93,7 +93,7 @@ def with_values(base: Constants, gpu: str, values: dict[str, float], scale: floa
     return replace(base, stacks={gpu: Stack(values, scale)})
 
 
-def _values(settings: Sequence[Setting], crashes: Sequence[Run], base: Constants) -> dict[str, float]:
+def _values(settings: Sequence[Repeats], crashes: Sequence[Run], base: Constants) -> dict[str, float]:
     """The robust fit would take a surprising crash for an outlier, so it is held to each in the end."""
     job = settings[0].job
     start, bounds = base.stack(job), [_blamed(run, base) for run in crashes]
@@ -128,7 +128,7 @@ def _is_foreseen(crash: Run, constants: Constants) -> bool:
     return result.stages[crash.terminal_stage].peak_mib > crash.job.device.capacity_mib
 
 
-def _scale(settings: Sequence[Setting], start: Constants, fitted: Constants) -> float:
+def _scale(settings: Sequence[Repeats], start: Constants, fitted: Constants) -> float:
     """Wide enough for each run when it is left out of the fit, and for the errors that few runs leave."""
     gpu, before = settings[0].job.device.name, start.stack(settings[0].job)
     completed = [setting.job for setting in settings if setting.peak_mib is not None]
@@ -139,12 +139,14 @@ def _scale(settings: Sequence[Setting], start: Constants, fitted: Constants) -> 
     errors = []
     for held, kept in _folds(settings):
         errors += _errors(held, with_values(inside, gpu, solve(_equations(kept), before.factors)), widest_mib)
-    if min(count, len(errors)) >= _MANY_SETTINGS:
-        return round(max(float(np.quantile(errors, 0.9)), _LEAST_SCALE), 2)
+    if min(count, len(errors)) >= MANY_SETTINGS:
+        return round(max(float(np.quantile(errors, 0.9)), LEAST_SCALE), 2)
     # One run puts a GPU or a version inside the evidence. The square of the scale gains what keeps a
     # measured job's interval as wide as it was, and that fades as settings are added.
     known, unit = (with_values(fitted, gpu, before.values, scale) for scale in (before.interval_scale, 1))
-    squares = [[_half_width_mib(job, each) ** 2 for each in (start, known, unit)] for job in completed]
+    squares = [
+        [half_width_mib(forecast_once(job, each)) ** 2 for each in (start, known, unit)] for job in completed
+    ]
     gain = max([0, *((was - now) / one for was, now, one in squares)]) / max(count, 1)
     scales = [math.sqrt(before.interval_scale**2 + gain), *_errors(settings, inside, widest_mib)]
     if errors:
@@ -153,12 +155,12 @@ def _scale(settings: Sequence[Setting], start: Constants, fitted: Constants) -> 
     return round(max(scales), 2)
 
 
-def _half_width_mib(job: Job, constants: Constants) -> float:
-    result = forecast_once(job, constants)
+def half_width_mib(result: Forecast) -> float:
+    """The interval's lower half, which capacity does not cut short."""
     return max(result.peak_mib - result.interval_mib[0], 1.0)
 
 
-def _errors(settings: Iterable[Setting], constants: Constants, widest_mib: float) -> list[float]:
+def _errors(settings: Iterable[Repeats], constants: Constants, widest_mib: float) -> list[float]:
     """In half-widths of the interval. A bound has an error only when the forecast is on its wrong side."""
     errors = []
     for setting in settings:
@@ -168,5 +170,5 @@ def _errors(settings: Iterable[Setting], constants: Constants, widest_mib: float
         error_mib = measured_mib - min(result.peak_mib, job.device.capacity_mib)
         exact = not setting.failed and has_known_lengths(job)
         if exact or (error_mib > 0 and result.state is not State.MEMORY_FAILURE):
-            errors.append(abs(error_mib) / min(_half_width_mib(job, constants), widest_mib))
+            errors.append(abs(error_mib) / min(half_width_mib(result), widest_mib))
     return errors

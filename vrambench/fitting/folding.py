@@ -8,39 +8,16 @@ from typing import Any
 
 from vrambench.errors import InputError, first_few, suggest
 from vrambench.fitting.calibration import calibrated_without_each
-from vrambench.fitting.design import Setting, by_stack, settings_of
-from vrambench.fitting.equations import has_known_lengths, why_unmodelled
+from vrambench.fitting.equations import Repeats, by_stack, settings_of, why_unmodelled
 from vrambench.fitting.gather import LeftOut, distinct
 from vrambench.fitting.profiles import LocalProfile, fit_profile, load_profile, profile_path, save_profile
-from vrambench.fitting.realised import as_it_ran
+from vrambench.fitting.realised import as_it_ran, has_known_lengths
 from vrambench.measure.isolation import locked
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.forecast import forecast_once
 from vrambench.spec import Run, State
 
 _STRAINED_MIB = 2000  # a crash this far above its forecast is more than the constants' own errors explain
-
-
-@dataclass(frozen=True, slots=True)
-class Accuracy:
-    """The error is over the settings that completed with known lengths; None if there is none."""
-
-    mean_error_mib: float | None
-    crashes_missed: int
-
-
-@dataclass(frozen=True, slots=True)
-class GpuSummary:
-    """One stack's runs under the shipped constants, the profile, and a profile made without each in turn."""
-
-    gpu: str
-    software: str
-    runs: int
-    settings: int
-    crashed_settings: int
-    before: Accuracy
-    after_on_fitted_runs: Accuracy
-    after_leaving_each_out: Accuracy | None  # None for a single setting
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +41,7 @@ class Folded:
             "already_there": self.already_there,
             "forgotten": self.forgotten,
             "left_out": [asdict(each) for each in self.left_out],
-            "gpus": [asdict(summary) for summary in summarise(self.profile)],
+            "gpus": list(_summaries(self.profile)),
             "warnings": warnings_of(self.profile),
             "runs": [_row(run, self.profile.constants) for run in self.profile.runs],
         }
@@ -82,20 +59,16 @@ def fold(
             raise InputError(f"the profile {name!r} has no run {unknown!r}.{suggest(unknown, ids)}")
         kept = [run for run in old.runs if run.run_id not in forget]
         every = distinct([*kept, *runs])
+        if not every and not left_out:
+            raise InputError(f"that would leave the profile {name!r} without runs; delete it with --remove.")
         if not every:
-            raise InputError(_nothing(name, left_out))
+            reasons = first_few(f"{each.run_id} ({each.reason})" for each in left_out)
+            raise InputError(f"no run can calibrate a forecast, so no profile was made. Left out: {reasons}.")
         added, forgotten, profile = len(every) - len(kept), len(old.runs) - len(kept), old
         if added or forgotten:
             profile = fit_profile(name, every)
             save_profile(name, profile)
     return Folded(name, profile, added, len(runs) - added, forgotten, tuple(left_out))
-
-
-def _nothing(name: str, left_out: Sequence[LeftOut]) -> str:
-    if not left_out:
-        return f"that would leave the profile {name!r} without runs; delete it with --remove."
-    reasons = first_few(f"{each.run_id} ({each.reason})" for each in left_out)
-    return f"no run can calibrate a forecast, so no profile was made. Left out: {reasons}."
 
 
 @contextmanager
@@ -112,24 +85,20 @@ def _alone() -> Iterator[None]:
         yield
 
 
-def summarise(profile: LocalProfile) -> list[GpuSummary]:
-    """The errors on each GPU and software that the profile has runs of."""
-    summaries = []
+def _summaries(profile: LocalProfile) -> Iterator[dict[str, Any]]:
+    """Each stack's errors with the shipped constants, the profile, and one made without each setting."""
     for (gpu, software), own in by_stack(settings_of(_fitted(profile)), "name").items():
         held_out = calibrated_without_each(own, shipped())
-        summaries.append(
-            GpuSummary(
-                gpu=gpu,
-                software=str(software),
-                runs=sum(len(setting.runs) for setting in own),
-                settings=len(own),
-                crashed_settings=sum(setting.failed for setting in own),
-                before=_accuracy((setting, shipped()) for setting in own),
-                after_on_fitted_runs=_accuracy((setting, profile.constants) for setting in own),
-                after_leaving_each_out=_accuracy(held_out) if held_out else None,
-            )
-        )
-    return summaries
+        yield {
+            "gpu": gpu,
+            "software": str(software),
+            "runs": sum(len(setting.runs) for setting in own),
+            "settings": len(own),
+            "crashed_settings": sum(setting.failed for setting in own),
+            "before": _accuracy((setting, shipped()) for setting in own),
+            "after_on_fitted_runs": _accuracy((setting, profile.constants) for setting in own),
+            "after_leaving_each_out": _accuracy(held_out) if held_out else None,
+        }
 
 
 def _fitted(profile: LocalProfile) -> list[Run]:
@@ -137,7 +106,8 @@ def _fitted(profile: LocalProfile) -> list[Run]:
     return [as_it_ran(run) for run in profile.runs if why_unmodelled(run) is None]
 
 
-def _accuracy(pairs: Iterable[tuple[Setting, Constants]]) -> Accuracy:
+def _accuracy(pairs: Iterable[tuple[Repeats, Constants]]) -> dict[str, float | None]:
+    """The error is over the settings that completed with known lengths."""
     errors_mib, missed = [], 0
     for setting, constants in pairs:
         result = forecast_once(setting.job, constants)
@@ -145,7 +115,7 @@ def _accuracy(pairs: Iterable[tuple[Setting, Constants]]) -> Accuracy:
             missed += result.state is not State.MEMORY_FAILURE
         elif setting.peak_mib is not None and has_known_lengths(setting.job):
             errors_mib.append(abs(result.peak_mib - setting.peak_mib))
-    return Accuracy(mean(errors_mib) if errors_mib else None, missed)
+    return {"mean_error_mib": mean(errors_mib) if errors_mib else None, "crashes_missed": missed}
 
 
 def warnings_of(profile: LocalProfile) -> list[str]:

@@ -1,7 +1,7 @@
 """A user's runs from wherever they are kept, sorted into those that can teach a forecast and the rest."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vrambench.dataset.load import load_dataset
@@ -14,6 +14,7 @@ from vrambench.fitting.realised import counted_profile, with_counts
 from vrambench.measure.layout import RECORD
 from vrambench.measure.record import Record
 from vrambench.measure.store import StoredRun, find_runs
+from vrambench.memory.forecast import unmodelled_of
 from vrambench.memory.validate import validate
 from vrambench.spec import Run, State
 
@@ -32,14 +33,10 @@ class LeftOut:
 def gather(places: Iterable[Path]) -> tuple[list[Run], list[LeftOut]]:
     """The runs in run folders, `run.json` files, run tables and releases, each once."""
     found = [each for place in places for each in _found(place)]
+    runs = distinct(each for each in found if isinstance(each, Run))
     left_out = [each for each in found if isinstance(each, LeftOut)]
-    runs = []
-    for run in distinct(each for each in found if isinstance(each, Run)):
-        if reason := why_unusable(run):
-            left_out.append(LeftOut(run.run_id, reason))
-        else:
-            runs.append(run)
-    return runs, list(dict.fromkeys(left_out))
+    left_out += [LeftOut(run.run_id, reason) for run in runs if (reason := why_unusable(run))]
+    return [run for run in runs if not why_unusable(run)], list(dict.fromkeys(left_out))
 
 
 def distinct(runs: Iterable[Run]) -> list[Run]:
@@ -59,7 +56,10 @@ def run_of(stored: StoredRun) -> Run | LeftOut:
         return LeftOut(record.run_id, "a rehearsal on the CPU says nothing about a GPU")
     if (run := stored.run) is None:
         return LeftOut(record.run_id, "a plain command has no job to forecast")
-    return with_counts(run, record.lengths)
+    # A run of an older release names these only beside its job.
+    older = tuple(part for part in record.unmodelled if part not in unmodelled_of(run.job))
+    job = replace(run.job, unmodelled=(*run.job.unmodelled, *older))
+    return with_counts(replace(run, job=job), record.lengths)
 
 
 def why_unusable(run: Run) -> str | None:

@@ -16,6 +16,12 @@ _COLUMNS = {
     "longest_prompt": "max_prompt_tokens",
     "longest_response": "max_response_tokens",
 }
+SHORTEST = Profile(1, 1, 1, None, 1)
+
+
+def has_known_lengths(job: Job) -> bool:
+    """Whether the job's forecast is for its real lengths, and not just for its caps."""
+    return profile_of(job.lengths) is not None
 
 
 def with_counts(run: Run, lengths: RealisedLengths | None) -> Run:

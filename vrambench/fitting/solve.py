@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import least_squares
 from threadpoolctl import ThreadpoolController
 
-from vrambench.fitting.design import NAMES, Floats, Observation
+from vrambench.fitting.equations import NAMES, Floats, Observation
 from vrambench.memory.constants import PRIORS
 
 _SOFTNESS_MIB = 20  # the largest moment is taken softly, so that the fit has one smooth optimum

@@ -1,14 +1,17 @@
 """A search's result as JSON values."""
 
+from dataclasses import asdict
 from typing import Any
 
 from vrambench.advice.options import brief
 from vrambench.catalog.workloads import profile_of
+from vrambench.fitting.gather import gather
 from vrambench.measure.store import StoredRun
 from vrambench.spec import Job, Run, codec
-from vrambench.tuning.beliefs import Belief
+from vrambench.spec.forecast import gib
+from vrambench.tuning.candidates import batch_name, batch_of, describe, size_of, uses_utilization
+from vrambench.tuning.policy import Belief
 from vrambench.tuning.session import Tuned
-from vrambench.tuning.sizes import batch_name, batch_of, describe, reserves, size_of
 
 
 def summary_of(tuned: Tuned) -> dict[str, Any]:
@@ -28,6 +31,7 @@ def summary_of(tuned: Tuned) -> dict[str, Any]:
         "folder": str(tuned.search.folder),
         "new_trials": tuned.fresh,
         "trials": [_trial(stored) for stored in tuned.trials],
+        "left_out": [asdict(each) for each in gather(stored.folder for stored in tuned.trials)[1]],
         "candidates": [
             _sizes(belief.job)
             | {
@@ -42,8 +46,8 @@ def summary_of(tuned: Tuned) -> dict[str, Any]:
 
 
 def _meaning(job: Job) -> str:
-    measure = f"{batch_name(job)} times reservation" if reserves(job) else batch_name(job)
-    return f"the greatest {measure} whose peak leaves {job.margin_mib:,} MiB free"
+    measure = f"{batch_name(job)} times gpu_memory_utilization" if uses_utilization(job) else batch_name(job)
+    return f"the greatest {measure} whose peak leaves {gib(job.margin_mib)} GiB free"
 
 
 def _sizes(job: Job) -> dict[str, Any]:

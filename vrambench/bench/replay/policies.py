@@ -9,8 +9,7 @@ from vrambench.bench.replay.rules import Decision, Screens, decision_for
 from vrambench.fitting.fit import fit_constants
 from vrambench.memory.constants import Constants
 from vrambench.spec import Run, State
-from vrambench.tuning.beliefs import Standing
-from vrambench.tuning.policy import Outlook, outlook
+from vrambench.tuning.policy import Outlook, Standing, outlook
 
 _DECISIONS = {
     Standing.FITS: Decision.APPROVE,

@@ -8,10 +8,14 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import Any
 
 # `module` or `module:Name`, under `vrambench.`. A package takes its modules along, and moves chain.
 MOVED = {
     "advice.tuning": "tuning",
+    "api.load_dataset": "api.evaluate",
+    "api.plan": "api.question",
+    "api.predict": "api.question",
     "bench.figures": "bench.suite",
     "bench.importing:Imported": "bench.importing:ImportedRelease",
     "bench.inputs": "bench.benchmark",
@@ -29,6 +33,7 @@ MOVED = {
     "bench.tasks:Question": "bench.tasks:QueryIds",
     "catalog.behaviour:release_of": "catalog.versions:release_of",
     "catalog.families": "spec.families",
+    "config.documents:nearby_file": "files.locations:nearby_file",
     "dataset.manifest": "dataset.stored",
     "dataset.margin": "dataset.model",
     "dataset.summary": "dataset.model",
@@ -70,19 +75,27 @@ MOVED = {
     "report.forecast:verdict_sentence": "report.words:verdict_sentence",
     "report.forecast_rows": "report.forecast",
     "report.growth": "report.words",
+    "report.html.budget_chart": "report.html.benchmark",
     "report.html.pens": "report.html.drawing",
+    "report.html.saved": "report.html.forecast",
     "report.html.settings": "report.html.text",
     "report.leaderboard": "report.scores",
+    "report.plan": "report.forecast",
+    "report.progress": "report.run",
     "report.terms:Group": "report.terms:TermGroup",
     "shell.braces": "shell.fields",
     "shell.cursor": "shell.words",
     "shell.escapes": "shell.words",
+    "shell.launchers:variables_of": "shell.launchers:slurm_variables",
     "shell.leaves": "shell.parser",
     "shell.merging": "shell.branching",
     "shell.notes": "shell.result",
     "shell.operators": "shell.expansion",
+    "shell.result:Line": "shell.result:IncludedLine",
     "shell.slurm": "shell.launchers",
     "shell.splitting": "shell.fields",
+    "shell.state:State": "shell.state:ShellState",
+    "shell.syntax:Case": "shell.syntax:CaseClause",
     "spec.validate": "memory.validate",
     "study.checks.findings": "study.checks",
     "study.checks:Finding": "study.checks:Discrepancy",
@@ -97,10 +110,19 @@ MOVED = {
     "study.stamping": "study.amending",
     "study.verifying:Verification": "study.verifying:CheckedStudy",
 }
+# Modules whose dataclasses have gained fields, at their end, which an old pickle lacks.
+GROWN = (
+    "advice.plan",
+    "advice.sizing",
+    "logs.diagnosis",
+    "measure.request",
+    "spec.forecast",
+    "spec.job",
+    "study.design",
+)
 
 _ROOT = "vrambench."
-_LOST_NAMES = {old.partition(":")[0] for old in MOVED if ":" in old}
-_LOST_MODULES = {old.rpartition(".")[0] for old in MOVED if ":" not in old}
+_CHANGED = {*GROWN, *(old.rpartition(":" if ":" in old else ".")[0] for old in MOVED)}
 
 
 def _current(module: str) -> str:
@@ -129,6 +151,14 @@ def _forward(module: ModuleType) -> None:
     vars(module)["__getattr__"] = __getattr__
 
 
+def _set_fields(instance: Any, state: list[object]) -> None:
+    from dataclasses import MISSING, fields
+
+    for place, field in enumerate(fields(instance)):
+        default = field.default if field.default_factory is MISSING else field.default_factory()
+        object.__setattr__(instance, field.name, state[place] if place < len(state) else default)
+
+
 class AliasFinder:
     """First on `sys.meta_path`, or a moved package's files would be loaded again under their old names."""
 
@@ -141,7 +171,7 @@ class AliasFinder:
 
             spec = find_spec(_ROOT + _current(old))
             return spec and ModuleSpec(name, _AliasLoader(name, spec.origin or ""), origin=spec.origin)
-        if old not in _LOST_NAMES and old not in _LOST_MODULES:
+        if old not in _CHANGED:
             return None
         spec = PathFinder.find_spec(name, path) or ModuleSpec(name, None)
         # From a zip file or a frozen program, a module's own loader is the only one that can read it.
@@ -159,3 +189,6 @@ class _AliasLoader(SourceFileLoader):
         if self.path:  # else the module is gone, and only some of its names survive
             super().exec_module(module)
         _forward(module)
+        for kind in vars(module).values() if old in GROWN else ():
+            if isinstance(kind, type) and vars(kind).keys() >= {"__dataclass_fields__", "__setstate__"}:
+                kind.__setstate__ = _set_fields

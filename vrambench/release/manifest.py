@@ -6,17 +6,15 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
-
-import rfc8785
 
 from vrambench.errors import InputError
 from vrambench.files.atomic import json_text
 from vrambench.files.schema import check, parse_json
 from vrambench.files.text import open_stored, read_bytes
 from vrambench.spec import codec
+from vrambench.study.hashing import digest
 
 MANIFEST = "manifest.json"
 EVIDENCE = "evidence/"  # files under it are in the archive alone
@@ -90,15 +88,10 @@ def _entries(document: object) -> dict[str, FileHash] | None:
     return entries if valid else None
 
 
-def canonical_sha256(value: Any) -> str:
-    """The SHA-256 of a value's canonical JSON (RFC 8785)."""
-    return sha256(rfc8785.dumps(value)).hexdigest()
-
-
 def release_bytes(content: dict[str, Any]) -> bytes:
     """The file, ending in the hash of all else in it."""
     document = {key: value for key, value in content.items() if key != _OWN_HASH}
-    return json_text(document | {_OWN_HASH: canonical_sha256(document)}).encode()
+    return json_text(document | {_OWN_HASH: digest(document)}).encode()
 
 
 def is_ours(path: Path) -> bool:

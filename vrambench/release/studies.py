@@ -14,9 +14,10 @@ from vrambench.dataset.model import Dataset
 from vrambench.errors import InputError, first_few
 from vrambench.release.checks import ReleaseCheck, differences, judged
 from vrambench.release.counts import PROSPECTIVE
-from vrambench.release.manifest import RELEASE, STUDIES, FileHash, canonical_sha256, stays_inside
+from vrambench.release.manifest import RELEASE, STUDIES, FileHash, stays_inside
 from vrambench.release.opened import Release
 from vrambench.spec import codec
+from vrambench.study.hashing import digest
 from vrambench.study.layout import HEAD, LEDGER, RESULTS, SEAL
 from vrambench.study.ledger import LedgerEntry, attempts_in
 from vrambench.study.opening import Study, read_study
@@ -65,7 +66,7 @@ def figures_of(study: Study, withheld: Iterable[str] = ()) -> StudyFigures:
         prediction_seal_sha256=seal.sha256,
         ledger_sha256=entries[-1].sha256 if entries else seal.sha256,
         execution_commits=commits,
-        execution_commits_sha256=canonical_sha256(commits),
+        execution_commits_sha256=digest(commits),
         withheld_files=tuple(sorted(withheld)),
     )
 

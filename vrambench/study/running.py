@@ -55,16 +55,16 @@ class Campaign:
     stopped: str | None = None
 
 
-def run_study(folder: Path, options: StudyRunOptions, observer: Observer = SILENT) -> Campaign:
+def run_study(folder: Path, orders: StudyRunOptions, observer: Observer = SILENT) -> Campaign:
     """Run every slot that is due. An unsealed or altered study is refused."""
-    ledger, design, matrix = _opened(folder, options)
-    chosen = _chosen(matrix, options.only)
+    ledger, design, matrix = _opened(folder, orders)
+    chosen = _chosen(matrix, orders.only)
     with holding(folder / LOCK, f"{folder} is being run by another process. Wait until that has ended."):
         for slot_id in sorted(record_ended(ledger)):
             observer.note(f"{slot_id} is still running from an earlier call; the next call will record it.")
             chosen.discard(slot_id)
-        _refuse_mixing(ledger, options.device)
-        if options.device == "gpu" and (unset := unset_variables(design)):
+        _refuse_mixing(ledger, orders.device)
+        if orders.device == "gpu" and (unset := unset_variables(design)):
             observer.note(f"The study's scripts set {', '.join(unset)}, and this shell does not export them.")
         earlier = len(attempts_in(ledger.entries()))
         while True:
@@ -78,16 +78,16 @@ def run_study(folder: Path, options: StudyRunOptions, observer: Observer = SILEN
                 for slot in due_slots(matrix.slots, attempts, protocol.replacing)
                 if slot.slot_id in chosen
             ]
-            batch = due[: options.at_once][
-                : None if options.limit is None else max(0, options.limit - len(latest))
+            batch = due[: orders.at_once][
+                : None if orders.limit is None else max(0, orders.limit - len(latest))
             ]
             if not batch:
                 return Campaign(latest)
             if stopped := reason_to_stop(attempts, latest, protocol.stopping):
                 return Campaign(latest, stopped)
-            requests = {slot.slot_id: _request(ledger, protocol, matrix, slot, options) for slot in batch}
+            requests = {slot.slot_id: _request(ledger, protocol, matrix, slot, orders) for slot in batch}
             observer.note(f"{len(due)} to run; next {', '.join(requests)}")
-            chosen -= _run_batch(ledger, requests, options, observer)
+            chosen -= _run_batch(ledger, requests, orders, observer)
 
 
 def next_requests(folder: Path, options: StudyRunOptions) -> list[Request]:

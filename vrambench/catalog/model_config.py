@@ -1,44 +1,18 @@
 """A model's shape from its `config.json`, without transformers."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from vrambench.errors import InputError
 from vrambench.spec import ModelShape
-from vrambench.spec.families import FAMILIES, UNKNOWN, Family, Flag
+from vrambench.spec.families import FAMILIES, OTHER_SPELLINGS, UNKNOWN, Family, Flag
 
-_OTHER_SPELLINGS = {
-    "hidden_size": ("n_embd", "d_model", "n_embed"),
-    "intermediate_size": ("n_inner", "ffn_hidden_size", "ffn_dim"),
-    "num_hidden_layers": ("n_layer", "num_layers", "n_layers"),
-    "num_attention_heads": ("n_head", "n_heads", "num_heads"),
-    "num_key_value_heads": ("multi_query_group_num", "n_kv_heads", "num_kv_heads"),
-    "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length", "model_max_length"),
-    "vocab_size": ("padded_vocab_size",),
-    "num_experts": ("num_local_experts", "n_routed_experts", "moe_num_experts"),
-    "num_experts_per_tok": (
-        "experts_per_token",
-        "num_experts_per_token",
-        "moe_k",
-        "moe_topk",
-        "top_k_experts",
-    ),
-    "n_shared_experts": ("num_shared_experts", "moe_num_shared_experts"),
-    "shared_expert_intermediate_size": ("shared_intermediate_size",),
-}
 _LARGEST = 2**31
 _USUAL_POSITIONS = 32768
-_RECURRENT = (
-    "mamba",
-    "ssm",
-    "linear_attention",
-    "linear_attn",
-    "conv_l_cache",
-    "hybrid_override",
-    "recurrent",
-)
+_RECURRENT = re.compile("mamba|ssm|linear_att(?:entio)?n|conv_l_cache|hybrid_override|recurrent")
 
 
 @dataclass(frozen=True)
@@ -48,7 +22,7 @@ class _Config:
 
     def size(self, key: str, default: int | None = None) -> int:
         """A whole number; zero or absent only if there is a default to take its place."""
-        for spelling in (key, *_OTHER_SPELLINGS.get(key, ())):
+        for spelling in (key, *OTHER_SPELLINGS.get(key, ())):
             value = self.values.get(spelling)
             if isinstance(value, list) and value and all(type(item) is int for item in value):
                 value = max(value)  # One for each layer, in a few architectures that are not known here.
@@ -78,7 +52,8 @@ def shape_from_config(document: Any, name: str, place: str) -> ModelShape:
         raise InputError(f"{place} is not a model's config.json: it does not hold a JSON object.")
     text = _text_part(document)
     model_type = str(text.get("model_type") or "unknown").removesuffix("_text")
-    _refuse_encoders(text, model_type, place)
+    if text.get("is_encoder_decoder") or model_type.endswith(("bert", "roberta", "deberta-v2", "t5", "vit")):
+        raise InputError(f"{place} describes a {model_type:.60} model; only decoders can be forecast.")
     family = FAMILIES.get(model_type, UNKNOWN)
     config = _Config({**family.defaults, **text}, place)
     shape = _with_experts(_with_mixers(_dense(config, family, name, model_type), config), config)
@@ -96,17 +71,12 @@ def _text_part(document: dict[str, Any]) -> dict[str, Any]:
     return document
 
 
-def _refuse_encoders(values: dict[str, Any], model_type: str, place: str) -> None:
-    if values.get("is_encoder_decoder") or model_type.endswith(
-        ("bert", "roberta", "deberta-v2", "t5", "vit")
-    ):
-        raise InputError(f"{place} describes a {model_type:.60} model; only decoders can be forecast.")
-
-
 def _dense(config: _Config, family: Family, name: str, model_type: str) -> ModelShape:
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
     # GPT-2 and its kin leave the usual width unstated; a model of experts alone needs none.
     optional = model_type not in FAMILIES or not family.gated_mlp or config.size("moe_intermediate_size", 0)
+    # Models from before gated MLPs leave their width unstated, or use GPT-2's or OPT's key.
+    states_width = any(config.values.get(key) for key in ("intermediate_size", "ffn_hidden_size"))
     return ModelShape(
         name=name,
         model_type=model_type,
@@ -123,13 +93,8 @@ def _dense(config: _Config, family: Family, name: str, model_type: str) -> Model
         qk_norm=config.flag(family.qk_norm),
         fused_projections=family.fused == "all",
         fused_mlp=family.fused == "mlp",
-        gated_mlp=family.gated_mlp and (model_type in FAMILIES or not _looks_ungated(config)),
+        gated_mlp=family.gated_mlp and (model_type in FAMILIES or states_width),
     )
-
-
-def _looks_ungated(config: _Config) -> bool:
-    """Models from before gated MLPs leave their width unstated, or use GPT-2's or OPT's key."""
-    return not any(config.values.get(key) for key in ("intermediate_size", "ffn_hidden_size"))
 
 
 def _with_mixers(shape: ModelShape, config: _Config) -> ModelShape:
@@ -202,9 +167,8 @@ def _with_vectors(shape: ModelShape, config: _Config) -> ModelShape:
     qk_norms = 2 * shape.head_dim if family.qk_norm_over == "head" else queries + keys
     vectors = family.norms * norm + shape.qk_norm * qk_norms + shape.kv_lora_rank + shape.q_lora_rank + biases
     vectors += family.sinks * (shape.heads + shape.experts)
-    outer = (
-        norm + family.head_bias * shape.vocab_size + family.learned_positions * shape.max_positions * hidden
-    )
+    outer = norm + family.head_bias * shape.vocab_size
+    outer += family.learned_positions * shape.max_positions * hidden
     # Gemma 3n and 4 have an embedding for each layer too.
     per_layer = config.size("vocab_size_per_layer_input", 0) * config.size("hidden_size_per_layer_input", 0)
     outer += shape.layers * per_layer
@@ -234,7 +198,7 @@ def _unmodelled(shape: ModelShape, config: _Config) -> tuple[str, ...]:
             f"{shape.delta_layers} layers use linear attention: their weights are counted, but not their "
             "recurrent state, and their activations are taken as attention's."
         )
-    elif any(word in name.lower() for word in _RECURRENT for name in (*values, *kinds)):
+    elif any(_RECURRENT.search(name.lower()) for name in (*values, *kinds)):
         sentences.append("State-space or linear-attention layers are counted as attention layers.")
     window = values.get("sliding_window") if values.get("use_sliding_window", True) else None
     if (

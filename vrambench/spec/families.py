@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,8 +42,5 @@ class Family:
 
 _DOCUMENT = json.loads(Path(__file__).with_suffix(".json").read_bytes())
 FAMILIES = {name: Family(**values) for name, values in _DOCUMENT["families"].items()}
-
-# Other architectures are counted as Llama's.
-UNKNOWN = Family(
-    qkv_bias="attention_bias", output_bias="attention_bias", mlp_bias="mlp_bias", qk_norm="use_qk_norm"
-)
+OTHER_SPELLINGS: dict[str, list[str]] = _DOCUMENT["other_spellings"]  # of Llama's keys in config.json
+UNKNOWN = replace(FAMILIES["llama"], qk_norm="use_qk_norm", vllm_v2_runner=False)  # any other architecture

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from html.parser import HTMLParser
+from importlib.metadata import PackageNotFoundError
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,6 @@ from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import forecast, forecast_reading
 from vrambench.report.assumptions import sift
 from vrambench.report.forecast import print_forecast
-from vrambench.report.notebook import plan_html
 from vrambench.report.terms import named_terms, stacked
 from vrambench.spec import Reading, Stage, StageForecast
 from vrambench.spec.forecast import gib
@@ -153,7 +153,8 @@ def test_a_notebook_gets_users_text_as_text():
 
 def test_a_notebook_gets_a_plans_overrides():
     plan = vrambench.plan(config="c5", min_gpus=True)
-    text = Tags(plan_html(plan)).text
+    text = Tags(plan._repr_html_()).text
+    assert "\n" not in repr(plan) and len(repr(plan)) < 200
     assert all(each in text for option in plan.options for each in option.overrides)
     assert "Does not fit" in text and "The fewest GPUs" in text
 
@@ -164,11 +165,14 @@ def test_the_notebook_view_needs_no_other_library():
     assert not {"rich", "jinja2", "markupsafe", "matplotlib", "numpy"} & set(loaded)
 
 
+def not_installed(package):
+    raise PackageNotFoundError(package)
+
+
 def test_the_readmes_output_is_current(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
     monkeypatch.chdir(ROOT)
-    # As after a plain `pip install .`
-    monkeypatch.setattr("vrambench.catalog.versions.installed_version", lambda _: None)
+    monkeypatch.setattr("importlib.metadata.version", not_installed)  # as after a plain `pip install .`
     readme = (ROOT / "README.md").read_text()
     ((command, shown),) = re.findall(r"^```console\n\$ vrambench (.*?)\n(.*?)^```$", readme, re.DOTALL | re.M)
     now = cli(*command.split()).out

@@ -54,7 +54,8 @@ def print_calibration(report: dict[str, Any], *, every_run: bool) -> None:
 def _errors(gpus: list[dict[str, Any]]) -> Table:
     rows = []
     for gpu in gpus:
-        parts, name = [gpu[column] or {} for column in _COLUMNS], printable(gpu["gpu"])
+        parts = [gpu[column] or {} for column in _COLUMNS]
+        name = printable(f"{gpu['gpu']}, {gpu['software']}" if gpu["software"] else gpu["gpu"])
         if gpu["before"]["mean_error_mib"] is not None or not gpu["crashed_settings"]:
             rows.append((f"{name}: mean error, GiB", *(in_gib(part.get("mean_error_mib")) for part in parts)))
         if crashed := gpu["crashed_settings"]:

@@ -30,12 +30,16 @@ def print_tuning(report: dict[str, Any]) -> None:
         _print_best(report)
     say(_ending(report), "yellow" if report["stop"] == "trial_without_outcome" else "")
     say(f'"Largest" is {report["largest_means"]}, among {counted(len(report["candidates"]), "setting")}.')
+    left_out = {each["run_id"]: each["reason"] for each in report["left_out"]}
     if report["saved_to"]:
         say(f"The trials are now in the profile {report['saved_to']}.")
-    elif any(trial["state"] != "unresolved" for trial in report["trials"]):
+    elif any(
+        trial["state"] != "unresolved" and trial["run_id"] not in left_out for trial in report["trials"]
+    ):
         say(
             f"To let predict and plan learn from them: vrambench calibrate {shlex.quote(report['folder'])}",
         )
+    print_list("Left out of the calibration", dict.fromkeys(left_out.values()), out)
     print_list("Missing here", report["missing"], out, "yellow")
     print_list("Not modelled, so only a measured setting is trusted", report["unmodelled"], out, "yellow")
     print_list("Assumptions", report["assumptions"], out, "dim")

@@ -47,7 +47,7 @@ HEAD = """
 import os, psutil
 from pathlib import Path
 from vrambench.frameworks.verl.ray_cluster import RayCluster
-from vrambench.measure.cluster import head_node, worker_node
+from vrambench.measure.slurm import head_node, worker_node
 
 def others():
     return {p.name() for p in psutil.process_iter() if p.pid != os.getpid() and p.status() != "zombie"}

@@ -18,7 +18,7 @@ from vrambench.frameworks.verl import checks as verl_checks
 from vrambench.frameworks.verl.checks import RAY_CPUS, verl_option
 from vrambench.measure import checks, machine, preflight, runner
 from vrambench.measure.gpus.base import Gpu
-from vrambench.measure.grid import RunGrid, requests_of
+from vrambench.measure.jobs import RunGrid, requests_of
 from vrambench.measure.machine import Machine
 from vrambench.measure.request import Request
 

@@ -118,7 +118,7 @@ for name in ("gsm8k", "code_standard", "code_heavy_tail", "math"):
         print(*(chat[0]["content"][0] for chat in pq.read_table(prompts.path)["prompt"].to_pylist()))
     except VrambenchError as error:
         print(error)
-from vrambench.measure.sources import hub_fault
+from vrambench.measure.prompts import hub_fault
 asked = [("openai/gsm8k", "dataset"), ("no/such", "dataset"), ("no/such", "model")]
 print(*(bool(hub_fault(*it)) for it in asked))
 """

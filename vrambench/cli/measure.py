@@ -95,7 +95,7 @@ def command(
     output: Annotated[
         Path | None, _option("Where runs are stored; by default ./runs.", _RUN, "--output", metavar="DIR")
     ] = None,
-    device: Annotated[RunDevice, _option("cpu rehearses with TRL and a tiny model.", _RUN)] = RunDevice.GPU,
+    device: Annotated[RunDevice, _option("cpu rehearses with a tiny model.", _RUN)] = RunDevice.GPU,
     steps: Annotated[int, _option("Training steps.", _RUN, "--steps", metavar="N")] = DEFAULT_STEPS,
     interval: Annotated[
         float, _option("Milliseconds between samples.", _RUN, "--interval", metavar="MS")
@@ -116,7 +116,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Run a job for a few steps, or any command, and record each GPU's memory by stage."""
-    from vrambench.measure.grid import RunGrid, requests_of
+    from vrambench.measure.jobs import RunGrid, requests_of
 
     if slurm and executor is not Where.SLURM:
         raise InputError("--slurm has no effect without --executor slurm.")

@@ -15,15 +15,14 @@ from vrambench.catalog.hub import is_hub_id
 from vrambench.errors import InputError
 from vrambench.files.locations import cache_dir
 from vrambench.frameworks.launching.launcher import Launch, LaunchContext, Problem, launcher_of
+from vrambench.frameworks.launching.random_model import model_folder
 from vrambench.frameworks.launching.variables import HOST_KILLS_AT
 from vrambench.measure.gpus.base import MIB
 from vrambench.measure.isolation import scratch_parent
 from vrambench.measure.launch import prompts_of, writes_weights
 from vrambench.measure.machine import usable_cpus, usable_memory_mib
-from vrambench.measure.prompts import Prompts
-from vrambench.measure.random_model import model_folder
+from vrambench.measure.prompts import HUB_SOURCES, Prompts, cached_files, file_chats, hub_fault
 from vrambench.measure.request import SYNTHETIC, Request
-from vrambench.measure.sources import HUB_SOURCES, cached_files, file_chats, hub_fault
 from vrambench.memory.host import host_mib
 from vrambench.spec import Job
 

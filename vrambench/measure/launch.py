@@ -9,14 +9,12 @@ from typing import Any
 from vrambench.catalog.versions import installed_version
 from vrambench.errors import InputError
 from vrambench.frameworks.launching.launcher import AS_A_COMMAND, LaunchContext, launcher_of
+from vrambench.frameworks.launching.random_model import model_folder, write_model
 from vrambench.frameworks.marks import MARKS_VARIABLE, RUN_VARIABLE
 from vrambench.measure.layout import MARKS, WORK
 from vrambench.measure.machine import Machine, usable_cpus
-from vrambench.measure.prompts import Prompts, write_prompts
-from vrambench.measure.random_model import model_folder, write_model
+from vrambench.measure.prompts import HUB_SOURCES, Prompts, write_prompts
 from vrambench.measure.request import SYNTHETIC, Request
-from vrambench.measure.sources import HUB_SOURCES
-from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.spec import Job, Lengths, Profile, Versions
 
 
@@ -59,9 +57,6 @@ def job_to_run(request: Request, machine: Machine | None) -> Job | None:
             "only a job that trains and generates on the same GPUs can be launched for you. "
             f"Measure any other as a command: {AS_A_COMMAND}"
         )
-    elif job.nodes > 1 and launcher.cluster is None:
-        title = FRAMEWORKS[job.framework].title
-        raise InputError(f"a {title} job is launched on one node only. Give --gpus for one node.")
     return replace(
         job,
         device=device,

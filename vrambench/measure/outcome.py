@@ -9,7 +9,7 @@ from vrambench import logs
 from vrambench.errors import InputError
 from vrambench.measure.layout import ENDING, LOG, MARKS
 from vrambench.measure.peaks import Peaks, read_peaks
-from vrambench.measure.record import Ending, Outcome, Record, read_ending
+from vrambench.measure.record import Ending, Record, RunOutcome, read_ending
 from vrambench.measure.stages import Marks, read_marks
 from vrambench.spec import Stage, State
 
@@ -35,13 +35,13 @@ class _Evidence:
     diagnosis: logs.Diagnosis | None
 
 
-def judge(folder: Path, asked: Record) -> Outcome:
+def judge(folder: Path, asked: Record) -> RunOutcome:
     """The outcome of the evidence in a folder. Of `asked`, only the request's settings are read."""
     evidence = _gather(folder)
     ending, marks, peaks = evidence.ending, evidence.marks, evidence.peaks
     highest = peaks.by_device()
     crowded = any(mib > peaks.gpus[device].capacity_mib - asked.margin_mib for device, mib in highest.items())
-    outcome = Outcome(
+    outcome = RunOutcome(
         state=State.ABOVE_MARGIN if crowded else State.WITHIN_MARGIN,
         observed_peak_mib=max(highest.values(), default=None),
         stages=peaks.stages(marks),

@@ -19,6 +19,8 @@ from vrambench.measure.progress import SILENT, Observer
 from vrambench.measure.request import Request
 from vrambench.measure.secrets import hide, hide_in_command, secret_values
 from vrambench.measure.store import next_attempt
+from vrambench.memory.behaviour import FRAMEWORKS
+from vrambench.memory.forecast import forecast_reading
 from vrambench.spec import Forecast, Job, Reading
 from vrambench.spec.reading import REFUSED
 
@@ -69,6 +71,9 @@ def preflight(request: Request, sbatch: dict[str, str] | None = None) -> Preflig
     launch = Launch(request.command)
     if job:
         launcher = launcher_of(job.framework)
+        if job.nodes > 1 and launcher.cluster is None:
+            title = FRAMEWORKS[job.framework].title
+            raise InputError(f"a {title} job is launched on one node only. Give --gpus for one node.")
         context = launch_context(request, job, machine, "run-ID", folder.resolve(), *_PLACEHOLDERS)
         context = replace(context, here=sbatch is None, cpus=node_cpus(sbatch, job.gpus // job.nodes))
         try:
@@ -148,8 +153,6 @@ class Preview:
 
 def preview(request: Request, sbatch: dict[str, str] | None = None) -> Preview:
     """The job as it would run, here or with `sbatch` options on Slurm, and its command without secrets."""
-    from vrambench.memory.forecast import forecast_reading
-
     checked = preflight(request, sbatch)
     machine, job, launch, problems = checked.machine, checked.job, checked.launch, checked.problems
     variables = request.variables | (pinning_variables(machine.gpus) if machine else {}) | launch.variables

@@ -24,7 +24,7 @@ class StageRecord:
 
     seconds: float
     peak_mib: int | None = None
-    device_peaks_mib: tuple[int | None, ...] = ()  # in the order of `Outcome.devices`
+    device_peaks_mib: tuple[int | None, ...] = ()  # in the order of `RunOutcome.devices`
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class RealisedLengths:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class RunOutcome:
     """All that follows from a run's raw evidence. A failed run's peak is where it died."""
 
     state: State
@@ -75,7 +75,7 @@ class Environment:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record(Outcome):
+class Record(RunOutcome):
     """One attempt. `job` is the job as it ran: with the real device, versions, steps and lengths."""
 
     run_id: str
@@ -99,9 +99,9 @@ class Record(Outcome):
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def outcome(self) -> Outcome:
+    def outcome(self) -> RunOutcome:
         """The part that `rebuild_outcome` gives."""
-        return Outcome(**_outcome_fields(self))
+        return RunOutcome(**_outcome_fields(self))
 
     @property
     def unmodelled(self) -> tuple[str, ...]:
@@ -127,7 +127,7 @@ class Record(Outcome):
             f"{'Left out of this run' if it in left_out else 'Not modelled'}: {it}" for it in self.unmodelled
         ]
 
-    def with_outcome(self, outcome: Outcome) -> "Record":
+    def with_outcome(self, outcome: RunOutcome) -> "Record":
         """A copy with another outcome."""
         return replace(self, **_outcome_fields(outcome))
 
@@ -167,8 +167,8 @@ class Record(Outcome):
         return replace(record, provenance=document.get("provenance", {}))
 
 
-def _outcome_fields(outcome: Outcome) -> dict[str, Any]:
-    return {item.name: getattr(outcome, item.name) for item in fields(Outcome)}
+def _outcome_fields(outcome: RunOutcome) -> dict[str, Any]:
+    return {item.name: getattr(outcome, item.name) for item in fields(RunOutcome)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,16 +51,13 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
         with _begun(folder) as log:
             launch, sampler = Launch(request.command), own_module("measure.sampler")
             if job is not None:
-                launcher = launcher_of(job.framework)
-                launch = launcher.launch(
-                    launch_context(request, job, machine, run_id, absolute, scratch, port)
-                )
+                context = launch_context(request, job, machine, run_id, absolute, scratch, port)
+                launch = (launcher := launcher_of(job.framework)).launch(context)
                 if job.nodes > 1 and launcher.cluster:
                     sampler = launcher.cluster.on_each_node(job.nodes, sampler)
-            ours = marking_variables(run_id, absolute) | {"TMPDIR": str(scratch)}
-            variables = _job_variables(
-                request, port, {**ours, **pinning_variables(machine.gpus), **launch.variables}
-            )
+            ours = {"TMPDIR": str(scratch), **marking_variables(run_id, absolute)}
+            pinned = ours | pinning_variables(machine.gpus)
+            variables = _job_variables(request, port, pinned | launch.variables)
             write_record(folder, _first_record(request, job, launch, variables, machine, run_id, attempt))
             options = SupervisorOptions(
                 run_id=run_id,
@@ -135,6 +132,7 @@ def _first_record(
 ) -> Record:
     """What stands if everything is killed at once."""
     prompts, libraries = job and prompts_of(request, job), dict(job.versions.items() if job else ())
+    rebuilt = {"rebuilt": True} if job and job.unmodelled and not request.command else {}
     return Record(
         state=State.UNRESOLVED,
         failure_kind=TORN,
@@ -157,8 +155,7 @@ def _first_record(
         nodes=job.nodes if job else 1,
         started_at=timestamp(time.time()),
         environment=describe_environment(variables, machine.drivers, libraries),
-        provenance=request.provenance
-        | ({"rebuilt": True} if job and job.unmodelled and not request.command else {}),
+        provenance=request.provenance | rebuilt,
     )
 
 

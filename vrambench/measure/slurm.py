@@ -1,25 +1,29 @@
-"""The executor that gives each request a Slurm job, through submitit."""
+"""The executor that gives each request a Slurm job, through submitit, and a cluster if it needs one."""
 
 import os
+import secrets
 import shutil
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from math import ceil
 from pathlib import Path
 from typing import Any
 
-from vrambench.errors import InputError, VrambenchError
-from vrambench.files.atomic import write_json
+from vrambench.errors import InputError, MissingRequirementError, VrambenchError
+from vrambench.files.atomic import write_json, write_text
 from vrambench.files.schema import read_json
-from vrambench.frameworks.launching.launcher import launcher_of
+from vrambench.frameworks.launching.launcher import Cluster, ClusterNode, Launch, launcher_of
+from vrambench.frameworks.marks import RUN_VARIABLE
 from vrambench.measure.campaign import Redo, Result, measure_once, standing_attempt
-from vrambench.measure.cluster import head_node, worker_node
+from vrambench.measure.isolation import own_port, scratch_folder
 from vrambench.measure.launch import job_to_run, prepare
 from vrambench.measure.machine import usable_cpus
 from vrambench.measure.preflight import preflight
+from vrambench.measure.processes import end_processes, tagged
 from vrambench.measure.progress import Observer
 from vrambench.measure.request import Request
 from vrambench.measure.store import attempts, load_run, unwritable
@@ -32,6 +36,7 @@ _MEMORY_HEADROOM = 1.25  # the forecast of host memory is rough
 _MEMORY_VARIABLES = ("SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU")
 _POLL_S = 0.5
 _ASK_QUEUE_S = 30.0
+_ADDRESS, _TOKEN, _DONE = "address", "token", "done"
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,3 +179,45 @@ def _in_queue(job_id: str) -> bool:
     """True also when the controller does not answer."""
     listed = subprocess.run(["squeue", "-h", "-j", job_id], capture_output=True, text=True, check=False)
     return bool(listed.stdout.strip()) if listed.returncode == 0 else "Invalid job id" not in listed.stderr
+
+
+@contextmanager
+def head_node(cluster: Cluster, meeting: Path, host: str, gpus: int, cpus: int) -> Iterator[None]:
+    """Be the head while the block runs, and let jobs find it. `meeting` is a private, shared folder."""
+    try:
+        write_text(meeting / _TOKEN, secrets.token_hex(32))
+        with own_port() as port, scratch_folder() as scratch:
+            node = ClusterNode(f"{host}:{port}", (meeting / _TOKEN).resolve(), gpus, cpus, scratch)
+            with _daemons(cluster.start(node)):
+                os.environ.update(cluster.client_variables(node))
+                write_text(meeting / _ADDRESS, node.address)
+                yield
+    finally:
+        (meeting / _DONE).touch()
+
+
+def worker_node(cluster: Cluster, meeting: Path, gpus: int, cpus: int) -> None:
+    """Join the head, and return once it has finished."""
+    while not any((meeting / name).exists() for name in (_ADDRESS, _DONE)):
+        time.sleep(_POLL_S)
+    if (meeting / _DONE).exists():
+        return
+    node = ClusterNode((meeting / _ADDRESS).read_text(), (meeting / _TOKEN).resolve(), gpus, cpus)
+    with _daemons(cluster.start(node)):
+        while not (meeting / _DONE).exists():
+            time.sleep(_POLL_S)
+
+
+@contextmanager
+def _daemons(start: Launch) -> Iterator[None]:
+    """A cluster's own stop command would end all the user's daemons on the node, so ours carry a tag."""
+    tag = f"cluster-{os.urandom(8).hex()}"
+    variables = {**os.environ, **start.variables, RUN_VARIABLE: tag}
+    try:
+        if code := subprocess.call(start.command, env={k: v for k, v in variables.items() if v is not None}):
+            raise MissingRequirementError(
+                f"the cluster's start ended with status {code}; see the Slurm job's output."
+            )
+        yield
+    finally:
+        end_processes(partial(tagged, tag))

@@ -15,7 +15,7 @@ from vrambench.files.text import is_special
 from vrambench.measure.isolation import is_locked
 from vrambench.measure.layout import ENDING, LOG, MARKS, RECORD
 from vrambench.measure.outcome import judge
-from vrambench.measure.record import Outcome, Record, read_ending
+from vrambench.measure.record import Record, RunOutcome, read_ending
 from vrambench.spec import Run
 
 Place = str | PathLike[str]
@@ -90,7 +90,7 @@ def read_record(folder: Path) -> Record:
     return Record.from_dict(read_json(path, "run"), str(path))
 
 
-def rebuild_outcome(folder: Place) -> Outcome:
+def rebuild_outcome(folder: Place) -> RunOutcome:
     """The outcome that a run's traces, marks, log and exit status give now.
 
     Of `run.json` only what was asked for is used (steps, schedule, margin, GPUs), never its outcome.

@@ -7,8 +7,8 @@ from typing import Any
 from vrambench.errors import InputError
 from vrambench.files.schema import parse_json
 from vrambench.files.text import decode, read_bytes
+from vrambench.measure.prompts import HUB_SOURCES
 from vrambench.measure.request import DEFAULT_GRACE_S, DEFAULT_INTERVAL_MS, DEFAULT_STEPS, SYNTHETIC
-from vrambench.measure.sources import HUB_SOURCES
 from vrambench.spec import DEFAULT_MARGIN_MIB, Job, Versions
 from vrambench.study.hashing import canonical, document_of, file_digest, from_document
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from zlib import crc32
 
-from vrambench.frameworks.launching.random_weights import random_model
+from vrambench.frameworks.launching.random_model import random_model
 from vrambench.frameworks.trl.marks import mark_trainer
 
 

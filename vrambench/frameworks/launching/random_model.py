@@ -19,8 +19,6 @@ from vrambench.errors import InputError
 from vrambench.files.atomic import write_json, write_text
 from vrambench.files.locations import cache_dir
 from vrambench.files.schema import read_json
-from vrambench.frameworks.launching.random_weights import PARAMETERS_KEY, random_model
-from vrambench.measure.processes import own_module
 from vrambench.spec import ModelShape, codec
 
 # After a space, each is one token in the tokenizer made here and in those of real models.
@@ -32,6 +30,25 @@ _COMMON = (
 WORDS = _COMMON.split()
 _SPECIAL = {"pad_token": "<pad>", "eos_token": "<eos>", "unk_token": "<unk>"}
 _TEMPLATE = "{% for message in messages %}{{ message['content'] }}{% endfor %}"
+PARAMETERS_KEY = "vrambench_parameters"  # in config.json: how many the shape has that it was written from
+_SHAPE_TOLERANCE = 0.002
+
+
+def random_model(folder: Path, **loading: Any) -> Any:
+    """On torch's default device. The process ends unless transformers builds what the shape describes."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    configuration = AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(configuration).num_parameters()
+    expected = getattr(configuration, PARAMETERS_KEY, built)
+    if abs(built / expected - 1) > _SHAPE_TOLERANCE:
+        sys.exit(
+            f"its shape builds {built:,} parameters, not {expected:,}. "
+            "Give --model a folder that holds its config.json, or leave out --random-weights."
+        )
+    return AutoModelForCausalLM.from_config(configuration, **loading)
 
 
 def model_folder(shape: ModelShape, *, weights: bool) -> Path:
@@ -51,7 +68,7 @@ def write_model(shape: ModelShape, note: Callable[[str], object], *, weights: bo
         _write_tokenizer(draft, shape)
         if weights:
             note(f"Writing {shape.parameters * 2 / 1e9:.1f} GB of random weights to {folder}")
-            command = [*own_module("measure.random_model"), str(draft)]
+            command = [sys.executable, "-P", "-m", __name__, str(draft)]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
                 lines = [line for line in done.stderr.splitlines() if line.strip()]
@@ -115,13 +132,8 @@ def _write_tokenizer(folder: Path, shape: ModelShape) -> None:
     write_json(folder / "tokenizer_config.json", {**settings, **_SPECIAL, "chat_template": _TEMPLATE})
 
 
-def main(folder: str) -> None:
-    """Write the weights."""
+if __name__ == "__main__":
     import torch
 
     torch.manual_seed(0)
-    random_model(Path(folder), dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="4GB")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    random_model(Path(sys.argv[1]), dtype=torch.bfloat16).save_pretrained(sys.argv[1], max_shard_size="4GB")

@@ -45,7 +45,7 @@ def test_the_terminal_shows_progress_and_a_table_with_names_as_text(bench):
     assert done.returncode == 1
     assert "hello" in done.stderr
     assert "[red]x?[2J  now" in done.stderr
-    assert "above the margin: peak 38,913 of 40,960 MiB" in done.stdout
+    assert "above the margin: peak 38.00 of 40.00 GiB" in done.stdout
     assert "[red]x?[2J" in done.stdout
     assert "\x1b" not in done.stdout + done.stderr
 

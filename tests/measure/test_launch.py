@@ -62,7 +62,7 @@ def test_the_printed_command_is_the_command(cli, dry):
     planned, text = dry(*arguments), cli("measure", *arguments, "--dry-run").out
     printed = shlex.split(text.partition(":\n")[2].partition("\n\n")[0].replace("\\\n", ""))
     assert printed == [*map("=".join, planned["variables"].items()), *planned["command"]]
-    assert "MiB" in text
+    assert "GiB" in text
 
 
 def test_a_users_script_keeps_its_own_but_not_its_checkpoints(dry):

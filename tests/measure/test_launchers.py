@@ -14,7 +14,7 @@ from vrambench.report.run import print_run
 PLUGIN = """
 import sys
 from vrambench.frameworks.base import Framework, Match
-from vrambench.frameworks.launching.launcher import Launch, Launcher, Problem
+from vrambench.frameworks.launching.launcher import Launch, FrameworkLauncher, Problem
 from vrambench.memory.behaviour import Behaviour
 from vrambench.memory.heads import ResponseLogits
 from vrambench.spec import Lengths, Rollout, Trainer
@@ -38,7 +38,7 @@ class Toy(Framework):
     def behaviour(self, versions):
         return Behaviour(head=ResponseLogits(tiled=False))
 
-class ToyLauncher(Launcher):
+class ToyLauncher(FrameworkLauncher):
     def launch(self, context):
         return Launch((sys.executable, "toy_train.py", str(context.job.schedule.steps), str(context.prompts)))
 

@@ -35,7 +35,7 @@ class Prompts:
     rows: int
     max_tokens: int
     tokenizer: str | None
-    columns: Callable[[int], dict[str, object]] = lambda _: {}  # see `Launcher.prompt_columns`
+    columns: Callable[[int], dict[str, object]] = lambda _: {}  # see `FrameworkLauncher.prompt_columns`
 
     @property
     def path(self) -> Path:

@@ -21,7 +21,7 @@ class Request:
     """One run of a job, or of a plain command. Each attempt gets a folder `output/attempt-N`.
 
     With both a job and a command, the command is the user's own launch (`python -m ENTRY OVERRIDES`),
-    and the job describes it. On the CPU a job is a rehearsal: see `Launcher.rehearsal`.
+    and the job describes it. On the CPU a job is a rehearsal: see `FrameworkLauncher.rehearsal`.
     """
 
     output: Path

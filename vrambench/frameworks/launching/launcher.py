@@ -87,7 +87,7 @@ class Cluster(Protocol):
         line of JSON on with `node` and `root_pid`, the parent of the job's processes there."""
 
 
-class Launcher:
+class FrameworkLauncher:
     """Only `launch` must be written. Its command marks stages and steps with `frameworks.marks`."""
 
     cluster: Cluster | None = None
@@ -128,7 +128,7 @@ class Launcher:
         raise InputError(f"{job.framework} has no rehearsal on the CPU. Leave out --device cpu.")
 
 
-def launcher_of(framework: str) -> Launcher:
+def launcher_of(framework: str) -> FrameworkLauncher:
     """A framework's `launcher` is one, or names one as `module:name`, so that it is imported only now."""
     known = FRAMEWORKS[framework]
     given = getattr(known, "launcher", None)
@@ -137,5 +137,5 @@ def launcher_of(framework: str) -> Launcher:
             f"{known.title} jobs can be forecast, but vrambench cannot launch them. "
             f"Measure your own command instead, which works for any framework: {AS_A_COMMAND}"
         )
-    launcher: Launcher = resolve_name(given) if isinstance(given, str) else given
+    launcher: FrameworkLauncher = resolve_name(given) if isinstance(given, str) else given
     return launcher

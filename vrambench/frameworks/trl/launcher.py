@@ -11,7 +11,7 @@ from vrambench.catalog.versions import installed_version
 from vrambench.config.hydra_syntax import format_value
 from vrambench.config.settings import Setting, Source, merged
 from vrambench.frameworks.inputs import JobRequest
-from vrambench.frameworks.launching.launcher import Launch, LaunchContext, Launcher, Problem
+from vrambench.frameworks.launching.launcher import FrameworkLauncher, Launch, LaunchContext, Problem
 from vrambench.frameworks.launching.software import software_checks
 from vrambench.frameworks.launching.variables import QUIET
 from vrambench.frameworks.request import read_job
@@ -38,7 +38,7 @@ _RESPONSE_TOKENS = 16
 _LORA_RANK = 8
 
 
-class TrlLauncher(Launcher):
+class TrlLauncher(FrameworkLauncher):
     def launch(self, context: LaunchContext) -> Launch:
         """Our own GRPO script, with the job's settings."""
         job, steps = context.job, context.job.schedule.steps

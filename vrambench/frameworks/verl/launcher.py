@@ -13,7 +13,13 @@ from vrambench.config.hydra_syntax import format_value
 from vrambench.config.settings import Setting, Source, Unparsed
 from vrambench.errors import MissingRequirementError
 from vrambench.frameworks.inputs import JobRequest
-from vrambench.frameworks.launching.launcher import Launch, LaunchContext, Launcher, Problem, launcher_of
+from vrambench.frameworks.launching.launcher import (
+    FrameworkLauncher,
+    Launch,
+    LaunchContext,
+    Problem,
+    launcher_of,
+)
 from vrambench.frameworks.launching.variables import MODULE_VARIABLE, QUIET
 from vrambench.frameworks.request import read_job, resolve_versions
 from vrambench.frameworks.verl import entry_point, launch_arguments, reward
@@ -31,7 +37,7 @@ from vrambench.spec import Device, Job, Reading, Versions
 _PLUGIN = "vrambench.frameworks.verl.plugin"
 
 
-class VerlLauncher(Launcher):
+class VerlLauncher(FrameworkLauncher):
     cluster = RayCluster()
     runs_own_command = True
     data_options = tuple(DATA_DEFAULTS)

@@ -28,7 +28,8 @@ class Toy(Framework):
 
     def read(self, inputs):
         config = self.configure(inputs.settings, self.current)
-        trainer = Trainer(batch_size=config.options.get(f"{self.name}_batch", int), micro_batch=1, strategy="ddp")
+        batch = config.options.get(f"{self.name}_batch", int)
+        trainer = Trainer(batch_size=batch, micro_batch=1, strategy="ddp")
         rollout = Rollout(engine="transformers", samples=2, sleep=False)
         return inputs.job(1, 1, lengths=Lengths(16, 16), rollout=rollout, trainer=trainer), config
 

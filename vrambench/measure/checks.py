@@ -25,6 +25,7 @@ from vrambench.measure.prompts import HUB_SOURCES, Prompts, cached_files, file_c
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.memory.host import host_mib
 from vrambench.spec import Job
+from vrambench.spec.forecast import gib
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 # Allowances, not measurements: logs and traces, compiled kernels, and shared buffers.
@@ -121,9 +122,7 @@ def _disk(wanted: Iterable[tuple[Path, float, str]]) -> Iterator[Problem]:
         there, _, move = max(writes, key=lambda write: write[1])
         needed, free = sum(mib for _, mib, _ in writes), shutil.disk_usage(there).free / MIB
         if needed > free:
-            what = (
-                f"the run writes about {needed:,.0f} MiB to the disk of {there}, which has {free:,.0f} free."
-            )
+            what = f"the run writes about {gib(needed)} GiB to the disk of {there}, with {gib(free)} free."
             yield Problem(what, f"Make room, or {move}.")
 
 

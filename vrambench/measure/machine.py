@@ -20,6 +20,7 @@ from vrambench.measure.gpus.visible import find_driver, visible_gpus
 from vrambench.measure.record import Environment
 from vrambench.measure.request import Request
 from vrambench.spec import Device
+from vrambench.spec.forecast import gib
 
 # Cards of one name differ a little with the driver, and by a sixteenth with ECC.
 _CAPACITY_TOLERANCE = 0.07
@@ -40,8 +41,8 @@ class Machine:
         off_mib = abs(gpu.capacity_mib - planned.capacity_mib)
         if not any_size and off_mib > _CAPACITY_TOLERANCE * planned.capacity_mib:
             raise InputError(
-                f"the job is for {planned.name} ({planned.capacity_mib:,} MiB), and the GPU here is "
-                f"{gpu.name} ({gpu.capacity_mib:,} MiB). Run it on that GPU, or leave out --gpu."
+                f"the job is for {planned.name} ({gib(planned.capacity_mib)} GiB), and the GPU here is "
+                f"{gpu.name} ({gib(gpu.capacity_mib)} GiB). Run it on that GPU, or leave out --gpu."
             )
         if not off_mib:
             return planned

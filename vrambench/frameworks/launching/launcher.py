@@ -13,8 +13,9 @@ from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.spec import Device, Job, Reading
 
 STUDY_FRAMEWORK = "verl"
-# The bundled launchers' checks, so that one list of those to skip serves every framework.
-CHECKS = ("packages", "versions", "driver", "compiler", "flash_attn", "cpus")
+# In the order in which problems are listed. All are known to every framework, so one skip list serves all.
+_CHECKS = "packages versions driver compiler flash_attn cpus host_memory disk model data settings"
+CHECKS = tuple(_CHECKS.split())
 AS_A_COMMAND = "vrambench measure --output DIR -- COMMAND"
 
 

@@ -16,8 +16,8 @@ from vrambench.catalog.versions import installed_version
 from vrambench.errors import InputError
 from vrambench.files.text import read_text
 from vrambench.frameworks.inputs import JobRequest
-from vrambench.frameworks.launch import launch_of
 from vrambench.frameworks.launching.launcher import STUDY_FRAMEWORK, launcher_of
+from vrambench.frameworks.launching.user_command import launch_of
 from vrambench.frameworks.overrides import inputs_of
 from vrambench.frameworks.request import read_job
 from vrambench.measure.gpus.base import DeviceError, Gpu

@@ -10,7 +10,7 @@ from pathlib import Path
 from vrambench.config.documents import MAX_BYTES
 from vrambench.errors import InputError
 from vrambench.files.text import read_text
-from vrambench.frameworks.launch import launch_of
+from vrambench.frameworks.launching.user_command import launch_of
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.measure.jobs import request_for
 from vrambench.spec import Reading, Versions

@@ -17,8 +17,7 @@ from vrambench.frameworks.inputs import SourcedReading
 from vrambench.frameworks.overrides import inputs_of
 from vrambench.frameworks.request import parse_overrides
 from vrambench.measure.campaign import measure_once
-from vrambench.measure.grid import folder_name
-from vrambench.measure.jobs import request_for
+from vrambench.measure.jobs import folder_name, request_for
 from vrambench.measure.outcome import TORN
 from vrambench.measure.preflight import preview
 from vrambench.measure.progress import SILENT, Observer

@@ -26,7 +26,7 @@ from vrambench.catalog.versions import release_of
 from vrambench.config.hydra_syntax import format_value
 from vrambench.config.options import Options
 from vrambench.config.settings import flatten
-from vrambench.frameworks.launch import launch_of
+from vrambench.frameworks.launching.user_command import launch_of
 from vrambench.frameworks.overrides import overrides_for
 from vrambench.frameworks.trl import launch_config
 from vrambench.frameworks.trl.config import DEFAULTS, PRESETS

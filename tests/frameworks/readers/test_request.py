@@ -11,7 +11,7 @@ from tests.jobs import level
 from vrambench.catalog.study import LEVELS
 from vrambench.cli.job_options import job_request, with_job_options
 from vrambench.errors import InputError
-from vrambench.frameworks.launch import launch_of
+from vrambench.frameworks.launching.user_command import launch_of
 from vrambench.frameworks.request import JobRequest, read_job, resolve_versions
 from vrambench.spec import Versions
 

@@ -46,13 +46,8 @@ def _by_flags(inputs: Inputs, job: Job) -> list[Setting]:
     framework = framework_named(job.framework)
     config = framework.read(inputs)[1]
     options, written = config.options, framework.options_for(job, config)
-    paths = [
-        "gpus",
-        "lengths.max_prompt",
-        "lengths.max_response",
-        "rollout.engine",
-        "rollout.tensor_parallel",
-    ]
+    paths = ["gpus", "lengths.max_prompt", "lengths.max_response"]
+    paths += ["rollout.engine", "rollout.tensor_parallel"]
     paths += ["rollout.max_model_len"] if inputs.study else []
     paths += [path for path in options.assumed if path.endswith(("micro_batch", "critic.model"))]
     if inputs.named_model and job.trainer and job.trainer.critic and job.trainer.critic.model is None:

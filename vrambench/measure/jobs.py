@@ -120,24 +120,28 @@ def folder_name(*parts: object) -> str:
 def read_for_measuring(asked: JobRequest, *, local: bool) -> tuple[Reading, str]:
     """The job and a short name for it. Without a file it is a level of the study, on the installed libraries
     and, if `local`, on the visible GPUs; where there are none, on the study's."""
-    for package in (name.removesuffix("_version") for name in vars(asked) if name.endswith("_version")):
-        named, installed = getattr(asked, f"{package}_version"), installed_version(package)
-        if named and installed and named != installed:
-            raise InputError(
-                f"a run uses the installed {package}, {installed}. Leave out --{package}-version."
-            )
+    for package, named in asked.versions.items():
+        _require_installed(package, named, package)
     gpus = _gpus_here(asked) if local else []
     if not (asked.gpu or asked.gpu_memory):
         smallest = min(gpus, key=lambda gpu: gpu.capacity_mib, default=None)
         asked = replace(asked, gpu=study.DEFAULT_GPU)
         asked = replace(asked, gpu=smallest.name, gpu_memory=smallest.capacity_mib) if smallest else asked
     if asked.source is not None:
-        return read_job(asked), Path(asked.source).stem
+        reading = read_job(asked)
+        _require_installed(reading.job.framework, asked.framework_version, "framework")
+        return reading, Path(asked.source).stem
     level = asked.config or DEFAULT_LEVEL
     asked = replace(asked, config=level, gpus=asked.gpus or len(gpus) or None)
     framework = (asked.framework or STUDY_FRAMEWORK).strip().lower()
+    _require_installed(framework, asked.framework_version, "framework")
     label = level if framework == STUDY_FRAMEWORK else f"{framework}-{level}"
     return launcher_of(framework).read_level(asked), label
+
+
+def _require_installed(package: str, named: str | None, flag: str) -> None:
+    if named and (installed := installed_version(package)) and named != installed:
+        raise InputError(f"a run uses the installed {package}, {installed}. Leave out --{flag}-version.")
 
 
 def _gpus_here(asked: JobRequest) -> list[Gpu]:

@@ -104,7 +104,8 @@ class VerlLauncher(FrameworkLauncher):
         return {"data_source": "vrambench", "reward_model": reward_model, "extra_info": {"index": index}}
 
     def read_level(self, asked: JobRequest) -> Reading:
-        versions, notes = resolve_versions("verl", Versions(verl=asked.verl_version, vllm=asked.vllm_version))
+        named = Versions(verl=asked.verl_version or asked.framework_version, vllm=asked.vllm_version)
+        versions, notes = resolve_versions("verl", named)
         reading = read_job(replace(asked, verl_version=versions.verl, vllm_version=versions.vllm))
         return replace(reading, assumed=reading.assumed | notes)
 

@@ -61,13 +61,14 @@ class Software:
 
     def __str__(self) -> str:
         parts = {self.framework: self.framework_release, self.engine: self.engine_release}
-        return " and ".join(library_title(name, release) for name, release in parts.items())
+        titles = " and ".join(library_title(name, release) for name, release in parts.items())
+        return titles if any(parts.values()) else f"{titles} of unknown versions"
 
     def distance(self, other: "Software | None") -> tuple[bool, bool, int]:
         """Whether the frameworks differ, whether the engines do, and by how many minor releases."""
         other = other or self
-        ours, theirs = ((*each.framework_release, *each.engine_release) for each in (self, other))
-        steps = sum(abs(a - b) * weight for a, b, weight in zip(ours, theirs, (100, 1, 100, 1), strict=False))
+        pairs = (self.framework_release, other.framework_release), (self.engine_release, other.engine_release)
+        steps = sum(abs(a - b) * size for pair in pairs for a, b, size in zip(*pair, (100, 1), strict=False))
         return self.framework != other.framework, self.engine != other.engine, steps
 
 

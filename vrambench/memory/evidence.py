@@ -5,11 +5,11 @@ from functools import cache
 from typing import NamedTuple
 
 from vrambench.catalog.versions import release_of
-from vrambench.memory.behaviour import FRAMEWORKS, ExtrapolationError, behaviour_of
+from vrambench.memory.behaviour import FRAMEWORKS, Behaving, ExtrapolationError, behaviour_of
 from vrambench.memory.constants import Constants, Coverage, Stack, library_title, software_of
-from vrambench.memory.engines import ENGINES
+from vrambench.memory.engines import ENGINES, RolloutEngine
 from vrambench.memory.tokens import longest_sequence
-from vrambench.memory.trainers import TRAINERS
+from vrambench.memory.trainers import TRAINERS, TrainerBackend
 from vrambench.spec import Evidence, Job, Trainer, Versions
 
 
@@ -104,7 +104,7 @@ def _setup(job: Job) -> str:
 def _traits(job: Job) -> dict[str, tuple[str, ExtrapolationError]]:
     """A job's libraries and settings by name, each in words and with the error that it adds if it is new."""
     trainer = job.trainer or _NO_TRAINER
-    libraries = {
+    libraries: dict[str, Behaving | TrainerBackend | RolloutEngine] = {
         job.framework: FRAMEWORKS[job.framework],
         trainer.strategy: TRAINERS[trainer.strategy],
         job.rollout.engine: ENGINES[job.rollout.engine],

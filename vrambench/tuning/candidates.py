@@ -8,7 +8,7 @@ from typing import Any
 from vrambench.advice.levers import saving_levers, spending_levers
 from vrambench.advice.pressure import CACHE_RESERVE_MIB, is_possible
 from vrambench.errors import InputError
-from vrambench.frameworks.dialects import dialect_of
+from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.memory.constants import Constants
 from vrambench.memory.engines import serving_engine
@@ -74,7 +74,7 @@ def family_of(job: Job) -> str:
         "trainer.micro_batch",
         "trainer.token_budget",
         UTILIZATION,
-        *dialect_of(job.framework).derived,
+        *framework_named(job.framework).derived,
     )
     return plain.changed({path: 1 for path in sizes if job.at(path)}).id
 

@@ -20,6 +20,8 @@ from vrambench.config.settings import (
 )
 from vrambench.errors import InputError
 from vrambench.frameworks.base import DEFAULT, detect, framework_named, frameworks, hinted
+from vrambench.memory.engines import ENGINES
+from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Job
 
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*+(?!//)([^#\s].{0,300})")
@@ -158,6 +160,10 @@ def _document(document: Any, lines: dict[str, int], file: Source) -> Source:
             raise InputError(f"{name} describes a model, not a job; give it with --model.")
         if isinstance(job := document.get("job", document), dict) and job.keys() >= _JOB_FIELDS:
             stored = Job.from_dict(job, f"{name}: job")
+            _ = (
+                ENGINES[stored.rollout.engine],
+                stored.trainer and TRAINERS[stored.trainer.strategy],
+            )  # or raise
             return framework_named(stored.framework).settings_of(stored, name)
         if "log_history" in document:
             raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")

@@ -46,6 +46,8 @@ def _strategy_arguments(trainer: Trainer) -> Values:
         return {"fsdp": True, "fsdp_config": {"version": version} | options}
     if trainer.strategy == "ddp":
         return {}
+    if not trainer.strategy.startswith("zero"):
+        raise InputError(f"TRL has no {trainer.strategy} strategy; it trains with DDP, DeepSpeed or FSDP.")
     offloads = {"offload_optimizer": trainer.optimizer_offload, "offload_param": trainer.cpu_offload}
     zero = {"stage": int(trainer.strategy[-1])} | {
         name: {"device": "cpu"} for name, on in offloads.items() if on

@@ -311,4 +311,4 @@ def test_pairs_run_back_to_back_and_are_compared(protocol, machine, tmp_path):
 
 def test_status_shows_each_slot(protocol, finished):
     out = protocol("status", finished, "--slots").out
-    assert "Progress: 12 done." in out and "est-qwen25-3b-gsm8k-c4-s153" in out and "40,900" in out
+    assert "Progress: 12 done." in out and "est-qwen25-3b-gsm8k-c4-s153" in out and "39.94" in out

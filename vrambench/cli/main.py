@@ -3,6 +3,7 @@
 A command's module has either a function `command` or, for a group, a Typer `app`.
 """
 
+import gc
 import io
 import os
 import sys
@@ -117,6 +118,7 @@ def _command(arguments: Sequence[str]) -> int:
 
 def run() -> None:
     """The console script."""
+    gc.set_threshold(100_000)  # modules are most of what a command makes, and none of them is garbage
     # A standard stream that was closed would give its number to the next file that is opened.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
@@ -132,4 +134,5 @@ def run() -> None:
         except OSError:
             # Or the interpreter would try again as it exits, and complain.
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    gc.freeze()  # or the interpreter searches every module for cycles as it exits
     sys.exit(code)

@@ -15,11 +15,15 @@ _KERNELS = ("kernels", 1, "trainer_kernels")
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    """`cache` is absent unless an engine sizes one on these GPUs."""
+    """`engine` is absent unless one runs on these GPUs with weights of its own."""
 
     moments: list[Moment]
-    cache: CacheRoom | None = None
+    engine: EngineMemory | None = None
     states: ModelStates | None = None
+
+    @property
+    def cache(self) -> CacheRoom | None:
+        return self.engine and self.engine.cache
 
     @property
     def cache_has_room(self) -> bool:
@@ -33,7 +37,9 @@ def timeline(job: Job) -> Timeline:
     if job.trainer is None:
         memory = engine.memory(job, floor)
         generating = Moment(Stage.ROLLOUT, [*floor, *memory.awake, *memory.generating])
-        return Timeline([*([] if engine.shares_weights else _start(memory, floor)), generating], memory.cache)
+        if engine.shares_weights:
+            return Timeline([generating])
+        return Timeline([*_start(memory, floor), generating], memory)
     states = model_states(job, job.trainer)
     if job.rollout.colocated and not engine.shares_weights:
         return _colocated(job, job.trainer, floor, states)
@@ -127,4 +133,4 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) ->
         moments.append(Moment(Stage.ROLLOUT, woken + generating))
     if job.schedule.validation:
         moments.append(Moment(Stage.VALIDATION, woken + engine.validating))
-    return Timeline(moments, engine.cache, states)
+    return Timeline(moments, engine, states)

@@ -38,6 +38,7 @@ class EngineMemory:
     validating: Terms = field(default_factory=list)
     must_be_free_mib: float | None = None  # at start-up, if it checks
     cache: CacheRoom | None = None
+    unmaps_pool: bool = True  # it sleeps by unmapping its weights and cache, not by freeing them
 
 
 class RolloutEngine(ABC):

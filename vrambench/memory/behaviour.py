@@ -34,6 +34,7 @@ class Behaviour:
     pads_to_caps: bool = False  # and not to the longest sequence
     sorts_by_length: bool = False  # a rank's longest sequences share a micro-batch
     keeps_token_budget: bool = True  # else the number of micro-batches is fixed first, and one may overfill
+    balances_work: bool = False  # between those micro-batches, and not tokens
 
     loads_untied_once: bool = False  # one rank of a shard group reads the weights, and broadcasts them
     upcasts_trained: bool = False  # a sharded model's trained parameters become fp32 under mixed precision

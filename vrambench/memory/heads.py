@@ -38,8 +38,8 @@ class WholeLogits:
         copies = max(copies, role.shape.family.logit_copies)
         chunk = 0.0
         if entropy and training:
-            # The logits must survive, beside a gradient from each of their two uses and the sum of those.
-            copies = 6 if trainer.chunked_entropy and not trainer.entropy_checkpointing else 4
+            # The logits must survive, beside their fp32 softmax and a gradient from each of their two uses.
+            copies = 6 if trainer.chunked_entropy and not trainer.entropy_checkpointing else 5
         if training and not trainer.flash_attention:
             # `logprobs_from_logits_v2` saves every row's log-softmax, which autocast computes in fp32.
             copies += 4 // element

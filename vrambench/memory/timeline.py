@@ -20,6 +20,7 @@ class Timeline:
     moments: list[Moment]
     engine: EngineMemory | None = None
     states: ModelStates | None = None
+    cached_mib: float = 0  # what the trainer's allocator may hold beside its model states
 
     @property
     def cache(self) -> CacheRoom | None:
@@ -43,7 +44,7 @@ def timeline(job: Job) -> Timeline:
     states = model_states(job, job.trainer)
     if job.rollout.colocated and not engine.shares_weights:
         return _colocated(job, job.trainer, floor, states)
-    return Timeline(_trainer_alone(job, job.trainer, floor, states), None, states)
+    return _trainer_alone(job, job.trainer, floor, states)
 
 
 def _floor(job: Job) -> Terms:
@@ -75,23 +76,21 @@ def _start(engine: EngineMemory, resident: Terms) -> list[Moment]:
     return [Moment(Stage.INITIALIZING, asked, only_asked=True), started]
 
 
-def _trainer_alone(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) -> list[Moment]:
+def _trainer_alone(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) -> Timeline:
     """The trainer generates with its own model, or sends its weights to a rollout on other GPUs."""
     backend, actor, working = states.backend, states.actor, [*floor, _KERNELS]
-    moments = _loading(floor, states)
+    moments, step = _loading(floor, states), training_step(job, trainer, states)
     if job.rollout.colocated:
         whole = backend.layer_mib(actor.role) * job.model.layers + backend.root_mib(actor.role)
         held = [*working, *(states.at_start if job.schedule.steps == 1 else states.after_update)]
         held += [*actor.offloaded, ("gathered_weights", whole, EXACT)]
         moments.append(Moment(Stage.ROLLOUT, held + ENGINES[job.rollout.engine].memory(job, held).generating))
-    moments += [
-        Moment(stage, working + terms) for stage, terms in training_step(job, trainer, states).moments
-    ]
+    moments += [Moment(stage, working + terms) for stage, terms in step.moments]
     if not job.rollout.colocated:
         sending = [*working, *states.after_update, *actor.offloaded]
         exports = backend.export(job, trainer, actor.role, first=False)
         moments += [Moment(Stage.WEIGHT_SYNC, sending + terms) for terms in exports]
-    return moments
+    return Timeline(moments, None, states, step.cached_mib)
 
 
 def _colocated(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) -> Timeline:
@@ -133,4 +132,4 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) ->
         moments.append(Moment(Stage.ROLLOUT, woken + generating))
     if job.schedule.validation:
         moments.append(Moment(Stage.VALIDATION, woken + engine.validating))
-    return Timeline(moments, engine, states)
+    return Timeline(moments, engine, states, step.cached_mib)

@@ -14,6 +14,7 @@ _DEFAULT_SPREAD = 0.5  # of the mean, when only the mean response length is know
 _PROMPT_RANGE = 4  # standard deviations from the mean prompt to the longest
 _RESPONSE_SCALE = 120  # tokens: about how much responses vary, against which a prompt's variation counts
 MANY_STEPS = 100  # the longest measured runs; the fullest micro-batch hardly grows after that
+_ATTENTION_TOKENS = 24576  # at which `seqlen_balancing.py` counts attention as half of a sequence's work
 _STEP_EXPONENT = 1 / 3
 SHORTEST_TOKENS = 64  # the shortest plausible sequences: a chat template, a question and a bare answer
 
@@ -49,9 +50,7 @@ def fullest_batch(
     elif behaviour.sorts_by_length:
         prompt, response = _top_lengths(lengths, profile, reach * taken / drawn)
     else:
-        # A random draw: its mean lies nearer the overall mean by the square root of its size.
-        means, tops = mean_lengths(lengths), _top_lengths(lengths, profile, reach * taken / drawn / 4)
-        prompt, response = (m + (top - m) / math.sqrt(taken) for m, top in zip(means, tops, strict=True))
+        prompt, response = _drawn_lengths(lengths, profile, reach * taken / drawn / 4, taken)
 
     tokens, count = taken * (prompt + response) / sequence_parallel, math.ceil(sequences / taken)
     if budget:
@@ -65,10 +64,34 @@ def fullest_batch(
             held = min(sequences, math.ceil(budget * sequence_parallel / real))
             tokens = held * (prompt + response) / sequence_parallel
         else:
-            # Sequences of nearly one length, just short of dividing the budget, overfill it by one of them.
-            excess = 0 if profile or behaviour.keeps_token_budget else longest
+            excess = (
+                0 if behaviour.keeps_token_budget else min(longest, _overfill(job, budget, sequence_parallel))
+            )
             tokens = max(min(total, budget + excess), longest)
     return Batch(tokens, tokens * response / (prompt + response), count)
+
+
+def _overfill(job: Job, budget: int, sequence_parallel: int) -> float:
+    """Tokens by which the fullest micro-batch passes its budget, where their number is fixed first.
+
+    Sequences of nearly one length, just short of dividing the budget, overfill it by one of them. For real
+    lengths this follows a simulation of the partition: half a sequence, and more where it balances attention's
+    quadratic work, since short sequences then come in more tokens.
+    """
+    if (profile := profile_of(job.lengths)) is None:
+        return math.inf
+    mean = sum(mean_lengths(job.lengths))
+    variance = _prompt_spread(profile) ** 2 + _response_spread(profile) ** 2
+    uneven = min(variance / mean, mean) / (_ATTENTION_TOKENS + mean) if behaviour_of(job).balances_work else 0
+    return (mean / sequence_parallel + budget * uneven) / 2
+
+
+def _response_spread(profile: Profile) -> float:
+    return profile.response_spread or _DEFAULT_SPREAD * profile.mean_response
+
+
+def _prompt_spread(profile: Profile) -> float:
+    return max((profile.longest_prompt or 2 * profile.mean_prompt) - profile.mean_prompt, 0) / _PROMPT_RANGE
 
 
 def shortest_sequence(lengths: Lengths) -> int:
@@ -83,6 +106,22 @@ def shortest_is_worst(job: Job) -> bool:
         return False
     budgets = ("token_budget", "logprob_token_budget", "reference_token_budget", "critic.token_budget")
     return any(job.at(f"trainer.{budget}") for budget in budgets)
+
+
+def _drawn_lengths(lengths: Lengths, profile: Profile | None, share: float, size: int) -> tuple[float, float]:
+    """The means of a random micro-batch among the fullest `share` of them.
+
+    Its mean lies nearer the overall mean by the square root of its size. The cap limits a single sequence far
+    more than such a mean, so there the tail is taken as normal, with the spread of the longer half.
+    """
+    score = _NORMAL.inv_cdf(1 - share) / (2 * _NORMAL.pdf(0))
+    prompt, response = (
+        min(top, mean + max(top - mean, score * (half - mean)) / math.sqrt(size))
+        for mean, half, top in zip(
+            *(_top_lengths(lengths, profile, each) for each in (1.0, 0.5, share)), strict=True
+        )
+    )
+    return prompt, response
 
 
 def _longest_lengths(lengths: Lengths, profile: Profile | None, share: float) -> tuple[float, float]:
@@ -102,19 +141,18 @@ def _top_lengths(lengths: Lengths, profile: Profile | None, share: float) -> tup
         return lengths.max_prompt, cap
     share = min(share, 1 - 1e-9)
     threshold = _NORMAL.inv_cdf(1 - share)
-    response_spread = profile.response_spread or _DEFAULT_SPREAD * profile.mean_response
     if lengths.forced_response:
         response = float(cap)
     else:
-        tail = _capped_tail_mean(profile.mean_response, response_spread, cap, threshold)
+        tail = _capped_tail_mean(profile.mean_response, _response_spread(profile), cap, threshold)
         # A logged mean is that of responses already cut off, so the cap cannot lower it again.
         response = max(tail, min(profile.mean_response, cap))
         if profile.longest_response:
             response = min(response, max(profile.longest_response, profile.mean_response))
 
     # Sequences rank by their whole length, so the prompt reaches into its tail as far as it decides the rank.
-    longest = max(profile.longest_prompt or 2 * profile.mean_prompt, profile.mean_prompt)
-    spread = (longest - profile.mean_prompt) / _PROMPT_RANGE
+    spread = _prompt_spread(profile)
+    longest = profile.mean_prompt + _PROMPT_RANGE * spread
     excess = spread**2 / math.hypot(spread, _RESPONSE_SCALE) * _NORMAL.pdf(threshold) / share
     return min(profile.mean_prompt + excess, longest, lengths.max_prompt), response
 

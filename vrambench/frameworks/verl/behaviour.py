@@ -40,6 +40,7 @@ def verl_behaviour(version: str | None) -> Behaviour:
         # finished (`v1/replay_buffer.py`), which is nearly that.
         sorts_by_length=release >= (0, 6, 1),
         keeps_token_budget=release >= (0, 9, 1),
+        balances_work=release >= (0, 6, 1),
         loads_untied_once=True,
         reference_on_host="always" if release >= (0, 2) else "by_option",
         reshards_root="with_several_gpus" if (0, 2) <= release < (0, 8) else "with_shard_group",

@@ -24,6 +24,7 @@ class CacheRoom:
     tokens: int
     budget_mib: float
     shares_budget: bool = False  # all else on the GPU counts against it
+    room_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,8 @@ _LARGEST_GRAPH = 512
 _GRAPH_WIDTH = 4096  # the hidden size at which `graph_buffers` is stated
 _RAMP_SEQUENCES = 256  # the largest measured batch; above it the sampler's cache per sequence is constant
 _SAMPLER_COPIES = 3.5  # in fp32: the logits, their half-precision original, probabilities and noise
-_NON_TORCH_MIB = 100  # growth outside PyTorch during profiling, which vLLM takes from its budget
+_TRITON_COPIES = 3.7  # those, and the kernel's buffer
+_GRAPH_ESTIMATE_MIB = 0.57  # for each layer of each size, as vLLM's own estimates come out
 _EXTENSIBLE_MARGIN_MIB = 512
 
 
@@ -55,14 +56,17 @@ class Vllm(RolloutEngine):
         logits = shape.vocab_size * 4 / MIB
         profiled = rollout.max_batched_tokens * per_token
         warm_up = min(rollout.max_num_seqs, rollout.max_batched_tokens) * logits
+        copies = _profiled_copies(job)
+        growth, communicators = _non_torch_mib(job)
         budget = rollout.utilization * job.device.usable_mib
-        shares_budget = bundled or _counts_whole_gpu(job)
+        shares_budget = bundled or (release < (0, 9, 1) and _is_v1(job))
         if rollout.kv_cache_bytes is not None:
             room = rollout.kv_cache_bytes / MIB
             cache: Terms = [("kv_cache", room, EXACT)]
         else:
             # The profile's peak is the forward pass or the sampler, whichever is larger.
-            taken = max(profiled, _SAMPLER_COPIES * warm_up)
+            hidden = rollout.max_batched_tokens * shape.hidden_size * element / MIB
+            taken = max(profiled, hidden + copies * warm_up)
             free, spare = job.device.capacity_mib - prior_mib(beside) - weights, budget - weights
             if extensible:
                 spare = min(spare, free - _EXTENSIBLE_MARGIN_MIB)
@@ -70,19 +74,21 @@ class Vllm(RolloutEngine):
                 spare = rollout.utilization * (free - taken) + taken
             elif shares_budget:
                 spare = free - (job.device.usable_mib - budget)
-            room = spare - taken - _NON_TORCH_MIB
+            room = spare - taken - growth - communicators
             cache = [
-                ("kv_cache", spare - (taken - profiled), EXACT),
+                ("engine_workspace", growth + communicators, EXACT),
+                ("kv_cache", room + profiled, EXACT),
                 ("kv_cache", -profiled, "profiled_activations"),
             ]
             # The V2 model runner reports no graph memory.
             if extensible or ((0, 21) <= release < (0, 25) and not shape.family.vllm_v2_runner):
-                room -= captured
+                room -= captured * _GRAPH_ESTIMATE_MIB
                 cache += [("kv_cache", -mib, constant) for _, mib, constant in graphs]
 
         tokens = rollout.max_model_len or shape.max_positions
         cache_bytes = shape.kv_elements_per_token(ways) * (1 if rollout.kv_cache_dtype == "fp8" else element)
         needed = math.ceil(tokens / _BLOCK_TOKENS) * _BLOCK_TOKENS * cache_bytes / MIB
+        room_tokens = max(0, int(room * MIB / cache_bytes) // _BLOCK_TOKENS * _BLOCK_TOKENS)
         # `wake_up` takes tags from 0.8.3. The bundled copies allocate their cache only as they generate.
         in_parts = bundled or (framework.wakes_weights_first and not (0, 7) <= release < (0, 8, 3))
         sequences = sequences_per_engine(job, ways)
@@ -90,20 +96,50 @@ class Vllm(RolloutEngine):
             awake=[*outside, *held, *(cache if room >= needed else [("kv_cache", needed, EXACT)])],
             generating=_generating(job, sequences, per_token, logits),
             # What vLLM allocated outside its pool is paid from its budget, and stays while it sleeps.
-            asleep=[*outside, ("engine_workspace", 1, "engine_residue")],
+            asleep=[
+                *outside,
+                ("engine_workspace", 1, "engine_residue"),
+                ("engine_workspace", communicators, EXACT),
+            ],
             weights=held if in_parts else None,
-            warm_up=[("sampler", warm_up, "sampler_warm_up")],
+            warm_up=[
+                ("sampler", warm_up, "sampler_warm_up"),
+                ("sampler", max(0.0, copies - _TRITON_COPIES) * warm_up * _is_v1(job), EXACT),
+            ],
             # Validation asks for one greedy response to each prompt.
             validating=_generating(job, sequences / rollout.samples, per_token, logits),
             must_be_free_mib=budget if release >= (0, 9, 1) and not extensible else None,
-            cache=CacheRoom(room, needed, tokens, budget, shares_budget),
+            cache=CacheRoom(room, needed, tokens, budget, shares_budget, room_tokens),
+            unmaps_pool=not bundled,
         )
 
 
-def _counts_whole_gpu(job: Job) -> bool:
-    """The V1 engine did up to 0.9.0. It became the default in 0.8, at first only under CUDA."""
-    release, v1 = release_of(job.versions.vllm), job.rollout.v1_engine
-    return release < (0, 9, 1) and (release >= (0, 8) and job.device.vendor != "amd" if v1 is None else v1)
+def _is_v1(job: Job) -> bool:
+    """The V1 engine became the default in 0.8, and under ROCm in 0.9. Up to 0.9.0 it counts the whole GPU."""
+    since = (0, 9, 1) if job.device.vendor == "amd" else (0, 8)
+    return release_of(job.versions.vllm) >= since if job.rollout.v1_engine is None else job.rollout.v1_engine
+
+
+def _profiled_copies(job: Job) -> float:
+    """Copies of the fp32 logits as the profile samples with top-k and top-p.
+
+    Triton's kernel came in 0.17. Before it the logits are sorted, which adds the sorted ones, their int64
+    indices and the sort's own copies. Up to 0.10.1 the V1 engine used FlashInfer's kernel where that was
+    installed, as it is taken to be: that leaves the larger cache, and so the higher peak.
+    """
+    release = release_of(job.versions.vllm)
+    return _TRITON_COPIES if release >= (0, 17) else 2.5 if release < (0, 10, 2) and _is_v1(job) else 9.6
+
+
+def _non_torch_mib(job: Job) -> tuple[float, float]:
+    """What grows outside PyTorch while vLLM profiles, and is paid from its budget: kernels, and communicators.
+
+    No source gives these. They are what start-up logs on NVIDIA print for 0.8, 0.11 and 0.19; a release in
+    between gets the later figure.
+    """
+    release = release_of(job.versions.vllm)
+    kernels = 50 if not _is_v1(job) else 135 if release < (0, 18) else 255
+    return kernels, 0 if job.rollout.tensor_parallel == 1 else 400 if release < (0, 12) else 1900
 
 
 def graph_count(rollout: Rollout) -> int:

@@ -114,7 +114,8 @@ class Fsdp1(Fsdp2):
             merging = [("sync_gather", role.parameters * element, EXACT)] if role.lora_rank else []
             return [[*clones, *gather], [*clones, *bucket, ("sync_gather", largest_mib, EXACT)], merging]
         if not job.rollout.layered_summon or largest_mib:
-            whole = role.parameters * element if role.group > 1 else 0
+            # The whole model is gathered; on one GPU, its state dict is a clone.
+            whole = role.parameters * element
             return [
                 [("sync_gather", whole, EXACT), *adapters],
                 [*bucket, ("sync_copies", largest_mib, EXACT)],

@@ -11,7 +11,10 @@ PER_TOKEN = (3 * 4 + 4) * 2 / KI  # MiB: three MLP tensors and four of the strea
 PROFILED = 8 * KI * PER_TOKEN
 LOGITS = 64 * 4 / KI  # MiB for one sequence, in fp32
 GRAPHS = (3 + 128 // 8) * 8  # batches of 1, 2, 4 and 8 to 128, in each of 8 layers
-ROOM = BUDGET - WEIGHTS - PROFILED - 100
+OUTSIDE = 255  # what grows outside PyTorch from vLLM 0.18; before, 135 under V1 and 50 under V0
+SAMPLING = 8 * 2 + 3.7 * 1024 * LOGITS  # the hidden states, and the logits of 1,024 sequences
+ESTIMATE = 0.57 * GRAPHS
+ROOM = BUDGET - WEIGHTS - PROFILED - OUTSIDE
 LATENT = {"model.kv_lora_rank": 96, "model.rope_head_dim": 32, "model.value_head_dim": 64}
 GENERATE = TRL | {"rollout.engine": "transformers"}
 
@@ -25,9 +28,9 @@ def test_vllm_fills_its_budget_with_the_cache():
     memory, graphs = engine(), GRAPHS * (1 + 1024 / 4096)
     assert by_name(memory.awake) == {
         "engine_weights": WEIGHTS,
-        "kv_cache": BUDGET - WEIGHTS - PROFILED,
+        "kv_cache": ROOM,
         "cuda_graphs": graphs,
-        "engine_workspace": 1,
+        "engine_workspace": 1 + OUTSIDE,
     }
     assert by_name(memory.asleep) == {"cuda_graphs": graphs, "engine_workspace": 2}
     assert by_name(memory.weights) == {"engine_weights": WEIGHTS}
@@ -59,48 +62,48 @@ def test_the_kv_cache_of_one_sequence(changes, bytes_per_token):
 @pytest.mark.parametrize(
     ("changes", "room"),
     [
-        ({"rollout.tensor_parallel": 2}, BUDGET - WEIGHTS / 2 - 8 * (3 * 4 / 2 + 4) * 2 - 100),
-        ({"rollout.max_num_seqs": 1024}, BUDGET - WEIGHTS - 3.5 * 1024 * LOGITS - 100),
+        ({"rollout.tensor_parallel": 2}, BUDGET - WEIGHTS / 2 - 8 * (3 * 4 / 2 + 4) * 2 - OUTSIDE - 1900),
+        ({"rollout.max_num_seqs": 1024}, BUDGET - WEIGHTS - SAMPLING - OUTSIDE),
         ({"rollout.kv_cache_bytes": 1 << 30}, 1024),
         ({"trainer.lora_rank": 64}, ROOM - 11 * 2),
         ({"trainer.lora_rank": 64, "trainer.lora_merge": True}, ROOM),
         (TRL | {"trainer.lora_rank": 64}, ROOM),
         *(({"model.model_type": "qwen2", "versions.vllm": vllm}, ROOM) for vllm in ("0.20.2", "0.25.0")),
-        *(({"model.model_type": "qwen2", "versions.vllm": v}, ROOM - GRAPHS) for v in ("0.21.0", "0.24.0")),
+        *(({"model.model_type": "qwen2", "versions.vllm": v}, ROOM - ESTIMATE) for v in ("0.21.0", "0.24.0")),
         ({"versions.vllm": "0.33.0"}, ROOM),
-        ({"versions.vllm": "0.34.0"}, ROOM - GRAPHS),
+        ({"versions.vllm": "0.34.0"}, ROOM - ESTIMATE),
         (TRL | {"versions.vllm": "0.34.0"}, ROOM),
     ],
 )
 def test_the_room_for_the_cache(changes, room):
-    assert engine(changes).cache.room_mib == room
+    assert engine(changes).cache.room_mib == pytest.approx(room)
 
 
 @pytest.mark.parametrize(
     ("vllm", "beside", "room"),
     [
-        ("0.6.3", 2500, 0.5 * (20500 - 2500 - WEIGHTS - PROFILED) - 100),
-        ("0.7.0", 2500, ROOM),
-        ("0.8.0", 2500, ROOM - (2500 - 500)),  # the driver's 500 are outside torch's total
-        ("0.9.1", 2500, ROOM),
-        ("0.34.0", 12000, 20500 - 12000 - WEIGHTS - 512 - PROFILED - 100 - GRAPHS),
+        ("0.6.3", 2500, 0.5 * (20500 - 2500 - WEIGHTS - PROFILED) - 50),
+        ("0.7.0", 2500, ROOM + OUTSIDE - 50),
+        ("0.8.0", 2500, ROOM + OUTSIDE - 135 - (2500 - 500)),  # the driver's 500 are outside torch's total
+        ("0.9.1", 2500, ROOM + OUTSIDE - 135),
+        ("0.34.0", 12000, 20500 - 12000 - WEIGHTS - 512 - PROFILED - OUTSIDE - ESTIMATE),
     ],
 )
 def test_what_is_beside_the_engine_shrinks_its_cache_in_some_versions(vllm, beside, room):
-    assert engine({"versions.vllm": vllm}, beside=beside).cache.room_mib == room
+    assert engine({"versions.vllm": vllm}, beside=beside).cache.room_mib == pytest.approx(room)
 
 
 @pytest.mark.parametrize(
     ("changes", "cache"),
     [
-        ({"rollout.max_num_seqs": 1024}, BUDGET - WEIGHTS - 3.5 * 1024 * LOGITS),
-        ({"versions.vllm": "0.34.0"}, BUDGET - WEIGHTS - PROFILED - GRAPHS * 1.25),
+        ({"rollout.max_num_seqs": 1024}, BUDGET - WEIGHTS - SAMPLING - OUTSIDE),
+        ({"versions.vllm": "0.34.0"}, ROOM - GRAPHS * 1.25),
         ({"rollout.kv_cache_bytes": 1 << 30}, 1024),
         ({"rollout.utilization": 0.01}, 64),  # what it would have needed
     ],
 )
 def test_the_cache_that_is_allocated(changes, cache):
-    assert by_name(engine(changes).awake)["kv_cache"] == cache
+    assert by_name(engine(changes).awake)["kv_cache"] == pytest.approx(cache)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +114,7 @@ def test_a_tied_model_may_allocate_a_head_first(model_type, vllm, head):
     tied = {"model.tied_embeddings": True, "model.model_type": model_type, "versions.vllm": vllm}
     awake = by_name(engine(tied, {"rollout.tensor_parallel": 2}).awake)
     assert (awake["engine_weights"], awake.get("discarded_head", 0)) == (184 * 2 / 2, head * 2 / 2)
-    assert awake["engine_workspace"] == 2  # with the communicators
+    assert awake["engine_workspace"] == 2 + OUTSIDE + 1900  # with the communicators
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,8 @@ def differences(path: Path, fitted: Constants) -> Iterator[str]:
     stored = Constants.from_dict(document, str(path))
     if (stored.name, stored.coverage) != (fitted.name, fitted.coverage):
         yield "the name or the coverage differs"
+    if stored.logs != fitted.logs:
+        yield "what was fitted to the field records differs"
     for vendor in sorted(stored.stacks.keys() | fitted.stacks.keys()):
         old, new = stored.stacks.get(vendor), fitted.stacks.get(vendor)
         if (

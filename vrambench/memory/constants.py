@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from vrambench.catalog.versions import TITLES, release_of
 from vrambench.files.locations import bundled
 from vrambench.memory.terms import EXACT, Terms
-from vrambench.spec import Job, Versions, codec
+from vrambench.spec import Job, PublicRun, Versions, codec
 
 SHIPPED_FILE = ("baselines", "constants.json")
 
@@ -119,12 +119,25 @@ class Stack:
 
 
 @dataclass(frozen=True)
+class FieldFit:
+    """What public logs add to the measured runs. Without any, the cache is taken to grow by half."""
+
+    coverage: dict[str, Coverage] = field(default_factory=dict)  # by GPU name
+    error_share: float = 0.05  # a standard deviation, for a job that only logs reach
+    # Shares of what the allocator could hold in its cache, without and with expandable segments.
+    cache_growth: float = 0.5
+    expandable_cache_growth: float = 0.5
+    runs: tuple[PublicRun, ...] = ()
+
+
+@dataclass(frozen=True)
 class Constants:
     """Everything that a forecast takes from measurements."""
 
     name: str = "priors"
     stacks: dict[str, Stack] = field(default_factory=dict)
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by GPU name
+    logs: FieldFit = FieldFit()
 
     def stack(self, job: Job) -> Stack:
         """The nearest constants: of the job's GPU, else its vendor's, else NVIDIA's, else the priors.
@@ -156,7 +169,8 @@ class Constants:
     @classmethod
     def from_dict(cls, document: dict[str, Any], place: str) -> "Constants":
         """The constants that `to_dict` wrote. `place` names them in messages."""
-        return codec.decode(cls, {key: document[key] for key in ("name", "stacks", "coverage")}, place)
+        own = ("name", "stacks", "coverage", "logs")
+        return codec.decode(cls, {key: document[key] for key in own if key in document}, place)
 
 
 _UNFITTED = Stack()

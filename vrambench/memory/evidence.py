@@ -1,5 +1,6 @@
 """Whether runs like a job were measured, and how much to doubt a forecast where they were not."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from vrambench.memory.constants import Constants, Coverage, Stack, library_title
 from vrambench.memory.engines import ENGINES, RolloutEngine
 from vrambench.memory.tokens import longest_sequence
 from vrambench.memory.trainers import TRAINERS, TrainerBackend
-from vrambench.spec import Evidence, Job, Trainer, Versions
+from vrambench.spec import Evidence, Job, PublicRun, Trainer, Versions
 
 
 class _Trait(NamedTuple):
@@ -89,6 +90,7 @@ _OTHER_VENDOR = ExtrapolationError(2000, 0.30)  # about the MI250X runs' errors 
 _OTHER_VERSIONS = ExtrapolationError(300, 0.02)
 _UNMODELLED = ExtrapolationError(500, 0.05)
 _NO_TRAINER = Trainer()
+_MOST_NEAR, _FARTHEST = 3, 3
 
 
 @cache
@@ -145,30 +147,78 @@ def coverage_of(job: Job, constants: Constants, stack: Stack) -> dict[str, Cover
 def weigh_evidence(
     job: Job, constants: Constants, stack: Stack, *, unmodelled: bool
 ) -> tuple[Evidence, dict[str, ExtrapolationError]]:
-    """The kind of evidence behind a forecast, and each way in which the job goes beyond it."""
+    """The kind of evidence behind a forecast, and each way in which the job goes beyond the measured runs.
+
+    Where public logs reach, one fitted error takes the place of the judged shares. The judged MiB stay: they
+    stand for contexts and communicators, which no log shows.
+    """
+    coverage, logs = coverage_of(job, constants, stack), constants.logs
+    gaps = _gaps(job, coverage, stack)
+    unlogged = _gaps(job, logs.coverage, None) if gaps and _kin(job, logs.coverage) else gaps
     beyond = {"a part that is not modelled": _UNMODELLED} if unmodelled else {}
-    device, trainer, coverage = job.device, job.trainer or _NO_TRAINER, coverage_of(job, constants, stack)
-    kin = [known for known in coverage.values() if known.vendor == device.vendor]
+    beyond |= dict(gap for key, gap in gaps.items() if key in unlogged)
+    evidence = Evidence.EXTRAPOLATED if beyond else Evidence.INTERPOLATED
+    if logged := [gap for key, gap in gaps.items() if key not in unlogged]:
+        note = "public logs alone " + ", ".join(
+            note.removeprefix("no run ").partition(":")[0] for note, _ in logged
+        )
+        beyond[note] = ExtrapolationError(math.hypot(*(error.mib for _, error in logged)), logs.error_share)
+    if not beyond and _setup(job) in coverage[job.device.name].setups:
+        evidence = Evidence.MEASURED
+    return evidence, beyond
+
+
+def _kin(job: Job, coverage: dict[str, Coverage]) -> list[Coverage]:
+    return [known for known in coverage.values() if known.vendor == job.device.vendor]
+
+
+def _gaps(
+    job: Job, coverage: dict[str, Coverage], stack: Stack | None
+) -> dict[str, tuple[str, ExtrapolationError]]:
+    """By subject, a note on what no run had, and the error that it adds."""
+    gaps, device, kin = {}, job.device, _kin(job, coverage)
     if device.name not in coverage:
-        beyond[f"no run on {device.name}"] = _OTHER_GPU if kin else _OTHER_VENDOR
+        gaps["gpu"] = f"no run on {device.name}", _OTHER_GPU if kin else _OTHER_VENDOR
     kin = kin or list(coverage.values())
     versions, software = _versions(job.versions), software_of(job)
     mib, share = _OTHER_VERSIONS
-    if stack.software not in (None, software):
+    if stack and stack.software not in (None, software):
         # What a profile's runs took off the forecast may come back with another version.
         note = f"no run with {software}: the constants are those of {stack.software}"
-        beyond[note] = ExtrapolationError(mib + (stack.lowered_mib or 0), share)
+        gaps["versions"] = note, ExtrapolationError(mib + (stack.lowered_mib or 0), share)
     elif not any(versions in known.versions for known in kin):
-        beyond[f"no run with {versions or 'unknown versions'}"] = _OTHER_VERSIONS
+        gaps["versions"] = f"no run with {versions or 'unknown versions'}", _OTHER_VERSIONS
     for name, (phrase, error) in _traits(job).items():
         if not any(name in known.traits for known in kin):
-            beyond[f"no run with {phrase}"] = error
+            gaps[name] = f"no run with {phrase}", error
     for name, size in _SIZES.items():
         largest = max([known.largest.get(name, 0) for known in kin], default=0)
-        if largest and size.of(job, trainer) > largest * size.slack:
-            beyond[f"no run with more than {largest:,.0f} {size.phrase}"] = ExtrapolationError(
-                size.mib, size.share
-            )
-    if beyond:
-        return Evidence.EXTRAPOLATED, beyond
-    return Evidence.MEASURED if _setup(job) in coverage[device.name].setups else Evidence.INTERPOLATED, {}
+        if largest and size.of(job, job.trainer or _NO_TRAINER) > largest * size.slack:
+            note = f"no run with more than {largest:,.0f} {size.phrase}"
+            gaps[name] = note, ExtrapolationError(size.mib, size.share)
+    return gaps
+
+
+def describe_run(job: Job, url: str = "", outcome: str | None = None) -> PublicRun:
+    """What decides whether two jobs are alike."""
+    trainer, model = job.trainer or _NO_TRAINER, job.model
+    stack = job.framework, job.versions.of(job.framework) or "", trainer.strategy
+    place = model.name, model.parameters, job.device.name, job.gpus
+    return PublicRun(url, outcome or "", *place, *stack, trainer.lora_rank > 0)
+
+
+def nearest_runs(job: Job, constants: Constants) -> tuple[PublicRun, ...]:
+    """The public runs most like a job. Twice the parameters count as much as another GPU or strategy."""
+    own = describe_run(job)
+
+    def distance(run: PublicRun) -> float:
+        sizes = abs(math.log2(run.parameters / own.parameters)) + abs(math.log2(run.gpus / own.gpus)) / 2
+        other_release = release_of(run.version)[:2] != release_of(own.version)[:2]
+        kinds = (run.gpu != own.gpu) + (run.strategy != own.strategy) + 2 * (run.lora != own.lora)
+        return sizes + kinds + other_release / 2
+
+    ranked = [
+        (distance(run), run) for run in constants.logs.runs if job.trainer and run.framework == job.framework
+    ]
+    ranked.sort(key=lambda pair: pair[0])
+    return tuple(run for far, run in ranked[:_MOST_NEAR] if far <= _FARTHEST)

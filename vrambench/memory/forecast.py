@@ -7,8 +7,9 @@ from dataclasses import replace
 from vrambench.catalog.workloads import profile_of
 from vrambench.memory.checks import admission_check, cache_room_check, gpu_reasons, unsafe_because
 from vrambench.memory.constants import Constants, shipped
-from vrambench.memory.evidence import weigh_evidence
+from vrambench.memory.evidence import nearest_runs, weigh_evidence
 from vrambench.memory.host import host_mib
+from vrambench.memory.logged import logged_of, long_run_peak_mib
 from vrambench.memory.timeline import timeline
 from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst, shortest_sequence
 from vrambench.memory.uncertainty import uncertainty_of
@@ -40,7 +41,7 @@ def forecast_reading(
     validate(job)
     known = profile_of(job.lengths) is not None
     judged = at_caps(job) if known and worst_case else job
-    result = forecast_once(judged, constants, reading.unmodelled, allow_unmodelled)
+    result = forecast_once(judged, constants, reading.unmodelled, allow_unmodelled, logged=True)
     return replace(
         result,
         job=job,
@@ -48,6 +49,7 @@ def forecast_reading(
         fits_while=None if known else _fitting_lengths(job, result, constants),
         assumptions=tuple(dict.fromkeys([*reading.assumed.values(), *result.assumptions])),
         refusals=reading.refusals,
+        evidence_runs=nearest_runs(job, constants),
         safe=result.safe and not reading.refusals,
         unsafe_because=(*reading.refusals, *result.unsafe_because),
     )
@@ -80,9 +82,17 @@ def at_caps(job: Job) -> Job:
 
 
 def forecast_once(
-    job: Job, constants: Constants, left_out: tuple[str, ...] = (), allow_unmodelled: bool = False
+    job: Job,
+    constants: Constants,
+    left_out: tuple[str, ...] = (),
+    allow_unmodelled: bool = False,
+    *,
+    logged: bool = False,
 ) -> Forecast:
-    """The forecast of a valid job, at its own lengths alone. `left_out`: what its reader cannot model."""
+    """The forecast of a valid job, at its own lengths alone. `left_out`: what its reader cannot model.
+
+    A search has no use for what the log would print, so that comes only with `logged`.
+    """
     stack, capacity = constants.stack(job), job.device.capacity_mib
     line = timeline(job)
     usages = usages_of(line.moments, stack.factors, capacity)
@@ -111,6 +121,9 @@ def forecast_once(
         unmodelled=unmodelled,
         constants=constants.name,
     )
+    if logged:
+        figures = logged_of(job, line, stack, constants.logs, list(beyond.values()))
+        result = replace(result, logged=figures, long_run_peak_mib=long_run_peak_mib(result, line))
     reasons = tuple(unsafe_because(result, allow_unmodelled))
     return replace(result, safe=False, unsafe_because=reasons) if reasons else result
 

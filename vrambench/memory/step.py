@@ -63,14 +63,18 @@ def _pinned_share(states: ModelStates) -> float:
     return max(0.0, 1 - gaps / _AMPLE_GAPS / (_sum_mib(states.after_update, _STATES) or math.inf))
 
 
+def segments_expand(job: Job) -> bool:
+    """Whether the allocator can join freed blocks. ROCm's runs behave as if it could not."""
+    return behaviour_of(job).expandable_segments and job.device.vendor != "amd"
+
+
 def _outgrown_mib(job: Job, trainer: Trainer, passes: list[Pass]) -> float:
     """Without expandable segments, each micro-batch larger than all before it gets new blocks for its logits.
 
     Among n in random order, the number of such records has a mean and a variance of about ln n. This is the
-    most of them in any step on any GPU. ROCm's runs behave as if their segments were not expandable.
+    most of them in any step on any GPU.
     """
-    expandable = behaviour_of(job).expandable_segments and job.device.vendor != "amd"
-    if expandable or not trainer.remove_padding:
+    if segments_expand(job) or not trainer.remove_padding:
         return 0.0
     size = trainer.micro_batch, trainer.token_budget
     records = math.log(fullest_batch(job, trainer.batch_size, *size, trainer.sequence_parallel).micro_batches)

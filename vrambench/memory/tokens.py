@@ -75,8 +75,8 @@ def _overfill(job: Job, budget: int, sequence_parallel: int) -> float:
     """Tokens by which the fullest micro-batch passes its budget, where their number is fixed first.
 
     Sequences of nearly one length, just short of dividing the budget, overfill it by one of them. For real
-    lengths this follows a simulation of the partition: half a sequence, and more where it balances attention's
-    quadratic work, since short sequences then come in more tokens.
+    lengths this follows a simulation of the partition: half a sequence, and more where it balances
+    attention's quadratic work, which gives short sequences more tokens.
     """
     if (profile := profile_of(job.lengths)) is None:
         return math.inf
@@ -111,7 +111,7 @@ def shortest_is_worst(job: Job) -> bool:
 def _drawn_lengths(lengths: Lengths, profile: Profile | None, share: float, size: int) -> tuple[float, float]:
     """The means of a random micro-batch among the fullest `share` of them.
 
-    Its mean lies nearer the overall mean by the square root of its size. The cap limits a single sequence far
+    Its mean lies nearer the overall mean by the square root of its size. The cap limits one sequence far
     more than such a mean, so there the tail is taken as normal, with the spread of the longer half.
     """
     score = _NORMAL.inv_cdf(1 - share) / (2 * _NORMAL.pdf(0))

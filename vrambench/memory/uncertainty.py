@@ -61,16 +61,16 @@ def uncertainty_of(
 ) -> Uncertainty:
     """The moments err together, so the riskiest one gives the probability."""
     capacity, scale = job.device.capacity_mib, stack.interval_scale
-    lengths_vary = profile_of(job.lengths) is not None and not job.lengths.forced_response
+    varying = lengths_vary(job)
     least_mib = peak_mib * (_NEAR_BEYOND_THE_EVIDENCE if beyond else _NEAR)
     low = high = risk = 0.0
     for moment, need, peak, counts in usages:
         if peak < least_mib:
             continue
         amounts = amounts_mib(moment.terms, stack.factors)
-        need_spread = spread = spread_mib(amounts, lengths_vary, scale, beyond)
+        need_spread = spread = spread_mib(amounts, varying, scale, beyond)
         if amounts.pop(CACHE, 0):
-            need_spread = spread_mib(amounts, lengths_vary, scale, beyond)
+            need_spread = spread_mib(amounts, varying, scale, beyond)
         risk = max(risk, probability_above(need, need_spread, capacity))
         need_top = need + Z_90 * need_spread
         if counts or need_top > capacity:
@@ -78,15 +78,23 @@ def uncertainty_of(
         if counts:
             low = max(low, peak - Z_90 * spread)
     if cache:
-        # The weights' share of the engine's budget is exact; what its profile takes is not.
-        room_spread = 200 + 0.01 * abs(cache.budget_mib - cache.room_mib)
-        risk = max(risk, probability_above(cache.needed_mib, room_spread, cache.room_mib))
+        risk = max(risk, probability_above(cache.needed_mib, room_spread_mib(cache), cache.room_mib))
         if job.trainer and peak_mib + job.rollout.bucket_mib > capacity:
             risk = max(risk, _SPIKE_PROBABILITY)
     return Uncertainty(low, high, risk)
 
 
-def base_spread_mib(amounts: Mapping[str, float], lengths_vary: bool) -> float:
+def lengths_vary(job: Job) -> bool:
+    """Whether the fullest micro-batch is drawn from a distribution, and is not simply the worst."""
+    return profile_of(job.lengths) is not None and not job.lengths.forced_response
+
+
+def room_spread_mib(cache: CacheRoom) -> float:
+    """The weights' share of the engine's budget is exact; what its profile takes is not."""
+    return 200 + 0.01 * abs(cache.budget_mib - cache.room_mib)
+
+
+def base_spread_mib(amounts: Mapping[str, float], varying: bool) -> float:
     """The standard deviation inside the evidence, up to a stack's scale."""
     variance, by_length = float(_BASE_MIB**2), 0.0
     for name, mib in amounts.items():
@@ -95,15 +103,15 @@ def base_spread_mib(amounts: Mapping[str, float], lengths_vary: bool) -> float:
         elif name in _BY_LENGTH:
             by_length += mib
     return math.sqrt(
-        variance + (by_length * (_TYPICAL_LENGTH_SHARE if lengths_vary else _KNOWN_LENGTH_SHARE)) ** 2
+        variance + (by_length * (_TYPICAL_LENGTH_SHARE if varying else _KNOWN_LENGTH_SHARE)) ** 2
     )
 
 
 def spread_mib(
-    amounts: Mapping[str, float], lengths_vary: bool, scale: float, beyond: Sequence[ExtrapolationError]
+    amounts: Mapping[str, float], varying: bool, scale: float, beyond: Sequence[ExtrapolationError]
 ) -> float:
     """The standard deviation of a moment, widened for each way in which the job leaves the evidence."""
-    variance = (scale * base_spread_mib(amounts, lengths_vary)) ** 2
+    variance = (scale * base_spread_mib(amounts, varying)) ** 2
     if beyond:
         modelled = sum(mib for name, mib in amounts.items() if name not in _BUDGETED)
         variance += sum(each.mib**2 + (each.share * modelled) ** 2 for each in beyond)

@@ -1,7 +1,7 @@
 """The nouns that every other package speaks of."""
 
 from vrambench.spec.device import Device
-from vrambench.spec.forecast import Check, Evidence, Forecast, StageForecast
+from vrambench.spec.forecast import Check, Evidence, Forecast, Logged, PublicRun, StageForecast
 from vrambench.spec.job import Critic, Job, Lengths, Profile, Rollout, Schedule, Trainer, Versions
 from vrambench.spec.labels import DEFAULT_MARGIN_MIB, PREDICTABLE, Stage, State, state_of_peak
 from vrambench.spec.model import ModelShape
@@ -18,8 +18,10 @@ __all__ = [
     "Forecast",
     "Job",
     "Lengths",
+    "Logged",
     "ModelShape",
     "Profile",
+    "PublicRun",
     "Reading",
     "Rollout",
     "Run",

@@ -1,10 +1,11 @@
 """A forecast: a timeline of stages, the checks between them, and how sure it is."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from importlib import import_module
 from typing import Any
 
+from vrambench.spec import codec
 from vrambench.spec.job import Job
 from vrambench.spec.labels import Stage, State
 
@@ -80,6 +81,33 @@ class FittingLengths:
 
 
 @dataclass(frozen=True, slots=True)
+class Logged:
+    """What the job's own log would print, by its versions' rules. A figure that it would lack is None."""
+
+    max_memory_allocated_gib: float | None = None
+    max_memory_reserved_gib: float | None = None
+    kv_cache_gib: float | None = None
+    kv_cache_tokens: int | None = None
+    interval_gib: dict[str, tuple[float, ...]] = field(default_factory=dict)  # 90%, by the figure's name
+
+
+@dataclass(frozen=True, slots=True)
+class PublicRun:
+    """Someone's logged run, as far as it tells whether a job is like it."""
+
+    url: str
+    outcome: str
+    model: str
+    parameters: int
+    gpu: str
+    gpus: int
+    framework: str
+    version: str
+    strategy: str
+    lora: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Forecast:
     """Memory is per device, as NVML counts it. For a failure, the peak is what the job would have needed."""
 
@@ -103,6 +131,9 @@ class Forecast:
     constants: str = "shipped"  # or the name of a local profile
     unsafe_because: tuple[str, ...] = ()
     fits_while: FittingLengths | None = None  # only where the real lengths are unknown
+    logged: Logged = field(default_factory=Logged)
+    long_run_peak_mib: float | None = None  # with the allocator's cache grown, which is no danger
+    evidence_runs: tuple[PublicRun, ...] = ()  # the nearest first
 
     @property
     def host_fits(self) -> bool:
@@ -152,6 +183,9 @@ class Forecast:
             "fits_while": self.fits_while and asdict(self.fits_while),
             "evidence": self.evidence.value,
             "evidence_notes": list(self.evidence_notes),
+            "evidence_runs": [asdict(run) for run in self.evidence_runs],
+            "logged": asdict(self.logged) | {"interval_gib": codec.encode(self.logged.interval_gib)},
+            "long_run_peak_mib": self.long_run_peak_mib,
             "assumptions": list(self.assumptions),
             "unmodelled": list(self.unmodelled),
             "refusals": list(self.refusals),

@@ -132,7 +132,7 @@ def _profiled_copies(job: Job) -> float:
 
 
 def _non_torch_mib(job: Job) -> tuple[float, float]:
-    """What grows outside PyTorch while vLLM profiles, and is paid from its budget: kernels, and communicators.
+    """What grows outside PyTorch as vLLM profiles, and is paid from its budget: kernels, and communicators.
 
     No source gives these. They are what start-up logs on NVIDIA print for 0.8, 0.11 and 0.19; a release in
     between gets the later figure.

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vrambench.dataset.field import load_field
 from vrambench.dataset.load import load_dataset
 from vrambench.errors import InputError
 from vrambench.files.locations import bundled
@@ -20,6 +21,7 @@ from vrambench.fitting.equations import (
     settings_of,
     why_unmodelled,
 )
+from vrambench.fitting.field import fit_to_field
 from vrambench.fitting.solve import solve
 from vrambench.memory.constants import PRIORS, SHIPPED_FILE, Constants, Stack
 from vrambench.memory.evidence import extend_coverage
@@ -71,8 +73,8 @@ def _stack(settings: Sequence[Repeats], base: Constants) -> Stack:
 
 
 def refit() -> Constants:
-    """The constants that the bundled release gives today."""
-    return fit_constants(load_dataset().runs, "shipped")
+    """The constants that the bundled release and the field records give today."""
+    return fit_to_field(load_field(), fit_constants(load_dataset().runs, "shipped"))
 
 
 def checkout_file() -> Path:

@@ -71,7 +71,7 @@ def logged_of(
 
 
 def long_run_peak_mib(result: Forecast, line: Timeline) -> float:
-    """How high NVML may read if the allocator's cache grows all it can. It is returned before anything fails."""
+    """How high NVML may read as the allocator's cache grows. That is returned before anything fails."""
     if not (update := result.stages.get(Stage.ACTOR_UPDATE)):
         return result.peak_mib
     grown = update.peak_mib - update.terms.get(CACHE, 0) + line.cached_mib

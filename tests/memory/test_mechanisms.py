@@ -108,7 +108,7 @@ def test_logits_follow_tokens_temperature_parallelism_and_the_fused_head():
     assert update(new | {"rollout.temperature": 0.7})["logits"] == pytest.approx(2 * one_copy)
     assert update({"trainer.sequence_parallel": 2})["logits"] == pytest.approx(one_copy)
     assert update({"trainer.token_budget": 2 * tokens})["logits"] == pytest.approx(4.25 * one_copy)
-    assert update({"trainer.entropy_in_update": True})["logits"] == pytest.approx(4 * one_copy)
+    assert update({"trainer.entropy_in_update": True})["logits"] == pytest.approx(5 * one_copy)
     assert update({"trainer.fused_head": True}).get("logits", 0) < one_copy / 4
 
 

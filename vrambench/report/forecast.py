@@ -52,6 +52,10 @@ def print_forecast(forecast: Forecast, growth: Iterable[str] = (), brief: Assump
     if brief and len(notes) > 2:
         notes[1:] = [f"and {len(notes) - 1} more"]
     say(f"Evidence: {forecast.evidence.value}" + (f" ({'; '.join(notes)})." if notes else "."))
+    for sentence in words.near_sentences(forecast)[: 1 if brief else None]:
+        say(f"  Near: {sentence}", "dim")
+    for sentence in words.log_sentences(forecast):
+        say(sentence)
     say(words.host_sentence(forecast), "" if forecast.host_fits else "red")
     print_small_print(forecast, out, brief)
 

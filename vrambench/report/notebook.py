@@ -71,6 +71,8 @@ def _framed(forecast: Forecast, body: str) -> str:
         _tag("div", head, f"{_SHADE};border-left:5px solid {_MARKS[colour]};padding:.2em .8em"),
         _folded("Not modelled", forecast.unmodelled, "open"),
         body,
+        _folded("What to expect in its log", words.log_sentences(forecast)),
+        _folded("The nearest public runs", words.near_sentences(forecast)),
         _folded("Where the job lies beyond the measured runs", forecast.evidence_notes),
         _folded("Assumptions", (each for each in forecast.assumptions if each not in forecast.refusals)),
     )

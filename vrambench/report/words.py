@@ -142,6 +142,37 @@ def host_sentence(forecast: Forecast) -> str:
     return f"Host RAM: about {forecast.host_mib / 1024:,.0f} GiB{of} per node."
 
 
+def log_sentences(forecast: Forecast) -> list[str]:
+    """What a user can check against the job's own log, and against `nvidia-smi`."""
+    logged, figures, sentences = forecast.logged, [], []
+    if logged.max_memory_allocated_gib is not None:
+        allocated, reserved = logged.max_memory_allocated_gib, logged.max_memory_reserved_gib
+        figures.append(f"max_memory_allocated {allocated:,.1f} GiB, max_memory_reserved {reserved:,.1f}")
+    if logged.kv_cache_tokens:
+        figures.append(f"a KV cache of {logged.kv_cache_gib:,.1f} GiB ({logged.kv_cache_tokens:,} tokens)")
+    if figures:
+        when = "At the worst lengths its" if forecast.lengths == "caps" and forecast.job.trainer else "Its"
+        sentences.append(f"{when} log should show {'; '.join(figures)}.")
+    if (
+        forecast.state is not State.MEMORY_FAILURE
+        and (forecast.long_run_peak_mib or 0) > forecast.interval_mib[1]
+    ):
+        sentences.append(
+            f"nvidia-smi may climb to {gib(forecast.long_run_peak_mib or 0)} GiB as PyTorch's cache grows; "
+            "that is given back before anything fails."
+        )
+    return sentences
+
+
+def near_sentences(forecast: Forecast) -> list[str]:
+    """The public runs most like the job."""
+    endings = {"ran": "ran", "memory_failure": "ran out of GPU memory", "host_oom": "ran out of host memory"}
+    return [
+        f"{run.model}{' with LoRA' * run.lora} on {run.gpus} x {run.gpu} {endings.get(run.outcome, '')}: {run.url}"
+        for run in forecast.evidence_runs
+    ]
+
+
 def option_sentence(option: "Option") -> str:
     """What a plan's option leads to."""
     result = option.forecast

@@ -57,6 +57,8 @@ def forecast_page(
         "sentences": [verdict_sentence(result), *(sentence for sentence, _ in qualifications(result))],
         "notices": notices,
         "growth": growth,
+        "in_log": words.log_sentences(result),
+        "near": words.near_sentences(result),
         "risk": chance(result.failure_probability),
         "chart": stage_chart(result),
         "groups": groups_in(result),

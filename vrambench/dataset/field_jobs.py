@@ -11,10 +11,11 @@ from typing import Any
 from vrambench.catalog import registry
 from vrambench.catalog.devices import device_with_total, resolve_device
 from vrambench.catalog.model_config import shape_from_config
-from vrambench.catalog.versions import CURRENT, release_of, vllm_asked_by
+from vrambench.catalog.versions import release_of
 from vrambench.config.values import dtype
 from vrambench.dataset.field import FieldRecord
 from vrambench.errors import InputError, VrambenchError
+from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.memory.engines import ENGINES
@@ -127,8 +128,14 @@ def _profile(lengths: dict[str, float]) -> Profile | None:
 
 def _training(record: FieldRecord, model: ModelShape) -> Reading:
     """The settings go through the framework's own reader, as the text in which they were published."""
-    versions = {record.framework: CURRENT[record.framework]} | record.versions | record.assumed_versions
-    versions.setdefault("vllm", vllm_asked_by(record.framework, versions[record.framework]))
+    versions = (
+        {record.framework: framework_named(record.framework).current}
+        | record.versions
+        | record.assumed_versions
+    )
+    versions.setdefault(
+        "vllm", framework_named(record.framework).asks_for(versions[record.framework])["vllm"]
+    )
     settings = dict(record.settings)
     for key in settings.keys() & _OTHER_MODELS:
         if known := _bundled_name(str(name := settings.pop(key))):
@@ -201,4 +208,6 @@ def _start_up(record: FieldRecord, model: ModelShape, device: Device, gpus: int)
         raise InputError(f"a setting of vLLM's cannot be read: {error}") from None
     lengths = Lengths(context // 2, context - context // 2)
     # The current verl starts vLLM as a server in a process of its own, as these were.
-    return Job("verl", model, device, gpus, lengths, Versions(CURRENT["verl"], vllm=version), rollout)
+    return Job(
+        "verl", model, device, gpus, lengths, Versions(framework_named("verl").current, vllm=version), rollout
+    )

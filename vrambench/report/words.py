@@ -168,7 +168,8 @@ def near_sentences(forecast: Forecast) -> list[str]:
     """The public runs most like the job."""
     endings = {"ran": "ran", "memory_failure": "ran out of GPU memory", "host_oom": "ran out of host memory"}
     return [
-        f"{run.model}{' with LoRA' * run.lora} on {run.gpus} x {run.gpu} {endings.get(run.outcome, '')}: {run.url}"
+        f"{run.model}{' with LoRA' * run.lora} on {run.gpus} x {run.gpu} "
+        f"{endings.get(run.outcome, '')}: {run.url}"
         for run in forecast.evidence_runs
     ]
 

@@ -1,8 +1,11 @@
 """Each setting moves the term that it should, by the amount that the libraries' source gives."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.jobs import MISTRAL, PHI, QWEN_7B, level
+from vrambench.memory.constants import FieldFit, shipped
 from vrambench.memory.engines.vllm import graph_count
 from vrambench.memory.forecast import forecast
 from vrambench.spec import Critic, Evidence, Rollout, Stage, State, Versions
@@ -199,7 +202,7 @@ def test_both_verdicts_are_given_when_they_differ():
     ],
 )
 def test_beyond_the_evidence_the_forecast_says_so_and_is_wider(job):
-    known, beyond = forecast(level()), forecast(job)
+    known, beyond = forecast(level()), forecast(job, replace(shipped(), logs=FieldFit()))
     assert (known.evidence, beyond.evidence) == (Evidence.MEASURED, Evidence.EXTRAPOLATED)
     assert len(beyond.evidence_notes) == 1
     assert beyond.interval_mib[1] - beyond.interval_mib[0] > known.interval_mib[1] - known.interval_mib[0]

@@ -247,7 +247,7 @@ OLD = {"versions": Versions(verl="0.8.0", vllm="0.24.0")}
         ),
         ("fsdp", {"trainer.lora_rank": 64}, [(0, 259 * 4, ADAPTERS), (512, 0, 0)]),
         ("fsdp", {"trainer.lora_rank": 64, "gpus": 2}, [(0, 259 * 4, ADAPTERS), (512, 0, 0)]),
-        ("fsdp", {"trainer.lora_rank": 64, "gpus": 1}, [(0, 0, ADAPTERS), (512, 0, 0)]),
+        ("fsdp", {"trainer.lora_rank": 64, "gpus": 1}, [(0, 259 * 4, ADAPTERS), (512, 0, 0)]),
         ("fsdp", {"trainer.lora_rank": 64} | LAYERED, [(0, 0, 120), (0, 128 * 4, 0), (512, 0, ADAPTERS)]),
         ("fsdp", {"trainer.lora_rank": 64} | LAYERED | OLD, [(0, 15 * 4, ADAPTERS), (512, 0, ADAPTERS)]),
     ],

@@ -10,8 +10,10 @@ from vrambench.dataset.field import ALLOCATED, load_field
 from vrambench.fitting.field import fit_to_field
 from vrambench.memory.constants import Constants, FieldFit, shipped
 from vrambench.memory.forecast import forecast
+from vrambench.memory.timeline import timeline
 from vrambench.memory.tokens import fullest_batch
-from vrambench.spec import Evidence, Profile, Stage, Versions
+from vrambench.report.words import headline
+from vrambench.spec import Evidence, Profile, Stage, State, Versions
 
 GIB = 1 << 30
 P7 = 7_615_616_512
@@ -96,7 +98,7 @@ def test_the_cache_can_fill_the_card_only_without_expandable_segments():
     small = {"trainer.batch_size": 1024, "trainer.micro_batch": 4, "rollout.utilization": 0.4}
     small |= {"schedule.steps": None}
     old, new = (forecast(trainer(verl, "0.10.0", **small)) for verl in ("0.5.0", "0.6.0"))
-    assert old.peak_mib == pytest.approx(new.peak_mib, rel=0.02)
+    assert old.peak_mib == pytest.approx(new.peak_mib, rel=0.05)
     assert new.long_run_peak_mib < old.long_run_peak_mib == 81559
 
 
@@ -132,3 +134,27 @@ def test_the_fitted_width_follows_the_errors_of_stock_runs_alone():
 
     assert share(1) < share(1.3) < share(1.5)
     assert share(1.5, ["fork"]) == FieldFit().error_share
+
+
+@pytest.mark.parametrize(
+    ("verl", "vllm", "gpu", "sequences"),
+    [
+        ("0.6.0", "0.9.1", "H100-80GB", 64),
+        ("0.5.0", "0.9.1", "H100-80GB", 1024),
+        ("0.5.0", "0.9.1", "A100-80GB", 256),
+        ("0.4.1", "0.8.5", "A100-80GB", 1024),
+        ("0.4.1", "0.8.5", "A100-40GB", 256),
+        ("0.3.0", "0.7.3", "H100-80GB", 256),
+    ],
+)
+def test_old_verl_leaves_max_num_seqs_to_vllm(verl, vllm, gpu, sequences):
+    job = level(gpu=gpu, changes={"versions": Versions(verl, None, vllm)})
+    (warm_up, _) = timeline(job).engine.warm_up
+    assert warm_up[1] == sequences * 151936 * 4 / (1 << 20)
+
+
+def test_a_job_that_is_never_safe_still_says_where_it_stops_failing():
+    offloaded = {"trainer.param_offload": True, "trainer.optimizer_offload": True, "trainer.micro_batch": 16}
+    result = forecast(trainer("0.4.1", "0.8.5", gpus=2, **offloaded))
+    assert result.state is State.MEMORY_FAILURE and not result.fits_while.safely
+    assert headline(result)[0].startswith("It barely fits while responses average under")

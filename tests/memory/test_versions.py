@@ -120,7 +120,7 @@ def test_freed_segments_are_not_pinned_where_adam_fits_in_the_gaps(gpus, kept):
 
 def test_what_gpu_memory_utilization_bounds():
     def room(vllm, changes=None, **where):
-        return timeline(job("0.4.1", vllm, FULL | (changes or {}), **where)).cache.room_mib
+        return timeline(job("0.6.0", vllm, FULL | (changes or {}), **where)).cache.room_mib
 
     device, own, shards = job().device, room("0.9.1"), 4 * P3 / 2 / MIB
     assert room("0.7.3") == room("0.8.5", {"rollout.v1_engine": False}) == pytest.approx(own + 135 - 50)

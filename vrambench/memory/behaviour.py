@@ -50,6 +50,7 @@ class Behaviour:
     offloads_for_rollout: bool = True
     serves_adapters: bool = False  # the engine holds them apart from the base, unless they are merged
     deep_sleep: bool = True  # the engine drops its weights, unless they are the base of an adapter
+    passes_max_num_seqs: bool = True  # else the option has no effect, and the engine takes its own default
     extends_cache: bool = False  # the engine may size its cache from what is free, if it can
     bundles_engine: bool = False  # old releases of the engine come as the framework's own patched copies
 

@@ -146,7 +146,9 @@ def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict 
     return verdict if verdict.state is not result.state else None
 
 
-def _fitting_lengths(job: Job, result: Forecast, constants: Constants) -> FittingLengths | None:
+def _fitting_lengths(
+    job: Job, result: Forecast, constants: Constants, safely: bool = True
+) -> FittingLengths | None:
     """Prompts are taken at their cap, and halved while that leaves no room for responses as long."""
     lengths = job.lengths
     if result.safe or lengths.forced_response or job.trainer is None or not any(gpu_reasons(result)):
@@ -158,15 +160,17 @@ def _fitting_lengths(job: Job, result: Forecast, constants: Constants) -> Fittin
     def fails(prompt: int, response: int) -> bool:
         profile = Profile(prompt, response, lengths.max_prompt)
         trial = on_any_host.changed({"lengths.profile": profile})
-        return not forecast_once(trial, constants, result.unmodelled, allow_unmodelled=True).safe
+        found = forecast_once(trial, constants, result.unmodelled, allow_unmodelled=True)
+        return not found.safe if safely else found.state is State.MEMORY_FAILURE
 
     halvings = [lengths.max_prompt >> shift for shift in range(4)]
     prompts = [1] if or_longer else [size for size in halvings if size >= SHORTEST_TOKENS] or halvings[:1]
     if fails(prompts[-1], means[0]):
-        return None
+        ask_less = safely and result.state is State.MEMORY_FAILURE
+        return _fitting_lengths(job, result, constants, safely=False) if ask_less else None
     prompt = next((size for size in prompts[:-1] if not fails(size, max(size, means[0]))), prompts[-1])
     first_failing = bisect_left(means, True, key=lambda response: fails(prompt, response))
-    return FittingLengths(means[first_failing - 1], prompt, or_longer)
+    return FittingLengths(means[first_failing - 1], prompt, or_longer, safely)
 
 
 def _assumptions(job: Job) -> tuple[str, ...]:

@@ -84,7 +84,8 @@ def headline(forecast: Forecast) -> tuple[str, str]:
 
 def _fits_while(forecast: Forecast, means: FittingLengths) -> str:
     side = "over" if means.or_longer else "under"
-    words = f"fits while responses average {side} {means.mean_response_tokens:,} tokens"
+    verb = "fits" if means.safely else "barely fits"
+    words = f"{verb} while responses average {side} {means.mean_response_tokens:,} tokens"
     if not means.or_longer and means.mean_prompt_tokens < forecast.job.lengths.max_prompt:
         words += f" and prompts under {means.mean_prompt_tokens:,}"
     return f"{words}, as far as it is modelled" if forecast.unmodelled else words

@@ -78,6 +78,7 @@ class FittingLengths:
     mean_response_tokens: int
     mean_prompt_tokens: int  # at most; at least, with `or_longer`
     or_longer: bool = False  # short sequences are the worst, where they are padded under a token budget
+    safely: bool = True  # False if no lengths are safe, and at these it only does not fail
 
 
 @dataclass(frozen=True, slots=True)

@@ -51,6 +51,7 @@ def verl_behaviour(version: str | None) -> Behaviour:
         offloads_for_rollout=release >= (0, 3),
         serves_adapters=True,
         deep_sleep=release >= (0, 6),
+        passes_max_num_seqs=release >= (0, 6),
         extends_cache=True,
         bundles_engine=True,
         empties_cache_before_waking=release[:2] != (0, 8),

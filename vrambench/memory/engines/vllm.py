@@ -28,6 +28,8 @@ class Vllm(RolloutEngine):
     extrapolation_error = None
 
     def memory(self, job: Job, beside: Terms) -> EngineMemory:
+        if not behaviour_of(job).passes_max_num_seqs:
+            job = job.changed({"rollout.max_num_seqs": _default_max_num_seqs(job)})
         rollout, shape, trainer, framework = job.rollout, job.model, job.trainer, behaviour_of(job)
         ways, element = rollout.tensor_parallel, ELEMENT_BYTES[rollout.dtype]
         release = release_of(job.versions.vllm)
@@ -118,6 +120,13 @@ def _is_v1(job: Job) -> bool:
     """The V1 engine became the default in 0.8, and under ROCm in 0.9. Up to 0.9.0 it counts the whole GPU."""
     since = (0, 9, 1) if job.device.vendor == "amd" else (0, 8)
     return release_of(job.versions.vllm) >= since if job.rollout.v1_engine is None else job.rollout.v1_engine
+
+
+def _default_max_num_seqs(job: Job) -> int:
+    """From `engine/arg_utils.py`. The V1 engine took 1,024 on every card at first, then on large ones."""
+    release, device = release_of(job.versions.vllm), job.device
+    large = device.usable_mib >= 70 << 10 and (release < (0, 9, 1) or "A100" not in device.name)
+    return 1024 if _is_v1(job) and (large or release < (0, 8, 3)) else 256
 
 
 def _profiled_copies(job: Job) -> float:

@@ -159,6 +159,9 @@ def test_the_shipped_constants_name_their_stack_and_keep_the_case_that_they_meas
     (note,) = forecast_once(newer, shipped()).evidence_notes
     assert note == "no run with verl 0.9 and vLLM 0.24: the constants are those of verl 0.10 and vLLM 0.18"
     assert seen(level(), calibrate([a_run(newer, 3000)], shipped())) == seen(level(), shipped())
+    unknown = forecast_once(level(), calibrate([a_run(replace(newer, versions=Versions()), 3000)], shipped()))
+    assert unknown.peak_mib > peak(level(), shipped()) + 2000
+    assert "of unknown versions" in unknown.evidence_notes[0]
 
 
 @pytest.mark.parametrize("field", ["unmodelled", "uncounted_savings", "model.unmodelled"])

@@ -137,9 +137,10 @@ class Constants:
         local = self._nearest(device.name, software)
         if local is None or any(software.distance(local.software)[:2]):
             return general
-        if local.software in (None, software):
+        if local.software is None or local.software == software:
             return local
-        if general.software == software and device.name in self.coverage:
+        # Runs of unknown versions may have been of the job's own.
+        if local.software.framework_release and general.software == software and device.name in self.coverage:
             return general
         return replace(local, interval_scale=max(local.interval_scale, general.interval_scale), coverage=None)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.memory.toy import APART, moments, toy
+from tests.memory.toy import APART, TRL, moments, toy
 from vrambench.memory.timeline import timeline
 from vrambench.spec import Critic, Stage
 
@@ -93,3 +93,14 @@ def test_each_forward_pass_takes_its_size_from_the_one_before(trainer, copies):
     job = toy(APART, reference=True, **trainer)
     found = [held(job, stage, "logits")[0] for stage in (Stage.OLD_LOGPROB, Stage.REFERENCE_LOGPROB)]
     assert found == [256 * number for number in copies]
+
+
+def test_a_plain_loop_offloads_before_its_engine_starts():
+    job = toy(TRL, param_offload=True)
+    assert held(job, Stage.INITIALIZING, "weights")[:3] == [SHARD, 0, 0]
+    assert held(job, Stage.ROLLOUT, "weights") == [0, 0]
+
+
+@pytest.mark.parametrize(("strategy", "staged"), [("fsdp", SHARD), ("fsdp2", 0)])
+def test_fsdp1s_offloaded_shards_always_return_for_the_sync(strategy, staged):
+    assert held(toy(strategy=strategy, param_offload=True), Stage.WEIGHT_SYNC, "weights")[0] == staged

@@ -295,3 +295,11 @@ def test_the_allocators_segments():
     assert allocator.reserved_bytes == allocator.allocated_bytes == 20 * MI
     allocator.allocate(10 * MI)
     assert allocator.reserved_bytes == 30 * MI
+
+
+def test_experts_are_wrapped_as_two_tensors():
+    # Four experts hold just over 128 MiB for gate and up, and 64 for down, in segments of 130 and 66. The
+    # layer's shard of 51 gets a segment of its own, and the root's of 64 lands in the freed one of 66.
+    experts = {"model.experts": 4, "model.experts_per_token": 1, "model.expert_intermediate_size": 4 * KI}
+    shape = toy(TIED, experts, {"model.layers": 1}).model
+    assert fragmentation_mib(shape, 4, 4) == pytest.approx(66 - 64, abs=0.1)

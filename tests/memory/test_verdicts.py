@@ -5,14 +5,18 @@ import math
 import pytest
 
 from tests.memory.toy import toy
+from vrambench.errors import InputError
 from vrambench.memory.behaviour import ExtrapolationError
 from vrambench.memory.checks import admission_check, cache_room_check
-from vrambench.memory.constants import Stack
+from vrambench.memory.constants import Constants, Stack
 from vrambench.memory.engines import CacheRoom
+from vrambench.memory.evidence import extend_coverage
+from vrambench.memory.forecast import forecast, forecast_reading
 from vrambench.memory.terms import CACHE, Moment
 from vrambench.memory.uncertainty import spread_mib, uncertainty_of
 from vrambench.memory.usage import judge, stages_of, usages_of
-from vrambench.spec import Profile, Stage, State
+from vrambench.memory.validate import validate
+from vrambench.spec import Profile, Reading, Stage, State
 
 CAPACITY, FACTORS = 20500, {"": 1, "half": 0.5}
 Z = math.log(19) * math.sqrt(3) / math.pi  # the 95th percentile of a logistic distribution of variance 1
@@ -116,3 +120,40 @@ def test_the_risks_of_the_cache_and_of_a_second_bucket():
     job, ample = toy({"rollout.bucket_mib": 2048}), CacheRoom(9000, 64, 4096, 10000)
     risks = [uncertainty(moment(weights=CAPACITY - free), job=job, cache=ample)[2] for free in (2047, 2048)]
     assert risks == pytest.approx([0.004, 0], abs=1e-9)
+
+
+@pytest.mark.parametrize("unmodelled", [(), ("option=1: it is left out",)])
+def test_the_fitting_lengths_halve_the_prompt_until_a_response_as_long_fits(unmodelled):
+    caps = {"lengths.max_prompt": 2048, "lengths.max_response": 2048, "unmodelled": unmodelled}
+    job = toy(caps, micro_batch=32, batch_size=64)
+    constants = Constants(coverage=extend_coverage({}, [job]))
+
+    def fits(prompt, response):
+        reading = Reading(job.changed({"lengths.profile": Profile(prompt, response, 2048)}))
+        return forecast_reading(reading, constants, allow_unmodelled=True).safe
+
+    means = forecast(job, constants).fits_while
+    prompt, response = means.mean_prompt_tokens, means.mean_response_tokens
+    assert response >= prompt and fits(prompt, response)
+    assert not fits(2 * prompt, 2 * prompt) and not fits(prompt, 1.15 * response)
+
+
+def test_too_small_a_host_is_a_reason_of_its_own():
+    result = forecast(toy({"host_memory_mib": 32 << 10}), Constants())
+    assert result.unsafe_because == ("Each node needs about 40 GiB of host memory, and has 32.",)
+
+
+@pytest.mark.parametrize(
+    ("path", "least", "most"),
+    [
+        ("already_used_mib", 0, CAPACITY),
+        ("margin_mib", 0, CAPACITY - 1),
+        ("trainer.lora_rank", 0, 2**31),
+        ("trainer.micro_batch", 1, 2**31),
+    ],
+)
+def test_the_bounds_of_a_possible_job(path, least, most):
+    for inside, outside in ((least, least - 1), (most, most + 1)):
+        validate(toy({path: inside}))
+        with pytest.raises(InputError):
+            validate(toy({path: outside}))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import vrambench
 from tests.jobs import jobs, level
 from tests.needs import need_modules
-from vrambench.advice.repair import repaired
+from vrambench.advice.options import repaired
 from vrambench.catalog.versions import installed_version
 from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.overrides import refusals_in
@@ -185,7 +185,10 @@ def test_a_rule_holds_in_its_releases_and_its_fix_clears_it(framework, name, add
 
 def test_every_rule_is_tested_and_documented():
     rules = {
-        rule.name for framework in ("verl", "trl") for rule in framework_named(framework).rules if rule.find
+        rule.name
+        for framework in ("verl", "trl")
+        for rule in framework_named(framework).rules
+        if rule.name != "tensor_parallel_heads"
     }
     assert rules == {case[1] for case in CASES}
     page = (Path(__file__).parents[2] / "docs" / "refusals.md").read_text(encoding="utf-8")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from vrambench.errors import InputError
 from vrambench.logs import LogScanner, diagnose_file
-from vrambench.logs.notebook import notebook_outputs
+from vrambench.logs.stream import notebook_outputs
 
 OOM = "OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 HEAD = "OutOfMemoryError                          Traceback (most recent call last)"
@@ -149,7 +149,7 @@ def test_a_damaged_or_huge_notebook_is_refused(tmp_path, monkeypatch):
     path.write_bytes(SAVED["Jupyter"][:-40])
     with pytest.raises(InputError, match=r"run\.ipynb, line \d+: not a whole notebook"):
         diagnose_file(path)
-    monkeypatch.setattr("vrambench.logs.notebook.MAX_BYTES", 100)
+    monkeypatch.setattr("vrambench.logs.stream.MAX_BYTES", 100)
     with pytest.raises(InputError, match="output as text"):
         diagnose_file(path)
 

@@ -63,42 +63,27 @@ def _sync_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
         yield switch("bucket", smaller, {"rollout.bucket_mib": _SMALL_BUCKET_MIB}, 1.5, effect)
 
 
-def _batch_lever(
-    job: Job,
-    name: str,
-    prefix: str,
-    size: tuple[int | None, int | None],
-    part: Trainer | Critic,
-    effort: float,
-) -> Lever:
-    """A pass's token budget if it has one, else its micro-batch. Gradients are accumulated either way."""
-    micro_batch, budget = size
-    effect = "more, smaller micro-batches; usually slower"
-    if budget:
-        least = -(-longest_sequence(job.lengths) // part.sequence_parallel)
-        smaller = [*halvings(budget, least + 1), *([least] if least < budget else [])]
-        return ladder(f"{name} token budget", f"{prefix}token_budget", smaller, effort, effect)
-    assert job.trainer is not None
-    sizes, ceiling = [], micro_batch or 0
-    for divisor in reversed(divisors(_sequences(job, job.trainer, part))):
-        if divisor <= 0.8 * ceiling:
-            sizes.append(ceiling := divisor)
-    return ladder(f"{name} micro-batch", f"{prefix}micro_batch", sizes, effort, effect)
-
-
 def _batch_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
-    yield _batch_lever(job, "update", "trainer.", (trainer.micro_batch, trainer.token_budget), trainer, 0.6)
-    old = trainer.logprob_micro_batch, trainer.logprob_token_budget
-    yield _batch_lever(job, "log-probability", "trainer.logprob_", old, trainer, 0.3)
-    if trainer.reference:
-        size = trainer.reference_micro_batch, trainer.reference_token_budget
-        yield _batch_lever(job, "reference", "trainer.reference_", size, trainer, 0.3)
-    if critic := trainer.critic:
-        yield _batch_lever(
-            job, "critic", "trainer.critic.", (critic.micro_batch, critic.token_budget), critic, 0.6
-        )
-        size = critic.forward_micro_batch, critic.forward_token_budget
-        yield _batch_lever(job, "value", "trainer.critic.forward_", size, critic, 0.3)
+    """Each pass's token budget if it has one, else its micro-batch. Gradients are accumulated either way."""
+    passes: list[tuple[str, str, Trainer | Critic | None, float]] = [
+        ("update", "trainer.", trainer, 0.6),
+        ("log-probability", "trainer.logprob_", trainer, 0.3),
+        ("reference", "trainer.reference_", trainer if trainer.reference else None, 0.3),
+        ("critic", "trainer.critic.", trainer.critic, 0.6),
+        ("value", "trainer.critic.forward_", trainer.critic, 0.3),
+    ]
+    effect = "more, smaller micro-batches; usually slower"
+    for name, stem, part, effort in passes:
+        if part and (budget := job.at(path := f"{stem}token_budget")):
+            least = -(-longest_sequence(job.lengths) // part.sequence_parallel)
+            smaller = [*halvings(budget, least + 1), *([least] if least < budget else [])]
+            yield ladder(f"{name} token budget", path, smaller, effort, effect)
+        elif part:
+            sizes, ceiling = [], job.at(path := f"{stem}micro_batch") or 0
+            for divisor in reversed(divisors(_sequences(job, trainer, part))):
+                if divisor <= 0.8 * ceiling:
+                    sizes.append(ceiling := divisor)
+            yield ladder(f"{name} micro-batch", path, sizes, effort, effect)
 
 
 def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
@@ -115,25 +100,17 @@ def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
         ("padding removal", "remove_padding", 0.2, "padding is skipped; needs flash-attn"),
         ("fused head", "fused_head", 2, "logits are computed in chunks, and again in the backward pass"),
         ("chunked entropy", "chunked_entropy", 2.5, "entropy is computed in chunks"),
-        (
-            "activation offload",
-            "activation_offload",
-            5,
-            "saved activations go to the host; slower, and needs host RAM",
-        ),
     ):
         yield switch(name, not getattr(trainer, field), {f"trainer.{field}": True}, effort, effect)
-    replicated = (trainer.shard_group_size or job.gpus) < job.gpus
+    effect = "saved activations go to the host; slower, and needs host RAM"
     yield switch(
-        "whole shard group", replicated, {"trainer.shard_group_size": None}, 2, "more traffic between GPUs"
+        "activation offload", not trainer.activation_offload, {"trainer.activation_offload": True}, 5, effect
     )
+    replicated, effect = (trainer.shard_group_size or job.gpus) < job.gpus, "more traffic between GPUs"
+    yield switch("whole shard group", replicated, {"trainer.shard_group_size": None}, 2, effect)
     ways = wider(job, trainer.sequence_parallel) if trainer.remove_padding else []
     yield ladder(
-        "sequence parallelism",
-        "trainer.sequence_parallel",
-        ways,
-        3,
-        "sequences are split; more traffic between GPUs",
+        "sequence parallelism", "trainer.sequence_parallel", ways, 3, f"sequences are split; {effect}"
     )
     yield from TRAINERS[trainer.strategy].levers(job, trainer)
 
@@ -145,21 +122,11 @@ def _training_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     lora = [] if trainer.lora_rank else [{"trainer.lora_rank": _LORA_RANK}]
     yield lever("LoRA", lora, 3, "only adapters are trained, and they want a higher learning rate")
     half = [{"trainer.master_dtype": "bf16"}] if trainer.master_dtype == "fp32" else []
-    yield lever(
-        "bf16 weights",
-        half,
-        2 if trainer.lora_rank else 8,
-        "weights are stored in bf16, which rounds small updates away",
-    )
-    eight_bit = (
-        [{"trainer.optimizer": "adamw_8bit"}]
-        if trainer.optimizer == "adamw" and not trainer.lora_rank
-        else []
-    )
+    effect = "weights are stored in bf16, which rounds small updates away"
+    yield lever("bf16 weights", half, 2 if trainer.lora_rank else 8, effect)
+    full_state = trainer.optimizer == "adamw" and not trainer.lora_rank
+    eight_bit = [{"trainer.optimizer": "adamw_8bit"}] if full_state else []
     yield lever("8-bit Adam", eight_bit, 4, "the optimizer's state is quantised; needs bitsandbytes")
-    shorter = (
-        [] if job.lengths.forced_response else halvings(job.lengths.max_response, _SHORTEST_RESPONSE)[:3]
-    )
-    yield lever(
-        "shorter responses", [{"lengths.max_response": n} for n in shorter], 5, "long responses are cut off"
-    )
+    caps = [] if job.lengths.forced_response else halvings(job.lengths.max_response, _SHORTEST_RESPONSE)[:3]
+    shorter = [{"lengths.max_response": cap} for cap in caps]
+    yield lever("shorter responses", shorter, 5, "long responses are cut off")

@@ -7,10 +7,8 @@ from importlib import import_module
 from typing import Any
 
 from vrambench.advice.levers import saving_levers, spending_levers
-from vrambench.advice.options import Option, PlanContext, brief
-from vrambench.advice.pressure import SAFE, Overshoot
-from vrambench.advice.repair import refusal_keys, repaired
-from vrambench.advice.search import UNCHANGED, Choice, LeverSearch
+from vrambench.advice.options import Option, PlanContext, brief, refusal_keys, repaired
+from vrambench.advice.search import SAFE, UNCHANGED, Choice, LeverSearch, Overshoot
 from vrambench.advice.sizing import Sizing, fewest_gpus
 from vrambench.errors import first_few
 from vrambench.frameworks.overrides import refusals_in

@@ -6,10 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vrambench.advice.levers import saving_levers
-from vrambench.advice.options import Option, PlanContext
-from vrambench.advice.pressure import Overshoot
-from vrambench.advice.repair import harmless_changes, refusal_keys
-from vrambench.advice.search import LeverSearch
+from vrambench.advice.options import Option, PlanContext, harmless_changes, refusal_keys
+from vrambench.advice.search import LeverSearch, Overshoot
 from vrambench.memory.levers import Changes
 from vrambench.spec import Device, Job
 

@@ -48,6 +48,7 @@ class Framework(ABC, Generic[C]):
     current: str  # its newest release
     extrapolation_error: ExtrapolationError | None = UNMEASURED  # None: the constants were made for it
     defaults: Mapping[str, Any] = {}
+    engine_versions: Mapping[str, Mapping[Release, str]] = {}  # what its releases ask for, newest first
     derived: tuple[str, ...] = ()  # fields that follow from others and have no option of their own
     rules: Sequence["Rule"] = ()  # the settings at which it or its engine stops, in the order to clear them
     shipped_files: ShippedFiles | None = None  # for Hydra's defaults lists
@@ -130,7 +131,10 @@ class Framework(ABC, Generic[C]):
 
     def asks_for(self, version: str) -> dict[str, str]:
         """By name, the version of each engine that installing a release brings."""
-        return {}
+        return {
+            engine: next(asked for since, asked in rows.items() if release_of(version) >= since)
+            for engine, rows in self.engine_versions.items()
+        }
 
     def engine_use(self, job: Job, options: Options, release: Release) -> "EngineUse | None":
         """How it drives its engine; None if the engine's rules do not apply."""
@@ -164,14 +168,14 @@ def frameworks(*first: str) -> Iterator[Framework[Any]]:
     yield from (framework_named(name) for name in FRAMEWORKS.names() if name not in (*first, DEFAULT))
 
 
-def detect(source: Source, named: str | None = None) -> tuple[str | None, Match]:
+def detect(source: Source, named: str | None = None) -> str | None:
     """The framework that fits best. One that the user `named` need only fit at all."""
     if named and framework_named(named).detect(source):
-        return named, Match.SURE
-    best: tuple[str | None, Match] = None, Match.NO
+        return named
+    found, best = None, Match.NO
     for framework in frameworks(*hinted(source.entry)):
-        if (match := framework.detect(source)) > best[1]:
-            best = framework.name, match
+        if (match := framework.detect(source)) > best:
+            found, best = framework.name, match
         if match is Match.SURE:
             break
-    return best
+    return found

@@ -50,7 +50,7 @@ def reading_with(reading: Reading, overrides: Sequence[str]) -> Reading:
     moved = {path for path in before | after if before.get(path, _UNKNOWN) != after.get(path, _UNKNOWN)}
     # Only what the overrides moved is taken over, so that real lengths put in afterwards stay.
     job = reading.job.changed({path: read.at(path) for path in moved if path.rpartition(".")[0] not in moved})
-    if _is_sourced(reading):
+    if isinstance(reading, SourcedReading) and reading.inputs:
         changed = completed(job, config, inputs)
         own = unmodelled_of(reading.job)
         kept = (part for part in reading.unmodelled if part not in own)
@@ -61,9 +61,9 @@ def reading_with(reading: Reading, overrides: Sequence[str]) -> Reading:
 
 def refusals_in(reading: Reading) -> list[Refusal]:
     """The rules that the reading's job breaks, with what would clear each."""
-    if not _is_sourced(reading):
+    if not (isinstance(reading, SourcedReading) and reading.inputs):
         return find_refusals(reading.job)
-    return find_refusals(reading.job, _config(reading), inputs_of(reading).source)
+    return find_refusals(reading.job, _config(reading), reading.inputs.source)
 
 
 def overrides_clearing(reading: Reading, fault: Fault) -> list[str] | None:
@@ -83,10 +83,6 @@ def inputs_of(reading: Reading) -> Inputs:
     return Inputs(
         framework_named(job.framework).settings_of(job, "the job"), job.model, job.device, job.versions
     )
-
-
-def _is_sourced(reading: Reading) -> bool:
-    return isinstance(reading, SourcedReading) and reading.inputs is not None
 
 
 def _config(reading: Reading) -> Config:

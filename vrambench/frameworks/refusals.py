@@ -76,7 +76,7 @@ class Rule:
     before: Release | None
     fix: str  # `{name}` stands for an option that the frameworks call differently
     prints: str  # regular expressions over lower-case text, one a line
-    find: Finder | None  # None: `validate` rejects such a job, and only the message is needed
+    find: Finder
 
     def holds_in(self, release: Release) -> bool:
         return self.since <= release and (self.before is None or release < self.before)
@@ -90,11 +90,13 @@ class Rules:
     listed: list[Rule] = field(default_factory=list)
 
     def add(
-        self, name: str, since: Release = (), before: Release | None = None, *, fix: str, prints: str
-    ) -> Callable[[Finder | None], None]:
-        """A decorator for the rule's condition."""
+        self, since: Release = (), before: Release | None = None, *, fix: str, prints: str
+    ) -> Callable[[Finder], None]:
+        """A decorator for a rule's condition. The function's name is the rule's, and a diagnosis's `kind`."""
         phrases = "\n".join(line.strip() for line in prints.splitlines())
-        return lambda find: self.listed.append(Rule(name, self.library, since, before, fix, phrases, find))
+        return lambda find: self.listed.append(
+            Rule(find.__name__, self.library, since, before, fix, phrases, find)
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +131,7 @@ def find_refusals(job: Job, config: Config | None = None, source: Source | None 
     case = Setup(explicit(job), bare.release, engine_release, config.options, use, whole)
     found: dict[str, Refusal] = {}
     for rule in rules:
-        for fault in rule.find(case) if rule.find and (use or rule.library != engine) else ():
+        for fault in rule.find(case) if use or rule.library != engine else ():
             found.setdefault(fault.subject, Refusal(rule, fault, framework.name))
     return list(found.values())
 

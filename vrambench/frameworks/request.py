@@ -195,7 +195,7 @@ def _source(request: JobRequest, overrides: tuple[Setting, ...]) -> Source:
     elif request.config:
         source = replace(source, framework=DEFAULT)
     elif not named:
-        told = detect(Source(settings=overrides))[0] if overrides else None
+        told = detect(Source(settings=overrides)) if overrides else None
         versioned = [name for name, _ in request.versions.items() if hinted(name) == [name]]
         source = replace(source, framework=told or next(iter(versioned), DEFAULT))
     if named and source.framework != named:

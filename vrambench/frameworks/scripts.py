@@ -12,16 +12,8 @@ from vrambench.config.settings import HostLimit, Source
 from vrambench.config.values import canonical
 from vrambench.errors import InputError, first_few
 from vrambench.files.locations import nearby_file
-from vrambench.frameworks.base import Match, detect, framework_named, frameworks, hinted
-from vrambench.shell import (
-    Command,
-    Launcher,
-    Script,
-    ShellSyntaxError,
-    Word,
-    evaluate_script,
-    unwrap,
-)
+from vrambench.frameworks.base import detect, framework_named, frameworks, hinted
+from vrambench.shell import Command, Launcher, Script, ShellSyntaxError, Word, evaluate_script, unwrap
 from vrambench.shell.launchers import size_mib, slurm_variables
 
 _OTHER_TRAINER = re.compile(
@@ -124,10 +116,9 @@ def _as_job(command: Command, file: Source) -> Source | None:
     if command.words[0].text.rpartition("/")[2] in _UTILITIES or not (entry or has_options):
         return None
     source = replace(file, entry=entry, command=command, arguments=tuple(arguments))
-    framework, match = detect(source, file.framework)
-    if framework is None or (
-        _OTHER_TRAINER.search(entry) and (match < Match.SURE or framework in hinted(entry))
-    ):
+    framework = detect(source, file.framework)
+    # A plugin may model one of the others.
+    if framework is None or (_OTHER_TRAINER.search(entry) and not _OTHER_TRAINER.search(framework)):
         return None
     return replace(source, framework=framework)
 

@@ -10,14 +10,7 @@ from typing import Any
 
 from vrambench.config.documents import MAX_BYTES, load_json, load_yaml, parse_python
 from vrambench.config.pasted import plain_texts
-from vrambench.config.settings import (
-    MAX_SETTINGS,
-    Setting,
-    Source,
-    flatten,
-    placed,
-    setting_from,
-)
+from vrambench.config.settings import MAX_SETTINGS, Setting, Source, flatten, placed, setting_from
 from vrambench.errors import InputError
 from vrambench.frameworks.base import DEFAULT, detect, framework_named, frameworks, hinted
 from vrambench.memory.engines import ENGINES
@@ -114,6 +107,7 @@ def _read_plain(text: str, file: Source) -> Source | None:
 def _traced(text: str, mark: re.Pattern[str]) -> str | None:
     """The `set -x` line of a log that starts the trainer, alone and under its own line number."""
     for line in () if text.lstrip().startswith("#!") else _TRACE.finditer(text):
+        # An option alone may be traced as it is assigned; a mark with a space is a command itself.
         if (found := mark.search(line[0])) and (" " in found[0] or re.search(r"\bpython", line[0])):
             is_script = line[0].rstrip().endswith("\\")
             return None if is_script else "\n" * text.count("\n", 0, line.start()) + line[0]
@@ -178,7 +172,7 @@ def _of_settings(settings: Iterable[Setting], named: str | None) -> Source:
     plain = tuple(replace(s, key=s.key.lstrip("+"), prefix="+") if s.key[:1] == "+" else s for s in settings)
     # Only a configuration that a run wrote out has its `_target_`s.
     ran = any(setting.key.endswith("._target_") for setting in plain)
-    return Source(detect(Source(settings=plain), named)[0], plain, ran=ran)
+    return Source(detect(Source(settings=plain), named), plain, ran=ran)
 
 
 def _unwrapped(document: dict[Any, Any]) -> dict[Any, Any]:

@@ -45,19 +45,17 @@ def _wants_xformers(case: Setup) -> bool:
 
 
 @RULES.add(
-    "expandable_segments",
     (0, 8),
     (0, 20, 1),
     fix="Remove expandable_segments:True from PYTORCH_CUDA_ALLOC_CONF.",
     prints="expandable segments are not compatible",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def expandable_segments(case: Setup) -> Iterator[Fault]:
     if "expandable_segments:True" in _variable(case, "PYTORCH_CUDA_ALLOC_CONF") and _use(case).sleep_pool:
         yield Fault("PYTORCH_CUDA_ALLOC_CONF", "sleep mode's memory pool does not take expandable segments")
 
 
 @RULES.add(
-    "xformers_backend",
     (0, 8),
     (0, 15),
     fix="Unset VLLM_ATTENTION_BACKEND.",
@@ -65,7 +63,7 @@ def _(case: Setup) -> Iterator[Fault]:
     attention backend 'xformers' has been removed
     unknown attention backend: 'xformers""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def xformers_backend(case: Setup) -> Iterator[Fault]:
     if not _wants_xformers(case):
         return
     if case.engine_release >= (0, 12):
@@ -74,25 +72,18 @@ def _(case: Setup) -> Iterator[Fault]:
         yield Fault("VLLM_ATTENTION_BACKEND", "the V1 engine has no XFORMERS backend")
 
 
-@RULES.add(
-    "v0_engine",
-    (0, 8),
-    (0, 11, 1),
-    fix="Export VLLM_USE_V1=1.",
-    prints="llmengine, but envs.vllm_use_v1=false",
-)
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add((0, 8), (0, 11, 1), fix="Export VLLM_USE_V1=1.", prints="llmengine, but envs.vllm_use_v1=false")
+def v0_engine(case: Setup) -> Iterator[Fault]:
     if _variable(case, "VLLM_USE_V1") == "0" and (_use(case).serves or case.engine_release >= (0, 11)):
         yield Fault("VLLM_USE_V1", "VLLM_USE_V1=0 is exported, and this job can only use the V1 engine")
 
 
 @RULES.add(
-    "context_above_positions",
     fix="Lower {max_model_len} to the model's positions.",
     prints="""is greater than the derived max_model_len
     should be less than or equal to max_position_embeddings""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def context_above_positions(case: Setup) -> Iterator[Fault]:
     job, path = case.job, "rollout.max_model_len"
     length, positions = job.rollout.max_model_len or 0, job.model.max_positions
     waived = (
@@ -106,14 +97,13 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "prompt_fills_context",
     (0, 8),
     fix="Raise {max_model_len} to the prompt cap plus the response cap.",
     prints="""longer than the maximum model length
     exceeds the model's maximum context length
     leaves no room to generate within the model""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def prompt_fills_context(case: Setup) -> Iterator[Fault]:
     job, path = case.job, "rollout.max_model_len"
     length, prompt = job.rollout.max_model_len, job.lengths.max_prompt
     if length and length <= prompt and _use(case).bounds_prompts:
@@ -123,11 +113,10 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "tokens_below_context",
     fix="Raise {batched_tokens} to max_model_len.",
     prints=r"max_num_batched_tokens \(\d+\) is smaller than max_model_len",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def tokens_below_context(case: Setup) -> Iterator[Fault]:
     """Until 0.11.1 the V1 engine chunks prefills whatever it is told."""
     key, length = _use(case).unchunked_tokens, case.job.rollout.max_model_len or 0
     if not key or (tokens := case.options.value(key, count, length)) >= length:
@@ -140,11 +129,10 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "tokens_below_sequences",
     fix="Lower {sequence_limit} until vLLM has no more sequences than batched tokens.",
     prints="must be greater than or equal to max_num_seqs",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def tokens_below_sequences(case: Setup) -> Iterator[Fault]:
     rollout, path = case.job.rollout, "rollout.max_num_seqs"
     sequences, tokens = rollout.max_num_seqs, rollout.max_batched_tokens
     if _use(case).passes_limits and tokens < sequences:
@@ -155,12 +143,11 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "lora_rank",
     fix="Make {lora_rank} one of 8, 16, 32, 64, 128 and 256.",
     prints=r"""max_lora_rank \(\d+\) must be one of
     input should be 1, 8, 16, 32, 64""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def lora_rank(case: Setup) -> Iterator[Fault]:
     rank = case.job.at(path := "trainer.lora_rank")
     if not rank or not _use(case).passes_rank:
         return
@@ -171,12 +158,11 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "rollout_dtype",
     fix="Change {dtype}: bfloat16 needs an Ampere GPU or later, and some models refuse float16.",
     prints="""bfloat16 is only supported on gpus with compute capability
     does not support float16. reason""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def rollout_dtype(case: Setup) -> Iterator[Fault]:
     job, path = case.job, "rollout.dtype"
     if not _use(case).passes_dtype:
         return
@@ -189,9 +175,11 @@ def _(case: Setup) -> Iterator[Fault]:
         yield Fault(path, reason, {path: "bf16"}, changes_training=True)
 
 
-RULES.add(
-    "tensor_parallel_heads",
+@RULES.add(
     fix="Make {tensor_parallel} a divisor of the model's attention heads and of the number of GPUs.",
     prints=r"""must be divisible by tensor parallel size
     \) must divide world size""",
-)(None)
+)
+def tensor_parallel_heads(case: Setup) -> Iterator[Fault]:
+    """`validate` rejects such a job, so only the message is needed."""
+    return iter(())

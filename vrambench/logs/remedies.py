@@ -109,7 +109,6 @@ _BY_KIND = {
     ),
 }
 
-
 _WHOSE = {
     Owner.JOB: "That fits this job's own engine or trainer, which share the card.",
     Owner.OUTSIDE: "That is another process, not this job's engine or trainer.",

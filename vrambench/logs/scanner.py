@@ -1,4 +1,4 @@
-"""Reads a log piece by piece, in constant memory."""
+"""Reads a log piece by piece, in constant memory: its messages, and the settings that it prints."""
 
 import re
 from copy import copy
@@ -9,20 +9,21 @@ from os import PathLike
 from vrambench.files.text import display_name
 from vrambench.logs.account import CONTEXT_BYTES, Account, Sighting
 from vrambench.logs.diagnosis import Diagnosis
-from vrambench.logs.launch import MARKS, OVERRIDES, launch_text
 from vrambench.logs.lines import parse_line
 from vrambench.logs.messages import LAST_WORDS, TRIGGERS, Message
-from vrambench.logs.notebook import is_notebook, notebook_outputs
 from vrambench.logs.recognise import ASSERTION, recognise
 from vrambench.logs.refused import refusal_fragments
-from vrambench.logs.stream import read_pieces
+from vrambench.logs.stream import is_notebook, notebook_outputs, read_pieces
 
 # One search per word is several times faster than one search for any of them.
 _TRIGGERS = [re.compile(trigger) for trigger in TRIGGERS]
 _NEW_ATTEMPT = re.compile(
     rb"Started a local Ray instance|Connected to Ray cluster|Setting OMP_NUM_THREADS env"
 )
-_JOB_ENDED = re.compile(OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for")
+_OVERRIDES = b"Error executing job with overrides"
+# Best first: Hydra's list, the command under `set -x`, and the configuration that verl prints as it starts.
+_MARKS = (_OVERRIDES, b" -m verl.trainer.", b"{'actor_rollout_ref':")
+_JOB_ENDED = re.compile(_OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for")
 _CODED = re.compile(rb"code|memory_saver|\bel\b")  # lines in which a number decides the meaning
 _FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrstuvwxyz")
 _REACH = 2048  # of a line, on either side of a trigger
@@ -64,7 +65,7 @@ class LogScanner:
     def diagnosis(self) -> Diagnosis:
         """The verdict, if the log were to end here."""
         scanner = self._caught_up()
-        found = (launch_text(mark, scanner._launches[mark]) for mark in MARKS if mark in scanner._launches)
+        found = (_launch_text(mark, scanner._launches[mark]) for mark in _MARKS if mark in scanner._launches)
         launch = next(filter(None, found), None)
         return replace(scanner._account.verdict(launch or ""), launch=launch)
 
@@ -122,7 +123,7 @@ class LogScanner:
             self._account.add(Sighting(found[0], found[1][:1000], self._line, before, after))
 
     def _keep_launches(self, text: bytes, start: int, end: int) -> None:
-        for mark in MARKS:
+        for mark in _MARKS:
             if (at := text.rfind(mark, start, end + len(mark) - 1)) >= 0:
                 self._launches[mark] = text[at : min(end, at + _LAUNCH_BYTES)]
             elif 0 < len(kept := self._launches.get(mark, b"")) < _LAUNCH_BYTES:
@@ -159,3 +160,26 @@ def diagnose_file(path: str | PathLike[str]) -> Diagnosis:
     if notebook and diagnosis.line:
         return replace(diagnosis, notes=(*diagnosis.notes, "Lines are counted through the cells' outputs."))
     return diagnosis
+
+
+def _launch_text(mark: bytes, text: bytes) -> str | None:
+    """The settings in `text`, which begins at `mark`, in a form that the job reader takes."""
+    lines = [parse_line(line).text for line in text.splitlines()]
+    if mark == _OVERRIDES:
+        listed = re.search(r"overrides: \['.*?['\"]\]$", "\n".join(lines), re.DOTALL | re.MULTILINE)
+        return listed[0].replace("\n", "") if listed else None
+    if mark.startswith(b" -m"):
+        return f"python3 {lines[0]}" if "=" in lines[0] else None
+    return _dictionary(lines)
+
+
+def _dictionary(lines: list[str]) -> str | None:
+    kept, depth = [], 0
+    for line in lines:
+        if line.startswith(("{", "'", '"')):
+            kept.append(line)
+            unquoted = re.sub(r"'[^']*'|\"[^\"]*\"", "", line)
+            depth += unquoted.count("{") - unquoted.count("}")
+            if depth <= 0:
+                return "\n".join(kept)
+    return None

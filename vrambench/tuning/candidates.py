@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from vrambench.advice.levers import saving_levers, spending_levers
-from vrambench.advice.pressure import CACHE_RESERVE_MIB, is_possible
+from vrambench.advice.search import CACHE_RESERVE_MIB, is_possible
 from vrambench.errors import InputError
 from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.overrides import job_with, overrides_for

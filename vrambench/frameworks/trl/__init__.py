@@ -1,6 +1,7 @@
 """TRL's GRPO trainer: its options, its checks and what it does with memory."""
 
 import re
+from types import MappingProxyType
 
 from vrambench.catalog.versions import Release, release_of
 from vrambench.config.options import Options
@@ -51,6 +52,7 @@ class Trl(Framework[TrlConfig]):
     launcher = "vrambench.frameworks.trl.launcher:LAUNCHER"
     derived = writer.DERIVED
     rules = (*RULES.listed, *vllm.RULES.listed)
+    engine_versions = MappingProxyType({"vllm": _VLLM})
     option_names = _OPTION_NAMES
     command_mark = r"\btrl grpo\b"
     log_mark = r"/trl/|grpo_trainer|GRPOTrainer|transformers/trainer\.py"
@@ -100,9 +102,6 @@ class Trl(Framework[TrlConfig]):
 
     def settings_of(self, job: Job, place: str) -> Source:
         return Source(self.name, tuple(flatten(launch_config(job) | launch_shape(job), place)), stored=job)
-
-    def asks_for(self, version: str) -> dict[str, str]:
-        return {"vllm": next(asked for since, asked in _VLLM.items() if release_of(version) >= since)}
 
     def engine_use(self, job: Job, options: Options, release: Release) -> EngineUse | None:
         """It caps prompts only if asked, sends merged weights, and leaves the dtype to vLLM."""

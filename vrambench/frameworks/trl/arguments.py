@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from operator import add, floordiv, mul, sub
 from typing import Any
 
@@ -35,42 +34,32 @@ _PRINTED = re.compile(r"(?m)^(\w+)=(.*?),?$")
 
 def read_command(source: Source) -> Source:
     """The flags of the command and its launcher, over the file that `--config` names."""
-    assert source.command
-    command, arguments, name = source.command, source.arguments, source.name
-    launchers = [launcher for launcher in command.launchers if launcher.name in _DISTRIBUTING]
-    settings = [setting for launcher in launchers for setting in flag_settings(launcher.arguments, name)]
-    flags = flag_settings(arguments, name)
-    for setting in flags:
-        if setting.key == "config":
-            path = None if setting.unknown else nearby_file(str(setting.value), source.folder)
-            if path is None:
-                why = (
-                    f"depends on {setting.unknown}"
-                    if setting.unknown
-                    else f"names {setting.value}, which is not here"
-                )
-                raise InputError(
-                    f"{setting.place}: --config {why}. Run from the script's own folder, or give that file."
-                )
-            settings = flatten(load_mapping(path), str(path)) + settings
-    notes = source.notes
-    if source.entry.endswith(".py"):
-        notes += (f"{source.entry} is not read; it is taken to pass its flags on to GRPOConfig.",)
-    return replace(source, settings=(*settings, *flags), notes=notes)
+    launchers = (
+        [each for each in source.command.launchers if each.name in _DISTRIBUTING] if source.command else []
+    )
+    settings = [setting for each in launchers for setting in flag_settings(each.arguments, source.name)]
+    flags = flag_settings(source.arguments, source.name)
+    for file in (setting for setting in flags if setting.key == "config"):
+        if file.unknown or (path := nearby_file(str(file.value), source.folder)) is None:
+            why = f"depends on {file.unknown}" if file.unknown else f"names {file.value}, which is not here"
+            raise InputError(
+                f"{file.place}: --config {why}. Run from the script's own folder, or give that file."
+            )
+        settings = flatten(load_mapping(path), str(path)) + settings
+    note = f"{source.entry} is not read; it is taken to pass its flags on to GRPOConfig."
+    return source.extended((*settings, *flags), [note] if source.entry.endswith(".py") else [])
 
 
 def read_python(text: str, name: str) -> Source | None:
     """A script or a notebook that builds a `GRPOConfig`, or a log that prints one."""
     if not (settings := python_settings(text, name)):
         return None
-    unpacked = [
-        f"arguments=unknown: {setting.place}: the arguments behind ** are not read."
-        for setting in settings
-        if setting.key.endswith("**")
-    ]
-    note = f"{name} is read, not run: only the plain arguments of GRPOConfig and its companions count."
-    kept = tuple(setting for setting in settings if not setting.key.endswith("**"))
-    return Source("trl", kept, from_code=True, notes=(note,), unmodelled=tuple(unpacked))
+    unpacked = [setting for setting in settings if setting.key.endswith("**")]
+    return Source("trl", from_code=True).extended(
+        (setting for setting in settings if not setting.key.endswith("**")),
+        [f"{name} is read, not run: only the plain arguments of GRPOConfig and its companions count."],
+        (f"arguments=unknown: {each.place}: the arguments behind ** are not read." for each in unpacked),
+    )
 
 
 def flag_settings(words: Sequence[Word], name: str) -> list[Setting]:

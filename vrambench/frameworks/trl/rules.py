@@ -35,24 +35,19 @@ def _value(case: Setup, name: str, convert: Callable[[Any], T], otherwise: T) ->
     return case.options.value(_key(case, name), convert, otherwise)
 
 
-@RULES.add(
-    "one_generation",
-    fix="Raise num_generations to 2 or more.",
-    prints="grpo requires at least 2 generations",
-)
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add(fix="Raise num_generations to 2 or more.", prints="grpo requires at least 2 generations")
+def one_generation(case: Setup) -> Iterator[Fault]:
     if case.job.trainer and case.job.rollout.samples < 2:
         reason = "GRPO needs at least 2 generations per prompt"
         yield Fault("rollout.samples", reason, {"rollout.samples": 2}, changes_training=True)
 
 
 @RULES.add(
-    "generation_batch_twice",
     (0, 18),
     fix="Give only one of generation_batch_size and steps_per_generation.",
     prints="'steps_per_generation' can not be both configured",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def generation_batch_twice(case: Setup) -> Iterator[Fault]:
     """A saved configuration holds both, since TRL fills in the other; only a launch is judged."""
     keys = [_key(case, name) for name in ("generation_batch_size", "steps_per_generation")]
     if case.whole and all(map(case.options.has, keys)):
@@ -62,14 +57,13 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "generation_batch",
     fix="Make the generation batch a multiple of num_generations, and of per_device_train_batch_size times "
     "the number of GPUs.",
     prints=r"""must be divisible by the global batch size
     \) must be divisible by num_generations
     train batch size \(.{1,40}\) must be evenly divisible""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def generation_batch(case: Setup) -> Iterator[Fault]:
     job = case.job
     if (trainer := job.trainer) is None:
         return
@@ -93,47 +87,35 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "eval_batch",
     (0, 15),
     fix=f"Make {_EVAL_BATCH} times the number of GPUs a multiple of num_generations.",
     prints="(?:global|effective) eval batch size \\(",
 )
-def _(case: Setup) -> Iterator[Fault]:
-    job, unchecked = case.job, (0, 20) <= case.release < (0, 22)
-    if (
-        unchecked
-        or not job.schedule.validation
-        or not (case.whole or case.options.has(_key(case, _EVAL_BATCH)))
-    ):
+def eval_batch(case: Setup) -> Iterator[Fault]:
+    job, key, unchecked = case.job, _key(case, _EVAL_BATCH), (0, 20) <= case.release < (0, 22)
+    if unchecked or not job.schedule.validation or not (case.whole or case.options.has(key)):
         return
-    size, group = (
-        _value(case, _EVAL_BATCH, count, 8),
-        _value(case, "num_generations_eval", count, job.rollout.samples),
-    )
+    size = case.options.value(key, count, 8)
+    group = _value(case, "num_generations_eval", count, job.rollout.samples)
     if size * job.gpus % group:
-        unit, key = group // math.gcd(group, job.gpus), _key(case, _EVAL_BATCH)
         reason = f"an evaluation batch of {size * job.gpus} is no whole number of groups of {group}"
-        yield Fault(key, reason, settings={key: unit})
+        yield Fault(key, reason, settings={key: group // math.gcd(group, job.gpus)})
 
 
 @RULES.add(
-    "auto_batch_size",
-    (1, 9),
-    fix="Set auto_find_batch_size=false.",
-    prints="auto_find_batch_size is not supported by grpo",
+    (1, 9), fix="Set auto_find_batch_size=false.", prints="auto_find_batch_size is not supported by grpo"
 )
-def _(case: Setup) -> Iterator[Fault]:
+def auto_batch_size(case: Setup) -> Iterator[Fault]:
     if case.is_on(key := _key(case, "auto_find_batch_size")):
         yield Fault(key, "GRPO cannot search for its batch size", settings={key: False})
 
 
 @RULES.add(
-    "sync_ref_model",
     (0, 28),
     fix="Set sync_ref_model=false: it needs a positive beta and full fine-tuning.",
     prints="you passed `sync_ref_model=true` while",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def sync_ref_model(case: Setup) -> Iterator[Fault]:
     trainer, key = case.job.trainer, _key(case, "sync_ref_model")
     if trainer and (trainer.lora_rank or not trainer.reference) and case.is_on(key):
         reason = "sync_ref_model has no separate reference model to update"
@@ -141,7 +123,6 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "liger_loss",
     (0, 18),
     _OWN_LOSS,
     fix="Set use_liger_kernel=false, or leave out the option that Liger's loss lacks.",
@@ -149,19 +130,16 @@ def _(case: Setup) -> Iterator[Fault]:
     liger kernels (?:don't )?currently
     entropy bonus is not supported with liger""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def liger_loss(case: Setup) -> Iterator[Fault]:
     for name, since, before, is_used in _NOT_WITH_LIGER if case.job.at(path := "trainer.fused_head") else ():
         if since <= case.release < before and _value(case, name, is_used, False):
             yield Fault(path, f"Liger's loss does not support {name}", {path: False})
 
 
 @RULES.add(
-    "adapted_head",
-    (1, 7),
-    fix="Remove lm_head from lora_target_modules.",
-    prints="applying a peft adapter to `lm_head",
+    (1, 7), fix="Remove lm_head from lora_target_modules.", prints="applying a peft adapter to `lm_head"
 )
-def _(case: Setup) -> Iterator[Fault]:
+def adapted_head(case: Setup) -> Iterator[Fault]:
     targets = case.job.at(path := "trainer.lora_targets") or ()
     if "lm_head" in targets and (case.release >= (1, 15) or case.job.at("trainer.fused_head")):
         others = tuple(name for name in targets if name != "lm_head")
@@ -170,14 +148,13 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "sampling_correction",
     (1, 20),
     fix="Give top_k beside top_p or min_p and leave repetition_penalty at 1, or set "
     "vllm_importance_sampling_correction=false.",
     prints="""or structured outputs need `top_k > 0
     needs `vllm_importance_sampling_correction=false""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def sampling_correction(case: Setup) -> Iterator[Fault]:
     key = _key(case, "vllm_importance_sampling_correction")
     if case.job.trainer is None or case.job.rollout.engine != "vllm" or not case.is_on(key, True):
         return

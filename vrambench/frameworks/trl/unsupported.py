@@ -7,7 +7,7 @@ from vrambench.config.settings import COMMAND_LINE
 from vrambench.config.values import count, is_set
 from vrambench.errors import first_few
 from vrambench.frameworks.trl.config import DEFAULTS, NAMES, TrlConfig, name_of
-from vrambench.frameworks.trl.distribution import HYBRID
+from vrambench.frameworks.trl.reader import HYBRID
 from vrambench.frameworks.unsupported import (
     EAGER,
     MULTI_TURN,

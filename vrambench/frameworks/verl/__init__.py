@@ -1,6 +1,7 @@
 """verl: its options, its checks and what it does with memory."""
 
 import re
+from types import MappingProxyType
 
 from vrambench.catalog.versions import Release, release_of
 from vrambench.config.options import Options
@@ -58,6 +59,7 @@ class Verl(Framework[VerlConfig]):
     launcher = "vrambench.frameworks.verl.launcher:LAUNCHER"
     rules = (*batch_rules.RULES.listed, *worker_rules.RULES.listed, *vllm.RULES.listed)
     shipped_files = ShippedFiles(is_verls_own, "verl/trainer/config", frozenset({"model_engine"}))
+    engine_versions = MappingProxyType({"vllm": _VLLM})
     option_names = _OPTION_NAMES
     command_mark = r"actor_rollout_ref\.[\w.]{1,100}="
     log_mark = r"/verl/|verl\.trainer|actor_rollout_ref|WorkerDict|TaskRunner|HttpServer"
@@ -95,9 +97,6 @@ class Verl(Framework[VerlConfig]):
     def settings_of(self, job: Job, place: str) -> Source:
         settings = filter(None, (setting_from(argument, place) for argument in launch_arguments(job)))
         return Source(self.name, tuple(settings), entry_point(job), stored=job)
-
-    def asks_for(self, version: str) -> dict[str, str]:
-        return {"vllm": next(asked for since, asked in _VLLM.items() if release_of(version) >= since)}
 
     def engine_use(self, job: Job, options: Options, release: Release) -> EngineUse | None:
         """An engine that is not modelled is forecast as vLLM, but makes none of its checks."""

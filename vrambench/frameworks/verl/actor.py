@@ -5,6 +5,7 @@ from typing import Any, Literal
 from vrambench.config.options import Options
 from vrambench.config.values import count, dtype, flag, number, optional, whole, word
 from vrambench.frameworks.fields import lora_targets, model_at
+from vrambench.frameworks.unsupported import EAGER
 from vrambench.frameworks.verl.config import (
     CRITIC_UPDATE,
     LOGPROB,
@@ -40,6 +41,17 @@ ENTROPY = {
     "chunked_entropy": "entropy_from_logits_with_chunking",
     "entropy_checkpointing": "entropy_checkpointing",
 }
+
+
+def critic_plain(config: VerlConfig) -> dict[str, tuple[str, Any]]:
+    """As `PLAIN`, for the critic."""
+    return {
+        "lora_rank": ("critic.model.lora_rank", PLAIN["lora_rank"][1]),
+        "param_offload": (config.critic_fsdp_key("param_offload"), flag),
+        "optimizer_offload": (config.critic_fsdp_key("optimizer_offload"), flag),
+        "cpu_offload": (config.critic_fsdp_key("offload_policy"), flag),
+        "gradient_checkpointing": ("critic.model.enable_gradient_checkpointing", flag),
+    }
 
 
 def read_trainer(config: VerlConfig, model: ModelShape, gpus: int) -> Trainer:
@@ -83,7 +95,7 @@ def _flash_attention(options: Options) -> bool:
     name = options.take("trainer.flash_attention", key, optional(word)) or "flash"
     for own in (key, "critic.model." + ATTENTION):
         if options.peek(own, word, "") == "eager":
-            options.leave_out(own, "the attention matrices of eager attention are not counted.")
+            options.leave_out(own, EAGER.what)
     if not name.startswith("flash"):
         options.assumed["trainer.flash_attention"] = (
             f"With {name:.40} attention, flash-attn is taken not to be installed, so the logits are copied."
@@ -173,24 +185,17 @@ def _critic(config: VerlConfig, actor: ModelShape, gpus: int, strategy: str) -> 
         )
         if size_key(options, CRITIC_UPDATE) == CRITIC_UPDATE.per_gpu:
             micro_batch = options.peek(CRITIC_UPDATE.per_gpu, count, 1)
+    values = {name: options.take(path + name, *how) for name, how in critic_plain(config).items()}
+    values["cpu_offload"] &= options.peek("critic.strategy", word, "fsdp") == strategy == "fsdp2"
     return Critic(
         model=_critic_model(config, actor),
-        lora_rank=options.take(path + "lora_rank", "critic.model.lora_rank", optional(whole)) or 0,
         micro_batch=micro_batch or 1,
         token_budget=budget,
         forward_micro_batch=forward[0],
         forward_token_budget=forward[1],
         sequence_parallel=ways,
         optimizer=_optimizer(options, path + "optimizer", "critic."),
-        param_offload=options.take(path + "param_offload", config.critic_fsdp_key("param_offload"), flag),
-        optimizer_offload=options.take(
-            path + "optimizer_offload", config.critic_fsdp_key("optimizer_offload"), flag
-        ),
-        gradient_checkpointing=options.take(
-            path + "gradient_checkpointing", "critic.model.enable_gradient_checkpointing", flag
-        ),
-        cpu_offload=options.take(path + "cpu_offload", config.critic_fsdp_key("offload_policy"), flag)
-        and options.peek("critic.strategy", word, "fsdp") == strategy == "fsdp2",
+        **values,
     )
 
 

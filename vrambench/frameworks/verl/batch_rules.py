@@ -102,19 +102,18 @@ def _fitting_mini_batch(case: Setup, each: _Pass) -> int:
 
 
 @RULES.add(
-    "micro_batch_unset",
     (0, 2),
     fix="Set each pass's *_micro_batch_size_per_gpu, or actor_rollout_ref.actor.use_dynamic_bsz=True.",
     prints="please set at least one of '\\S*micro_batch_size",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def micro_batch_unset(case: Setup) -> Iterator[Fault]:
     for each, keys, overall in _checked(case):
         if case.whole and not case.options.has(keys.per_gpu) and not case.options.has(overall):
             yield _per_gpu(case, each, keys, f"{keys.per_gpu} is not set")
 
 
-@RULES.add("micro_batch_twice", (0, 2), fix=_PER_GPU, prints="you have set both '\\S*micro_batch_size")
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add((0, 2), fix=_PER_GPU, prints="you have set both '\\S*micro_batch_size")
+def micro_batch_twice(case: Setup) -> Iterator[Fault]:
     options = case.options
     for each, keys, overall in _checked(case):
         # From 0.5 the critic's size for one GPU defaults to its overall size (`critic/critic.yaml`).
@@ -124,13 +123,8 @@ def _(case: Setup) -> Iterator[Fault]:
             yield _per_gpu(case, each, keys, f"{keys.per_gpu} {how} {overall}, and only one may be set")
 
 
-@RULES.add(
-    "legacy_micro_batch",
-    (0, 7),
-    fix=_PER_GPU,
-    prints="assert self.config.\\S*micro_batch_size_per_gpu is not none",
-)
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add((0, 7), fix=_PER_GPU, prints="assert self.config.\\S*micro_batch_size_per_gpu is not none")
+def legacy_micro_batch(case: Setup) -> Iterator[Fault]:
     for each, keys, overall in _checked(case) if has_engine_workers(case) else ():
         # With LoRA the actor computes the reference's log-probabilities, at its own size.
         idle = keys is CRITIC_UPDATE or (keys is REFERENCE and case.job.at("trainer.lora_rank"))
@@ -139,7 +133,6 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "overall_micro_batch",
     (0, 2),
     fix=_PER_GPU,
     prints=r"""must be divisible by ppo_micro_batch_size \(
@@ -147,7 +140,7 @@ def _(case: Setup) -> Iterator[Fault]:
     ppo_micro_batch_size \* sp_size >= n_gpus
     ppo_mini_batch_size % config.\S*ppo_micro_batch_size == 0""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def overall_micro_batch(case: Setup) -> Iterator[Fault]:
     for each, keys, overall in _checked(case):
         size = case.options.value(overall, count, 0)
         if size and size < each.replicas:
@@ -157,14 +150,13 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "batch_among_gpus",
     (0, 2),
     fix="Make data.train_batch_size times rollout.n a multiple of the number of GPUs.",
     prints=r"""real_train_batch_size \(\d+\) must be divisible by
     only support equal chunk
     assert len\(seqlen_list\) % k_partitions == 0""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def batch_among_gpus(case: Setup) -> Iterator[Fault]:
     job = case.job
     if (trainer := job.trainer) is None or (trainer.token_budget and _pads_batch(case)):
         return
@@ -178,13 +170,12 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "mini_batch_above_batch",
     (0, 3),
     fix="Make ppo_mini_batch_size a divisor of data.train_batch_size.",
     prints=r"""train_batch_size \(\d+\) must be >= \w+.ppo_mini_batch_size
     assert config.data.train_batch_size >= config""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def mini_batch_above_batch(case: Setup) -> Iterator[Fault]:
     for each in _passes(case):
         batch = case.job.at("trainer.batch_size")
         if each.keys and (each.mini_batch or 0) > batch:
@@ -194,13 +185,12 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "mini_batch_among_gpus",
     (0, 3),
     fix="Make ppo_mini_batch_size times rollout.n a multiple of the data-parallel GPUs.",
     prints=r"""got mini_batch_size=\d+ and self.engine.get_data_parallel_size
     should be larger than 0 after normalization""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def mini_batch_among_gpus(case: Setup) -> Iterator[Fault]:
     for each in _passes(case):
         sequences = (each.mini_batch or 0) * case.job.rollout.samples
         # The FSDP workers round a GPU's share down, and stop only at none.
@@ -212,12 +202,11 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "whole_mini_batches",
     (0, 7),
     fix="Make ppo_mini_batch_size a divisor of data.train_batch_size.",
     prints=r"batch_size\[0\] % mini_batch_size == 0",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def whole_mini_batches(case: Setup) -> Iterator[Fault]:
     for each in _passes(case) if has_engine_workers(case) and not _pads_batch(case) else ():
         batch = case.job.at("trainer.batch_size")
         if each.mini_batch and batch % each.mini_batch:
@@ -239,13 +228,12 @@ def _share(case: Setup, each: _Pass) -> int:
 
 
 @RULES.add(
-    "whole_micro_batches",
     (0, 2),
     fix="Make each *_micro_batch_size_per_gpu a divisor of the sequences that one GPU gets.",
     prints=r"""should be (?:divisible by|larger than) ppo_micro_batch_size_per_gpu
     data size must be divisible by force_group_size""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def whole_micro_batches(case: Setup) -> Iterator[Fault]:
     for each in _passes(case):
         if each.micro_batch > 1 and (share := _share(case, each)) % each.micro_batch:
             path, size = each.stem + "micro_batch", each.micro_batch
@@ -254,13 +242,12 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "token_budget",
     (0, 2),
     fix="Raise the pass's *_max_token_len_per_gpu to the prompt cap plus the response cap, divided by the "
     "sequence parallel size.",
     prints="max_token_len must be greater than the sequence length",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def token_budget(case: Setup) -> Iterator[Fault]:
     job = case.job
     longest = job.lengths.max_prompt + job.lengths.max_response
     if has_engine_workers(case):  # They measure the sequences themselves, and not the padded batch.
@@ -274,12 +261,11 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "dynamic_batching_differs",
     (0, 7),
     fix="Give actor_rollout_ref.rollout.log_prob_use_dynamic_bsz the value of the actor's use_dynamic_bsz.",
     prints="use_dynamic_bsz == self.config.rollout.log_prob_use_dynamic_bsz",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def dynamic_batching_differs(case: Setup) -> Iterator[Fault]:
     trainer, path = case.job.trainer, "trainer.logprob_token_budget"
     if trainer and has_engine_workers(case) and bool(trainer.token_budget) != bool(case.job.at(path)):
         changes = {path: trainer.token_budget, "trainer.logprob_micro_batch": trainer.logprob_micro_batch}

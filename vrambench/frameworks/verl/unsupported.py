@@ -33,7 +33,7 @@ from vrambench.frameworks.verl.defaults import (
     VLLM,
     has_effect,
 )
-from vrambench.frameworks.verl.rollout import PLAIN
+from vrambench.frameworks.verl.reader import PLAIN
 from vrambench.spec import Job, Trainer
 
 _ABOUT_MEMORY = re.compile(

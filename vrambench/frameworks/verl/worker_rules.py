@@ -39,12 +39,8 @@ def _in_worker(case: Setup) -> bool:
     return case.use is not None and not case.use.serves
 
 
-@RULES.add(
-    "option_too_new",
-    fix="Remove the option, or use a release of verl that has it.",
-    prints="could not override '",
-)
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add(fix="Remove the option, or use a release of verl that has it.", prints="could not override '")
+def option_too_new(case: Setup) -> Iterator[Fault]:
     for key, setting in case.options.given.items() if case.whole else ():
         typed = isinstance(setting.value, Unparsed) and not setting.prefix and setting.place != COMMAND_LINE
         if typed and key in OPTIONS and case.release < OPTIONS[key].listed < NEVER:
@@ -52,7 +48,6 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "vllm_version",
     fix="Install the vLLM that this release of verl asks for.",
     prints=r"""vllm version \S+ not supported
     vllm version \S+ support has been removed
@@ -60,7 +55,7 @@ def _(case: Setup) -> Iterator[Fault]:
     no attribute 'get_unstacked_mapper
     unexpected keyword argument 'wait_for_inflight_requests""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def vllm_version(case: Setup) -> Iterator[Fault]:
     release, vllm, versions = case.release, case.engine_release, case.job.versions
     oldest = next((first for since, first in _OLDEST_VLLM if release >= since), ())
     pair = f"verl {versions.verl} with vLLM {versions.vllm}"
@@ -76,14 +71,13 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "rollout_name",
     (0, 6),
     fix=f"Set {ROLLOUT}name=vllm.",
     prints=r"""missing mandatory value: (?:\S*rollout\.)?name
     rollout \S+ with mode \w+ not found
     unknown rollout mode: """,
 )
-def _(case: Setup) -> Iterator[Fault]:
+def rollout_name(case: Setup) -> Iterator[Fault]:
     key = ROLLOUT + "name"
     if case.job.trainer and case.job.rollout.engine == "transformers":
         yield Fault(key, "there is no hf rollout for training", {"rollout.engine": "vllm"})
@@ -91,32 +85,28 @@ def _(case: Setup) -> Iterator[Fault]:
         yield Fault(key, f"{key} is not set", settings={key: "vllm"})
 
 
-@RULES.add(
-    "sync_mode", (0, 7), fix=f"Set {ROLLOUT}mode=async.", prints="rollout mode 'sync' has been removed"
-)
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add((0, 7), fix=f"Set {ROLLOUT}mode=async.", prints="rollout mode 'sync' has been removed")
+def sync_mode(case: Setup) -> Iterator[Fault]:
     if case.word(key := ROLLOUT + "mode") == "sync":
         yield Fault(key, "the sync rollout was removed in 0.7", settings={key: "async"})
 
 
 @RULES.add(
-    "hybrid_engine",
     before=(0, 9),
     fix="Leave actor_rollout_ref.hybrid_engine on, or start one of verl's asynchronous trainers.",
     prints="currently, only support hybrid engine",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def hybrid_engine(case: Setup) -> Iterator[Fault]:
     if case.whole and not case.is_on(key := "actor_rollout_ref.hybrid_engine", True):
         yield Fault(key, "main_ppo generates only on the trainer's GPUs", settings={key: True})
 
 
 @RULES.add(
-    "engines_among_gpus",
     fix=f"Make {_TENSOR_PARALLEL}, times data_parallel_size, a divisor of the number of GPUs.",
     prints=r"""rollout world_size: \d+ is not divisible by
     tensor parallel size should be less than or equal to the world size""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def engines_among_gpus(case: Setup) -> Iterator[Fault]:
     options, gpus, ways = case.options, case.job.gpus, case.job.rollout.tensor_parallel
     default = case.options.value(_TENSOR_PARALLEL, count, 1) if _TENSOR_PARALLEL not in options.given else 1
     if case.whole and case.job.rollout.colocated and gpus % default:
@@ -128,14 +118,13 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "rollout_parallelism",
     (0, 6),
     fix="Leave the rollout's pipeline_model_parallel_size at 1, and make its expert_parallel_size 1 or "
     "tensor_model_parallel_size times data_parallel_size.",
     prints="""not implemented pipeline_model_parallel_size > 1
     expert_parallel_size must be equal to tensor_model_parallel_size""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def rollout_parallelism(case: Setup) -> Iterator[Fault]:
     if case.options.value(key := ROLLOUT + "pipeline_model_parallel_size", count, 1) > 1:
         yield Fault(key, "the rollout has no pipeline parallelism", settings={key: 1})
     engine = case.job.rollout.tensor_parallel * case.options.value(ROLLOUT + "data_parallel_size", count, 1)
@@ -145,24 +134,22 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "graphs_with_free_cache",
     before=(0, 5),
     fix=f"Set {ROLLOUT}free_cache_engine=False, or enforce_eager=True.",
     prints=r"disable cuda graph \(enforce_eager = false\) if free cache engine",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def graphs_with_free_cache(case: Setup) -> Iterator[Fault]:
     key = ROLLOUT + "free_cache_engine"
     if _in_worker(case) and not case.job.rollout.enforce_eager and case.is_on(key):
         yield Fault(key, "CUDA graphs are on beside free_cache_engine", settings={key: False})
 
 
 @RULES.add(
-    "caps_above_positions",
     before=(0, 7),
     fix="Lower data.max_prompt_length or data.max_response_length, or extend the model's context.",
     prints="model context length should be greater than total sequence length",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def caps_above_positions(case: Setup) -> Iterator[Fault]:
     lengths, positions = case.job.lengths, case.job.model.max_positions
     caps, room = lengths.max_prompt + lengths.max_response, positions - lengths.max_prompt
     if caps > positions and _in_worker(case) and not extends_context(case):
@@ -172,13 +159,12 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "chunked_prefill",
     (0, 3),
     (0, 7),
     fix=f"Raise {ROLLOUT}max_num_batched_tokens to max_model_len, which defaults to the sum of the caps.",
     prints="enable chunked prefill, max_num_batched_tokens is smaller than max_model_len",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def chunked_prefill(case: Setup) -> Iterator[Fault]:
     rollout, path = case.job.rollout, "rollout.max_batched_tokens"
     length = rollout.max_model_len or 0
     # verl compares its own option, whatever `engine_kwargs` then hands to vLLM.
@@ -189,28 +175,21 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "greedy_validation",
     (0, 3),
     fix=f"Give {ROLLOUT}temperature a positive value, or set val_kwargs.do_sample=False.",
     prints="validation gen temperature should be greater than 0",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def greedy_validation(case: Setup) -> Iterator[Fault]:
     if case.job.rollout.temperature <= 0 and case.is_on(key := ROLLOUT + "val_kwargs.do_sample"):
         yield Fault(key, "validation samples at a temperature of 0", settings={key: False})
 
 
 @RULES.add(
-    "sequence_parallel_padding",
-    (0, 2),
-    fix="Set the model's use_remove_padding=True.",
-    prints="you must enable `use_remove_padding",
+    (0, 2), fix="Set the model's use_remove_padding=True.", prints="you must enable `use_remove_padding"
 )
-def _(case: Setup) -> Iterator[Fault]:
-    job, reason, key = (
-        case.job,
-        "sequence parallelism needs padding removal",
-        "critic.model.use_remove_padding",
-    )
+def sequence_parallel_padding(case: Setup) -> Iterator[Fault]:
+    job, reason = case.job, "sequence parallelism needs padding removal"
+    key = "critic.model.use_remove_padding"
     for role, stem in _roles(case):
         if job.at(stem + "sequence_parallel") == 1:
             continue
@@ -222,12 +201,11 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "sequence_parallel_heads",
     (0, 3),
     fix=f"Make {ULYSSES} a divisor of the attention heads, and a divisor or multiple of the key-value heads.",
     prints="must be divisible by ulysses_sp_size",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def sequence_parallel_heads(case: Setup) -> Iterator[Fault]:
     for role, stem in _roles(case):
         path = stem + "sequence_parallel"
         ways, heads = case.job.at(path), (case.job.at(stem + "model") or case.job.model).kv_heads
@@ -236,47 +214,43 @@ def _(case: Setup) -> Iterator[Fault]:
             yield Fault(path, reason, {path: math.gcd(ways, heads)})
 
 
-@RULES.add("no_fsdp2", before=(0, 4), fix=f"Set {ACTOR}strategy=fsdp.", prints="")
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add(before=(0, 4), fix=f"Set {ACTOR}strategy=fsdp.", prints="")
+def no_fsdp2(case: Setup) -> Iterator[Fault]:
     """Loose settings may come from a build between 0.3 and 0.4, which had it."""
     if case.job.at(path := "trainer.strategy") == "fsdp2" and (case.whole or not case.options.given):
         yield Fault(path, "FSDP2 came in 0.4", {path: "fsdp", "trainer.cpu_offload": False})
 
 
-@RULES.add(
-    "hybrid_sharding", (0, 2), (0, 3), fix=f"Set {FSDP}fsdp_size=-1.", prints="hsdp is not supported yet"
-)
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add((0, 2), (0, 3), fix=f"Set {FSDP}fsdp_size=-1.", prints="hsdp is not supported yet")
+def hybrid_sharding(case: Setup) -> Iterator[Fault]:
     if (case.job.at(path := "trainer.shard_group_size") or case.job.gpus) < case.job.gpus:
         yield Fault(path, "fsdp_size is below the number of GPUs", {path: None})
 
 
-@RULES.add("tiled_mlp", (0, 7), (0, 8), fix=f"Set {ACTOR}strategy=fsdp2.", prints="tiledmlp requires fsdp2")
-def _(case: Setup) -> Iterator[Fault]:
+@RULES.add((0, 7), (0, 8), fix=f"Set {ACTOR}strategy=fsdp2.", prints="tiledmlp requires fsdp2")
+def tiled_mlp(case: Setup) -> Iterator[Fault]:
     on_fsdp1 = case.job.at("trainer.strategy") == "fsdp" and not has_engine_workers(case)
     if on_fsdp1 and case.is_on(MODEL + "tiled_mlp.enabled"):
         yield Fault("trainer.strategy", "the tiled MLP needs FSDP2", {"trainer.strategy": "fsdp2"})
 
 
 @RULES.add(
-    "fused_kernels",
     (0, 7, 1),
     fix=f"Set {MODEL}use_fused_kernels=False.",
     prints="calculate_sum_pi_squared(?:=true)? is not supported with",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def fused_kernels(case: Setup) -> Iterator[Fault]:
     if case.job.at(path := "trainer.fused_head") and case.is_on(ACTOR + "calculate_sum_pi_squared"):
         yield Fault(path, "calculate_sum_pi_squared needs the whole logits", {path: False})
 
 
 @RULES.add(
-    "offload_policy",
     (0, 7),
     (0, 9),
     fix="Use param_offload and optimizer_offload in place of FSDP2's offload_policy, or verl 0.9.",
     prints='attempted to set the storage of a tensor on device "cpu',
 )
-def _(case: Setup) -> Iterator[Fault]:
+def offload_policy(case: Setup) -> Iterator[Fault]:
     """The engine moves such a model to the GPU by hand: for the sync up to 0.8.0, to save it up to 0.9.0."""
     job = case.job
     in_sync = case.release < (0, 8) or "dev" in (job.versions.verl or "")
@@ -290,13 +264,12 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "lora_rank_limit",
     (0, 6, 1),
     fix=f"Lower {MODEL}lora_rank to {_LARGEST_RANK} or less.",
     prints="""lora_rank must be less than or equal to
     lora rank in vllm must be less than or equal to""",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def lora_rank_limit(case: Setup) -> Iterator[Fault]:
     if (rank := case.job.at(path := "trainer.lora_rank") or 0) > _LARGEST_RANK and _has_adapters(case):
         yield Fault(
             path, f"vLLM serves no adapter of rank {rank}", {path: _LARGEST_RANK}, changes_training=True
@@ -304,25 +277,23 @@ def _(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
-    "layered_summon",
     (0, 4),
     fix=f"Set {ROLLOUT}load_format=safetensors.",
     prints="to use layered_summon, you must make sure base-model is preloaded",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def layered_summon(case: Setup) -> Iterator[Fault]:
     rollout, path = case.job.rollout, "rollout.load_format"
     if rollout.layered_summon and rollout.load_format.startswith("dummy") and _has_adapters(case):
         yield Fault(path, "layered_summon never sends vLLM the base model", {path: "safetensors"})
 
 
 @RULES.add(
-    "sync_bucket",
     (0, 7, 1),
     (0, 8),
     fix=f"Raise {_BUCKET} above the largest weight.",
     prints="is too large to fit in the bucket",
 )
-def _(case: Setup) -> Iterator[Fault]:
+def sync_bucket(case: Setup) -> Iterator[Fault]:
     """Weights are sent as the trainer stores them, and none is split (`bucketed_weight_transfer.py`)."""
     job, rollout = case.job, case.job.rollout
     keeps_base = rollout.layered_summon or not (rollout.sleep or rollout.load_format.startswith("dummy"))

@@ -9,7 +9,7 @@ from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
 from vrambench.frameworks.base import Values, Written, framework_named
 from vrambench.frameworks.fields import explicit
-from vrambench.frameworks.verl import actor, rollout
+from vrambench.frameworks.verl import actor, reader
 from vrambench.frameworks.verl.actor import size_key
 from vrambench.frameworks.verl.config import (
     CRITIC_UPDATE,
@@ -101,12 +101,12 @@ def _lengths(job: Job, config: VerlConfig) -> Written:
 
 def _rollout(job: Job, config: VerlConfig) -> Written:
     engine, section = job.rollout, config.rollout
-    values = {name: getattr(engine, name) for name in rollout.PLAIN} | {"dtype": DTYPE_NAMES[engine.dtype]}
+    values = {name: getattr(engine, name) for name in reader.PLAIN} | {"dtype": DTYPE_NAMES[engine.dtype]}
     if config.release < (0, 6) and engine.load_format == "dummy":
         values["load_format"] = "dummy_dtensor"
     written = {
         f"rollout.{name}": {config.engine_key(option, in_vllm): values[name]}
-        for name, (option, in_vllm, _) in rollout.PLAIN.items()
+        for name, (option, in_vllm, _) in reader.PLAIN.items()
     }
     written["rollout.sleep"] |= _also(config, engine.sleep, section + "enable_sleep_mode")
     written["rollout.samples"] = {config.samples_key: engine.samples}
@@ -134,9 +134,8 @@ def _separate(job: Job, trainer: Trainer) -> Values:
 
 
 def _optimizer(section: str, name: str) -> Values:
-    return dict(
-        zip((section + "optim.optimizer", section + "optim.optimizer_impl"), _OPTIMIZERS[name], strict=True)
-    )
+    kind, module = _OPTIMIZERS[name]
+    return {section + "optim.optimizer": kind, section + "optim.optimizer_impl": module}
 
 
 def _trainer(trainer: Trainer, config: VerlConfig) -> Written:
@@ -223,17 +222,11 @@ def _critic(job: Job, trainer: Trainer, critic: Critic, config: VerlConfig) -> W
         )
     values: Written = {
         "model": {"critic.model.path": (critic.model or job.model).name},
-        "lora_rank": {"critic.model.lora_rank": critic.lora_rank},
         "sequence_parallel": {config.critic_ulysses_key: critic.sequence_parallel},
         "optimizer": _optimizer("critic.", critic.optimizer),
-        "param_offload": {config.critic_fsdp_key("param_offload"): critic.param_offload},
-        "optimizer_offload": {config.critic_fsdp_key("optimizer_offload"): critic.optimizer_offload},
-        "cpu_offload": {config.critic_fsdp_key("offload_policy"): critic.cpu_offload}
-        | ({"critic.strategy": "fsdp2"} if critic.cpu_offload else {}),
-        "gradient_checkpointing": {
-            "critic.model.enable_gradient_checkpointing": critic.gradient_checkpointing
-        },
     }
+    values |= {name: {key: getattr(critic, name)} for name, (key, _) in actor.critic_plain(config).items()}
+    values["cpu_offload"] |= {"critic.strategy": "fsdp2"} if critic.cpu_offload else {}
     return written | {path + name: part for name, part in values.items()}
 
 

@@ -9,7 +9,7 @@ from vrambench.frameworks.fields import option_fields
 from vrambench.frameworks.overrides import overrides_clearing, overrides_for, reading_with, refusals_in
 from vrambench.frameworks.refusals import Refusal, find_refusals
 from vrambench.memory.constants import Constants
-from vrambench.memory.forecast import at_caps, forecast_reading
+from vrambench.memory.forecast import at_caps, forecast_reading, unmodelled_of
 from vrambench.memory.levers import Changes, Lever
 from vrambench.memory.validate import validate
 from vrambench.spec import Forecast, Job, Reading
@@ -148,7 +148,7 @@ class PlanContext:
             changed = reading_with(self.reading, overrides) if overrides else self.reading
         except InputError:
             return None
-        if set(changed.unmodelled) - set(self.reading.unmodelled):
+        if set(changed.unmodelled) - {*self.reading.unmodelled, *unmodelled_of(self.job)}:
             return None
         result = forecast_reading(changed, self.constants, worst_case=self.worst_case, allow_unmodelled=True)
         if len(result.unsafe_because) > len(result.refusals):

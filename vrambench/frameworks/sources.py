@@ -14,6 +14,7 @@ from vrambench.config.settings import MAX_SETTINGS, Setting, Source, flatten, pl
 from vrambench.errors import InputError
 from vrambench.frameworks.base import DEFAULT, detect, framework_named, frameworks, hinted
 from vrambench.memory.engines import ENGINES
+from vrambench.memory.forecast import unmodelled_of
 from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Job
 
@@ -153,18 +154,24 @@ def _document(document: Any, lines: dict[str, int], file: Source) -> Source:
         if {"hidden_size", "model_type"} <= document.keys() and "num_generations" not in document:
             raise InputError(f"{name} describes a model, not a job; give it with --model.")
         if isinstance(job := document.get("job", document), dict) and job.keys() >= _JOB_FIELDS:
-            stored = Job.from_dict(job, f"{name}: job")
-            _ = (
-                ENGINES[stored.rollout.engine],
-                stored.trainer and TRAINERS[stored.trainer.strategy],
-            )  # or raise
-            return framework_named(stored.framework).settings_of(stored, name)
+            return _stored(Job.from_dict(job, f"{name}: job"), document.get("unmodelled"), name)
         if "log_history" in document:
             raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")
         settings = [placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
     else:
         settings = []
     return _of_settings(settings, file.framework)
+
+
+def _stored(job: Job, listed: Any, name: str) -> Source:
+    """A job, forecast or run. The first release `listed` what is unmodelled beside the job, and not in it."""
+    _ = ENGINES[job.rollout.engine], job.trainer and TRAINERS[job.trainer.strategy]  # raises if unknown
+    beside = (
+        (str(part) for part in listed if part not in unmodelled_of(job)) if isinstance(listed, list) else ()
+    )
+    return framework_named(job.framework).settings_of(
+        replace(job, unmodelled=(*job.unmodelled, *beside)), name
+    )
 
 
 def _of_settings(settings: Iterable[Setting], named: str | None) -> Source:

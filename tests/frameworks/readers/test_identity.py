@@ -54,6 +54,13 @@ def test_a_saving_outlives_saving(text, option):
     assert again.job.id == job.id and not again.unmodelled
 
 
+def test_a_forecast_of_the_first_release_keeps_the_warning_beside_its_job():
+    warning = f"{ROLLOUT}name=sglang: it is not modelled."
+    saved = {"job": job_of(PLAIN).to_dict(), "unmodelled": [warning]}
+    del saved["job"]["unmodelled"], saved["job"]["uncounted_savings"]
+    assert read(json.dumps(saved)).unmodelled == (warning,)
+
+
 def test_an_override_takes_an_option_out_of_a_saved_job():
     saved = json.dumps(job_of(PLAIN, f"{ROLLOUT}name=sglang").to_dict())
     assert job_of(saved, f"{ROLLOUT}name=vllm") == job_of(PLAIN)

@@ -3,7 +3,7 @@
 import re
 from types import MappingProxyType
 
-from vrambench.catalog.versions import Release, release_of
+from vrambench.catalog.versions import Release
 from vrambench.config.options import Options
 from vrambench.config.settings import ShippedFiles, Source, setting_from
 from vrambench.config.values import flag, word
@@ -100,7 +100,8 @@ class Verl(Framework[VerlConfig]):
 
     def engine_use(self, job: Job, options: Options, release: Release) -> EngineUse | None:
         """An engine that is not modelled is forecast as vLLM, but makes none of its checks."""
-        if job.rollout.engine != "vllm" or options.value(ROLLOUT + "name", word, "vllm") != "vllm":
+        other = any(part.startswith(ROLLOUT + "name=") for part in job.unmodelled)
+        if other or job.rollout.engine != "vllm" or options.value(ROLLOUT + "name", word, "vllm") != "vllm":
             return None
         serves = release >= (0, 7) or options.value(ROLLOUT + "mode", word, "") == "async"
         chunks = serves or options.value(ROLLOUT + "enable_chunked_prefill", flag, True)

@@ -64,7 +64,7 @@ def test_the_smallest_change_comes_first():
     assert not first.changes_training
 
 
-def test_the_reservation_can_go_up_to_make_room_for_the_cache():
+def test_the_utilization_can_go_up_to_make_room_for_the_cache():
     result = vrambench.plan(None, {f"{ROLLOUT}.gpu_memory_utilization": 0.1}, config="c2")
     assert result.forecast.state is State.MEMORY_FAILURE
     assert result.options[0].changes["rollout.utilization"] > 0.1

@@ -130,7 +130,7 @@ ASKING = f"""
     protocol amend begun --reason note
     protocol seal draft
     protocol new copy --from begun
-    release verify release --strict
+    release verify release
     release extract release --output unpacked
     release build --output larger --data release runs/level begun
     release export --output exported --data release

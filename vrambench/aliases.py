@@ -123,6 +123,7 @@ MOVED = {
     "shell.splitting": "shell.fields",
     "shell.state:State": "shell.state:ShellState",
     "shell.syntax:Case": "shell.syntax:CaseClause",
+    "spec.model:_Layers": "spec.layers:LayerGroup",
     "spec.validate": "memory.validate",
     "study.checks.findings": "study.checks",
     "study.checks:Finding": "study.checks:Discrepancy",

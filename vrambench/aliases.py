@@ -13,7 +13,8 @@ from typing import Any
 # `module` or `module:Name`, under `vrambench.`. A package takes its modules along, and moves chain.
 MOVED = {
     "advice.options:Asker": "advice.options:PlanContext",
-    "advice.pressure:Gauge": "advice.pressure:Overshoot",
+    "advice.pressure": "advice.search",
+    "advice.search:Gauge": "advice.search:Overshoot",
     "advice.search:Search": "advice.search:LeverSearch",
     "advice.tuning": "tuning",
     "api.load_dataset": "api.evaluate",
@@ -58,6 +59,7 @@ MOVED = {
     "frameworks.shell": "shell",
     "frameworks.spelling": "config.spelling",
     "frameworks.stored": "frameworks.base",
+    "frameworks.trl.distribution": "frameworks.trl.reader",
     "frameworks.trl.launch_files": "frameworks.trl.config",
     "frameworks.trl.leftovers": "frameworks.trl.unsupported",
     "frameworks.trl.reader:Batch": "frameworks.trl.reader:BatchSizes",
@@ -65,8 +67,10 @@ MOVED = {
     "frameworks.verl.batches": "frameworks.verl.actor",
     "frameworks.verl.defaults:Option": "frameworks.verl.defaults:Default",
     "frameworks.verl.leftovers": "frameworks.verl.unsupported",
+    "frameworks.verl.rollout": "frameworks.verl.reader",
     "frameworks.verl.study": "frameworks.verl.writer",
     "logs.account:Finding": "logs.account:Sighting",
+    "logs.launch": "logs.scanner",
     "logs.lines:Line": "logs.lines:LogLine",
     "logs.progress:Progress": "logs.progress:LogProgress",
     "logs.sharing:Card": "logs.sharing:CardUsage",

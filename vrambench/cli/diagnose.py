@@ -71,10 +71,11 @@ def command(
 
     print_diagnosis(diagnosis)
     if result:
+        from vrambench.report.assumptions import sift
         from vrambench.report.forecast import print_plan
 
         print()
-        print_plan(result)
+        print_plan(result, sift(result.forecast, question.reading, question.constants))
 
 
 def _completed(request: JobRequest, diagnosis: "Diagnosis", log: str) -> tuple[JobRequest, list[str]]:

@@ -52,6 +52,7 @@ def test_a_saving_outlives_saving(text, option):
     again = read(json.dumps(job.to_dict()))
     assert note.startswith(f"{option}: ") and note in again.assumed.values()
     assert again.job.id == job.id and not again.unmodelled
+    assert note in vrambench.predict(job).assumptions
 
 
 def test_a_forecast_of_the_first_release_keeps_the_warning_beside_its_job():

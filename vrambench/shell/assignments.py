@@ -132,7 +132,7 @@ def _declare_one(
     variables.set_flags(shell, name, "".join(set(added) & set("rn")))
 
 
-def unset(shell: Shell, arguments: Sequence[str]) -> None:
+def unset(shell: Shell, arguments: Sequence[str], source: str) -> int:
     state = shell.state
     for argument in arguments:
         name, bracket, subscript = argument.partition("[")
@@ -146,3 +146,4 @@ def unset(shell: Shell, arguments: Sequence[str]) -> None:
         elif variables.NAME.fullmatch(name) and "r" not in variable.flags:
             # Kept, with no value: the script itself has made it empty.
             state.variables[variables.resolve(shell, name)] = Variable()
+    return 0

@@ -8,6 +8,7 @@ from vrambench.shell import devices
 from vrambench.shell.holes import known_part
 from vrambench.shell.result import Unknown
 from vrambench.shell.state import Departure, Leave, Shell, ShellState, Variable
+from vrambench.shell.syntax import Statement
 
 _OPTION = re.compile(r"""["']?(?:[+~]*[A-Za-z_][\w.@/-]*=|--[\w.-]+=?)""")
 
@@ -66,6 +67,19 @@ def rejoin(shell: Shell, since: int, keyword: str) -> None:
             merge(shell, departure.state, departure.condition)
         elif shell.state.status != departure.state.status:
             shell.state.status = departure.condition
+
+
+def run_to_return(shell: Shell, body: Statement) -> None:
+    """The body of a function or a sourced file."""
+    departures = len(shell.departures)
+    try:
+        with shell.budget.deeper():
+            shell.run(body)
+    except Leave as leave:
+        if leave.keyword != "return":
+            raise
+    finally:
+        rejoin(shell, departures, "return")
 
 
 def past_usage_checks(shell: Shell, action: Callable[[], None]) -> None:

@@ -52,11 +52,6 @@ def _shift(shell: Shell, arguments: Sequence[str], source: str) -> Status:
     return 0
 
 
-def _unset(shell: Shell, arguments: Sequence[str], source: str) -> Status:
-    assignments.unset(shell, arguments)
-    return 0
-
-
 def _let(shell: Shell, arguments: Sequence[str], source: str) -> Status:
     return [1, *(truth_of(shell, argument, source) for argument in arguments)][-1]
 
@@ -151,7 +146,7 @@ BUILTINS: dict[str, Builtin] = {
     "test": conditions.test_command,
     "set": _set,
     "shift": _shift,
-    "unset": _unset,
+    "unset": assignments.unset,
     "let": _let,
     "read": _read,
     "mapfile": _mapfile,

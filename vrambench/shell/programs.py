@@ -7,12 +7,12 @@ from dataclasses import replace
 from os.path import realpath
 
 from vrambench.shell import devices, files, utilities, variables
-from vrambench.shell.branching import rejoin
+from vrambench.shell.branching import run_to_return
 from vrambench.shell.holes import only_holes
 from vrambench.shell.launchers import SHELLS, program_name, slurm_variables, unwrap
 from vrambench.shell.parser import parse
 from vrambench.shell.result import Command, IncludedLine, Launcher, Notes, Word, excerpt
-from vrambench.shell.state import Leave, Shell, ShellState, Status, Variable
+from vrambench.shell.state import Shell, ShellState, Status, Variable
 from vrambench.shell.syntax import word_set
 from vrambench.shell.words import ShellSyntaxError
 
@@ -80,18 +80,13 @@ def source_file(shell: Shell, arguments: Sequence[str]) -> None:
         )
         return
     shell.notes.gather("Sourced files were read: {}.", file.name)
-    outer, departures = shell.state.arguments, len(shell.departures)
+    outer = shell.state.arguments
     before = {"BASH_SOURCE": shell.state.variables.get("BASH_SOURCE")}
     shell.state.variables["BASH_SOURCE"] = Variable({"0": file.name})
     shell.state.arguments = tuple(arguments[1:]) or outer
     try:
-        with shell.budget.deeper():
-            shell.run(body)
-    except Leave as leave:
-        if leave.keyword != "return":
-            raise
+        run_to_return(shell, body)
     finally:
-        rejoin(shell, departures, "return")
         variables.restore(shell, before)
         shell.budget.line = line
         if arguments[1:]:

@@ -1,17 +1,17 @@
-"""Control flow: lists, pipelines, branches and loops."""
+"""Runs statements: lists, pipelines, branches and loops, down to the simple command and what it names."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from vrambench.shell import conditions, syntax, variables
-from vrambench.shell.branching import fork, past_usage_checks, rejoin
-from vrambench.shell.builtins import truth_of
-from vrambench.shell.commands import run_redirected, run_simple
+from vrambench.shell import assignments, conditions, programs, syntax, utilities, variables
+from vrambench.shell.branching import fork, past_usage_checks, rejoin, run_to_return
+from vrambench.shell.builtins import BUILTINS, truth_of
 from vrambench.shell.expansion import expand_fields, expand_pattern, expand_text
 from vrambench.shell.holes import only_holes
-from vrambench.shell.result import Unknown
+from vrambench.shell.parser import DECLARATIONS
+from vrambench.shell.result import Unknown, Word
 from vrambench.shell.state import Leave, Shell, Status
-from vrambench.shell.syntax import Statement
+from vrambench.shell.syntax import RawWord, Statement
 
 # Two turns show which variables a retry changes. A polling loop may still count its way out.
 _RETRIES, _POLLS = 2, 30
@@ -22,9 +22,9 @@ def execute(shell: Shell, statement: Statement) -> None:
     shell.budget.spend()
     match statement:
         case syntax.Simple():
-            run_simple(shell, statement)
+            _run_simple(shell, statement)
         case syntax.Redirected():
-            run_redirected(shell, statement)
+            _run_redirected(shell, statement)
         case syntax.Block(statements):
             _set_status(shell, shell.state.status if statements else 0)
             for inner in statements:
@@ -222,3 +222,118 @@ def _for(shell: Shell, loop: syntax.For) -> None:
             _any_number_of_turns(shell, shell.undecidable(f"for {loop.name}", value), partial(turn, value))
         else:
             turn(value)
+
+
+def _run_simple(shell: Shell, command: syntax.Simple) -> None:
+    shell.budget.line = command.line
+    first = command.words[0] if command.words else None
+    if isinstance(first, RawWord) and first.source in DECLARATIONS:
+        assignments.declare(shell, first.source, command.words[1:])
+        shell.state.status = 0
+        return
+    words = [word for raw in command.words if isinstance(raw, RawWord) for word in _words(shell, raw)]
+    if not words:
+        for assignment in command.assignments:
+            assignments.perform(shell, assignment)
+        # The status is that of the last substitution, if there is one.
+        values = (each.value for each in command.assignments if isinstance(each.value, RawWord))
+        if not any(isinstance(part, syntax.Substitution) for value in values for part in value.parts):
+            shell.state.status = 0
+        return
+    before = {each.name: shell.state.variables.get(each.name) for each in command.assignments}
+    for assignment in command.assignments:
+        assignments.perform(shell, assignment)
+        variables.set_flags(shell, assignment.name, "x")
+    shell.budget.line = command.line
+    try:
+        _dispatch(shell, words, command)
+    finally:
+        variables.restore(shell, before)
+
+
+def _words(shell: Shell, raw: RawWord) -> list[Word]:
+    """An option that comes out of an array keeps the line on which it was written."""
+    lines = {} if all(isinstance(part, syntax.Text) for part in raw.parts) else shell.element_lines
+    return [Word(field, lines.get(field, raw.line)) for field in expand_fields(shell, raw)]
+
+
+def _dispatch(shell: Shell, words: list[Word], command: syntax.Simple) -> None:
+    name, *arguments = (word.text for word in words)
+    if name in shell.state.functions:
+        _call(shell, shell.state.functions[name], arguments)
+        return
+    if name in ("command", "builtin") and arguments and not arguments[0].startswith("-"):
+        words, (name, *arguments) = words[1:], arguments
+    if name in BUILTINS:
+        shell.state.status = BUILTINS[name](shell, arguments, command.source)
+    elif name == "eval":
+        programs.run_text(shell, " ".join(arguments))
+    elif name in ("source", "."):
+        programs.source_file(shell, arguments[1:] if arguments[:1] == ["--"] else arguments)
+    elif name == "printf" and len(arguments) > 2 and arguments[0] == "-v":
+        text = utilities.output_of(shell, name, arguments[2:])
+        variables.assign(shell, arguments[1], shell.unknown_output(command.source) if text is None else text)
+        shell.state.status = 0
+    elif name == "exec" and not arguments:
+        shell.state.status = 0
+    else:
+        status = programs.run_program(shell, words, command.source, command.line)
+        shell.state.status = 0 if name == "exec" else status
+        if name == "exec":
+            raise Leave("exit", command.line)
+
+
+def _call(shell: Shell, body: Statement, arguments: Sequence[str]) -> None:
+    outer = shell.state.arguments
+    shell.state.arguments, shell.state.hidden = tuple(arguments), (*shell.state.hidden, {})
+    try:
+        with shell.within(loops=0):
+            run_to_return(shell, body)
+    finally:
+        variables.restore(shell, shell.state.hidden[-1])
+        shell.state.arguments, shell.state.hidden = outer, shell.state.hidden[:-1]
+
+
+def _run_redirected(shell: Shell, statement: syntax.Redirected) -> None:
+    """No file is touched. What the script writes to one is remembered, in case it reads or runs it later."""
+    outer_input, outer_output = shell.state.input, shell.state.output
+    reads, path, append = False, None, False
+    for redirection in statement.redirections:
+        operator, target = redirection.operator, expand_text(shell, redirection.target)
+        if operator.startswith("<") and redirection.descriptor in ("", "0"):
+            reads = True
+            if operator in ("<&", "<>"):
+                shell.state.input = None
+            elif operator == "<" and not redirection.target.source.startswith("<("):
+                shell.state.input = shell.written_files.get(target.removeprefix("./"))
+            else:
+                shell.state.input = target + ("" if operator in ("<<", "<<-") else "\n")
+        elif ">" in operator and redirection.descriptor in ("", "1") and (operator, target) != (">&", "1"):
+            path, append = target.removeprefix("./"), operator.endswith(">>")
+            shell.state.output = ""
+    try:
+        body = statement.body
+        if reads and isinstance(body, syntax.Simple) and not body.words and not body.assignments:
+            # `$(< file)`
+            shell.write(shell.state.input or shell.unknown_output(body.source))
+        shell.run(body)
+    finally:
+        if reads:
+            shell.state.input = outer_input
+        if path is not None:
+            _remember(shell, path, shell.state.output or "", append)
+            shell.state.output = outer_output
+
+
+def _remember(shell: Shell, path: str, text: str, append: bool) -> None:
+    before = shell.written_files.pop(path, None)
+    if (
+        shell.conditions
+        or path.startswith("/dev/")
+        or only_holes(text.strip())
+        or (append and before is None)
+    ):
+        return
+    text = (before or "") + text if append else text
+    shell.budget.spend(characters=len(text) // 16)
+    shell.written_files[path] = text

@@ -21,6 +21,8 @@ _CLASSES = {
 
 
 def output_of(shell: Shell, program: str, arguments: Sequence[str]) -> str | None:
+    if program in ("printf", "basename") and "--" in arguments[:1]:
+        arguments = arguments[1:]
     if program in _PRINTERS:
         return _PRINTERS[program](shell, arguments)
     if program not in _FILTERS and program not in _CALCULATORS:
@@ -43,7 +45,6 @@ def _echo(shell: Shell, arguments: Sequence[str]) -> str:
 
 
 def _printf(shell: Shell, arguments: Sequence[str]) -> str | None:
-    arguments = arguments[1:] if "--" in arguments[:1] else arguments
     if not arguments:
         return None
     template, waiting = unescape(arguments[0], shell.budget), list(arguments[:0:-1])
@@ -76,7 +77,6 @@ def _printf(shell: Shell, arguments: Sequence[str]) -> str | None:
 
 
 def _basename(shell: Shell, arguments: Sequence[str]) -> str | None:
-    arguments = arguments[1:] if "--" in arguments[:1] else arguments
     if len(arguments) not in (1, 2) or arguments[0].startswith("-") or has_hole("".join(arguments[1:])):
         return None
     name = arguments[0].rstrip("/").rpartition("/")[2] or arguments[0][:1]

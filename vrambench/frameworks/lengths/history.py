@@ -1,13 +1,14 @@
-"""Lengths step by step, from the metrics that verl and TRL log."""
+"""Lengths in tokens, step by step, from the metrics that verl and TRL log. `None` is what was not logged."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass, fields
 from itertools import chain, pairwise
+from statistics import fmean
 from typing import Any
 
-from vrambench.errors import InputError
-from vrambench.frameworks.lengths.observed import ObservedLengths, StepLengths
+from vrambench.errors import InputError, first_few
 
 # verl's name, then TRL's; TRL before 0.17 logged only `completion_length`.
 _MEAN_RESPONSE = ("response_length/mean", "completions/mean_length", "completion_length")
@@ -26,6 +27,52 @@ _RESPONSE = re.compile(rb"_length(?:/mean|(?<=mean_length)|(?<=completion_length
 MAX_STEPS = 200_000
 _LONGEST_LINE_BYTES = 1 << 20
 _MOST_TOKENS = 10**9
+
+
+@dataclass(frozen=True, slots=True)
+class StepLengths:
+    """One training step's batch."""
+
+    step: int
+    mean_response: float | None = None
+    longest_response: int | None = None
+    mean_prompt: float | None = None
+    longest_prompt: int | None = None
+
+
+def _longer(first: StepLengths, second: StepLengths) -> StepLengths:
+    pairs = ((getattr(first, field.name), getattr(second, field.name)) for field in fields(StepLengths))
+    values: list[Any] = [max(pair, key=lambda value: -1 if value is None else value) for pair in pairs]
+    return StepLengths(*values)
+
+
+@dataclass(frozen=True, slots=True)
+class ObservedLengths:
+    """`steps` are in order, each with a mean response; training data has none."""
+
+    steps: tuple[StepLengths, ...] = ()
+    mean_prompt: float | None = None
+    longest_prompt: int | None = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of_steps(cls, steps: Iterable[StepLengths], notes: Iterable[str]) -> "ObservedLengths":
+        """Of a step that a restarted run logged again, the longest lengths count: either may come back."""
+        merged: dict[int, StepLengths] = {}
+        repeated = set()
+        for step in steps:
+            merged[step.step] = _longer(step, merged[step.step]) if step.step in merged else step
+            if merged[step.step] != step:
+                repeated.add(step.step)
+        if repeated:
+            notes = (
+                *notes,
+                f"The log repeats steps ({first_few(sorted(repeated))}); the longer record counts.",
+            )
+        ordered = tuple(merged[number] for number in sorted(merged))
+        means = [step.mean_prompt for step in ordered if step.mean_prompt is not None]
+        longest = [step.longest_prompt for step in ordered if step.longest_prompt is not None]
+        return cls(ordered, fmean(means) if means else None, max(longest, default=None), tuple(notes))
 
 
 def from_trainer_state(document: Any) -> ObservedLengths:

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from vrambench.errors import InputError, first_few
 from vrambench.files.parquet import parquet_batches, too_many
-from vrambench.frameworks.lengths.observed import ObservedLengths
+from vrambench.frameworks.lengths.history import ObservedLengths
 from vrambench.frameworks.lengths.tokens import (
     CHARACTERS_PER_TOKEN,
     Prompt,

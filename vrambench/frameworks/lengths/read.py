@@ -11,8 +11,7 @@ from vrambench.errors import InputError
 from vrambench.files.optional import needing
 from vrambench.files.schema import parse_json
 from vrambench.files.text import decode, display_name
-from vrambench.frameworks.lengths.history import from_log, from_trainer_state
-from vrambench.frameworks.lengths.observed import ObservedLengths
+from vrambench.frameworks.lengths.history import ObservedLengths, from_log, from_trainer_state
 from vrambench.logs.stream import read_pieces
 
 MAX_STREAM_BYTES = 256_000_000  # of what is unpacked or piped; a plain file may be of any size

@@ -10,17 +10,11 @@ from typing import Any
 
 from vrambench.config.documents import MAX_BYTES, load_json, load_yaml, parse_python
 from vrambench.config.pasted import plain_texts
-from vrambench.config.settings import (
-    MAX_SETTINGS,
-    Setting,
-    Source,
-    flatten,
-    placed,
-    setting_from,
-)
+from vrambench.config.settings import MAX_SETTINGS, Setting, Source, flatten, placed, setting_from
 from vrambench.errors import InputError
 from vrambench.frameworks.base import DEFAULT, detect, framework_named, frameworks, hinted
 from vrambench.memory.engines import ENGINES
+from vrambench.memory.forecast import unmodelled_of
 from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Job
 
@@ -114,6 +108,7 @@ def _read_plain(text: str, file: Source) -> Source | None:
 def _traced(text: str, mark: re.Pattern[str]) -> str | None:
     """The `set -x` line of a log that starts the trainer, alone and under its own line number."""
     for line in () if text.lstrip().startswith("#!") else _TRACE.finditer(text):
+        # An option alone may be traced as it is assigned; a mark with a space is a command itself.
         if (found := mark.search(line[0])) and (" " in found[0] or re.search(r"\bpython", line[0])):
             is_script = line[0].rstrip().endswith("\\")
             return None if is_script else "\n" * text.count("\n", 0, line.start()) + line[0]
@@ -159,12 +154,7 @@ def _document(document: Any, lines: dict[str, int], file: Source) -> Source:
         if {"hidden_size", "model_type"} <= document.keys() and "num_generations" not in document:
             raise InputError(f"{name} describes a model, not a job; give it with --model.")
         if isinstance(job := document.get("job", document), dict) and job.keys() >= _JOB_FIELDS:
-            stored = Job.from_dict(job, f"{name}: job")
-            _ = (
-                ENGINES[stored.rollout.engine],
-                stored.trainer and TRAINERS[stored.trainer.strategy],
-            )  # or raise
-            return framework_named(stored.framework).settings_of(stored, name)
+            return _stored(Job.from_dict(job, f"{name}: job"), document.get("unmodelled"), name)
         if "log_history" in document:
             raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")
         settings = [placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
@@ -173,12 +163,23 @@ def _document(document: Any, lines: dict[str, int], file: Source) -> Source:
     return _of_settings(settings, file.framework)
 
 
+def _stored(job: Job, listed: Any, name: str) -> Source:
+    """A job, forecast or run. The first release `listed` what is unmodelled beside the job, and not in it."""
+    _ = ENGINES[job.rollout.engine], job.trainer and TRAINERS[job.trainer.strategy]  # raises if unknown
+    beside = (
+        (str(part) for part in listed if part not in unmodelled_of(job)) if isinstance(listed, list) else ()
+    )
+    return framework_named(job.framework).settings_of(
+        replace(job, unmodelled=(*job.unmodelled, *beside)), name
+    )
+
+
 def _of_settings(settings: Iterable[Setting], named: str | None) -> Source:
     """A run's saved configuration may have kept the `+` of Hydra's overrides in its keys."""
     plain = tuple(replace(s, key=s.key.lstrip("+"), prefix="+") if s.key[:1] == "+" else s for s in settings)
     # Only a configuration that a run wrote out has its `_target_`s.
     ran = any(setting.key.endswith("._target_") for setting in plain)
-    return Source(detect(Source(settings=plain), named)[0], plain, ran=ran)
+    return Source(detect(Source(settings=plain), named), plain, ran=ran)
 
 
 def _unwrapped(document: dict[Any, Any]) -> dict[Any, Any]:

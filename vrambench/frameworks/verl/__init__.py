@@ -1,8 +1,9 @@
 """verl: its options, its checks and what it does with memory."""
 
 import re
+from types import MappingProxyType
 
-from vrambench.catalog.versions import Release, release_of
+from vrambench.catalog.versions import Release
 from vrambench.config.options import Options
 from vrambench.config.settings import ShippedFiles, Source, setting_from
 from vrambench.config.values import flag, word
@@ -58,6 +59,7 @@ class Verl(Framework[VerlConfig]):
     launcher = "vrambench.frameworks.verl.launcher:LAUNCHER"
     rules = (*batch_rules.RULES.listed, *worker_rules.RULES.listed, *vllm.RULES.listed)
     shipped_files = ShippedFiles(is_verls_own, "verl/trainer/config", frozenset({"model_engine"}))
+    engine_versions = MappingProxyType({"vllm": _VLLM})
     option_names = _OPTION_NAMES
     command_mark = r"actor_rollout_ref\.[\w.]{1,100}="
     log_mark = r"/verl/|verl\.trainer|actor_rollout_ref|WorkerDict|TaskRunner|HttpServer"
@@ -96,12 +98,10 @@ class Verl(Framework[VerlConfig]):
         settings = filter(None, (setting_from(argument, place) for argument in launch_arguments(job)))
         return Source(self.name, tuple(settings), entry_point(job), stored=job)
 
-    def asks_for(self, version: str) -> dict[str, str]:
-        return {"vllm": next(asked for since, asked in _VLLM.items() if release_of(version) >= since)}
-
     def engine_use(self, job: Job, options: Options, release: Release) -> EngineUse | None:
         """An engine that is not modelled is forecast as vLLM, but makes none of its checks."""
-        if job.rollout.engine != "vllm" or options.value(ROLLOUT + "name", word, "vllm") != "vllm":
+        other = any(part.startswith(ROLLOUT + "name=") for part in job.unmodelled)
+        if other or job.rollout.engine != "vllm" or options.value(ROLLOUT + "name", word, "vllm") != "vllm":
             return None
         serves = release >= (0, 7) or options.value(ROLLOUT + "mode", word, "") == "async"
         chunks = serves or options.value(ROLLOUT + "enable_chunked_prefill", flag, True)

@@ -26,7 +26,7 @@ def test_the_id_follows_settings_and_not_names(job):
     [
         ({"gpus": "two"}, "job.gpus should be"),
         ({"gpu": 2}, "Did you mean gpus"),
-        ({"framework": "x"}, "one of verl"),
+        ({"framework": 3}, "framework should be of type str"),
     ],
 )
 def test_a_damaged_job_names_the_field(edit, message):

@@ -61,7 +61,7 @@ class Behaviour:
 
 
 class Behaving(Protocol):
-    """The part of a framework that a forecast needs. `frameworks.Framework` is the whole."""
+    """The part of a framework that a forecast needs. `frameworks.base.Framework` is the whole."""
 
     @property
     def title(self) -> str: ...
@@ -71,13 +71,20 @@ class Behaving(Protocol):
 
     def behaviour(self, versions: Versions) -> Behaviour: ...
 
+    def __hash__(self) -> int: ...
+
 
 FRAMEWORKS: Registry[Behaving] = Registry("framework", "vrambench.frameworks")
+_latest: tuple[Job, Behaviour] | None = None
 
 
 def behaviour_of(job: Job) -> Behaviour:
     """What a job's framework does, at the job's versions."""
-    return _behaviour(FRAMEWORKS[job.framework], job.versions)
+    global _latest  # one timeline asks some twenty times
+    latest = _latest
+    if latest is None or latest[0] is not job:
+        latest = _latest = job, _behaviour(FRAMEWORKS[job.framework], job.versions)
+    return latest[1]
 
 
 @lru_cache(maxsize=256)

@@ -107,12 +107,12 @@ class ModelShape:
         """Elements of all layers together."""
         return sum(group.number * group.parameters for group in self.layer_groups)
 
-    @property
+    @cached_property
     def embedding_parameters(self) -> int:
         """Elements of the token embedding, and so of the output head."""
         return self.vocab_size * self.hidden_size
 
-    @property
+    @cached_property
     def non_layer_parameters(self) -> int:
         """Elements outside the layers: the embeddings, the last norm and an untied head."""
         outer = self.hidden_size if self.outer_parameters is None else self.outer_parameters

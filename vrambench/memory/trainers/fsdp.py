@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from vrambench.memory.behaviour import ExtrapolationError, behaviour_of
 from vrambench.memory.levers import Lever, switch, trained_parts
@@ -76,8 +77,7 @@ class Fsdp1(Fsdp2):
     layers_gathered_at_head = 2
 
     def footprint(self, role: Role) -> Footprint:
-        gaps = fragmentation_mib(role.shape, role.group, role.master_bytes)
-        return replace(super().footprint(role), fragmentation_mib=gaps)
+        return _flat_footprint(role)
 
     def loading(self, role: Role) -> Terms:
         """It holds the unit that it wraps twice: as the module's tensors, and flattened."""
@@ -133,6 +133,12 @@ class Fsdp1(Fsdp2):
             "FSDP2", True, {"trainer.strategy": "fsdp2"}, 3, "FSDP2 cannot resume a checkpoint of FSDP1"
         )
         yield from super().levers(job, trainer)
+
+
+@lru_cache(maxsize=256)
+def _flat_footprint(role: Role) -> Footprint:
+    gaps = fragmentation_mib(role.shape, role.group, role.master_bytes)
+    return replace(Fsdp2().footprint(role), fragmentation_mib=gaps)
 
 
 def _largest_unit_mib(role: Role) -> float:

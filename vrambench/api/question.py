@@ -34,6 +34,7 @@ class JobOptions(TypedDict, total=False):
     config: str
     workload: str
     framework: str
+    framework_version: str
     verl_version: str
     trl_version: str
     vllm_version: str

@@ -106,8 +106,10 @@ def _call(name: str, arguments: list[tuple[Any, Any]]) -> Any:
     reverse = [value for key, value in arguments if (name, key) == ("sort", "reverse")]
     if name in _SWEEPS or (name in (*_CASTS, "sort", "shuffle") and len(values) > 1):
         raise ValueError(_SWEEP)
+    if len(values) != 1 or 1 + len(reverse) != len(arguments):
+        raise ValueError(_INVALID)
+    (value,) = values
     try:
-        (value,) = values if len(values) + len(reverse) == len(arguments) else ()
         if name == "sort":
             return sorted(value, reverse=any(reverse)) if isinstance(value, list) else value
         if name == "shuffle":  # any order will do

@@ -91,7 +91,7 @@ def _chain(cursor: Cursor) -> Statement:
 def _pipeline(cursor: Cursor) -> Statement:
     negated, stages = False, list[Statement]()
     while True:
-        prefixes = []
+        prefixes: list[str] = []
         while (_next if prefixes else _after_lines)(cursor) and (prefix := cursor.take(_PREFIX)):
             prefixes.append(prefix[0])
         negated ^= prefixes.count("!") % 2 == 1 and not stages
@@ -143,10 +143,10 @@ def _compound(cursor: Cursor, opening: re.Match[str], line: int) -> Statement:
             condition = syntax.Negation(condition) if keyword == "until" else condition
             return syntax.While(condition, _block(cursor, line, "done")[0], NOTHING)
         case "if":
-            branches = []
-            while keyword != "fi":
-                condition = NOTHING if keyword == "else" else _block(cursor, line, "then")[0]
-                body, keyword = _block(cursor, line, "fi", *(() if keyword == "else" else ("elif", "else")))
+            branches, clause = [], "if"
+            while clause != "fi":
+                condition = NOTHING if clause == "else" else _block(cursor, line, "then")[0]
+                body, clause = _block(cursor, line, "fi", *(() if clause == "else" else ("elif", "else")))
                 branches.append((condition, body))
             return syntax.If(branches)
         case "for" | "select":

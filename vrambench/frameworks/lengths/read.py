@@ -12,7 +12,6 @@ from vrambench.files.optional import needing
 from vrambench.files.schema import parse_json
 from vrambench.files.text import decode, display_name
 from vrambench.frameworks.lengths.history import ObservedLengths, from_log, from_trainer_state
-from vrambench.logs.stream import read_pieces
 
 MAX_STREAM_BYTES = 256_000_000  # of what is unpacked or piped; a plain file may be of any size
 MAX_JSON_BYTES = 128_000_000
@@ -26,6 +25,9 @@ def read_lengths(path: str | PathLike[str], *, model: str | None = None) -> Obse
 
     `model` is a folder or Hub id whose tokenizer counts the prompts, if it is on this machine.
     """
+    # The registry imports this package in its search for a framework, and need not wait for the scanner.
+    from vrambench.logs.stream import read_pieces
+
     if (state := Path(path) / "trainer_state.json").is_file():
         path = state
     name = display_name(path)

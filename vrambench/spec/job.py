@@ -105,6 +105,12 @@ class Rollout:
     kv_cache_bytes: int | None = None  # overrides the sizing from utilization
     temperature: float = 1.0
     v1_engine: bool | None = None  # VLLM_USE_V1; None: the version's default
+    # SGLang's own arguments. None: its default for the card and the version.
+    prefill_chunk: int | None = None  # chunked_prefill_size; -1 turns chunking off
+    largest_graph: int | None = None  # cuda_graph_max_bs
+    prefill_graphs: bool = True  # piecewise graphs, in the versions that capture them by default
+    attention_backend: str | None = None
+    kv_cache_tokens: int | None = None  # max_total_tokens, a cap on the pool
 
 
 @dataclass(frozen=True, slots=True)

@@ -32,6 +32,11 @@ LATENT = {"kv_lora_rank": 20, "q_lora_rank": 28, "qk_nope_head_dim": 12, "qk_rop
 LATENT |= {"v_head_dim": 10, "num_key_value_heads": 6, **OWN_HEADS}
 DELTA = {"linear_num_key_heads": 2, "linear_key_head_dim": 14, "linear_num_value_heads": 4}
 DELTA |= {"linear_value_head_dim": 18}
+MAMBA = {"mamba_num_heads": 10, "mamba_head_dim": 12, "n_groups": 2, "ssm_state_size": 14, "chunk_size": 8}
+NEMOTRON = MAMBA | {"hybrid_override_pattern": "ME*-", "n_routed_experts": 7, "num_experts_per_tok": 3}
+NEMOTRON |= {"moe_intermediate_size": 40, "moe_shared_expert_intermediate_size": 56}
+GRANITE = {"layer_types": ["mamba", "mamba", "attention", "mamba"], "shared_intermediate_size": 56}
+GRANITE |= {"mamba_n_heads": 12, "mamba_d_state": 14, **OWN_HEADS}
 BIASES = {"attention_bias": True, "mlp_bias": True}
 CASES = [
     *((name, {}) for name in ("llama", "granite", "smollm3", "mistral", "ministral", "ministral3", "qwen2")),
@@ -56,9 +61,15 @@ CASES = [
     ("glm4_moe_lite", DEEPSEEK | LATENT),
     ("deepseek_v2", DEEPSEEK | LATENT | {"q_lora_rank": None}),
     ("deepseek_v3", DEEPSEEK | LATENT),
+    ("minimax_m2", LOCAL_EXPERTS),
+    ("nemotron_h", NEMOTRON),
+    ("nemotron_h", NEMOTRON | {"moe_latent_size": 36}),
+    ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*-"}),
+    ("granitemoehybrid", GRANITE | LOCAL_EXPERTS),
+    ("granitemoehybrid", GRANITE | {"num_local_experts": 0}),
 ]
 IDS = [name for name, _ in CASES]
-VISION = {"qwen2_vl": {}, "qwen2_5_vl": {}, "qwen3_vl": {}, "qwen3_vl_moe": EXPERTS}
+VISION = {"qwen2_vl": {}, "qwen2_5_vl": {}, "qwen3_vl": {}, "qwen3_vl_moe": EXPERTS, "glm4v": {}}
 
 
 def settings(changes):
@@ -84,7 +95,7 @@ def elements(module):
 
 def test_every_family_has_a_case():
     covered = {name.removesuffix("_text") for name in IDS} | VISION.keys()
-    assert FAMILIES.keys() - covered == {"kimi_k2"}  # remote code, with deepseek_v3's layout
+    assert FAMILIES.keys() - covered == {"kimi_k2", "mimo"}  # remote code
 
 
 @pytest.mark.parametrize(("model_type", "changes"), CASES, ids=IDS)
@@ -104,7 +115,9 @@ def test_counts_are_exact(model_type, changes):
 @pytest.mark.parametrize(("model_type", "changes"), CASES, ids=IDS)
 def test_all_linear_adapters_are_exact(model_type, changes):
     model = build(model_type, settings(changes))
-    assert shape_of(model.config).lora_parameters(4) == adapter_elements(model, "all-linear")
+    # PEFT refuses Nemotron-H's `out_proj`, and so `all-linear`.
+    named = ("in_proj", "q_proj", "o_proj") if model_type == "nemotron_h" else None
+    assert shape_of(model.config).lora_parameters(4, named) == adapter_elements(model, named or "all-linear")
 
 
 @pytest.mark.filterwarnings("ignore")

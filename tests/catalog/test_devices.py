@@ -62,6 +62,21 @@ def test_an_assumption_is_stated(name, memory_mib, capacity_mib, note):
     assert note in " ".join(notes)
 
 
+@pytest.mark.parametrize(
+    ("name", "capacity_mib", "vendor"),
+    [
+        ("NVIDIA GB200", 189471, "nvidia"),
+        ("NVIDIA B300 SXM6", 275040, "nvidia"),
+        ("b300-288gb", 275040, "nvidia"),
+        ("AMD Instinct MI325X", 262128, "amd"),
+        ("mi355x", 294896, "amd"),
+    ],
+)
+def test_the_newest_cards(name, capacity_mib, vendor):
+    device = resolve_device(name)[0]
+    assert (device.capacity_mib, device.vendor) == (capacity_mib, vendor)
+
+
 def test_memory_picks_the_version():
     assert resolve_device("A100", 81920) == (DEVICES["A100-80GB"], ())
     assert resolve_device("H100", 81920) == (DEVICES["H100-80GB"], ())
@@ -168,11 +183,11 @@ def test_amd_cards_but_not_built_in_graphics(machine, monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     "name",
     [
-        "MI355X",
+        "MI455X",
         "mi350",
-        "MI 355X",
-        "MI-325X",
-        "8xMI355X",
+        "MI 455X",
+        "MI-308X",
+        "8xMI455X",
         "gpu_mi300a",
         "Instinct X",
         "gfx950",
@@ -183,6 +198,6 @@ def test_an_unknown_card_of_amds_is_amds(name):
     assert resolve_device(name, 294912)[0] == Device(name, 294912, 294912, "amd")
 
 
-@pytest.mark.parametrize("name", ["B300", "Gemini 100", "Some Card"])
+@pytest.mark.parametrize("name", ["R200", "Gemini 100", "Some Card"])
 def test_any_other_unknown_card_is_taken_as_nvidias(name):
     assert resolve_device(name, 294912)[0].vendor == "nvidia"

@@ -117,7 +117,7 @@ def test_paths_resolve_and_say_so(name, known):
     [
         "Qwen/Qwen2.5-15B-Instruct",
         "Qwen/Qwen2.5-8B",
-        "Qwen/Qwen3.5-4B",
+        "Qwen/Qwen3.5-5B",
         "Qwen/Qwen3-17B",
         "Qwen/Qwen3-30B",
         "Qwen/Qwen2.5-7B-Instruct-AWQ",
@@ -229,7 +229,6 @@ def test_a_bundled_model_imports_nothing_heavy():
         ({"model_type": "novel", "mamba_d_state": 16}, "State-space"),
         ({"vision_config": {}}, "vision tower"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
-        ({"sliding_window": 512}, "Sliding-window"),
     ],
 )
 def test_what_is_not_modelled_is_named(changes, words):

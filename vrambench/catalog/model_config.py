@@ -1,6 +1,5 @@
 """A model's shape from its `config.json`, without transformers."""
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,7 +11,18 @@ from vrambench.spec.families import FAMILIES, OTHER_SPELLINGS, UNKNOWN, Family, 
 
 _LARGEST = 2**31
 _USUAL_POSITIONS = 32768
+_DELTA_CHUNK = 64
 _RECURRENT = re.compile("mamba|ssm|linear_att(?:entio)?n|conv_l_cache|hybrid_override|recurrent")
+
+# A hybrid's layers by Nemotron-H's letters, under the names that configs give them.
+_LETTERS = {
+    "mamba": "M",
+    "linear_attention": "M",
+    "attention": "*",
+    "full_attention": "*",
+    "moe": "E",
+    "mlp": "-",
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,11 @@ def shape_from_config(document: Any, name: str, place: str) -> ModelShape:
         raise InputError(f"{place} describes a {model_type:.60} model; only decoders can be forecast.")
     family = FAMILIES.get(model_type, UNKNOWN)
     config = _Config({**family.defaults, **text}, place)
+    if family.mamba:
+        pattern = _pattern(config)
+        config = _Config({**config.values, "num_hidden_layers": len(pattern)}, place)
     shape = _with_experts(_with_mixers(_dense(config, family, name, model_type), config), config)
+    shape = _with_mamba(shape, config, pattern) if family.mamba else _with_windows(shape, config)
     if shape.heads % shape.kv_heads:
         raise InputError(f"{place}: {shape.kv_heads} key-value heads do not divide {shape.heads} heads.")
     return replace(_with_vectors(shape, config), unmodelled=_unmodelled(shape, config))
@@ -76,7 +90,8 @@ def _dense(config: _Config, family: Family, name: str, model_type: str) -> Model
     # GPT-2 and its kin leave the usual width unstated; a model of experts alone needs none.
     optional = model_type not in FAMILIES or not family.gated_mlp or config.size("moe_intermediate_size", 0)
     # Models from before gated MLPs leave their width unstated, or use GPT-2's or OPT's key.
-    states_width = any(config.values.get(key) for key in ("intermediate_size", "ffn_hidden_size"))
+    widths = ("intermediate_size", "ffn_hidden_size", "moe_intermediate_size")
+    states_width = any(config.values.get(key) for key in widths)
     return ModelShape(
         name=name,
         model_type=model_type,
@@ -116,7 +131,8 @@ def _with_mixers(shape: ModelShape, config: _Config) -> ModelShape:
     )
     heads, head_dim = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")
     keys = config.size("linear_num_key_heads") * config.size("linear_key_head_dim")
-    convolution = (2 * keys + heads * head_dim) * config.size("linear_conv_kernel_dim", 4)
+    kernel = config.size("linear_conv_kernel_dim", 4)
+    convolution = (2 * keys + heads * head_dim) * kernel
     return replace(
         shape,
         gated_attention=True,
@@ -125,7 +141,66 @@ def _with_mixers(shape: ModelShape, config: _Config) -> ModelShape:
         delta_value_size=heads * head_dim,
         delta_value_heads=heads,
         delta_vectors=2 * shape.hidden_size + convolution + 2 * heads + head_dim,
+        state_size=config.size("linear_key_head_dim"),
+        conv_kernel=kernel,
+        scan_chunk=_DELTA_CHUNK,
+        fp32_state=config.values.get("mamba_ssm_dtype") == "float32",
     )
+
+
+def _pattern(config: _Config) -> str:
+    """A letter for each layer of a Mamba hybrid."""
+    listed = config.listed("layers_block_type") or config.listed("layer_types")
+    pattern = "".join(_LETTERS.get(str(kind), "?") for kind in listed)
+    pattern = pattern or str(config.values.get("hybrid_override_pattern") or "")
+    if not pattern or set(pattern) - set(_LETTERS.values()):
+        raise InputError(
+            f"{config.place} does not say which layers are Mamba, attention, MLP or experts; it needs "
+            "layer_types, layers_block_type or hybrid_override_pattern, with only those kinds."
+        )
+    return pattern
+
+
+def _with_mamba(shape: ModelShape, config: _Config, pattern: str) -> ModelShape:
+    heads, dense, routed = config.size("mamba_num_heads"), pattern.count("-"), pattern.count("E")
+    if routed and not shape.experts:
+        raise InputError(f"{config.place} has layers of experts, but no n_routed_experts.")
+    expanded = config.size("mamba_expand", 2) * shape.hidden_size
+    stated = config.values.get("mamba_d_head") != "auto" and config.size("mamba_head_dim", 0)
+    if dense + routed:
+        shape = replace(shape, mlp_layers=dense + routed, dense_layers=dense if routed else 0)
+        shape = shape if routed else replace(shape, experts=0, experts_per_token=0)
+    elif not shape.experts:  # Granite's one MLP is then the shared one
+        width = config.size("shared_expert_intermediate_size", shape.intermediate_size)
+        shape = replace(shape, intermediate_size=width)
+    return replace(
+        shape,
+        mamba_layers=pattern.count("M"),
+        mamba_size=heads * stated or expanded,
+        mamba_heads=heads,
+        mamba_groups=config.size("n_groups", 1),
+        state_size=config.size("ssm_state_size"),
+        conv_kernel=config.size("conv_kernel", 4),
+        scan_chunk=config.size("chunk_size", 128),
+        fp32_state=config.values.get("mamba_ssm_cache_dtype") == "float32",
+        expert_latent_size=config.size("moe_latent_size", 0),
+    )
+
+
+def _with_windows(shape: ModelShape, config: _Config) -> ModelShape:
+    """Qwen's window counts only with `use_sliding_window`. An unknown architecture's is not trusted."""
+    values, layers = config.values, shape.layers
+    used = values.get("use_sliding_window", "max_window_layers" not in values)
+    window = values.get("sliding_window") if shape.model_type in FAMILIES else None
+    if not used or type(window) is not int or not 0 < window < shape.max_positions:
+        return shape
+    if kinds := config.listed("layer_types"):
+        sliding = kinds[:layers].count("sliding_attention")
+    elif every := shape.family.full_attention_every:
+        sliding = layers - layers // config.size("sliding_window_pattern", every)
+    else:
+        sliding = layers - config.size("max_window_layers", 0)
+    return replace(shape, sliding_layers=sliding, sliding_window=window) if sliding > 0 else shape
 
 
 def _with_experts(shape: ModelShape, config: _Config) -> ModelShape:
@@ -172,6 +247,10 @@ def _with_vectors(shape: ModelShape, config: _Config) -> ModelShape:
     # Gemma 3n and 4 have an embedding for each layer too.
     per_layer = config.size("vocab_size_per_layer_input", 0) * config.size("hidden_size_per_layer_input", 0)
     outer += shape.layers * per_layer
+    if family.builds_draft_layers:  # each is a layer, three norms and a projection of two hidden states
+        outer += config.size("num_nextn_predict_layers", 0) * (
+            shape.layer_parameters + hidden * (2 * hidden + 3)
+        )
     stated = replace(shape, layer_vectors=vectors)
     shape = shape if stated.parameters == shape.parameters else stated
     return replace(shape, outer_parameters=None if outer == hidden else outer)
@@ -193,17 +272,11 @@ def _unmodelled(shape: ModelShape, config: _Config) -> tuple[str, ...]:
         method = str(quantised.get("quant_method") or "unnamed method")
         sentences.append(f"The base is quantised ({method:.40}); its weights are counted as if it were not.")
     kinds = [str(kind) for kind in config.listed("layer_types")]
-    if shape.delta_layers:
+    if shape.recurrent_layers:
         sentences.append(
-            f"{shape.delta_layers} layers use linear attention: their weights are counted, but not their "
+            f"{shape.recurrent_layers} layers use linear attention: their weights are counted, but not their "
             "recurrent state, and their activations are taken as attention's."
         )
-    elif any(_RECURRENT.search(name.lower()) for name in (*values, *kinds)):
+    elif not shape.family.mamba and any(_RECURRENT.search(name.lower()) for name in (*values, *kinds)):
         sentences.append("State-space or linear-attention layers are counted as attention layers.")
-    window = values.get("sliding_window") if values.get("use_sliding_window", True) else None
-    if (
-        "sliding_attention" in kinds
-        or (window if isinstance(window, int) else math.inf) < shape.max_positions
-    ):
-        sentences.append("Sliding-window layers count as full attention, which overstates the KV cache.")
     return tuple(sentences)

@@ -28,6 +28,9 @@ class Family:
     shared_expert_gate: bool = False
     adaptable_experts: bool = True
     delta_net: bool = False
+    mamba: bool = False
+    full_attention_every: int = 0  # where the config lists no layer types, the others slide; 0: all do
+    builds_draft_layers: bool = False  # for multi-token prediction, which transformers' own classes leave out
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the config class's, for keys that files omit
     # The fields above are read into a `ModelShape`, and stored with it. Those below are looked up on use.
     fused_delta_net: bool = False  # two input projections, not four

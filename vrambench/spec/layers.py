@@ -16,6 +16,16 @@ class Linear(NamedTuple):
     outputs: int
 
 
+class LayerCache(NamedTuple):
+    """What each of some alike layers keeps for one sequence as it generates, in elements on one device."""
+
+    layers: int
+    token_elements: int = 0  # keys and values, for each token
+    window: int = 0  # the most tokens that it reads; 0: all
+    conv_elements: int = 0  # a recurrent layer's last inputs
+    state_elements: int = 0  # and its state, whatever the length
+
+
 class LayerBlock(ABC):
     """Half of a layer: what mixes tokens, or the MLP that follows."""
 
@@ -39,6 +49,17 @@ class LayerBlock(ABC):
     def cache_elements(self, tensor_parallel: int) -> int:
         """What one token adds to the KV cache of one device."""
         return 0
+
+    def recurrent_elements(self, tensor_parallel: int) -> tuple[int, int]:
+        """One sequence's convolution state and recurrent state, on one device."""
+        return 0, 0
+
+
+class NoMixer(LayerBlock):
+    """In Nemotron-H a layer is a mixer or an MLP, never both."""
+
+    def _modules(self, shape: "ModelShape") -> list[Linear]:
+        return []
 
 
 class Attention(LayerBlock):
@@ -86,6 +107,25 @@ class LinearAttention(LayerBlock):
         inputs = [Linear(f"in_proj_{name}", shape.hidden_size, width) for name, width in widths.items()]
         return [*inputs, Linear("out_proj", values, shape.hidden_size)]
 
+    def recurrent_elements(self, tensor_parallel: int) -> tuple[int, int]:
+        keys, values = self.shape.delta_key_size, self.shape.delta_value_size
+        convolution = (2 * keys + values) * max(0, self.shape.conv_kernel - 1)
+        return convolution // tensor_parallel, values * self.shape.state_size // tensor_parallel
+
+
+class StateSpace(LayerBlock):
+    """Mamba-2, which keeps no KV cache."""
+
+    def _modules(self, shape: "ModelShape") -> list[Linear]:
+        inner, hidden = shape.mamba_size, shape.hidden_size
+        projected = 2 * inner + 2 * shape.mamba_groups * shape.state_size + shape.mamba_heads
+        return [Linear("in_proj", hidden, projected), Linear("out_proj", inner, hidden)]
+
+    def recurrent_elements(self, tensor_parallel: int) -> tuple[int, int]:
+        shape, inner = self.shape, self.shape.mamba_size // tensor_parallel
+        groups = max(1, shape.mamba_groups // tensor_parallel)  # copied, if there are more devices
+        return (inner + 2 * groups * shape.state_size) * (shape.conv_kernel - 1), inner * shape.state_size
+
 
 class Mlp(LayerBlock):
     """A dense MLP."""
@@ -118,13 +158,17 @@ class Experts(Mlp):
 
     def _modules(self, shape: "ModelShape") -> list[Linear]:
         gate = [Linear("shared_expert_gate", shape.hidden_size, 1)] if shape.shared_expert_gate else []
-        return super()._modules(shape) + gate
+        hidden, latent = shape.hidden_size, shape.expert_latent_size
+        around = [Linear("fc1_latent_proj", hidden, latent), Linear("fc2_latent_proj", latent, hidden)]
+        return super()._modules(shape) + gate + (around if latent else [])
 
     def tensors(self) -> list[int]:
         """Transformers 5 holds all experts' gate and up in one tensor, and their down in another."""
-        router = self.shape.experts * self.shape.hidden_size
-        down = router * self.shape.expert_intermediate_size
-        return [*super().tensors(), router, 2 * down, down]
+        shape = self.shape
+        down = (
+            shape.experts * (shape.expert_latent_size or shape.hidden_size) * shape.expert_intermediate_size
+        )
+        return [*super().tensors(), shape.experts * shape.hidden_size, (1 + shape.gated_mlp) * down, down]
 
     def adapter_width(self, chosen: Callable[[str], bool]) -> int:
         shape, family, shared = self.shape, self.shape.family, super().adapter_width(chosen)

@@ -10,10 +10,13 @@ from vrambench.spec.layers import (
     Attention,
     Experts,
     LatentAttention,
+    LayerCache,
     LayerGroup,
     Linear,
     LinearAttention,
     Mlp,
+    NoMixer,
+    StateSpace,
 )
 
 
@@ -58,6 +61,20 @@ class ModelShape:
     delta_value_size: int = 0
     delta_value_heads: int = 0
     delta_vectors: int = 0
+    # Mamba-2 layers, likewise.
+    mamba_layers: int = 0
+    mamba_size: int = 0
+    mamba_heads: int = 0
+    mamba_groups: int = 0
+    # Of either kind: the state's elements for each value, the convolution's length, the scan's chunk.
+    state_size: int = 0
+    conv_kernel: int = 0
+    scan_chunk: int = 0
+    fp32_state: bool = False  # the config asks engines for it
+    mlp_layers: int = 0  # layers that are an MLP or experts alone; if there are any, the others have no MLP
+    expert_latent_size: int = 0  # the width that routed experts read and write; 0: the hidden size
+    sliding_layers: int = 0  # attention layers that read only the last `sliding_window` tokens
+    sliding_window: int = 0
     unmodelled: tuple[str, ...] = field(default=(), metadata=NOT_IN_ID)
 
     @property
@@ -84,12 +101,38 @@ class ModelShape:
         if vectors is None:
             biases = self.qkv_bias * (self.query_size + 2 * self.key_size)
             vectors = biases + 2 * self.hidden_size + self.qk_norm * 2 * self.head_dim
-        groups = (
-            LayerGroup(first, attention, dense, vectors),
+        groups = [LayerGroup(first, attention, dense, vectors)]
+        rest, norms = self.layers - first, 2 * self.hidden_size
+        if self.mlp_layers:
+            alone, norms = NoMixer(self), self.hidden_size
+            groups = [
+                LayerGroup(first, alone, dense, norms),
+                LayerGroup(self.mlp_layers - first, alone, mlp, norms),
+            ]
+            rest, mlp, vectors = self.layers - self.mlp_layers, Mlp(self, 0), norms
+        convolved = self.mamba_size + 2 * self.mamba_groups * self.state_size
+        mamba_vectors = norms + convolved * (self.conv_kernel + 1) + 3 * self.mamba_heads + self.mamba_size
+        groups += [
             LayerGroup(self.delta_layers, LinearAttention(self), mlp, self.delta_vectors),
-            LayerGroup(self.layers - first - self.delta_layers, attention, mlp, vectors),
-        )
+            LayerGroup(self.mamba_layers, StateSpace(self), mlp, mamba_vectors),
+            LayerGroup(rest - self.recurrent_layers, attention, mlp, vectors),
+        ]
         return tuple(group for group in groups if group.number > 0)
+
+    @property
+    def recurrent_layers(self) -> int:
+        """Layers that keep a state of fixed size in place of a KV cache."""
+        return self.delta_layers + self.mamba_layers
+
+    @cached_property
+    def expert_layers(self) -> int:
+        """Layers that have routed experts."""
+        return sum(group.number for group in self.layer_groups if isinstance(group.mlp, Experts))
+
+    @cached_property
+    def expert_parameters(self) -> int:
+        """Elements of all routed experts, without their routers and the shared ones."""
+        return self.expert_layers * sum(Experts(self).tensors()[-2:])
 
     @cached_property
     def linears(self) -> tuple[Linear, ...]:
@@ -140,6 +183,18 @@ class ModelShape:
     def kv_elements_per_token(self, tensor_parallel: int = 1) -> int:
         """Cache elements that one token takes on one device, over all layers."""
         return sum(group.number * group.mixer.cache_elements(tensor_parallel) for group in self.layer_groups)
+
+    def caches(self, tensor_parallel: int = 1) -> tuple[LayerCache, ...]:
+        """What the layers keep on one device, by kind: full attention, sliding windows, recurrent layers."""
+        attending, elements, recurrent = 0, 0, []
+        for number, mixer, _, _ in self.layer_groups:
+            if each := mixer.cache_elements(tensor_parallel):
+                attending, elements = attending + number, each
+            elif any(state := mixer.recurrent_elements(tensor_parallel)):
+                recurrent.append(LayerCache(number, 0, 0, *state))
+        sliding = min(self.sliding_layers, attending)
+        kinds = LayerCache(attending - sliding, elements), LayerCache(sliding, elements, self.sliding_window)
+        return tuple(kind for kind in (*kinds, *recurrent) if kind.layers)
 
     @cached_property
     def _all_linear_width(self) -> int:

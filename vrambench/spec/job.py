@@ -105,6 +105,11 @@ class Rollout:
     kv_cache_bytes: int | None = None  # overrides the sizing from utilization
     temperature: float = 1.0
     v1_engine: bool | None = None  # VLLM_USE_V1; None: the version's default
+    data_parallel: int = 1  # copies of the attention in one engine, which split the experts among them
+    expert_parallel: bool = False  # each GPU holds whole experts, not a slice of every one
+    pipeline_parallel: int = 1
+    routing_replay: bool = False  # each token's experts are recorded for the trainer
+    prefix_caching: bool = True  # it changes the cache of recurrent layers alone
     # SGLang's own arguments. None: its default for the card and the version.
     prefill_chunk: int | None = None  # chunked_prefill_size; -1 turns chunking off
     largest_graph: int | None = None  # cuda_graph_max_bs

@@ -79,6 +79,8 @@ class Trainer:
     critic: Critic | None = None
     flash_attention: bool = True  # without flash-attn, its cross-entropy kernel is missing too
     fused_optimizer: bool | None = None  # None: the framework's default
+    reference_model: ModelShape | None = None  # None: the actor's shape
+    topk_distillation: bool = False  # the loss takes the log-softmax of all the student's logits
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +110,10 @@ class Rollout:
     data_parallel: int = 1  # copies of the attention in one engine, which split the experts among them
     expert_parallel: bool = False  # each GPU holds whole experts, not a slice of every one
     pipeline_parallel: int = 1
+    pool_gpus: int | None = None  # GPUs of its own; with `colocated`, it runs on the trainer's as well
+    pool_utilization: float | None = None  # on those; None: `utilization`
+    multi_turn: bool = False  # a response holds every later turn and observation
+    prompt_logprobs: bool = False  # it scores each token of a prompt, as a teacher does
     routing_replay: bool = False  # each token's experts are recorded for the trainer
     prefix_caching: bool = True  # it changes the cache of recurrent layers alone
     # SGLang's own arguments. None: its default for the card and the version.
@@ -116,6 +122,25 @@ class Rollout:
     prefill_graphs: bool = True  # piecewise graphs, in the versions that capture them by default
     attention_backend: str | None = None
     kv_cache_tokens: int | None = None  # max_total_tokens, a cap on the pool
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    """A model that only scores sequences. An engine serves it, or else the trainer's process runs it."""
+
+    role: Literal["reward", "teacher"]
+    model: ModelShape
+    name: str = ""  # among several of its role
+    serving: Rollout | None = None  # its `pool_gpus` are None where it shares the trainer's
+    # In the trainer's process:
+    placement: Literal["whole", "sharded", "host"] = "whole"
+    dtype: Dtype = "bf16"
+    micro_batch: int | None = None  # None: all of a GPU's sequences at once
+    token_budget: int | None = None
+    sequence_parallel: int = 1
+    remove_padding: bool = False
+    max_length: int | None = None  # None: the two caps
+    keeps_cache: bool = False  # its forward pass builds a KV cache
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,6 +214,7 @@ class Job:
     # Options that change memory and that no other field expresses, each as `option=value: what is left out`.
     unmodelled: tuple[str, ...] = field(default=(), metadata=codec.OPTIONS_IN_ID)  # they could take more
     uncounted_savings: tuple[str, ...] = field(default=(), metadata=codec.OPTIONS_IN_ID)
+    residents: tuple[Resident, ...] | None = None
 
     @property
     def id(self) -> str:
@@ -218,13 +244,18 @@ class Job:
         """The field at a dotted path; None if the job lacks a part on the way."""
         part: Any = self
         for name in path.split("."):
-            part = getattr(part, name, None)
+            part = _items(part).get(name) if isinstance(part, tuple) else getattr(part, name, None)
         return part
 
     def changed(self, changes: dict[str, Any]) -> "Job":
         """A copy with fields replaced by dotted path, such as `{"trainer.micro_batch": 4}`."""
         job: Job = _changed(self, changes)
         return job
+
+
+def _items(parts: tuple[Any, ...]) -> dict[str, Any]:
+    """A path names a tuple's item by its index."""
+    return {str(index): part for index, part in enumerate(parts)}
 
 
 def _changed(part: Any, changes: dict[str, Any]) -> Any:
@@ -236,6 +267,9 @@ def _changed(part: Any, changes: dict[str, Any]) -> Any:
             nested.setdefault(name, {})[rest] = value
         else:
             own[name] = value
+    if isinstance(part, tuple):
+        items = (_items(part) | own).items()
+        return tuple(_changed(item, nested[name]) if name in nested else item for name, item in items)
     for name, inner in nested.items():
         own[name] = _changed(own.get(name, getattr(part, name)), inner)
     return replace(part, **own)

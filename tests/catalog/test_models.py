@@ -284,4 +284,4 @@ def test_experts_latents_and_linear_attention():
     assert latent.active_intermediate_size == (6 + 2) * 1408
     assert latent.kv_elements_per_token(4) == 27 * (512 + 64)
     assert hybrid.kv_elements_per_token() == 2 * 16 * 4 * 256
-    assert "48 layers use linear attention" in " ".join(hybrid.unmodelled)
+    assert hybrid.caches(2)[1] == (48, 0, 0, (2 * 2048 + 6144) * 3 // 2, 24 * 128 * 128)

@@ -272,11 +272,8 @@ def _unmodelled(shape: ModelShape, config: _Config) -> tuple[str, ...]:
         method = str(quantised.get("quant_method") or "unnamed method")
         sentences.append(f"The base is quantised ({method:.40}); its weights are counted as if it were not.")
     kinds = [str(kind) for kind in config.listed("layer_types")]
-    if shape.recurrent_layers:
-        sentences.append(
-            f"{shape.recurrent_layers} layers use linear attention: their weights are counted, but not their "
-            "recurrent state, and their activations are taken as attention's."
-        )
-    elif not shape.family.mamba and any(_RECURRENT.search(name.lower()) for name in (*values, *kinds)):
+    if not (shape.family.mamba or shape.family.delta_net) and any(
+        _RECURRENT.search(name.lower()) for name in (*values, *kinds)
+    ):
         sentences.append("State-space or linear-attention layers are counted as attention layers.")
     return tuple(sentences)

@@ -25,9 +25,6 @@ from vrambench.spec import Device, Job, Lengths, ModelShape, Profile, Reading, R
 _OTHER_MODELS = ("critic.model.path", "actor_rollout_ref.ref.model.path")
 # vLLM's arguments that change its cache and that a job has no field for, each with its neutral value.
 _NEUTRAL = {
-    "pipeline_parallel_size": 1,
-    "data_parallel_size": 1,
-    "enable_expert_parallel": False,
     "quantization": None,
     "cpu_offload_gb": 0,
     "enable_lora": False,
@@ -192,6 +189,10 @@ def _start_up(record: FieldRecord, model: ModelShape, device: Device, gpus: int)
         rollout = Rollout(
             utilization=float(given.get("gpu_memory_utilization", 0.9)),
             tensor_parallel=int(given.get("tensor_parallel_size", 1)),
+            pipeline_parallel=int(given.get("pipeline_parallel_size", 1)),
+            data_parallel=int(given.get("data_parallel_size", 1)),
+            expert_parallel=bool(given.get("enable_expert_parallel")),
+            prefix_caching=given.get("enable_prefix_caching") is not False or not model.recurrent_layers,
             max_model_len=context,
             max_num_seqs=int(given.get("max_num_seqs", 1024 if large else 256)),
             max_batched_tokens=int(

@@ -31,6 +31,10 @@ def cache_room_check(job: Job, cache: CacheRoom) -> Check:
     room, needed = cache.room_mib, cache.needed_mib
     refuses = f"{ENGINES[job.rollout.engine].title} refuses to start"
     sequence = f"one sequence of {cache.tokens:,} tokens needs {gib(needed, room)} GiB"
+    if cache.states:
+        sequence = (
+            f"a recurrent state for each of max_num_seqs={cache.states:,} needs {gib(needed, room)} GiB"
+        )
     message = f"The KV cache gets {gib(room, needed)} GiB; {sequence}."
     if room <= 0:
         others = ", with all else on the GPU," if cache.shares_budget else ""
@@ -39,7 +43,8 @@ def cache_room_check(job: Job, cache: CacheRoom) -> Check:
             f"{gib(cache.budget_mib)} GiB by {gib(abs(room))} GiB, which leaves nothing for the KV cache."
         )
     elif needed > room:
-        unset = "" if job.rollout.max_model_len else " (max_model_len is unset, so it is the model's limit)"
+        stated = job.rollout.max_model_len or cache.states
+        unset = "" if stated else " (max_model_len is unset, so it is the model's limit)"
         message = f"{refuses}: the KV cache gets {gib(room, needed)} GiB, and {sequence}{unset}."
     return Check("kv_cache_room", Stage.INITIALIZING, needed, room, message)
 

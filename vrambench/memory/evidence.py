@@ -42,6 +42,15 @@ _TRAITS = {
     "several_nodes": _Trait("several nodes", lambda job, _: job.nodes > 1, 500),
     "experts": _Trait("a mixture of experts", lambda job, _: job.model.experts, 200, 0.04),
     "tensor_parallel": _Trait("tensor parallelism", lambda job, _: job.rollout.tensor_parallel > 1, 400),
+    "expert_parallel": _Trait(
+        "experts split over an engine's data ranks",
+        lambda job, _: job.model.experts and (job.rollout.expert_parallel or job.rollout.data_parallel > 1),
+        800,
+    ),
+    "rollout_pipeline": _Trait("a pipelined engine", lambda job, _: job.rollout.pipeline_parallel > 1, 400),
+    "routing_replay": _Trait("routing replay", lambda job, _: job.rollout.routing_replay, 200, 0),
+    "sliding_windows": _Trait("sliding windows", lambda job, _: job.model.sliding_layers),
+    "recurrent": _Trait("recurrent layers", lambda job, _: job.model.recurrent_layers, 500, 0.04),
     "sequence_parallel": _Trait(
         "sequence parallelism", lambda _, part: part.sequence_parallel > 1, 300, 0.02
     ),

@@ -174,7 +174,7 @@ def _fitting_lengths(
 
 
 def _assumptions(job: Job) -> tuple[str, ...]:
-    """Sentences on the lengths used."""
+    """Sentences on the lengths and kernels used."""
     lengths = job.lengths
     profile = profile_of(lengths)
     if profile is None:
@@ -194,6 +194,13 @@ def _assumptions(job: Job) -> tuple[str, ...]:
         notes.append(
             "A token budget does not count padding, so short sequences are the worst there: they are taken "
             f"to average {shortest_sequence(lengths):,} tokens, each padded to the caps."
+        )
+    if job.model.recurrent_layers and job.trainer:
+        notes.append(
+            "Recurrent layers are counted as transformers' own scan; flash-linear-attention and mamba-ssm "
+            "take less."
+            + " Without mamba-ssm, older transformers take far more."
+            * bool(job.model.mamba_layers)
         )
     return (*notes, *job.uncounted_savings)
 

@@ -1,6 +1,7 @@
 """Host RAM of the fullest node. Offloading moves the crash there."""
 
 from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.routing import engine_share, replayed_host_mib
 from vrambench.memory.states import ModelStates, model_states
 from vrambench.memory.terms import ELEMENT_BYTES, MIB, PINNED_ROUNDING
 from vrambench.memory.tokens import fullest_batch
@@ -20,7 +21,8 @@ def host_mib(job: Job, states: ModelStates | None = None) -> float:
     whole = job.model.parameters * ELEMENT_BYTES[trainer.master_dtype] / MIB
     groups = max(1, ranks // (trainer.shard_group_size or job.gpus))
     loading = whole * (groups if behaviour.loads_untied_once and not job.model.tied_embeddings else ranks)
-    return processes + ranks * offloaded + max(loading, ranks * _working_mib(job, trainer, states, whole))
+    working = ranks * _working_mib(job, trainer, states, whole) + replayed_host_mib(job)
+    return processes + ranks * offloaded + max(loading, working)
 
 
 def _working_mib(job: Job, trainer: Trainer, states: ModelStates, whole_mib: float) -> float:
@@ -37,7 +39,7 @@ def _working_mib(job: Job, trainer: Trainer, states: ModelStates, whole_mib: flo
     adapters_only = behaviour.serves_adapters and bool(trainer.lora_rank) and not trainer.lora_merge
     level = rollout.sleep_level or (2 if behaviour.deep_sleep and not adapters_only else 1)
     if rollout.colocated and rollout.sleep and level == 1:
-        pinned += shape.parameters * ELEMENT_BYTES[rollout.dtype] / rollout.tensor_parallel
+        pinned += shape.parameters * ELEMENT_BYTES[rollout.dtype] * engine_share(job)
     # The first sync after dummy loading copies the whole model on every rank.
     copies = rollout.load_format.startswith("dummy") or states.backend.copies_adapted_model(job)
     return pinned / MIB * PINNED_ROUNDING + (

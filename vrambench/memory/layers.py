@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from vrambench.memory.roles import Role
+from vrambench.spec import ModelShape
 
 
 class TokenBytes(NamedTuple):
@@ -14,6 +15,19 @@ class TokenBytes(NamedTuple):
     layer_backward: float  # the gradients in flight beside that
     layer_forward: float  # the most that a layer holds when no gradient is recorded
     head_input: float  # the last norm, its output and their gradients
+
+
+def scan_bytes(shape: ModelShape) -> int:
+    """What a recurrent layer saves for its backward pass; about half is alive at once without gradients.
+
+    This is transformers' own chunked scan, in fp32, as autograd's hooks count it: copies of each head's
+    values and keys, matrices within a chunk, and a state for each chunk. The optional kernels save less.
+    """
+    size, chunk = shape.state_size, max(1, shape.scan_chunk)
+    values, heads = shape.delta_value_size, shape.delta_value_heads
+    delta = 36 * values + heads * (37 * size + 110 * chunk) + 4 * values * size // chunk
+    values, heads = shape.mamba_size, shape.mamba_heads
+    return max(delta, 45 * values + heads * (15 * size + 13 * chunk) + 8 * values * size // chunk)
 
 
 @lru_cache(maxsize=1024)
@@ -27,16 +41,22 @@ def token_bytes(role: Role) -> TokenBytes:
     # PEFT's fp32 adapters make it so for a half-precision base too, and their gradients pass through fp32.
     upcast = role.autocast and role.lora_rank > 0
     projected = (5 if upcast or stream != element else 2) * element * hidden
-    # Queries, keys, values and the output. Latent and linear attention are taken to save as much.
+    # Queries, keys, values and the output. Latent attention is taken to save as much.
     attention = (2 * element + norm * shape.qk_norm) * (shape.query_size + shape.key_size)
+    scan = scan_bytes(shape)
     routed = 3 * element * hidden * max(group.mlp.experts_per_token for group in shape.layer_groups)
     adapters = element * role.lora_rank * len(shape.linears)
+    mixer, mlp = max(attention, scan), 4 * element * inner + routed
     return TokenBytes(
         boundary=stream * hidden,
-        layer_saved=2 * norm * hidden + projected + attention + 4 * element * inner + routed + adapters,
+        layer_saved=2 * norm * hidden
+        + projected
+        + (max(mixer, mlp) if shape.mlp_layers else mixer + mlp)
+        + adapters,
         layer_backward=3 * element * inner + 12 * hidden
         if upcast
         else 2 * element * inner + 2 * stream * hidden,
-        layer_forward=(5 if role.lora_rank else 3) * element * inner + routed + 4 * stream * hidden,
+        layer_forward=max((5 if role.lora_rank else 3) * element * inner + routed, scan // 2)
+        + 4 * stream * hidden,
         head_input=(norm + 2 * stream) * hidden,
     )

@@ -56,7 +56,7 @@ def replayed(job: Job, tokens: float) -> Terms:
 
 
 def replayed_host_mib(job: Job) -> float:
-    """A step's routes, padded to the caps, in 16 bits (verl's `agent_loop.py`). One node may hold them all."""
+    """A step's routes, padded to the caps, in 16 bits (verl's `agent_loop.py`). One node holds them."""
     sequences = job.trainer.batch_size * job.rollout.samples if job.trainer else 0
     return 2 * sequences * longest_sequence(job.lengths) * _routes_per_token(job) / MIB
 

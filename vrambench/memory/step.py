@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.routing import replayed
 from vrambench.memory.states import ModelStates, RoleStates
 from vrambench.memory.terms import CACHE, EXACT, MIB, Terms
 from vrambench.memory.tokens import MANY_STEPS, fullest_batch
@@ -108,9 +109,8 @@ def _forward_passes(job: Job, trainer: Trainer, states: ModelStates) -> list[Pas
     )
     batch = fullest_batch(job, trainer.batch_size, *old, trainer.sequence_parallel)
     # The old log-probabilities always come with the entropy.
-    passes = [
-        (Stage.OLD_LOGPROB, loaded, states.backend.forward(job, trainer, actor.role, batch, entropy=True))
-    ]
+    added = states.backend.forward(job, trainer, actor.role, batch, entropy=True)
+    passes = [(Stage.OLD_LOGPROB, loaded, [*added, *replayed(job, batch.tokens)])]
     if trainer.reference:
         size = _size(trainer.reference_micro_batch, trainer.reference_token_budget, old)
         if size != old:
@@ -144,6 +144,7 @@ def _updates(job: Job, trainer: Trainer, states: ModelStates) -> list[Pass]:
         part = each.settings
         batch = fullest_batch(job, prompts, part.micro_batch, part.token_budget, part.sequence_parallel)
         resident = [*states.at_start, *states.gathered_reference, *others, *each.reloaded]
+        resident += replayed(job, batch.tokens)
         return [
             (stage, resident, added)
             for added in states.backend.update(job, trainer, each.role, batch, warm=warm)

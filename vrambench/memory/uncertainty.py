@@ -8,6 +8,7 @@ from vrambench.catalog.workloads import profile_of
 from vrambench.memory.behaviour import ExtrapolationError
 from vrambench.memory.constants import Stack
 from vrambench.memory.engines import CacheRoom
+from vrambench.memory.routing import excess_load
 from vrambench.memory.terms import CACHE, amounts_mib
 from vrambench.memory.usage import Usage
 from vrambench.spec import Job
@@ -63,16 +64,21 @@ def uncertainty_of(
     capacity, scale = job.device.capacity_mib, stack.interval_scale
     varying = lengths_vary(job)
     least_mib = peak_mib * (_NEAR_BEYOND_THE_EVIDENCE if beyond else _NEAR)
+    excess = excess_load(
+        job.model.experts, job.model.experts_per_token, job.at("trainer.megatron.expert") or 1
+    )
     low = high = risk = 0.0
     for moment, need, peak, counts in usages:
-        if peak < least_mib:
+        if peak < least_mib and not excess:
             continue
         amounts = amounts_mib(moment.terms, stack.factors)
         need_spread = spread = spread_mib(amounts, varying, scale, beyond)
         if amounts.pop(CACHE, 0):
             need_spread = spread_mib(amounts, varying, scale, beyond)
-        risk = max(risk, probability_above(need, need_spread, capacity))
-        need_top = need + Z_90 * need_spread
+        # Uneven routing only ever adds to the fullest GPU, so it widens the interval upwards alone.
+        uneven = excess * amounts.get("routed_activations", 0)
+        risk = max(risk, probability_above(need + uneven / 2, need_spread + uneven / 2 / Z_90, capacity))
+        need_top = need + uneven + Z_90 * need_spread
         if counts or need_top > capacity:
             high = max(high, need_top, min(peak + Z_90 * spread, capacity))
         if counts:

@@ -34,6 +34,8 @@ def _counts(job: Job) -> Iterator[tuple[str, int | None]]:
     yield "the number of steps", job.schedule.steps
     yield "the number of responses per prompt", rollout.samples
     yield "tensor parallelism", rollout.tensor_parallel
+    yield "the rollout's data parallelism", rollout.data_parallel
+    yield "the rollout's pipeline parallelism", rollout.pipeline_parallel
     yield "max_model_len", rollout.max_model_len
     yield "max_num_seqs", rollout.max_num_seqs
     yield "max_num_batched_tokens", rollout.max_batched_tokens

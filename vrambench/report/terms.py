@@ -31,7 +31,12 @@ GROUPS = (
     TermGroup("gradients", "G", "#8f6fd0", "gradients unsharded_gradients"),
     TermGroup("engine weights", "E", "#009e73", "engine_weights discarded_head"),
     TermGroup("KV cache", "K", "#56b4e9", "kv_cache engine_reservation"),
-    TermGroup("activations", "A", "#e69f00", "saved_activations layer_activations prefill_activations"),
+    TermGroup(
+        "activations",
+        "A",
+        "#e69f00",
+        "saved_activations layer_activations prefill_activations replayed_routes",
+    ),
     TermGroup("logits", "L", "#d55e00", "logits sampler"),
     TermGroup("weight sync", "S", "#b8a500", "sync_bucket sync_copies sync_gather"),
     TermGroup("cached", "c", "#b5b5b5", "allocator_cache allocator_holes trainer_cache"),

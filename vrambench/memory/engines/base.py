@@ -25,6 +25,7 @@ class CacheRoom:
     budget_mib: float
     shares_budget: bool = False  # all else on the GPU counts against it
     room_tokens: int = 0
+    states: int = 0  # if more is needed for recurrent states than for that sequence, how many
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +64,8 @@ class RolloutEngine(ABC):
                 f"tensor parallelism {ways} does not divide the number of GPUs, {job.gpus}. "
                 "Lower the rollout's tensor parallel size, or give more GPUs with --gpus."
             )
+        elif job.gpus % (ways * (stages := job.rollout.pipeline_parallel)):
+            yield f"{stages} pipeline stages of {ways} GPU(s) do not divide the number of GPUs, {job.gpus}."
         if model.heads % ways:
             heads = f"{model.heads} attention heads of {model.name}"
             yield f"tensor parallelism {ways} does not divide the {heads}."

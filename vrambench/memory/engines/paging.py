@@ -28,7 +28,10 @@ class Pages(NamedTuple):
     def logged_tokens(self, room_mib: float, context: int, release: Release) -> int:
         """The log's "GPU KV cache size". From 0.20.1 it is the concurrency times the context."""
         blocks = max(0, int(room_mib * MIB / self.block_bytes))
-        if release >= (0, 20, 1) and self.groups * math.ceil(context / self.block_tokens) != self.sequence_blocks:
+        if (
+            release >= (0, 20, 1)
+            and self.groups * math.ceil(context / self.block_tokens) != self.sequence_blocks
+        ):
             return blocks * context // self.sequence_blocks
         return blocks // self.groups * self.block_tokens
 
@@ -38,7 +41,8 @@ def pages_of(job: Job, context: int) -> Pages:
     rollout, shape, release = job.rollout, job.model, release_of(job.versions.vllm)
     element, stages = ELEMENT_BYTES[rollout.dtype], rollout.pipeline_parallel
     kinds = [
-        kind._replace(layers=math.ceil(kind.layers / stages)) for kind in shape.caches(rollout.tensor_parallel)
+        kind._replace(layers=math.ceil(kind.layers / stages))
+        for kind in shape.caches(rollout.tensor_parallel)
     ]
     if release < (0, 9, 1):  # no hybrid manager: a window's layers keep every token
         kinds = [kind._replace(window=0) for kind in kinds]

@@ -3,17 +3,16 @@
 From `v1/worker/gpu_worker.py`, `v1/worker/utils.py` and `config/vllm.py`.
 """
 
-import math
-
 from vrambench.catalog.versions import release_of
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import prior_mib
 from vrambench.memory.engines.base import ENGINES, CacheRoom, EngineMemory, RolloutEngine
+from vrambench.memory.engines.paging import pages_of
+from vrambench.memory.routing import engine_share, vllm_buffers_mib
 from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import mean_lengths, sequences_per_engine
 from vrambench.spec import Job, Rollout
 
-_BLOCK_TOKENS = 16
 _LARGEST_GRAPH = 512
 _GRAPH_WIDTH = 4096  # the hidden size at which `graph_buffers` is stated
 _RAMP_SEQUENCES = 256  # the largest measured batch; above it the sampler's cache per sequence is constant
@@ -39,19 +38,19 @@ class Vllm(RolloutEngine):
 
         # An unmerged adapter has a slot of its own, on every linear module.
         served = trainer.lora_rank if trainer and framework.serves_adapters and not trainer.lora_merge else 0
-        weights = (shape.parameters + shape.lora_parameters(served)) * element / ways / MIB
+        weights = (shape.parameters + shape.lora_parameters(served)) * element * engine_share(job) / MIB
         held: Terms = [("engine_weights", weights, EXACT)]
         if shape.tied_embeddings and (release >= (0, 26) or not shape.family.vllm_reuses_embedding):
             held.append(
                 ("discarded_head", shape.embedding_parameters * element / ways / MIB, "discarded_head")
             )
-        captured = graph_count(rollout) * shape.layers
+        captured = graph_count(rollout) * shape.layers / rollout.pipeline_parallel
         graphs: Terms = [
             ("cuda_graphs", captured, "graph_overhead"),
             ("cuda_graphs", captured * shape.hidden_size / _GRAPH_WIDTH, "graph_buffers"),
         ]
         outside: Terms = [*graphs, ("engine_workspace", 1, "engine_workspace")]
-        if ways > 1:
+        if _spread(job):
             outside.append(("engine_workspace", 1, "tensor_parallel_buffers"))
 
         per_token = element * (3 * shape.active_intermediate_size / ways + 4 * shape.hidden_size) / MIB
@@ -60,11 +59,12 @@ class Vllm(RolloutEngine):
         warm_up = min(rollout.max_num_seqs, rollout.max_batched_tokens) * logits
         copies = _profiled_copies(job)
         growth, communicators = _non_torch_mib(job)
+        kept = communicators + vllm_buffers_mib(job)
         budget = rollout.utilization * job.device.usable_mib
         shares_budget = bundled or (release < (0, 9, 1) and _is_v1(job))
         if rollout.kv_cache_bytes is not None:
             room = rollout.kv_cache_bytes / MIB
-            cache: Terms = [("kv_cache", room, EXACT)]
+            cache: Terms = [("kv_cache", room, EXACT), ("engine_workspace", kept - communicators, EXACT)]
         else:
             # The profile's peak is the forward pass or the sampler, whichever is larger.
             hidden = rollout.max_batched_tokens * shape.hidden_size * element / MIB
@@ -76,9 +76,9 @@ class Vllm(RolloutEngine):
                 spare = rollout.utilization * (free - taken) + taken
             elif shares_budget:
                 spare = free - (job.device.usable_mib - budget)
-            room = spare - taken - growth - communicators
+            room = spare - taken - growth - kept
             cache = [
-                ("engine_workspace", growth + communicators, EXACT),
+                ("engine_workspace", growth + kept, EXACT),
                 ("kv_cache", room + profiled, EXACT),
                 ("kv_cache", -profiled, "profiled_activations"),
             ]
@@ -88,9 +88,10 @@ class Vllm(RolloutEngine):
                 cache += [("kv_cache", -mib, constant) for _, mib, constant in graphs]
 
         tokens = rollout.max_model_len or shape.max_positions
-        cache_bytes = shape.kv_elements_per_token(ways) * (1 if rollout.kv_cache_dtype == "fp8" else element)
-        needed = math.ceil(tokens / _BLOCK_TOKENS) * _BLOCK_TOKENS * cache_bytes / MIB
-        room_tokens = max(0, int(room * MIB / cache_bytes) // _BLOCK_TOKENS * _BLOCK_TOKENS)
+        pages = pages_of(job, tokens)
+        needed = max(pages.sequence_mib, pages.states_mib)
+        room_tokens = pages.logged_tokens(room, tokens, release)
+        states = rollout.max_num_seqs if pages.states_mib > pages.sequence_mib else 0
         # `wake_up` takes tags from 0.8.3. The bundled copies allocate their cache only as they generate.
         in_parts = bundled or (framework.wakes_weights_first and not (0, 7) <= release < (0, 8, 3))
         sequences = sequences_per_engine(job, ways)
@@ -101,7 +102,7 @@ class Vllm(RolloutEngine):
             asleep=[
                 *outside,
                 ("engine_workspace", 1, "engine_residue"),
-                ("engine_workspace", communicators, EXACT),
+                ("engine_workspace", kept, EXACT),
             ],
             weights=held if in_parts else None,
             warm_up=[
@@ -111,7 +112,7 @@ class Vllm(RolloutEngine):
             # Validation asks for one greedy response to each prompt.
             validating=_generating(job, sequences / rollout.samples, per_token, logits),
             must_be_free_mib=budget if release >= (0, 9, 1) and not extensible else None,
-            cache=CacheRoom(room, needed, tokens, budget, shares_budget, room_tokens),
+            cache=CacheRoom(room, needed, tokens, budget, shares_budget, room_tokens, states),
             unmaps_pool=not bundled,
         )
 
@@ -148,7 +149,12 @@ def _non_torch_mib(job: Job) -> tuple[float, float]:
     """
     release = release_of(job.versions.vllm)
     kernels = 50 if not _is_v1(job) else 135 if release < (0, 18) else 255
-    return kernels, 0 if job.rollout.tensor_parallel == 1 else 400 if release < (0, 12) else 1900
+    return kernels, 0 if not _spread(job) else 400 if release < (0, 12) else 1900
+
+
+def _spread(job: Job) -> bool:
+    """Whether a layer's work is shared among GPUs. A dense model's data ranks exchange nothing."""
+    return job.rollout.tensor_parallel > 1 or (job.rollout.data_parallel > 1 and job.model.experts > 0)
 
 
 def graph_count(rollout: Rollout) -> int:

@@ -38,6 +38,7 @@ class JobOptions(TypedDict, total=False):
     verl_version: str
     trl_version: str
     vllm_version: str
+    sglang_version: str
     host_memory: str | int
     already_used: str | int
     margin: str | int

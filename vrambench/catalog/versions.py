@@ -5,7 +5,7 @@ from functools import lru_cache
 
 Release = tuple[int, ...]
 
-TITLES = {"verl": "verl", "trl": "TRL", "vllm": "vLLM"}
+TITLES = {"verl": "verl", "trl": "TRL", "vllm": "vLLM", "sglang": "SGLang"}
 
 
 @lru_cache(maxsize=256)

@@ -47,6 +47,9 @@ def job_request(
     vllm_version: Annotated[
         str | None, _option("--vllm-version", "X", "Else installed, else the usual.")
     ] = None,
+    sglang_version: Annotated[
+        str | None, _option("--sglang-version", "X", "Else installed, else the usual.")
+    ] = None,
     framework_version: Annotated[str | None, _option("--framework-version", "X", "Of any framework.")] = None,
     host_memory: Annotated[str | None, _option("--host-memory", "SIZE", "One node's RAM: 512GB.")] = None,
     already_used: Annotated[

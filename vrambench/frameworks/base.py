@@ -136,6 +136,10 @@ class Framework(ABC, Generic[C]):
             for engine, rows in self.engine_versions.items()
         }
 
+    def engine_in(self, config: C) -> str | None:
+        """Which of `engine_versions` the options choose; None for the first."""
+        return None
+
     def engine_use(self, job: Job, options: Options, release: Release) -> "EngineUse | None":
         """How it drives its engine; None if the engine's rules do not apply."""
         return None

@@ -36,11 +36,13 @@ class JobRequest:
     framework: str | None = None
     generation_only: bool = False
     framework_version: str | None = None  # of whichever framework the job is
+    sglang_version: str | None = None
 
     @property
     def versions(self) -> Versions:
         """Those that are named by library."""
-        return Versions(self.verl_version or None, self.trl_version or None, self.vllm_version or None)
+        own = self.verl_version or None, self.trl_version or None, self.vllm_version or None
+        return Versions(*own, others=(("sglang", self.sglang_version),) if self.sglang_version else None)
 
     @property
     def describes_job(self) -> bool:

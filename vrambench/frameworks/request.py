@@ -8,7 +8,7 @@ from pathlib import Path
 from vrambench.catalog import study
 from vrambench.catalog.devices import local_gpu_count, parse_memory_mib, resolve_device
 from vrambench.catalog.models import resolve_model
-from vrambench.catalog.versions import installed_version
+from vrambench.catalog.versions import TITLES, installed_version
 from vrambench.catalog.workloads import resolve_workload
 from vrambench.config.documents import MAX_BYTES
 from vrambench.config.options import Config, Options
@@ -63,9 +63,9 @@ def _once(sentences: Iterable[str]) -> tuple[str, ...]:
 
 
 def resolve_versions(
-    framework: str, named: Versions, fallback: Versions | None = None
+    framework: str, named: Versions, fallback: Versions | None = None, engine: str | None = None
 ) -> tuple[Versions, dict[str, str]]:
-    """The versions of a framework and its engines, and by dotted path a sentence on where each came from.
+    """The versions of a framework and its engine, and by dotted path a sentence on where each came from.
 
     Each is the one named, else the one installed, else the current one. A `fallback`, the stack that a
     study ran on, takes the place of what is installed.
@@ -74,13 +74,13 @@ def resolve_versions(
     notes = {}
 
     def pick(library: str, title: str, version: str, why: str) -> str:
-        flag = f"--{library if hasattr(named, library) else 'framework'}-version"
+        flag = f"--{library if library in TITLES else 'framework'}-version"
         if (given := named.of(library)) is not None:
             if (match := _VERSION.fullmatch(given.strip())) is None:
                 raise InputError(f"{flag} is {given!r:.60}, which is not a version; write it like {version}.")
             version, why = match[1], "as named"
-        elif fallback is not None:
-            version, why = fallback.of(library) or version, "on which the study ran"
+        elif fallback is not None and (studied := fallback.of(library)):
+            version, why = studied, "on which the study ran"
         elif installed := installed_version(library):
             version, why = installed, "as installed here"
         notes[f"versions.{library}"] = f"{title} {version}, {why}" + (
@@ -91,8 +91,13 @@ def resolve_versions(
 
     own = framework_named(framework)
     version = pick(framework, own.title, own.current, "the current release")
-    for engine, asked in own.asks_for(version).items():
-        pick(engine, ENGINES[engine].title, asked, f"which {own.title} {version} asks for")
+    if engine := engine or next(iter(own.engine_versions), None):
+        pick(
+            engine,
+            ENGINES[engine].title,
+            own.asks_for(version)[engine],
+            f"which {own.title} {version} asks for",
+        )
     return _versions(found), notes
 
 
@@ -141,10 +146,11 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     framework, stored = source.framework or DEFAULT, source.stored
     named = dict(stored.versions.items() if stored else ()) | dict(request.versions.items())
     named |= {framework: request.framework_version} if request.framework_version else {}
-    versions, notes = resolve_versions(
-        framework, _versions(named), study.A100_STACK if request.config else None
-    )
+    fallback = study.A100_STACK if request.config else None
+    versions, notes = resolve_versions(framework, _versions(named), fallback)
     config = framework_named(framework).configure(source.extended(overrides), versions.of(framework))
+    if engine := framework_named(framework).engine_in(config):
+        versions, notes = resolve_versions(framework, _versions(named), fallback, engine)
     model, model_notes = _model(request, config, stored)
     is_local = request.gpu is None and request.gpu_memory is None
     memory_mib = _mib("--gpu-memory", request.gpu_memory)

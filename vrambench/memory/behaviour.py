@@ -1,8 +1,9 @@
 """What a framework does with memory, as plain data that the timeline and the backends read."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from vrambench.memory.heads import LossHead
 from vrambench.registry import Registry
@@ -59,7 +60,11 @@ class Behaviour:
     exports_state_dict: bool = False  # else tensor by tensor
     stages_shards_for_sync: bool = False  # offloaded shards return whole, even where they could be streamed
     sync_bucket: bool = False
+    lists_bucket: bool = False  # of the tensors themselves, so the last one is held while the next fills
     layered_summon_falls_back: bool = False  # it finds no adapter, and clones the layers' shards instead
+
+    # By engine, the fields that are otherwise with it.
+    with_engine: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
 
 
 class Behaving(Protocol):
@@ -85,10 +90,11 @@ def behaviour_of(job: Job) -> Behaviour:
     global _latest  # one timeline asks some twenty times
     latest = _latest
     if latest is None or latest[0] is not job:
-        latest = _latest = job, _behaviour(FRAMEWORKS[job.framework], job.versions)
+        latest = _latest = job, _behaviour(FRAMEWORKS[job.framework], job.versions, job.rollout.engine)
     return latest[1]
 
 
 @lru_cache(maxsize=256)
-def _behaviour(framework: Behaving, versions: Versions) -> Behaviour:
-    return framework.behaviour(versions)
+def _behaviour(framework: Behaving, versions: Versions, engine: str) -> Behaviour:
+    usual = framework.behaviour(versions)
+    return replace(usual, **usual.with_engine.get(engine, {}))

@@ -36,7 +36,15 @@ def cache_room_check(job: Job, cache: CacheRoom) -> Check:
             f"a recurrent state for each of max_num_seqs={cache.states:,} needs {gib(needed, room)} GiB"
         )
     message = f"The KV cache gets {gib(room, needed)} GiB; {sequence}."
-    if room <= 0:
+    if cache.of_free_memory and room <= 0:
+        message = (
+            f"{refuses}: gpu_memory_utilization {job.rollout.utilization:g} is a share of the memory that is "
+            f"free at launch, and gives {gib(max(cache.budget_mib, 0))} GiB. Its weights take "
+            f"{gib(abs(room))} GiB more, which leaves nothing for the KV cache."
+        )
+    elif cache.of_free_memory and needed > room:
+        message += " Longer prompts are refused, and responses are cut short."
+    elif room <= 0:
         others = ", with all else on the GPU," if cache.shares_budget else ""
         message = (
             f"{refuses}: its weights and activations{others} exceed its budget of "

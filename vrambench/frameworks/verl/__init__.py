@@ -10,7 +10,7 @@ from vrambench.config.values import flag, word
 from vrambench.frameworks import vllm
 from vrambench.frameworks.base import Framework, Match
 from vrambench.frameworks.refusals import EngineUse
-from vrambench.frameworks.verl import batch_rules, reader, unsupported, worker_rules, writer
+from vrambench.frameworks.verl import batch_rules, reader, sglang, unsupported, worker_rules, writer
 from vrambench.frameworks.verl.behaviour import verl_behaviour
 from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, REF, ROLLOUT, is_verls_own
@@ -57,9 +57,9 @@ class Verl(Framework[VerlConfig]):
     current = "0.9.1"
     extrapolation_error = None
     launcher = "vrambench.frameworks.verl.launcher:LAUNCHER"
-    rules = (*batch_rules.RULES.listed, *worker_rules.RULES.listed, *vllm.RULES.listed)
+    rules = (*batch_rules.RULES.listed, *worker_rules.RULES.listed, *vllm.RULES.listed, *sglang.RULES.listed)
     shipped_files = ShippedFiles(is_verls_own, "verl/trainer/config", frozenset({"model_engine"}))
-    engine_versions = MappingProxyType({"vllm": _VLLM})
+    engine_versions = MappingProxyType({"vllm": _VLLM, "sglang": sglang.VERSIONS})
     option_names = _OPTION_NAMES
     command_mark = r"actor_rollout_ref\.[\w.]{1,100}="
     log_mark = r"/verl/|verl\.trainer|actor_rollout_ref|WorkerDict|TaskRunner|HttpServer"
@@ -98,10 +98,18 @@ class Verl(Framework[VerlConfig]):
         settings = filter(None, (setting_from(argument, place) for argument in launch_arguments(job)))
         return Source(self.name, tuple(settings), entry_point(job), stored=job)
 
+    def engine_in(self, config: VerlConfig) -> str | None:
+        return "sglang" if config.options.value(config.rollout + "name", word, "") == "sglang" else None
+
     def engine_use(self, job: Job, options: Options, release: Release) -> EngineUse | None:
         """An engine that is not modelled is forecast as vLLM, but makes none of its checks."""
         other = any(part.startswith(ROLLOUT + "name=") for part in job.unmodelled)
-        if other or job.rollout.engine != "vllm" or options.value(ROLLOUT + "name", word, "vllm") != "vllm":
+        engine = job.rollout.engine
+        if (
+            other
+            or engine not in self.engine_versions
+            or options.value(ROLLOUT + "name", word, engine) != engine
+        ):
             return None
         serves = release >= (0, 7) or options.value(ROLLOUT + "mode", word, "") == "async"
         chunks = serves or options.value(ROLLOUT + "enable_chunked_prefill", flag, True)

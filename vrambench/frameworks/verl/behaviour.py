@@ -60,4 +60,15 @@ def verl_behaviour(version: str | None) -> Behaviour:
         stages_shards_for_sync=release < (0, 9, 1),
         sync_bucket=release >= (0, 7, 1),
         layered_summon_falls_back=release >= (0, 9),
+        with_engine={
+            # From `sharding_manager/fsdp_sglang.py` and `rollout/sglang_rollout/`.
+            "sglang": {
+                "engine_in_own_process": True,
+                "serves_adapters": release >= (0, 8),
+                "deep_sleep": release < (0, 9),  # then `enable_weights_cpu_backup`
+                "wakes_weights_first": release >= (0, 6),
+                "sync_bucket": release >= (0, 5),
+                "lists_bucket": True,
+            }
+        },
     )

@@ -14,6 +14,8 @@ MODEL = "actor_rollout_ref.model."
 REF = "actor_rollout_ref.ref."
 ROLLOUT = "actor_rollout_ref.rollout."
 VLLM = "engine_kwargs.vllm."  # within the rollout's section
+SGLANG = "engine_kwargs.sglang."
+OLD_BUCKET = "update_weights_bucket_megabytes"  # before 0.7.1, for SGLang alone
 OLD_CRITIC_FSDP = "critic.model.fsdp_config."
 CRITIC_FSDP = "critic.fsdp."
 ATTENTION = "override_config.attn_implementation"  # within a model's section
@@ -88,6 +90,14 @@ _ENGINE = {
     "ignore_eos": False,
     "engine_kwargs__vllm__kv_cache_dtype": _added("auto"),
     "engine_kwargs__vllm__kv_cache_memory_bytes": _added(),
+    OLD_BUCKET: Default(512, (0, 5), (0, 7, 1)),
+    SGLANG + "attention_backend": _added(None, (0, 6)),
+    SGLANG + "kv_cache_dtype": _added("auto", (0, 6, 1)),
+    SGLANG + "disable_piecewise_cuda_graph": _added(False, (0, 6, 1)),
+    **{
+        SGLANG + name: _added(None, (0, 6, 1))
+        for name in ("max_total_tokens", "cuda_graph_bs", "cuda_graph_max_bs", "chunked_prefill_size")
+    },
 }
 _CLUSTER = _section("trainer.", n_gpus_per_node=8, nnodes=1)
 

@@ -6,6 +6,7 @@ from vrambench.config.options import Options
 from vrambench.config.values import count, counts, dtype, flag, number, optional, whole, word
 from vrambench.frameworks.fields import length_cap, nodes_for
 from vrambench.frameworks.inputs import Inputs
+from vrambench.frameworks.verl import sglang
 from vrambench.frameworks.verl.actor import read_trainer
 from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import VLLM
@@ -54,6 +55,8 @@ def read(inputs: Inputs) -> tuple[Job, VerlConfig]:
         trainer=read_trainer(config, inputs.model, gpus) if trains else None,
         schedule=_schedule(config.options) if trains else Schedule(),
     )
+    if job.rollout.engine == "sglang":
+        job = sglang.as_launched(job, config)
     return with_engine_choice(job, config.options.environment, inputs.source.stored), config
 
 
@@ -102,20 +105,29 @@ def _read_lengths(config: VerlConfig, inputs: Inputs) -> Lengths:
     return Lengths(prompt, response, workload.name if workload else None, forced_response=forced)
 
 
+def rollout_keys(config: VerlConfig, engine: str) -> sglang.Keys:
+    """For each of the rollout's plain fields, the option that decides it and how to read that."""
+    if engine == "sglang":
+        own = {name: (config.rollout + option, convert) for name, (option, _, convert) in PLAIN.items()}
+        return sglang.keys_of(config, own)
+    return {name: (config.engine_key(key, in_vllm), read) for name, (key, in_vllm, read) in PLAIN.items()}
+
+
 def _read_rollout(config: VerlConfig, inputs: Inputs, lengths: Lengths, gpus: int) -> Rollout:
     """The rollout that the options describe."""
     options, section = config.options, config.rollout
+    engine = _engine_name(config)
     values = {
-        name: options.take(f"rollout.{name}", config.engine_key(option, in_vllm), convert)
-        for name, (option, in_vllm, convert) in PLAIN.items()
+        name: options.take(f"rollout.{name}", key, convert)
+        for name, (key, convert) in rollout_keys(config, engine).items()
     }
-    values["graph_sizes"] = values["graph_sizes"] or None
-    values["kv_cache_dtype"] = "fp8" if values["kv_cache_dtype"].startswith("fp8") else "auto"
+    values["graph_sizes"] = values.get("graph_sizes") or None
+    values["kv_cache_dtype"] = "fp8" if values.get("kv_cache_dtype", "").startswith("fp8") else "auto"
     if values["load_format"].startswith("dummy"):
         values["load_format"] = "dummy"
     # Before 0.5 the engine slept whatever `free_cache_engine` said (`sharding_manager/fsdp_vllm.py`).
     values["sleep"] = config.release < (0, 5) or (
-        values["sleep"] and options.get(section + "enable_sleep_mode", flag)
+        values["sleep"] and (engine == "sglang" or options.get(section + "enable_sleep_mode", flag))
     )
     if "rollout.tensor_parallel" in options.assumed and gpus % values["tensor_parallel"]:
         values["tensor_parallel"] = 1
@@ -124,7 +136,9 @@ def _read_rollout(config: VerlConfig, inputs: Inputs, lengths: Lengths, gpus: in
             f"{section}tensor_model_parallel_size=1."
         )
     values["max_model_len"] = _max_model_len(config, inputs, lengths, values["max_model_len"])
-    if not options.get(config.engine_key("enable_chunked_prefill"), flag):
+    if engine == "sglang" and values["max_model_len"] is None:  # it needs no room for a whole context
+        del options.assumed["rollout.max_model_len"]
+    if engine != "sglang" and not options.get(config.engine_key("enable_chunked_prefill"), flag):
         whole_context = values["max_model_len"] or inputs.model.max_positions
         if values["max_batched_tokens"] < whole_context:
             values["max_batched_tokens"] = whole_context
@@ -132,7 +146,7 @@ def _read_rollout(config: VerlConfig, inputs: Inputs, lengths: Lengths, gpus: in
                 f"Without chunked prefill, vLLM batches a whole context of {whole_context:,} tokens."
             )
     return Rollout(
-        engine="transformers" if _engine_name(config) == "hf" else "vllm",
+        engine={"hf": "transformers", "sglang": "sglang"}.get(engine, "vllm"),
         colocated=_colocated(config, inputs.source.entry),
         samples=options.take("rollout.samples", config.samples_key, count),
         **values,
@@ -144,7 +158,7 @@ def _engine_name(config: VerlConfig) -> str:
     name = options.take("rollout.engine", key, optional(word))
     if name is None:
         options.assumed["rollout.engine"] = f"{key} is not set; vllm is assumed."
-    elif name not in ("vllm", "hf"):
+    elif name not in ("vllm", "sglang", "hf"):
         options.leave_out(key, "this engine is not modelled; the rollout is forecast as vLLM's.")
     return name or "vllm"
 

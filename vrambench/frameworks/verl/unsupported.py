@@ -19,6 +19,7 @@ from vrambench.frameworks.unsupported import (
     near_miss,
     record,
 )
+from vrambench.frameworks.verl import sglang
 from vrambench.frameworks.verl.config import ULYSSES, VerlConfig
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
@@ -177,6 +178,8 @@ _REWARD_SECTIONS = ("reward_model.", "reward.reward_model.")
 
 def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     """None for an option that is not known to bear on this job's memory."""
+    if job.rollout.engine == "sglang" and (".engine_kwargs." in key or key.endswith("multi_stage_wake_up")):
+        return sglang.effect_of(key, job, config)
     if key.startswith(config.rollout + VLLM):
         return _engine_argument(key.removeprefix(config.rollout + VLLM), config)
     for section in (MODEL, _CRITIC_MODEL):
@@ -277,6 +280,8 @@ def note_unsupported(job: Job, config: VerlConfig, ran: bool) -> None:
         options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
     if job.trainer:
         _differences(job.trainer, config, job.gpus)
+    if job.rollout.engine == "sglang":
+        sglang.note_unsupported(job, config)
     _other_release(config)
 
 

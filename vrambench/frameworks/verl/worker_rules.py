@@ -23,8 +23,12 @@ _LARGEST_RANK = 512
 _OLDEST_VLLM: tuple[tuple[Release, Release], ...] = (((0, 9), (0, 18)), ((0, 5), (0, 7)))
 
 
+def _on_vllm(case: Setup) -> bool:
+    return case.engine_runs and case.job.rollout.engine == "vllm"
+
+
 def _has_adapters(case: Setup) -> bool:
-    """Whether vLLM is sent adapters, and not merged weights."""
+    """Whether the engine is sent adapters, and not merged weights."""
     trainer = case.job.trainer
     return trainer is not None and trainer.lora_rank > 0 and not trainer.lora_merge and case.engine_runs
 
@@ -59,14 +63,14 @@ def vllm_version(case: Setup) -> Iterator[Fault]:
     release, vllm, versions = case.release, case.engine_release, case.job.versions
     oldest = next((first for since, first in _OLDEST_VLLM if release >= since), ())
     pair = f"verl {versions.verl} with vLLM {versions.vllm}"
-    if case.engine_runs and (vllm < oldest or (release < (0, 2) and vllm > (0, 6, 3))):
+    if not _on_vllm(case):
+        return
+    if vllm < oldest or (release < (0, 2) and vllm > (0, 6, 3)):
         yield Fault("versions.vllm", f"{pair} does not start")
     # 0.9.1's `utils/vllm/utils.py` loads adapters through a method that vLLM later dropped.
     elif _has_adapters(case) and (vllm < (0, 7, 3) or (release == (0, 9, 1) and vllm >= (0, 29))):
         yield Fault("versions.vllm", f"{pair} cannot load LoRA adapters")
-    elif (
-        case.engine_runs and release == (0, 9, 1) and vllm >= (0, 35) and "async" in case.word(_TRAINER_MODE)
-    ):
+    elif release == (0, 9, 1) and vllm >= (0, 35) and "async" in case.word(_TRAINER_MODE):
         yield Fault("versions.vllm", f"{pair} cannot pause generation, as the asynchronous trainers do")
 
 
@@ -140,7 +144,9 @@ def rollout_parallelism(case: Setup) -> Iterator[Fault]:
 )
 def graphs_with_free_cache(case: Setup) -> Iterator[Fault]:
     key = ROLLOUT + "free_cache_engine"
-    if _in_worker(case) and not case.job.rollout.enforce_eager and case.is_on(key):
+    # SGLang captures them whatever the option says, but verl checks the option.
+    eager = case.job.rollout.enforce_eager if _on_vllm(case) else case.is_on(ROLLOUT + "enforce_eager")
+    if _in_worker(case) and not eager and case.is_on(key):
         yield Fault(key, "CUDA graphs are on beside free_cache_engine", settings={key: False})
 
 
@@ -169,7 +175,12 @@ def chunked_prefill(case: Setup) -> Iterator[Fault]:
     length = rollout.max_model_len or 0
     # verl compares its own option, whatever `engine_kwargs` then hands to vLLM.
     tokens = case.options.value(key := ROLLOUT + "max_num_batched_tokens", count, rollout.max_batched_tokens)
-    if tokens < length and _in_worker(case) and case.is_on(ROLLOUT + "enable_chunked_prefill", True):
+    if (
+        tokens < length
+        and _on_vllm(case)
+        and _in_worker(case)
+        and case.is_on(ROLLOUT + "enable_chunked_prefill", True)
+    ):
         reason = f"max_num_batched_tokens={tokens} is below max_model_len={length}"
         yield Fault(path, reason, settings={key: length})
 
@@ -270,7 +281,11 @@ def offload_policy(case: Setup) -> Iterator[Fault]:
     lora rank in vllm must be less than or equal to""",
 )
 def lora_rank_limit(case: Setup) -> Iterator[Fault]:
-    if (rank := case.job.at(path := "trainer.lora_rank") or 0) > _LARGEST_RANK and _has_adapters(case):
+    if (
+        (rank := case.job.at(path := "trainer.lora_rank") or 0) > _LARGEST_RANK
+        and _on_vllm(case)
+        and _has_adapters(case)
+    ):
         yield Fault(
             path, f"vLLM serves no adapter of rank {rank}", {path: _LARGEST_RANK}, changes_training=True
         )
@@ -284,7 +299,7 @@ def lora_rank_limit(case: Setup) -> Iterator[Fault]:
 def layered_summon(case: Setup) -> Iterator[Fault]:
     rollout, path = case.job.rollout, "rollout.load_format"
     if rollout.layered_summon and rollout.load_format.startswith("dummy") and _has_adapters(case):
-        yield Fault(path, "layered_summon never sends vLLM the base model", {path: "safetensors"})
+        yield Fault(path, "layered_summon never sends the engine the base model", {path: "safetensors"})
 
 
 @RULES.add(
@@ -297,7 +312,7 @@ def sync_bucket(case: Setup) -> Iterator[Fault]:
     """Weights are sent as the trainer stores them, and none is split (`bucketed_weight_transfer.py`)."""
     job, rollout = case.job, case.job.rollout
     keeps_base = rollout.layered_summon or not (rollout.sleep or rollout.load_format.startswith("dummy"))
-    if job.trainer is None or not case.engine_runs or (keeps_base and _has_adapters(case)):
+    if job.trainer is None or not _on_vllm(case) or (keeps_base and _has_adapters(case)):
         return
     width = 4 if job.trainer.master_dtype == "fp32" else 2
     largest_mib = math.ceil(job.model.largest_tensor_parameters * width / _MIB)

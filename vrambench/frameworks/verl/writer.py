@@ -9,7 +9,7 @@ from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
 from vrambench.frameworks.base import Values, Written, framework_named
 from vrambench.frameworks.fields import explicit
-from vrambench.frameworks.verl import actor, reader
+from vrambench.frameworks.verl import actor, reader, sglang
 from vrambench.frameworks.verl.actor import size_key
 from vrambench.frameworks.verl.config import (
     CRITIC_UPDATE,
@@ -101,16 +101,16 @@ def _lengths(job: Job, config: VerlConfig) -> Written:
 
 def _rollout(job: Job, config: VerlConfig) -> Written:
     engine, section = job.rollout, config.rollout
-    values = {name: getattr(engine, name) for name in reader.PLAIN} | {"dtype": DTYPE_NAMES[engine.dtype]}
+    keys = reader.rollout_keys(config, engine.engine)
+    values = {name: getattr(engine, name) for name in keys} | {"dtype": DTYPE_NAMES[engine.dtype]}
     if config.release < (0, 6) and engine.load_format == "dummy":
         values["load_format"] = "dummy_dtensor"
-    written = {
-        f"rollout.{name}": {config.engine_key(option, in_vllm): values[name]}
-        for name, (option, in_vllm, _) in reader.PLAIN.items()
-    }
+    written = {f"rollout.{name}": {key: values[name]} for name, (key, _) in keys.items()}
     written["rollout.sleep"] |= _also(config, engine.sleep, section + "enable_sleep_mode")
     written["rollout.samples"] = {config.samples_key: engine.samples}
-    written["rollout.engine"] = {section + "name": "vllm" if engine.engine == "vllm" else "hf"}
+    written["rollout.engine"] = {section + "name": "hf" if engine.engine == "transformers" else engine.engine}
+    if engine.engine == "sglang":
+        written |= sglang.options_for(engine, config)
     if config.release < (0, 5) and not engine.enforce_eager:
         # These releases refuse CUDA graphs beside `free_cache_engine`, and sleep without it.
         written["rollout.enforce_eager"][section + "free_cache_engine"] = False

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field
 
 from vrambench.memory.behaviour import UNMEASURED, ExtrapolationError
 from vrambench.memory.levers import Lever, halvings, ladder, switch, wider
-from vrambench.memory.terms import Terms
-from vrambench.memory.tokens import longest_sequence
+from vrambench.memory.terms import CACHE, EXACT, Terms
+from vrambench.memory.tokens import longest_sequence, mean_lengths
 from vrambench.registry import Registry
 from vrambench.spec import Job
 
 _UTILIZATIONS = tuple(step / 20 for step in range(1, 19))
 _FEWEST_SEQUENCES = 32
+_RAMP_SEQUENCES = 256  # the largest measured batch; above it the sampler's cache per sequence is constant
+_SAMPLER_COPIES = 3.5  # in fp32: the logits, their half-precision original, probabilities and noise
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,7 @@ class CacheRoom:
     shares_budget: bool = False  # all else on the GPU counts against it
     room_tokens: int = 0
     states: int = 0  # if more is needed for recurrent states than for that sequence, how many
+    of_free_memory: bool = False  # the budget is a share of what is free, and any cache at all lets it start
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +105,23 @@ class RolloutEngine(ABC):
             higher = [value for value in _UTILIZATIONS if value > job.rollout.utilization + 0.001]
             effect = "a larger KV cache; generation may be faster"
             yield ladder("higher utilization", "rollout.utilization", higher, 0.1, effect)
+
+
+def generating_terms(job: Job, sequences: float, mib_per_token: float, logits_mib: float) -> Terms:
+    """What prefills and the sampler add in an engine that batches continuously."""
+    rollout = job.rollout
+    running = min(sequences, rollout.max_num_seqs)
+    # Prefix caching spares the repeats of a prompt, but they are routed to several engines.
+    prefilled = min(
+        running * mean_lengths(job.lengths)[0] / min(rollout.samples, 2), rollout.max_batched_tokens
+    )
+    # As the batch grows, each step's logits are a little too large for the blocks that the last one freed.
+    ramp = min(running, _RAMP_SEQUENCES) / _RAMP_SEQUENCES
+    return [
+        ("prefill_activations", prefilled * mib_per_token, "prefill_activations"),
+        ("sampler", max(0.0, _SAMPLER_COPIES * running * logits_mib - prefilled * mib_per_token), EXACT),
+        (CACHE, running * logits_mib * ramp, "sampler_cache"),
+    ]
 
 
 ENGINES: Registry[RolloutEngine] = Registry("engine", "vrambench.memory.engines")

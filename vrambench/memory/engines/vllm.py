@@ -6,17 +6,15 @@ From `v1/worker/gpu_worker.py`, `v1/worker/utils.py` and `config/vllm.py`.
 from vrambench.catalog.versions import release_of
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import prior_mib
-from vrambench.memory.engines.base import ENGINES, CacheRoom, EngineMemory, RolloutEngine
+from vrambench.memory.engines.base import ENGINES, CacheRoom, EngineMemory, RolloutEngine, generating_terms
 from vrambench.memory.engines.paging import pages_of
 from vrambench.memory.routing import engine_share, vllm_buffers_mib
-from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, MIB, Terms
-from vrambench.memory.tokens import mean_lengths, sequences_per_engine
+from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
+from vrambench.memory.tokens import sequences_per_engine
 from vrambench.spec import Job, Rollout
 
 _LARGEST_GRAPH = 512
 _GRAPH_WIDTH = 4096  # the hidden size at which `graph_buffers` is stated
-_RAMP_SEQUENCES = 256  # the largest measured batch; above it the sampler's cache per sequence is constant
-_SAMPLER_COPIES = 3.5  # in fp32: the logits, their half-precision original, probabilities and noise
 _TRITON_COPIES = 3.7  # those, and the kernel's buffer
 _GRAPH_ESTIMATE_MIB = 0.57  # for each layer of each size, as vLLM's own estimates come out
 _EXTENSIBLE_MARGIN_MIB = 512
@@ -97,7 +95,7 @@ class Vllm(RolloutEngine):
         sequences = sequences_per_engine(job, ways)
         return EngineMemory(
             awake=[*outside, *held, *(cache if room >= needed else [("kv_cache", needed, EXACT)])],
-            generating=_generating(job, sequences, per_token, logits),
+            generating=generating_terms(job, sequences, per_token, logits),
             # What vLLM allocated outside its pool is paid from its budget, and stays while it sleeps.
             asleep=[
                 *outside,
@@ -110,7 +108,7 @@ class Vllm(RolloutEngine):
                 ("sampler", max(0.0, copies - _TRITON_COPIES) * warm_up * _is_v1(job), EXACT),
             ],
             # Validation asks for one greedy response to each prompt.
-            validating=_generating(job, sequences / rollout.samples, per_token, logits),
+            validating=generating_terms(job, sequences / rollout.samples, per_token, logits),
             must_be_free_mib=budget if release >= (0, 9, 1) and not extensible else None,
             cache=CacheRoom(room, needed, tokens, budget, shares_budget, room_tokens, states),
             unmaps_pool=not bundled,
@@ -165,22 +163,6 @@ def graph_count(rollout: Rollout) -> int:
         return len(rollout.graph_sizes)
     top = min(2 * rollout.max_num_seqs, _LARGEST_GRAPH, rollout.max_batched_tokens)
     return min(top.bit_length(), 3) + min(top, 255) // 8 + len(range(256, top + 1, 16))
-
-
-def _generating(job: Job, sequences: float, mib_per_token: float, logits_mib: float) -> Terms:
-    rollout = job.rollout
-    running = min(sequences, rollout.max_num_seqs)
-    # Prefix caching spares the repeats of a prompt, but they are routed to several engines.
-    prefilled = min(
-        running * mean_lengths(job.lengths)[0] / min(rollout.samples, 2), rollout.max_batched_tokens
-    )
-    # As the batch grows, each step's logits are a little too large for the blocks that the last one freed.
-    ramp = min(running, _RAMP_SEQUENCES) / _RAMP_SEQUENCES
-    return [
-        ("prefill_activations", prefilled * mib_per_token, "prefill_activations"),
-        ("sampler", max(0.0, _SAMPLER_COPIES * running * logits_mib - prefilled * mib_per_token), EXACT),
-        (CACHE, running * logits_mib * ramp, "sampler_cache"),
-    ]
 
 
 ENGINES.register("vllm", Vllm())

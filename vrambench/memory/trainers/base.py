@@ -209,7 +209,9 @@ def adam_footprint(role: Role, shards: int, trained_bytes: int) -> Footprint:
 
 def sync_bucket(job: Job) -> Terms:
     """The buffer through which weights travel to an engine in another process."""
-    return [("sync_bucket", job.rollout.bucket_mib, "sync_bucket")] if behaviour_of(job).sync_bucket else []
+    behaviour, size = behaviour_of(job), job.rollout.bucket_mib
+    mib = min(2 * size, job.model.parameters * 4 / MIB) if behaviour.lists_bucket else size
+    return [("sync_bucket", mib, "sync_bucket")] if behaviour.sync_bucket else []
 
 
 def _head_mib(

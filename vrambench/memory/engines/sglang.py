@@ -1,0 +1,189 @@
+"""SGLang: a pool sized from the memory that is free at launch, and what its memory saver leaves behind.
+
+From `srt/model_executor/{model_runner,model_runner_kv_cache_mixin,cuda_graph_runner}.py` and
+`srt/server_args.py`, in the releases from 0.4.4 to 0.5.12 that verl asks for.
+"""
+
+from collections.abc import Iterator
+
+from vrambench.catalog.versions import Release, release_of
+from vrambench.memory.behaviour import ExtrapolationError, behaviour_of
+from vrambench.memory.constants import prior_mib
+from vrambench.memory.engines.base import ENGINES, CacheRoom, EngineMemory, RolloutEngine, generating_terms
+from vrambench.memory.levers import Lever, halvings, ladder, switch
+from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
+from vrambench.memory.tokens import longest_sequence, sequences_per_engine
+from vrambench.spec import Job
+
+_GRAPH_WIDTH = 4096  # the hidden size at which `graph_buffers` is stated
+_ADAPTER_SLOTS = 8  # max_loras_per_batch
+_UNCHUNKED_TOKENS = 16384  # max_prefill_tokens
+_AITER_SHARE, _AITER_CONTEXT = 0.85, 8192
+_WORKSPACE_MIB = 512  # FlashInfer's for Qwen; others get 384
+_PREFILL_GRAPH_MIB = 8  # what SGLang itself sets aside for each size
+_SMALLEST_CHUNK, _SMALLEST_GRAPH = 2048, 32
+# No source gives these two. They are round figures from public start-up logs.
+_LATE_CONTEXT_MIB = 500  # of `contexts`, what is not yet there when SGLang reads the free memory
+_LOADING_MIB = 100  # what loading takes beside the weights: rotary tables and the allocator's rounding
+
+_DECODE_SIZES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 512, 16), *range(512, 4097, 32))
+_PREFILL_SIZES = (*range(4, 33, 4), *range(48, 257, 16), *range(288, 513, 32), *range(576, 1025, 64))
+_PREFILL_SIZES += (*range(1280, 4097, 256), *range(4608, (1 << 17) + 1, 512))
+# From each release on: for cards below so many GiB, the prefill chunk, and the largest graph below and from
+# tensor parallelism 4. The last row is for any larger card.
+_BY_CARD: dict[Release, tuple[tuple[float, int, int, int], ...]] = {
+    (0, 5, 3): (
+        (20, 2048, 8, 8),
+        (35, 2048, 24, 80),
+        (60, 4096, 32, 160),
+        (160, 8192, 256, 512),
+        (0, 16384, 512, 512),
+    ),
+    (0, 5): ((35, 2048, 8, 80), (90, 8192, 160, 160), (160, 8192, 256, 256), (0, 16384, 512, 512)),
+    (0, 4, 6): ((24.4, 2048, 8, 80), (96, 8192, 160, 160), (0, 8192, 256, 256)),
+    (): ((24.4, 2048, 8, 80), (0, 8192, 160, 160)),
+}
+
+
+class Sglang(RolloutEngine):
+    title = "SGLang"
+    # Public logs end at start-up. None shows it generating beside a trainer, or what it keeps asleep.
+    extrapolation_error = ExtrapolationError(900, 0.04)
+
+    def memory(self, job: Job, beside: Terms) -> EngineMemory:
+        rollout, shape, trainer, framework = job.rollout, job.model, job.trainer, behaviour_of(job)
+        ways, element = rollout.tensor_parallel, ELEMENT_BYTES[rollout.dtype]
+        served = trainer.lora_rank if trainer and framework.serves_adapters and not trainer.lora_merge else 0
+        adapters = _ADAPTER_SLOTS * shape.lora_parameters(served, trainer.lora_targets if trainer else None)
+        weights = (shape.parameters + adapters) * element / ways / MIB + _LOADING_MIB
+        held: Terms = [("engine_weights", weights, EXACT)]
+
+        # The pool is a share of what is free, so each MiB beside it costs it that share of a MiB.
+        share, communicators = _static_share(job), _communicators_mib(job)
+        budget = share * free_mib(job, beside)
+        fitted = [("kv_cache", -share * mib, constant) for _, mib, constant in beside if constant]
+        token_mib = shape.kv_elements_per_token(ways) / MIB
+        token_mib *= 1 if rollout.kv_cache_dtype == "fp8" else element
+        state, room = 0.0, budget - weights
+        if rollout.kv_cache_tokens and rollout.kv_cache_tokens * token_mib < room:
+            room, fitted = rollout.kv_cache_tokens * token_mib, []
+        tokens, longest = max(0, int(room / token_mib)), longest_sequence(job.lengths)
+        needed = longest * token_mib
+        pool: Terms = [("kv_cache", max(room, needed) + state - prior_mib(fitted), EXACT), *fitted]
+
+        # verl never passes a context length, so each request gets a row for all the model's positions.
+        requests = min(max(tokens * 512 // shape.max_positions, 2048), 4096)
+        requests = min(requests, rollout.max_num_seqs) if framework.passes_max_num_seqs else requests
+        table = ("kv_cache", (requests + 1) * (shape.max_positions + 4) * 4 / MIB, EXACT)
+
+        chunk = prefill_tokens(job)
+        per_token = element * (3 * shape.active_intermediate_size / ways + 4 * shape.hidden_size) / MIB
+        light = rollout.attention_backend in ("fa3", "fa4", "triton")
+        kept: Terms = [
+            *_decode_graphs(job, requests),
+            *([] if served else _prefill_graphs(job, chunk, per_token)),
+            ("engine_workspace", communicators + (0 if light else _WORKSPACE_MIB), EXACT),
+            ("engine_workspace", 1, "engine_workspace"),
+        ]
+        limited = job.changed({"rollout.max_num_seqs": requests, "rollout.max_batched_tokens": chunk})
+        sequences, logits = sequences_per_engine(job, ways), shape.vocab_size * 4 / MIB
+        return EngineMemory(
+            awake=[*kept, *held, *pool, table],
+            generating=generating_terms(limited, sequences, per_token, logits),
+            # The saver unmaps the pool and the weights alone, and under an adapter verl keeps the weights.
+            asleep=[*kept, ("engine_workspace", 1, "engine_residue"), *(held if served else [])],
+            weights=None if not framework.wakes_weights_first else [] if served else held,
+            validating=generating_terms(limited, sequences / rollout.samples, per_token, logits),
+            cache=CacheRoom(room, needed, longest, budget, room_tokens=tokens, of_free_memory=True),
+        )
+
+    def problems(self, job: Job) -> Iterator[str]:
+        yield from super().problems(job)
+        rollout = job.rollout
+        counts = {"cuda_graph_max_bs": rollout.largest_graph, "max_total_tokens": rollout.kv_cache_tokens}
+        for name, value in counts.items():
+            if value is not None and value < 1:
+                yield f"SGLang's {name} is {value}; it must be 1 or more."
+
+    def levers(self, job: Job) -> Iterator[Lever]:
+        """It reserves nothing for `max_model_len`, and without graphs for decoding still has the others."""
+        yield from (lever for lever in super().levers(job) if lever.name != "context length")
+        rollout, (chunk, largest) = job.rollout, _defaults(job)
+        smaller = halvings(prefill_tokens(job), _SMALLEST_CHUNK)
+        effect = "prompts are read in smaller pieces; generation may be slower"
+        yield ladder("prefill chunk", "rollout.prefill_chunk", smaller, 2, effect)
+        captured = bool(_prefill_graphs(job, chunk, 0))
+        effect = "no CUDA graphs for prefills; generation may be slower"
+        yield switch("prefill graphs", captured, {"rollout.prefill_graphs": False}, 1.5, effect)
+        if not rollout.enforce_eager and rollout.graph_sizes is None:
+            smaller = halvings(min(rollout.largest_graph or largest, rollout.max_num_seqs), _SMALLEST_GRAPH)
+            effect = "larger batches decode without CUDA graphs; generation may be slower"
+            yield ladder("largest graph", "rollout.largest_graph", smaller, 3, effect)
+
+
+def free_mib(job: Job, beside: Terms) -> float:
+    """What SGLang finds free before it loads the weights."""
+    return job.device.capacity_mib - prior_mib(beside) + _LATE_CONTEXT_MIB - _communicators_mib(job)
+
+
+def prefill_tokens(job: Job) -> int:
+    """The most prompt tokens in one pass."""
+    chunk = job.rollout.prefill_chunk or _defaults(job)[0]
+    return chunk if chunk > 0 else max(_UNCHUNKED_TOKENS, job.lengths.max_prompt)
+
+
+def _release(job: Job) -> Release:
+    return release_of(job.versions.of("sglang"))
+
+
+def _defaults(job: Job) -> tuple[int, int]:
+    """The prefill chunk and the largest graph."""
+    rows = next(rows for since, rows in _BY_CARD.items() if _release(job) >= since)
+    _, chunk, narrow, wide = next((row for row in rows if job.device.capacity_mib < row[0] * 1024), rows[-1])
+    return chunk, narrow if job.rollout.tensor_parallel < 4 else wide
+
+
+def _static_share(job: Job) -> float:
+    """`mem_fraction_static`, which SGLang lowers in some cases even where it is given."""
+    long_context = job.model.max_positions > _AITER_CONTEXT
+    cut = job.rollout.attention_backend == "aiter" and long_context and _release(job) >= (0, 5)
+    return job.rollout.utilization * (_AITER_SHARE if cut else 1)
+
+
+def _communicators_mib(job: Job) -> float:
+    """What start-up logs print: NCCL takes far more on the large cards, which have their own links."""
+    ways = job.rollout.tensor_parallel
+    return 0 if ways == 1 else 500 + 180 * min(ways, 8) if job.device.capacity_mib > 60 << 10 else 200
+
+
+def _decode_graphs(job: Job, requests: int) -> Terms:
+    """One graph for each batch size. Before 0.5 each kept its own logits, and not a view of one buffer."""
+    rollout, shape, old = job.rollout, job.model, _release(job) < (0, 5)
+    if rollout.enforce_eager:
+        return []
+    wanted = rollout.graph_sizes or _DECODE_SIZES
+    top = min(requests, max(wanted) if rollout.graph_sizes else rollout.largest_graph or _defaults(job)[1])
+    sizes = {size for size in wanted if size < top and not (size == 12 and old)} | {top}
+    logits = (sum(sizes) if old else top) * shape.vocab_size * 4
+    indices = top * shape.max_positions * (8 if rollout.attention_backend == "triton" else 4)
+    captured = len(sizes) * shape.layers
+    return [
+        ("cuda_graphs", captured, "graph_overhead"),
+        ("cuda_graphs", captured * shape.hidden_size / _GRAPH_WIDTH, "graph_buffers"),
+        ("cuda_graphs", (logits + indices) / MIB, EXACT),
+    ]
+
+
+def _prefill_graphs(job: Job, chunk: int, mib_per_token: float) -> Terms:
+    """Piecewise graphs, whatever `disable_cuda_graph` says. Their pool keeps a prefill's activations."""
+    rollout = job.rollout
+    unchunked = (rollout.prefill_chunk or 0) < 0
+    if _release(job) < (0, 5, 10) or not rollout.prefill_graphs or job.device.vendor == "amd" or unchunked:
+        return []
+    top = 2048 if job.model.kv_lora_rank else chunk
+    sizes = sum(size <= top for size in _PREFILL_SIZES)
+    overhead = 1536 if job.model.kv_lora_rank else sizes * _PREFILL_GRAPH_MIB
+    return [("cuda_graphs", overhead + top * mib_per_token, EXACT)]
+
+
+ENGINES.register("sglang", Sglang())

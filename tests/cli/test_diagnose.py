@@ -62,7 +62,7 @@ def test_the_plan_leaves_room_for_another_process(cli, tmp_path):
 
 
 def test_unmodelled_parts_withhold_the_plan_unless_allowed(cli):
-    arguments = "diagnose", EXAMPLE, "actor_rollout_ref.rollout.name=sglang", "--json"
+    arguments = "diagnose", EXAMPLE, "actor_rollout_ref.rollout.name=trtllm", "--json"
     assert not cli(*arguments).json["plan"]["options"]
     assert cli(*arguments, "--allow-unmodelled").json["plan"]["options"]
 

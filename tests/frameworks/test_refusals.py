@@ -48,6 +48,7 @@ LORA = f"{M}.lora_rank=32"
 POLICY = f"{A}.strategy=fsdp2 {A}.fsdp_config.offload_policy=True"
 SEGMENTS = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 XFORMERS = "VLLM_ATTENTION_BACKEND=XFORMERS"
+SGLANG = f"{R}.name=sglang"
 
 # The rule, what is added to a script that runs (`~key` takes out), and versions that stop and that do not.
 VERL_CASES = [
@@ -126,6 +127,12 @@ VERL_CASES = [
     ("tokens_below_sequences", f"{R}.max_num_seqs=9000", "0.6.0", "0.5.0"),
     ("lora_rank", f"{M}.lora_rank=48", "0.6.0", "0.6.1"),
     ("rollout_dtype", f"{M}.path=google/gemma-2-2b-it {R}.dtype=float16", "0.6.0", "0.5.0"),
+    ("saver_segments", f"{SGLANG} {SEGMENTS}", "0.6.1", "0.6.0"),
+    ("context_below_caps", f"{SGLANG} {R}.max_model_len=800", "0.6.1", "0.7.1"),
+    ("context_above_positions", f"{SGLANG} {R}.max_model_len=40000", "0.9.1", "0.7.0"),
+    ("graphs_with_free_cache", f"{SGLANG} {R}.enforce_eager=False", "0.4.1", "0.5.0"),
+    ("before_sglang", SGLANG, "0.2.0", "0.3.0"),
+    ("attention_backend", f"{SGLANG} gpu=B200", "0.9.0", "0.9.1"),
 ]
 TRL_CASES = [
     ("one_generation", "num_generations=1", "1.20.0", None),
@@ -142,6 +149,7 @@ TRL_CASES = [
     ("tokens_below_sequences", "steps_per_generation=1024", "1.20.0", "0.18.0"),
 ]
 NO_OVERRIDE_HELPS = {"option_too_new", "vllm_version", "expandable_segments", "xformers_backend", "v0_engine"}
+NO_OVERRIDE_HELPS |= {"saver_segments", "before_sglang"}
 CASES = [("verl", *case) for case in VERL_CASES] + [("trl", *case) for case in TRL_CASES]
 
 
@@ -165,7 +173,10 @@ def script(framework, added):
 def read(framework, added, versions, *overrides):
     own, _, vllm = versions.partition("/")
     named = {f"{framework}_version": own, "vllm_version": vllm or None}
-    return read_job(JobRequest(text=script(framework, added), overrides=overrides, gpu="H100", **named))
+    added, _, gpu = added.partition(" gpu=")
+    return read_job(
+        JobRequest(text=script(framework, added), overrides=overrides, gpu=gpu or "H100", **named)
+    )
 
 
 def names(reading):
@@ -203,7 +214,9 @@ def test_every_rule_is_tested_and_documented():
         (f"{LORA} {A}.use_kl_loss=True ~{REFERENCE}_per_gpu {REFERENCE}=16", "0.9.1"),
         (f"data.max_response_length=8192 {R}.mode=async", "0.6.0"),
         (f"{R}.max_model_len=65536 +{M}.override_config.max_position_embeddings=65536", "0.9.1"),
-        (f"{SEGMENTS} {R}.name=sglang", "0.7.0"),
+        (f"{SEGMENTS} {R}.name=trtllm", "0.7.0"),
+        (f"{SGLANG} {XFORMERS} {M}.path=Qwen/Qwen2.5-7B-Instruct", "0.7.1"),
+        (f"{SGLANG} data.max_response_length=8192", "0.4.1"),
         (f"{M}.path=Qwen/Qwen2.5-7B-Instruct {A}.fsdp_config.model_dtype=bf16", "0.7.1"),
         (
             f"{M}.path=Qwen/Qwen2.5-7B-Instruct {LORA} {R}.layered_summon=True {R}.load_format=safetensors",

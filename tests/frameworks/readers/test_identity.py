@@ -12,7 +12,7 @@ from vrambench.config.values import canonical
 
 PLAIN = script(*FIXED)
 TRL = f"model_name_or_path: {QWEN}\nnum_generations: 8\nuse_peft: true\n"
-COSTLY = [f"{ROLLOUT}name=sglang", f"{ROLLOUT}quantization=fp8", f"{ROLLOUT}multi_turn.enable=True"]
+COSTLY = [f"{ROLLOUT}name=trtllm", f"{ROLLOUT}quantization=fp8", f"{ROLLOUT}multi_turn.enable=True"]
 SAVINGS = [(PLAIN, f"{MODEL}use_liger=True"), (TRL, "load_in_4bit=True"), (TRL, "optim=sgd")]
 
 

@@ -151,7 +151,7 @@ def test_generation_alone_and_a_rollout_elsewhere():
 @pytest.mark.parametrize(
     "override",
     [
-        f"{ROLLOUT}name=sglang",
+        f"{ROLLOUT}name=trtllm",
         f"{ROLLOUT}multi_turn.enable=True",
         f"{ROLLOUT}quantization=fp8",
         f"{ROLLOUT}expert_parallel_size=2",

@@ -107,13 +107,13 @@ def test_an_installed_plugin_is_found_by_its_entry_points(file, tmp_path):
 @pytest.mark.parametrize("framework", ["verl", "trl"])
 @pytest.mark.parametrize("path", ["trainer.strategy", "rollout.engine", "framework"])
 def test_an_unknown_name_is_refused(framework, path):
-    job = vrambench.predict(model=MODEL, gpu=GPU, gpus=2, framework=framework).job.changed({path: "megatron"})
+    job = vrambench.predict(model=MODEL, gpu=GPU, gpus=2, framework=framework).job.changed({path: "colossal"})
     for ask in (
         vrambench.predict,
         vrambench.plan,
         lambda job: vrambench.predict(text=json.dumps(job.to_dict())),
     ):
-        with pytest.raises(vrambench.InputError, match=r"'megatron' is not modelled.*known ones"):
+        with pytest.raises(vrambench.InputError, match=r"'colossal' is not modelled.*known ones"):
             ask(job)
 
 

@@ -48,7 +48,7 @@ def spending_levers(job: Job) -> list[Lever]:
 def _sequences(job: Job, trainer: Trainer, part: Trainer | Critic) -> int:
     """A GPU's share of a mini-batch, which its micro-batch must divide."""
     prompts = min(trainer.mini_batch_size or trainer.batch_size, trainer.batch_size)
-    return max(1, prompts * job.rollout.samples * part.sequence_parallel // job.gpus)
+    return max(1, prompts * job.rollout.samples * part.sequence_parallel * part.model_parallel // job.gpus)
 
 
 def _sync_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
@@ -108,11 +108,12 @@ def _trainer_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     )
     replicated, effect = (trainer.shard_group_size or job.gpus) < job.gpus, "more traffic between GPUs"
     yield switch("whole shard group", replicated, {"trainer.shard_group_size": None}, 2, effect)
-    ways = wider(job, trainer.sequence_parallel) if trainer.remove_padding else []
+    backend = TRAINERS[trainer.strategy]
+    ways = wider(job, trainer.sequence_parallel) if trainer.remove_padding and backend.splits_by_heads else []
     yield ladder(
         "sequence parallelism", "trainer.sequence_parallel", ways, 3, f"sequences are split; {effect}"
     )
-    yield from TRAINERS[trainer.strategy].levers(job, trainer)
+    yield from backend.levers(job, trainer)
 
 
 def _training_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:

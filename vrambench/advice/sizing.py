@@ -85,6 +85,7 @@ def _clusters(job: Job) -> Iterator[Changes]:
                 wanted["trainer.critic.sequence_parallel"] = math.gcd(trainer.critic.sequence_parallel, gpus)
             # Every data-parallel rank takes the same number of a mini-batch's sequences.
             sequences = (trainer.mini_batch_size or trainer.batch_size) * job.rollout.samples * ways
+            sequences *= math.gcd(trainer.model_parallel, gpus // ways)
             if sequences % gpus and gpus != job.gpus:
                 continue
             if not trainer.token_budget and gpus != job.gpus:

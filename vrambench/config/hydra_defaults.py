@@ -178,6 +178,8 @@ class _Composer:
                 yield [replace(s, key=prefix + s.key) for s in flat if s.value != "???"]
             elif "override" not in entry.keywords:
                 yield from self.expand(entry, document, base, package, above)
+            elif entry.group in self.shipped.options:
+                yield self.shipped.implies("".join(entry.options), _place(document))
 
     def expand(
         self, entry: _Entry, parent: Document, base: str, package: str, above: tuple[str, ...]
@@ -194,6 +196,7 @@ class _Composer:
             path = config_file(name, self.folders)
             if path is None:
                 self._absent(name, entry, parent)
+                yield self.shipped.implies(name, _place(parent))
                 continue
             if str(path.resolve()) in above:
                 raise InputError(f"{_place(parent)}: {name} inherits from itself; take it out of defaults.")

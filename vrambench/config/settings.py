@@ -51,6 +51,7 @@ class ShippedFiles:
     has: Callable[[str, str], bool]  # by a file's name, and a place for the error if it is not modelled
     folder: str
     options: frozenset[str]  # the groups that the reader takes as options
+    implies: Callable[[str, str], list["Setting"]] = lambda name, place: []  # where a file departs from them
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,13 +10,14 @@ from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.evidence import nearest_runs, weigh_evidence
 from vrambench.memory.host import host_mib
 from vrambench.memory.logged import logged_of, long_run_peak_mib
-from vrambench.memory.timeline import timeline
+from vrambench.memory.timeline import stage_timeline, timeline
 from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst, shortest_sequence
+from vrambench.memory.trainers import TRAINERS
 from vrambench.memory.uncertainty import uncertainty_of
 from vrambench.memory.usage import judge, stages_of, usages_of
 from vrambench.memory.validate import validate
 from vrambench.spec import Forecast, Job, Profile, Reading, State
-from vrambench.spec.forecast import FittingLengths, Verdict
+from vrambench.spec.forecast import FittingLengths, PipelineStage, Verdict
 
 _REUSED = 1024
 # The mean responses that a headline may name, from 50 tokens up.
@@ -49,6 +50,7 @@ def forecast_reading(
         fits_while=None if known else _fitting_lengths(job, result, constants),
         assumptions=tuple(dict.fromkeys([*reading.assumed.values(), *result.assumptions])),
         refusals=reading.refusals,
+        pipeline_stages=tuple(_pipeline_stages(judged, constants)),
         evidence_runs=nearest_runs(job, constants),
         safe=result.safe and not reading.refusals,
         unsafe_because=(*reading.refusals, *result.unsafe_because),
@@ -126,6 +128,14 @@ def forecast_once(
         result = replace(result, logged=figures, long_run_peak_mib=long_run_peak_mib(result, line))
     reasons = tuple(unsafe_because(result, allow_unmodelled))
     return replace(result, safe=False, unsafe_because=reasons) if reasons else result
+
+
+def _pipeline_stages(job: Job, constants: Constants) -> Iterator[PipelineStage]:
+    layers = TRAINERS[job.trainer.strategy].pipeline_layers(job, job.trainer) if job.trainer else []
+    for stage, count in enumerate(layers if len(layers) > 1 else ()):
+        line = stage_timeline(job, stage)
+        usages = usages_of(line.moments, constants.stack(job).factors, job.device.capacity_mib)
+        yield PipelineStage(count, *judge(job, usages, line.cache_has_room)[1:])
 
 
 def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict | None:

@@ -19,6 +19,7 @@ def host_mib(job: Job, states: ModelStates | None = None) -> float:
     if states.reference and states.reference_on_host:
         offloaded += states.backend.footprint(states.reference).weights_mib * PINNED_ROUNDING
     whole = job.model.parameters * ELEMENT_BYTES[trainer.master_dtype] / MIB
+    whole *= states.backend.loads_whole_model
     groups = max(1, ranks // (trainer.shard_group_size or job.gpus))
     loading = whole * (groups if behaviour.loads_untied_once and not job.model.tied_embeddings else ranks)
     working = ranks * _working_mib(job, trainer, states, whole) + replayed_host_mib(job)

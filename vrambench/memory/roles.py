@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from vrambench.spec import ModelShape
+from vrambench.spec.parallel import Megatron
 
 
 class Role(NamedTuple):
@@ -25,6 +26,9 @@ class Role(NamedTuple):
     cpu_offload: bool = False
     upcast: bool = False  # trained parameters are kept in fp32, whatever they were loaded in
     autocast: bool = False  # weights are used as they are stored, and each operation casts them
+    megatron: Megatron | None = None
+    pipeline_stage: int = 0
+    context_parallel: int = 1
 
     @property
     def stream_bytes(self) -> int:

@@ -39,20 +39,21 @@ class ModelStates:
     after_update: Terms
 
 
-def model_states(job: Job, trainer: Trainer) -> ModelStates:
-    """The trainer's roles, as its backend lays them out."""
-    backend, loaded = TRAINERS[trainer.strategy], _role(job, trainer, trainer)
+def model_states(job: Job, trainer: Trainer, stage: int = 0) -> ModelStates:
+    """The trainer's roles, as its backend lays them out on the GPUs of a pipeline stage."""
+    backend, loaded = TRAINERS[trainer.strategy], _role(job, trainer, trainer, stage)
     actor = _states(backend, backend.prepare(job, loaded), trainer, "")
     at_start, optimizers = [*actor.weights], [*actor.optimizer]
     critic = reference = None
     if part := trainer.critic:
-        value_model = _role(job, trainer, part)._replace(shape=part.model or job.model, value_head=True)
+        value_model = _role(job, trainer, part, stage)._replace(
+            shape=part.model or job.model, value_head=True
+        )
         critic = _states(backend, backend.prepare(job, value_model), part, "critic_")
         at_start += critic.weights
         optimizers += critic.optimizer
     gathered: Terms = []
-    where = {"always": True, "by_option": trainer.reference_param_offload, "with_actor": trainer.cpu_offload}
-    on_host = where[behaviour_of(job).reference_on_host]
+    on_host = backend.reference_on_host(job, trainer)
     if trainer.reference and not trainer.lora_rank:
         reference = backend.prepare(job, loaded._replace(trained=False))
         if not on_host:
@@ -67,7 +68,7 @@ def actor_of(job: Job, trainer: Trainer) -> Role:
     return TRAINERS[trainer.strategy].prepare(job, _role(job, trainer, trainer))
 
 
-def _role(job: Job, trainer: Trainer, part: Trainer | Critic) -> Role:
+def _role(job: Job, trainer: Trainer, part: Trainer | Critic, stage: int = 0) -> Role:
     fused = trainer.fused_optimizer
     return Role(
         shape=job.model,
@@ -83,6 +84,9 @@ def _role(job: Job, trainer: Trainer, part: Trainer | Critic) -> Role:
         param_offload=part.param_offload,
         optimizer_offload=part.optimizer_offload,
         cpu_offload=part.cpu_offload,
+        megatron=part.megatron,
+        pipeline_stage=min(stage, part.megatron.pipeline - 1) if part.megatron else 0,
+        context_parallel=part.sequence_parallel,
     )
 
 
@@ -93,7 +97,11 @@ def _states(backend: TrainerBackend, role: Role, settings: Trainer | Critic, pre
     shards: Terms = [(f"{prefix}weights", size.weights_mib, EXACT)]
     state: Terms = [] if role.optimizer_offload else [(f"{prefix}optimizer_state", size.optimizer_mib, EXACT)]
     if role.param_offload:
-        return RoleStates(role, settings, [], state, shards)
+        return RoleStates(role, settings, backend.kept(role), state, shards)
     return RoleStates(
-        role, settings, [*shards, ("allocator_holes", size.fragmentation_mib, "holes")], state, []
+        role,
+        settings,
+        [*shards, *backend.kept(role), ("allocator_holes", size.fragmentation_mib, "holes")],
+        state,
+        [],
     )

@@ -1,6 +1,6 @@
 """A job's fullest moments, in the order in which they come. It knows stages, and no library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import prior_mib
@@ -8,6 +8,7 @@ from vrambench.memory.engines import ENGINES, CacheRoom, EngineMemory
 from vrambench.memory.states import ModelStates, model_states
 from vrambench.memory.step import training_step
 from vrambench.memory.terms import EXACT, Moment, Terms, as_cache
+from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Job, Stage, Trainer
 
 _KERNELS = ("kernels", 1, "trainer_kernels")
@@ -33,7 +34,27 @@ class Timeline:
 
 
 def timeline(job: Job) -> Timeline:
-    """The moments of a valid job."""
+    """The moments of a valid job, on each pipeline stage that may be the fullest."""
+    trainer = job.trainer
+    stages = TRAINERS[trainer.strategy].fullest_stages(job, trainer) if trainer else [0]
+    lines = [stage_timeline(job, stage) for stage in stages]
+    if len(lines) == 1:
+        return lines[0]
+    # The engine takes the least room that any of its ranks has, and the host's share is the largest stage's.
+    return replace(
+        min(lines, key=lambda line: line.cache.room_mib if line.cache else 0),
+        moments=[moment for same in zip(*(line.moments for line in lines), strict=True) for moment in same],
+        states=max((line.states for line in lines if line.states), key=_weights_mib),
+        cached_mib=max(line.cached_mib for line in lines),
+    )
+
+
+def _weights_mib(states: ModelStates) -> float:
+    return states.backend.footprint(states.actor.role).weights_mib
+
+
+def stage_timeline(job: Job, pipeline_stage: int) -> Timeline:
+    """The moments on the GPUs of one pipeline stage."""
     floor, engine = _floor(job), ENGINES[job.rollout.engine]
     if job.trainer is None:
         memory = engine.memory(job, floor)
@@ -41,7 +62,7 @@ def timeline(job: Job) -> Timeline:
         if engine.shares_weights:
             return Timeline([generating])
         return Timeline([*_start(memory, floor), generating], memory)
-    states = model_states(job, job.trainer)
+    states = model_states(job, job.trainer, pipeline_stage)
     if job.rollout.colocated and not engine.shares_weights:
         return _colocated(job, job.trainer, floor, states)
     return _trainer_alone(job, job.trainer, floor, states)

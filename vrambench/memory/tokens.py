@@ -34,7 +34,8 @@ def fullest_batch(
 ) -> Batch:
     """The fullest micro-batch when `prompts` prompts, with their responses, are shared among the GPUs."""
     lengths, profile = job.lengths, profile_of(job.lengths)
-    sequences = math.ceil(prompts * job.rollout.samples * sequence_parallel / job.gpus)
+    sharing = sequence_parallel * (job.trainer.model_parallel if job.trainer else 1)
+    sequences = math.ceil(prompts * job.rollout.samples * sharing / job.gpus)
     # The longer a job runs, the further into the tail its fullest micro-batch reaches.
     reach = min(job.schedule.steps or MANY_STEPS, MANY_STEPS) ** -_STEP_EXPONENT
     taken = sequences if budget else min(micro_batch, sequences)

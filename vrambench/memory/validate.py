@@ -9,6 +9,7 @@ from vrambench.memory.trainers import TRAINERS
 from vrambench.spec.job import Critic, Job, Trainer
 
 _LARGEST = 1 << 31
+_MOST_CHUNKS = 4096
 
 
 def validate(job: Job) -> None:
@@ -87,6 +88,14 @@ def _trainer_problems(job: Job, trainer: Trainer) -> Iterator[str]:
         ways = part.sequence_parallel
         if not 0 <= part.lora_rank <= _LARGEST:
             yield f"the {owner}'s LoRA rank is {part.lora_rank}; it must be 0 (no LoRA) or a positive size."
+        if dims := part.megatron:
+            # Layouts that do not divide are the framework's to refuse, so that a plan can mend them.
+            sizes = dims.tensor, dims.virtual, dims.expert, dims.expert_tensor or 1, dims.recompute_layers
+            if min(dims.pipeline, *sizes) < 1 or dims.pipeline * dims.virtual > _MOST_CHUNKS:
+                yield f"the {owner}'s parallel sizes must be 1 or more, in at most {_MOST_CHUNKS:,} chunks."
+            if not 0 <= dims.cpu_optimizer_share <= 1:
+                yield f"the {owner}'s share of the optimizer on the host must be from 0 to 1."
+            continue
         if job.gpus % ways:
             yield (
                 f"the {owner}'s sequence parallelism {ways} does not divide the number of GPUs, {job.gpus}. "

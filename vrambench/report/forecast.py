@@ -43,6 +43,7 @@ def print_forecast(forecast: Forecast, growth: Iterable[str] = (), brief: Assump
     print_list("As responses grow", growth, out)
     out.print()
     _print_stages(forecast, out)
+    print_list("Pipeline stages (the fullest decides)", words.pipeline_sentences(forecast), out)
     for stage in [forecast.limiting_stage] if brief else forecast.stages:
         _print_terms(forecast, stage, out, brief=bool(brief))
     if not brief:

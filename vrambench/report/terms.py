@@ -27,7 +27,7 @@ GROUPS = (
     TermGroup(
         "trainer weights", "W", "#0072b2", "weights reference_weights reference_root gathered_weights loading"
     ),
-    TermGroup("optimizer", "P", "#cc79a7", "optimizer_state optimizer_step"),
+    TermGroup("optimizer", "P", "#cc79a7", "optimizer_state optimizer_step master_weights"),
     TermGroup("gradients", "G", "#8f6fd0", "gradients unsharded_gradients"),
     TermGroup("engine weights", "E", "#009e73", "engine_weights discarded_head"),
     TermGroup("KV cache", "K", "#56b4e9", "kv_cache engine_reservation"),
@@ -35,7 +35,7 @@ GROUPS = (
         "activations",
         "A",
         "#e69f00",
-        "saved_activations layer_activations prefill_activations replayed_routes",
+        "saved_activations routed_activations layer_activations prefill_activations replayed_routes",
     ),
     TermGroup("logits", "L", "#d55e00", "logits sampler"),
     TermGroup("weight sync", "S", "#b8a500", "sync_bucket sync_copies sync_gather"),

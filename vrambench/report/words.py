@@ -248,3 +248,11 @@ def _sentence(event: str, crossing: "Crossing", last_step: int) -> str:
         return f"{event}{length}; in this log, first at step {crossing.step:,}."
     trend = f"; its trend gets there near step {crossing.projected_step:,}" if crossing.projected_step else ""
     return f"{event}{length}. The log's {last_step:,} steps stay below that{trend}."
+
+
+def pipeline_sentences(forecast: Forecast) -> list[str]:
+    """One for each stage of a pipeline."""
+    return [
+        f"{number}: {part.layers:g} layers, {gib(part.peak_mib)} GiB in {part.limiting_stage.value}"
+        for number, part in enumerate(forecast.pipeline_stages)
+    ]

@@ -38,6 +38,15 @@ class StageForecast:
 
 
 @dataclass(frozen=True, slots=True)
+class PipelineStage:
+    """The GPUs that hold one run of the model's layers. The fullest of them all gives the forecast."""
+
+    layers: float
+    peak_mib: float
+    limiting_stage: Stage
+
+
+@dataclass(frozen=True, slots=True)
 class Check:
     """A test that a library makes before it goes on: `vllm_admission` or `kv_cache_room`."""
 
@@ -135,6 +144,7 @@ class Forecast:
     logged: Logged = field(default_factory=Logged)
     long_run_peak_mib: float | None = None  # with the allocator's cache grown, which is no danger
     evidence_runs: tuple[PublicRun, ...] = ()  # the nearest first
+    pipeline_stages: tuple[PipelineStage, ...] = ()  # first to last; empty without a pipeline
 
     @property
     def host_fits(self) -> bool:
@@ -166,6 +176,7 @@ class Forecast:
                 stage.value: {"peak_mib": part.peak_mib, "terms": dict(part.terms)}
                 for stage, part in self.stages.items()
             },
+            "pipeline_stages": codec.encode(self.pipeline_stages),
             "checks": [
                 {
                     "name": check.name,

@@ -11,6 +11,7 @@ from vrambench.spec import codec
 from vrambench.spec.device import Device
 from vrambench.spec.labels import DEFAULT_MARGIN_MIB
 from vrambench.spec.model import ModelShape
+from vrambench.spec.parallel import Megatron
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 Optimizer = Literal["adamw", "adamw_8bit"]
@@ -35,6 +36,12 @@ class Critic:
     optimizer_offload: bool = False
     gradient_checkpointing: bool = True
     cpu_offload: bool = False  # its own offload policy, whatever the actor's
+    megatron: Megatron | None = None
+
+    @property
+    def model_parallel(self) -> int:
+        """The GPUs that work on the same tokens."""
+        return self.megatron.tensor * self.megatron.pipeline if self.megatron else 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +88,12 @@ class Trainer:
     fused_optimizer: bool | None = None  # None: the framework's default
     reference_model: ModelShape | None = None  # None: the actor's shape
     topk_distillation: bool = False  # the loss takes the log-softmax of all the student's logits
+    megatron: Megatron | None = None  # with that strategy
+
+    @property
+    def model_parallel(self) -> int:
+        """The GPUs that work on the same tokens."""
+        return self.megatron.tensor * self.megatron.pipeline if self.megatron else 1
 
 
 @dataclass(frozen=True, slots=True)

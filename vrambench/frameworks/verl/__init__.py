@@ -10,10 +10,18 @@ from vrambench.config.values import flag, word
 from vrambench.frameworks import vllm
 from vrambench.frameworks.base import Framework, Match
 from vrambench.frameworks.refusals import EngineUse
-from vrambench.frameworks.verl import batch_rules, reader, sglang, unsupported, worker_rules, writer
+from vrambench.frameworks.verl import (
+    batch_rules,
+    megatron_rules,
+    reader,
+    sglang,
+    unsupported,
+    worker_rules,
+    writer,
+)
 from vrambench.frameworks.verl.behaviour import verl_behaviour
 from vrambench.frameworks.verl.config import VerlConfig, config_of
-from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, REF, ROLLOUT, is_verls_own
+from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, REF, ROLLOUT, implied_by, is_verls_own
 from vrambench.frameworks.verl.writer import entry_point, launch_arguments
 from vrambench.memory.behaviour import FRAMEWORKS, Behaviour
 from vrambench.spec import Job, Versions
@@ -57,8 +65,14 @@ class Verl(Framework[VerlConfig]):
     current = "0.9.1"
     extrapolation_error = None
     launcher = "vrambench.frameworks.verl.launcher:LAUNCHER"
-    rules = (*batch_rules.RULES.listed, *worker_rules.RULES.listed, *vllm.RULES.listed, *sglang.RULES.listed)
-    shipped_files = ShippedFiles(is_verls_own, "verl/trainer/config", frozenset({"model_engine"}))
+    rules = (
+        *megatron_rules.RULES.listed,
+        *batch_rules.RULES.listed,
+        *worker_rules.RULES.listed,
+        *vllm.RULES.listed,
+        *sglang.RULES.listed,
+    )
+    shipped_files = ShippedFiles(is_verls_own, "verl/trainer/config", frozenset({"model_engine"}), implied_by)
     engine_versions = MappingProxyType({"vllm": _VLLM, "sglang": sglang.VERSIONS})
     option_names = _OPTION_NAMES
     command_mark = r"actor_rollout_ref\.[\w.]{1,100}="

@@ -80,7 +80,7 @@ def read_trainer(config: VerlConfig, model: ModelShape, gpus: int) -> Trainer:
         or options.get(ACTOR + "calculate_entropy", flag),
         critic=_critic(config, model, gpus, strategy) if _has_critic(options, estimator) else None,
         flash_attention=_flash_attention(options),
-        **_passes(config, max(1, gpus // ways)),
+        **read_passes(config, max(1, gpus // ways)),
         **values,
     )
 
@@ -106,11 +106,11 @@ def _flash_attention(options: Options) -> bool:
 def _strategy(options: Options) -> Literal["fsdp", "fsdp2"]:
     strategy = options.take("trainer.strategy", ACTOR + "strategy", word)
     engines = {ACTOR + "strategy": strategy, "model_engine": options.get("model_engine", optional(word))}
-    if not options.has(ACTOR + "strategy"):
-        engines |= {key: "megatron" for key in options.given if key.startswith(ACTOR + "megatron.")}
     for key, engine in engines.items():
-        if engine not in (None, "dp", "fsdp", "fsdp2"):
-            raise options.error(key, f"trains with {engine:.40}; only verl's fsdp and fsdp2 are modelled.")
+        if engine not in (None, "dp", "fsdp", "fsdp2", "megatron"):
+            raise options.error(
+                key, f"trains with {engine:.40}; only verl's fsdp, fsdp2 and megatron are modelled."
+            )
     return "fsdp2" if strategy == "fsdp2" else "fsdp"
 
 
@@ -136,7 +136,7 @@ def _optimizer(options: Options, path: str, section: str) -> Optimizer:
     return "adamw_8bit" if name.endswith("8bit") and "adam" in name else "adamw"
 
 
-def _passes(config: VerlConfig, replicas: int) -> dict[str, Any]:
+def read_passes(config: VerlConfig, replicas: int) -> dict[str, Any]:
     options = config.options
     update = read_batching(config, UPDATE, "trainer.", replicas, None)
     logprob = read_batching(config, LOGPROB, "trainer.logprob_", replicas, update)

@@ -59,7 +59,7 @@ def _each_pass(case: Setup) -> Iterator[_Pass]:
         listed.append(("trainer.critic.forward_", "the critic's values", ways, None, None))
     for stem, name, ways, keys, prompts in listed:
         sizes = job.at(stem + "micro_batch") or 1, job.at(stem + "token_budget")
-        yield _Pass(stem, name, *sizes, max(1, job.gpus // ways), keys, prompts)
+        yield _Pass(stem, name, *sizes, max(1, job.gpus // (ways * trainer.model_parallel)), keys, prompts)
 
 
 def _checked(case: Setup) -> Iterator[tuple[_Pass, BatchKeys, str]]:
@@ -162,6 +162,8 @@ def batch_among_gpus(case: Setup) -> Iterator[Fault]:
         return
     # Under dynamic batching only the split among the ranks is left, from 0.7 among the data-parallel ones.
     shared = trainer.sequence_parallel if trainer.token_budget and case.release >= (0, 7) else 1
+    if trainer.megatron:
+        shared = trainer.sequence_parallel * trainer.model_parallel
     ranks, samples = max(1, job.gpus // shared), job.rollout.samples
     if trainer.batch_size * samples % ranks:
         size = nearest_multiple(ranks // math.gcd(ranks, samples), trainer.batch_size)
@@ -253,7 +255,10 @@ def token_budget(case: Setup) -> Iterator[Fault]:
     if has_engine_workers(case):  # They measure the sequences themselves, and not the padded batch.
         longest = min(longest, job.rollout.max_model_len or job.model.max_positions)
     for each in _passes(case):
-        least = -(-longest // (job.gpus // each.replicas))
+        ways = job.at(
+            "trainer.critic.sequence_parallel" if "critic" in each.stem else "trainer.sequence_parallel"
+        )
+        least = -(-longest // ways)
         if each.budget and each.budget < least:
             path = each.stem + "token_budget"
             reason = f"in {each.name}, a budget of {each.budget:,} tokens holds no sequence of {longest:,}"

@@ -7,12 +7,13 @@ from typing import Any
 from vrambench.catalog.versions import release_of
 from vrambench.config.options import Config, Options
 from vrambench.config.settings import Setting, Source, Unparsed, merged
-from vrambench.config.values import count, flag, whole
+from vrambench.config.values import count, flag, whole, word
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
     CRITIC_FSDP,
     ENGINE_WORKERS,
     FSDP,
+    MEGATRON,
     MODEL,
     OLD_CRITIC_FSDP,
     REF,
@@ -70,6 +71,7 @@ class VerlConfig(Config):
     """With `generation_file`, the keys are those of the old `main_generation`."""
 
     generation_file: bool = False
+    megatron: bool = False
 
     @property
     def rollout(self) -> str:
@@ -115,11 +117,12 @@ class VerlConfig(Config):
         """
         if self.release < ENGINE_WORKERS:
             return CRITIC_UPDATE, _CRITIC_FORWARD
-        dynamic, forward = CRITIC_FSDP + "use_dynamic_bsz", "critic.ppo_infer_max_token_len_per_gpu"
+        engine = "critic." + MEGATRON if self.megatron else CRITIC_FSDP
+        dynamic, forward = engine + "use_dynamic_bsz", "critic.ppo_infer_max_token_len_per_gpu"
         update = forward if self.options.get("trainer.use_v1", flag) else CRITIC_UPDATE.budget
         return (
-            BatchKeys(CRITIC_FSDP + "micro_batch_size_per_gpu", None, dynamic, update),
-            BatchKeys(CRITIC_FSDP + "infer_micro_batch_size_per_gpu", None, dynamic, forward),
+            BatchKeys(engine + "micro_batch_size_per_gpu", None, dynamic, update),
+            BatchKeys(engine + "infer_micro_batch_size_per_gpu", None, dynamic, forward),
         )
 
 
@@ -132,12 +135,21 @@ def config_of(source: Source, version: str | None) -> VerlConfig:
         del given[_ESTIMATOR]
     unnested = "model.path" in given and not any(key.startswith("actor_rollout_ref.") for key in given)
     generation_file = source.entry.endswith("main_generation") or unnested
-    defaults = defaults_of(release, generation_file)
+    megatron = not generation_file and _uses_megatron(Options(given, {}, "verl", (), source.environment))
+    defaults = defaults_of(release, generation_file, megatron)
     if "fully_async" in source.entry or any(key.startswith("async_training.") for key in given):
         given |= _streamed_batch(Options(given, defaults, "verl"))
     options = Options(given, defaults, f"verl {version}", _NOTED, source.environment)
     options.environment = {**source.environment, **_ray_variables(options)}
-    return VerlConfig(options, release, generation_file)
+    return VerlConfig(options, release, generation_file, megatron)
+
+
+def _uses_megatron(options: Options) -> bool:
+    """Where nothing names the engine, its options do."""
+    if "megatron" in (options.value(key, word, "") for key in (ACTOR + "strategy", "model_engine")):
+        return True
+    named = options.has(ACTOR + "strategy") or options.has("model_engine")
+    return not named and any(key.startswith(ACTOR + MEGATRON) for key in options.given)
 
 
 def _streamed_batch(options: Options) -> dict[str, Setting]:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from vrambench.catalog.versions import Release
+from vrambench.config.settings import Setting
 from vrambench.errors import InputError
 
 ACTOR = "actor_rollout_ref.actor."
@@ -18,18 +19,23 @@ SGLANG = "engine_kwargs.sglang."
 OLD_BUCKET = "update_weights_bucket_megabytes"  # before 0.7.1, for SGLang alone
 OLD_CRITIC_FSDP = "critic.model.fsdp_config."
 CRITIC_FSDP = "critic.fsdp."
+MEGATRON = "megatron."  # within a role's section, as the next two are
+TRANSFORMER = "megatron.override_transformer_config."
+OPTIMIZER = "optim.override_optimizer_config."
 ATTENTION = "override_config.attn_implementation"  # within a model's section
 
 ENGINE_WORKERS: Release = (0, 8)  # the release in which one engine worker replaced the FSDP workers
 NEVER: Release = (10_000,)
-# verl's own files for FSDP, whose values are the defaults that the reader knows for each release.
-_VERL_TRAINER = re.compile(r"(?:_generated_|fully_async_|one_step_off_)?ppo_trainer|dapo_trainer|generation")
-_VERL_PART = re.compile(
-    r"model_engine/dp|legacy_reward_impl|reward_manager|(actor|ref|critic|reward_model)/(?:dp_)?\1|data/legacy_data"
-    r"|reward_model/dp_reward_loop|(rollout|reward|distillation|transfer_queue|profiler|npu_profile)/\2"
-    r"|model/hf_model|(?:engine|optim)/fsdp|algorithm/rollout_correction"
+# verl's own files, whose values are the defaults that the reader knows for each release.
+_VERL_TRAINER = re.compile(
+    r"(?:_generated_|fully_async_|one_step_off_)?ppo_(?:megatron_)?trainer|dapo_(?:megatron_)?trainer|generation"
 )
-_OTHER_ENGINE = re.compile(r"megatron|veomni|torchtitan|mindspeed|automodel")
+_VERL_PART = re.compile(
+    r"model_engine/(?:dp|megatron)|legacy_reward_impl|reward_manager|(actor|ref|critic|reward_model)/(?:dp_|megatron_)?\1|data/legacy_data"
+    r"|reward_model/dp_reward_loop|(rollout|reward|distillation|transfer_queue|profiler|npu_profile)/\2"
+    r"|model/hf_model|(?:engine|optim)/(?:fsdp|megatron)|algorithm/rollout_correction"
+)
+_OTHER_ENGINE = re.compile(r"veomni|torchtitan|mindspeed|automodel")
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +220,74 @@ OPTIONS: dict[str, Default] = {
     ),
 }
 
+
+def _megatron(role: str) -> dict[str, Default]:
+    """A trained role's options (`engine/megatron.yaml`, `optim/megatron.yaml`)."""
+    narrow = Default("fp32", (0, 9))
+    return {
+        **_section(
+            role + MEGATRON,
+            param_offload=False,
+            grad_offload=Default(False, unlisted=(0, 9, 1)),
+            optimizer_offload=False,
+            tensor_model_parallel_size=1,
+            pipeline_model_parallel_size=1,
+            virtual_pipeline_model_parallel_size=None,
+            context_parallel_size=1,
+            expert_model_parallel_size=1,
+            expert_tensor_parallel_size=None,
+            sequence_parallel=True,
+            use_distributed_optimizer=True,
+            use_remove_padding=Default(True, (0, 7)),
+            dtype=Default("bfloat16", (0, 7)),
+            entropy_from_logits_with_chunking=Default(
+                _follows(ACTOR + "entropy_from_logits_with_chunking"), (0, 9)
+            ),
+            use_dynamic_bsz=_added(True, ENGINE_WORKERS),
+            micro_batch_size_per_gpu=_added(None, ENGINE_WORKERS),
+            infer_micro_batch_size_per_gpu=_added(None, ENGINE_WORKERS),
+            override_ddp_config__grad_reduce_in_fp32=_added(True),
+        ),
+        **_section(
+            role + TRANSFORMER,
+            **dict.fromkeys(
+                ("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules"),
+                Default(None, (0, 5), works_since=()),
+            ),
+            num_layers_in_first_pipeline_stage=_added(),
+            num_layers_in_last_pipeline_stage=_added(),
+            account_for_embedding_in_pipeline_split=_added(False),
+            account_for_loss_in_pipeline_split=_added(False),
+            pipeline_model_parallel_layout=_added(),
+        ),
+        **_section(
+            role + "optim.",
+            use_precision_aware_optimizer=Default(False, (0, 9)),
+            main_grads_dtype=narrow,
+            exp_avg_dtype=narrow,
+            exp_avg_sq_dtype=narrow,
+        ),
+        **_section(
+            role + OPTIMIZER,
+            use_precision_aware_optimizer=_added(None, (0, 5)),
+            optimizer_cpu_offload=_added(False, (0, 5)),
+            optimizer_offload_fraction=_added(0.0, (0, 5)),
+        ),
+    }
+
+
+# Over `OPTIONS`, for a job that Megatron trains.
+MEGATRON_OPTIONS: dict[str, Default] = {
+    **_megatron(ACTOR),
+    **_megatron("critic."),
+    **_section(
+        REF + MEGATRON,
+        param_offload=Default(_follows(ACTOR + MEGATRON + "param_offload"), earlier=((0, 7), False)),
+    ),
+    MODEL + "lora.rank": Default(0, (0, 7)),
+    "critic.model.lora.rank": Default(0, (0, 7)),
+}
+
 # `main_generation`, which verl had until 0.6, takes its own configuration (`generation.yaml`).
 GENERATION_OPTIONS: dict[str, Default] = {
     **_CLUSTER,
@@ -236,31 +310,39 @@ GENERATION_OPTIONS: dict[str, Default] = {
 
 
 @cache
-def defaults_of(release: Release, generation_file: bool = False) -> dict[str, Any]:
+def defaults_of(release: Release, generation_file: bool = False, megatron: bool = False) -> dict[str, Any]:
     """Each option's default in a release."""
+    trained = OPTIONS | MEGATRON_OPTIONS if megatron else OPTIONS
     return {
         key: option.earlier[1] if option.earlier and release < option.earlier[0] else option.default
-        for key, option in (GENERATION_OPTIONS if generation_file else OPTIONS).items()
+        for key, option in (GENERATION_OPTIONS if generation_file else trained).items()
     }
 
 
 def is_listed(key: str, release: Release) -> bool:
     """Whether Hydra takes the key without a `+`."""
-    option = OPTIONS.get(key) or GENERATION_OPTIONS.get(key)
+    option = OPTIONS.get(key) or GENERATION_OPTIONS.get(key) or MEGATRON_OPTIONS.get(key)
     return option is None or option.listed <= release < option.unlisted
 
 
 def has_effect(key: str, release: Release) -> bool:
     """Whether the release reads the key at all."""
-    option = OPTIONS.get(key)
+    option = OPTIONS.get(key) or MEGATRON_OPTIONS.get(key)
     if option is None:
         return True
     return (option.listed if option.works_since is None else option.works_since) <= release < option.unlisted
+
+
+def implied_by(name: str, place: str) -> list[Setting]:
+    """What one of verl's own files sets otherwise than the defaults."""
+    return [Setting(ACTOR + "strategy", "megatron", place)] if "megatron" in name else []
 
 
 def is_verls_own(name: str, place: str) -> bool:
     """Whether verl ships a file of this name. Those of its other training engines are refused."""
     name = name.removesuffix(".yaml")
     if engine := _OTHER_ENGINE.search(name):
-        raise InputError(f"{place}: {name:.80} trains with {engine[0].capitalize()}; only FSDP is modelled.")
+        raise InputError(
+            f"{place}: {name:.80} trains with {engine[0].capitalize()}; only FSDP and Megatron are modelled."
+        )
     return bool(_VERL_TRAINER.fullmatch(name) or _VERL_PART.fullmatch(name))

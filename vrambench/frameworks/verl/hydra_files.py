@@ -12,7 +12,7 @@ from vrambench.config.values import canonical
 from vrambench.errors import InputError
 from vrambench.files.locations import nearby_file
 from vrambench.files.text import read_text
-from vrambench.frameworks.verl.defaults import is_verls_own
+from vrambench.frameworks.verl.defaults import implied_by, is_verls_own
 from vrambench.shell import Launcher, Word
 
 _VERL_ENTRY = re.compile(r"(?:^|/)verl[./](?:trainer|experimental)[./]")
@@ -31,6 +31,7 @@ def with_config_file(source: Source) -> Source:
         root = path.parents[stem.count("/")] if not stem.startswith(("/", ".")) else path.parent
         source = replace(source, base=ConfigFile(load(path), [root, *others]))
         return source.extended(notes=[f"The options lie over those of {path}."])
+    source = replace(source, settings=(*implied_by(stem, name), *source.settings))
     if not is_verls_own(stem, f"{name}, line {named.line}" if named else name) or (named and named.unknown):
         why = "the file is not here, so verl's defaults take the place of its own."
         return source.extended(unmodelled=[f"{canonical('--config-name', stem)}: {why}"])

@@ -10,6 +10,7 @@ from vrambench.frameworks.verl import sglang
 from vrambench.frameworks.verl.actor import read_trainer
 from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import VLLM
+from vrambench.frameworks.verl.megatron import with_megatron
 from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, Rollout, Schedule
 
@@ -57,6 +58,8 @@ def read(inputs: Inputs) -> tuple[Job, VerlConfig]:
     )
     if job.rollout.engine == "sglang":
         job = sglang.as_launched(job, config)
+    if config.megatron and job.trainer:
+        job = job.changed({"trainer": with_megatron(config, job.trainer, job.gpus)})
     return with_engine_choice(job, config.options.environment, inputs.source.stored), config
 
 

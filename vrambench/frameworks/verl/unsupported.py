@@ -34,6 +34,7 @@ from vrambench.frameworks.verl.defaults import (
     VLLM,
     has_effect,
 )
+from vrambench.frameworks.verl.megatron_effects import megatron_effect, note_megatron
 from vrambench.frameworks.verl.reader import PLAIN
 from vrambench.spec import Job, Trainer
 
@@ -187,6 +188,8 @@ def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
             return _model_change(key.removeprefix(section + "override_config."), job)
     if key in [section + "enable" for section in _REWARD_SECTIONS]:
         return _reward_model(config)
+    if config.megatron and (effect := megatron_effect(key)):
+        return effect
     return (job.trainer and _of_trainer(key, job.trainer, config)) or _EFFECTS.get(key)
 
 
@@ -278,7 +281,9 @@ def note_unsupported(job: Job, config: VerlConfig, ran: bool) -> None:
             ignored += [key] if setting.place == COMMAND_LINE else []
     if ignored:
         options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
-    if job.trainer:
+    if job.trainer and config.megatron:
+        note_megatron(job.trainer, config)
+    elif job.trainer:
         _differences(job.trainer, config, job.gpus)
     if job.rollout.engine == "sglang":
         sglang.note_unsupported(job, config)

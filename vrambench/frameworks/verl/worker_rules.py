@@ -202,7 +202,7 @@ def sequence_parallel_padding(case: Setup) -> Iterator[Fault]:
     job, reason = case.job, "sequence parallelism needs padding removal"
     key = "critic.model.use_remove_padding"
     for role, stem in _roles(case):
-        if job.at(stem + "sequence_parallel") == 1:
+        if job.at(stem + "sequence_parallel") == 1 or job.at(stem + "megatron"):
             continue
         if role == "critic" and case.options.given:
             if not case.is_on(key, True):
@@ -220,7 +220,7 @@ def sequence_parallel_heads(case: Setup) -> Iterator[Fault]:
     for role, stem in _roles(case):
         path = stem + "sequence_parallel"
         ways, heads = case.job.at(path), (case.job.at(stem + "model") or case.job.model).kv_heads
-        if heads % ways and ways % heads:
+        if heads % ways and ways % heads and not case.job.at(stem + "megatron"):
             reason = f"the {role}'s {heads} key-value heads cannot be split {ways} ways"
             yield Fault(path, reason, {path: math.gcd(ways, heads)})
 

@@ -24,13 +24,16 @@ from vrambench.frameworks.verl.config import (
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
     ATTENTION,
+    ENGINE_WORKERS,
     FSDP,
     MODEL,
     REF,
     ROLLOUT,
+    defaults_of,
     has_effect,
     is_listed,
 )
+from vrambench.frameworks.verl.megatron import written_for_megatron
 from vrambench.frameworks.verl.reader import NODES, PER_NODE
 from vrambench.spec import Critic, Job, Trainer
 
@@ -47,12 +50,16 @@ def entry_point(job: Job) -> str:
 
 def launch_arguments(job: Job) -> list[str]:
     """Hydra overrides for the whole job in its version of verl, data paths and seeds aside."""
-    if job.trainer and job.trainer.strategy not in ("fsdp", "fsdp2"):
-        raise InputError(f"verl has no {job.trainer.strategy} strategy; it trains with fsdp or fsdp2.")
+    if job.trainer and job.trainer.strategy not in ("fsdp", "fsdp2", "megatron"):
+        raise InputError(
+            f"verl has no {job.trainer.strategy} strategy; it trains with fsdp, fsdp2 or megatron."
+        )
     config = config_of(Source(), job.versions.verl)
     values = framework_named("verl").values_of(job)
-    defaults = config.options.defaults
-    return [
+    megatron = job.at("trainer.strategy") == "megatron"
+    defaults = defaults_of(config.release, megatron=megatron)
+    own_file = ["--config-name=ppo_megatron_trainer"] if megatron and config.release < ENGINE_WORKERS else []
+    return own_file + [
         format_override(key, value, config) or f"+{key}={format_value(value)}"
         for key, value in values.items()
         if (is_listed(key, config.release) and value is not None) or value != defaults.get(key)
@@ -76,6 +83,8 @@ def options_for(job: Job, config: VerlConfig) -> Written:
     if job.trainer:
         written |= _trainer(job.trainer, config) | _passes(job, job.trainer, config) | _schedule(job)
         written |= _critic(job, job.trainer, job.trainer.critic, config) if job.trainer.critic else {}
+        if job.trainer.strategy == "megatron":
+            return written_for_megatron(written, job.trainer, config)
     return written
 
 
@@ -194,7 +203,7 @@ def _batching(
     micro_batch, budget = getattr(part, name + "micro_batch"), getattr(part, name + "token_budget")
     size: Values = {keys.per_gpu: micro_batch}
     if keys.overall and config.options.has(keys.overall):
-        overall = micro_batch * max(1, job.gpus // part.sequence_parallel)
+        overall = micro_batch * max(1, job.gpus // (part.sequence_parallel * part.model_parallel))
         stays = size_key(config.options, keys) == keys.overall and mini_batch % overall == 0
         size = {keys.overall: overall, keys.per_gpu: None} if stays else {keys.overall: None} | size
     batching = {keys.dynamic: budget is not None} | (size if budget is None else {keys.budget: budget})

@@ -33,6 +33,8 @@ class TrainerBackend(ABC):
     title: str
     extrapolation_error: ExtrapolationError | None = UNMEASURED  # None: the constants were made for it
     sharded = False  # weights are cut into shards, and gathered for each use
+    loads_whole_model = True  # on the host, and not tensor by tensor
+    splits_by_heads = True  # as Ulysses does with sequences; else the backend offers its own levers for them
     layers_gathered_at_head = 1  # prefetched, as the backward pass begins
 
     @abstractmethod
@@ -46,6 +48,23 @@ class TrainerBackend(ABC):
     def levers(self, job: Job, trainer: Trainer) -> Iterable[Lever]:
         """The backend's own settings that a plan may move."""
         return ()
+
+    def pipeline_layers(self, job: Job, trainer: Trainer) -> list[float]:
+        """The layers of each pipeline stage."""
+        return [job.model.layers]
+
+    def fullest_stages(self, job: Job, trainer: Trainer) -> list[int]:
+        """The pipeline stages among which the fullest is, at every moment."""
+        return [0]
+
+    def reference_on_host(self, job: Job, trainer: Trainer) -> bool:
+        """Whether a separate reference waits there between its passes."""
+        where = {"always": True, "by_option": trainer.reference_param_offload}
+        return where.get(behaviour_of(job).reference_on_host, trainer.cpu_offload)
+
+    def kept(self, role: Role) -> Terms:
+        """What a trained role holds from the start beside its weights, wherever those are."""
+        return []
 
     def loading(self, role: Role) -> Terms:
         """What building a role takes beside its resident or offloaded shards."""

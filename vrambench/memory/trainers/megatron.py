@@ -1,0 +1,265 @@
+"""Megatron as verl drives it (`workers/engine/megatron/transformer_impl.py`, `utils/megatron_utils.py`)."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from vrambench.memory.behaviour import ExtrapolationError
+from vrambench.memory.levers import Changes, Lever, switch, trained_parts
+from vrambench.memory.roles import Batch, Role
+from vrambench.memory.terms import EXACT, MIB, PINNED_ROUNDING, Terms
+from vrambench.memory.tokens import longest_sequence
+from vrambench.memory.trainers.base import TRAINERS, Footprint, TrainerBackend, sync_bucket
+from vrambench.memory.trainers.layouts import Layout, layout_changes, layouts
+from vrambench.memory.trainers.pipeline import (
+    StageShare,
+    in_flight,
+    layer_shares,
+    stage_shares,
+    stream_bytes,
+    vocabulary_share,
+)
+from vrambench.spec import Job, Trainer
+from vrambench.spec.parallel import Megatron
+
+_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+_DEFAULT = Megatron()
+_FUSED_COLUMNS, _FUSED_SPLIT = 9504, 1024  # `utils/kernel/kernels.py`: of the backward pass, and the forward
+_ENTROPY_CHUNK_TOKENS = 2048
+_COMMUNICATOR = 0.6  # of an engine's tensor-parallel buffers, which hold a custom all-reduce beside NCCL's
+_WORTH_A_STEP = 0.93  # a layout that costs more must need at most this share of the memory
+
+
+class MegatronBackend(TrainerBackend):
+    """A role's `group` is the whole job, and its `pipeline_stage` says which GPU is meant."""
+
+    title = "Megatron"
+    # A judgement: no peak of verl with Megatron was ever published for NVIDIA's or AMD's cards.
+    extrapolation_error = ExtrapolationError(1000, 0.05)
+    loads_whole_model = False
+    splits_by_heads = False
+
+    def prepare(self, job: Job, role: Role) -> Role:
+        return role._replace(group=job.gpus, master_bytes=2, compute_bytes=2, cpu_offload=False)
+
+    def pipeline_layers(self, job: Job, trainer: Trainer) -> list[float]:
+        return [stage.layers for stage in stage_shares(job.model, trainer.megatron or _DEFAULT)]
+
+    def fullest_stages(self, job: Job, trainer: Trainer) -> list[int]:
+        """Of stages that are alike, the earliest has the most micro-batches in flight."""
+        dims, critic = trainer.megatron or _DEFAULT, trainer.critic and trainer.critic.model
+        shares = zip(stage_shares(job.model, dims), stage_shares(critic or job.model, dims), strict=True)
+        return sorted({share: stage for stage, share in reversed(list(enumerate(shares)))}.values())
+
+    def reference_on_host(self, job: Job, trainer: Trainer) -> bool:
+        return trainer.reference_param_offload
+
+    def footprint(self, role: Role) -> Footprint:
+        """`optimizer_mib` is Adam's moments, which the first step makes; the master weights come before."""
+        dims, stage = _dims(role), _stage(role)
+        weights = 2 * (stage.dense + stage.experts + role.lora_rank * stage.adapter_width) / MIB
+        trained, shard = _trained(role)
+        moments = _BYTES[dims.first_moment_dtype], _BYTES[dims.second_moment_dtype]
+        gradient = _BYTES[dims.gradient_dtype]
+        # Narrow moments are stepped through fp32 copies, as narrow gradients are by the plain optimizer.
+        scratch = 4 * (sum(size < 4 for size in moments) + (gradient < 4 and not dims.precision_aware))
+        here = shard * (1 - dims.cpu_optimizer_share)
+        return Footprint(weights, trained * gradient, here * sum(moments), here * scratch)
+
+    def kept(self, role: Role) -> Terms:
+        """Offloading the weights discards the gradient buffers."""
+        dims = _dims(role)
+        groups = sum(size > 1 for size in (dims.tensor, dims.pipeline, dims.expert, role.context_parallel))
+        communicators = groups * _COMMUNICATOR * (not role.value_head)
+        return [("contexts", communicators, "tensor_parallel_buffers"), *self._buffers(role, offloaded=False)]
+
+    def loading(self, role: Role) -> Terms:
+        """The whole role is built on the GPU before any of it is offloaded."""
+        return [("loading", sum(mib for _, mib, _ in self._buffers(role, offloaded=True)), EXACT)]
+
+    def forward(
+        self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, entropy: bool = False
+    ) -> Terms:
+        head = _head_mib(trainer, role, batch.tokens, training=False, entropy=entropy)
+        layer = batch.tokens * max(each.passing for each in layer_shares(role.shape, _dims(role))) / MIB
+        returns = not role.trained and trainer.reference_param_offload
+        return [
+            ("reference_weights", self.footprint(role).weights_mib * returns, EXACT),
+            ("logits", head, "forward_activations"),
+            ("layer_activations", max(0.0, layer - head), "forward_activations"),
+        ]
+
+    def update(self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, warm: bool) -> list[Terms]:
+        size, buffers = self.footprint(role), self._buffers(role, offloaded=True)
+        state = ("optimizer_state", size.optimizer_mib, EXACT)
+        head = _head_mib(trainer, role, batch.tokens, training=True, entropy=trainer.entropy_in_update)
+        held = [*buffers, state] if warm else buffers
+        moments = [[*held, *terms] for terms in backward_moments(role, batch, head)]
+        return [*moments, [*buffers, state, ("optimizer_step", size.step_scratch_mib, EXACT)]]
+
+    def export(self, job: Job, trainer: Trainer, role: Role, *, first: bool) -> list[Terms]:
+        """One weight at a time is gathered in pieces and joined; an expert's comes from every expert rank."""
+        shape, dims = role.shape, _dims(role)
+        experts = dims.expert * 2 * shape.expert_intermediate_size * shape.hidden_size
+        largest = max(shape.embedding_parameters, 2 * shape.intermediate_size * shape.hidden_size, experts)
+        return [[*sync_bucket(job), ("sync_gather", 2 * 2 * largest / MIB, "sync_gather")]]
+
+    def host_mib(self, role: Role) -> float:
+        """The host's optimizer has fp32 master weights, both moments and a pinned copy of the gradients."""
+        size, stepped = self.footprint(role), _trained(role)[1] * _dims(role).cpu_optimizer_share
+        moved = (size.optimizer_mib + master_mib(role)) * role.optimizer_offload
+        return (size.weights_mib * role.param_offload + moved + 4 * stepped) * PINNED_ROUNDING + 12 * stepped
+
+    def levers(self, job: Job, trainer: Trainer) -> Iterable[Lever]:
+        for owner, path, part in trained_parts(trainer):
+            dims, path = part.megatron or _DEFAULT, f"{path}megatron."
+            changes: Changes = {path + "distributed_optimizer": True}
+            effect = f"{owner}optimizer state is cut among the data-parallel GPUs"
+            yield switch(
+                f"{owner}distributed optimizer", not dims.distributed_optimizer, changes, 0.2, effect
+            )
+            changes = changes | {path + "precision_aware": True, path + "cpu_optimizer_share": 1.0}
+            effect = f"the {owner}optimizer steps on the host; slower, and needs host RAM"
+            yield switch(f"{owner}CPU optimizer", dims.cpu_optimizer_share < 1, changes, 5, effect)
+        effect = "the model is cut differently; more traffic between GPUs, and a pipeline idles at its ends"
+        for steps in dict.fromkeys(self._fronts(job, trainer)):
+            yield Lever("layout", tuple(layout_changes(job, trainer, step) for step in steps), 0.5, effect)
+
+    def _fronts(self, job: Job, trainer: Trainer) -> Iterator[tuple[Layout, ...]]:
+        """Layouts that need ever less for the update: as the job stands, and with its other savings made."""
+        allowed = layouts(job, trainer)
+        own = Layout(trainer.megatron or _DEFAULT, trainer.sequence_parallel)
+        for frugal in (False, True):
+            steps, least = [], self._need_mib(job, trainer, own, frugal)
+            for layout in allowed:
+                if (need := self._need_mib(job, trainer, layout, frugal)) < _WORTH_A_STEP * least:
+                    steps.append(layout)
+                    least = need
+            yield tuple(steps)
+
+    def _need_mib(self, job: Job, trainer: Trainer, layout: Layout, frugal: bool) -> float:
+        """The actor's update, roughly, at either end of the pipeline."""
+        dims, context = layout
+        least = math.ceil(longest_sequence(job.lengths) / context)
+        budget = trainer.token_budget and (
+            least if context > trainer.sequence_parallel else trainer.token_budget
+        )
+        tokens = least if frugal else budget or least * trainer.micro_batch
+        role = Role(job.model, job.gpus, 2, 2, lora_rank=trainer.lora_rank, megatron=dims)
+        role = role._replace(gradient_checkpointing=frugal or trainer.gradient_checkpointing)
+        needs = []
+        for stage in {0, dims.pipeline - 1}:
+            role = role._replace(pipeline_stage=stage)
+            size = self.footprint(role)
+            head = 0 if frugal else _head_mib(trainer, role, tokens, training=True, entropy=False)
+            moments = backward_moments(role, Batch(tokens, tokens, dims.pipeline), head)
+            states = size.weights_mib + size.gradients_mib + size.optimizer_mib + master_mib(role)
+            needs.append(states + max(sum(mib for _, mib, _ in terms) for terms in moments))
+        return max(needs)
+
+    def _buffers(self, role: Role, *, offloaded: bool) -> Terms:
+        """The gradients and the master weights: those that come only for the update, or those that stay."""
+        return [
+            ("gradients", self.footprint(role).gradients_mib * (role.param_offload == offloaded), EXACT),
+            ("master_weights", master_mib(role) * (role.optimizer_offload == offloaded), EXACT),
+        ]
+
+
+def master_mib(role: Role) -> float:
+    """The precision-aware optimizer keeps only the 16 bits that bf16 lacks (`store_param_remainders`)."""
+    dims = _dims(role)
+    width = 2 if dims.precision_aware and not dims.cpu_optimizer_share else 4
+    return _trained(role)[1] * (1 - dims.cpu_optimizer_share) * width
+
+
+def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
+    """What the update adds to the model states: at the head, and in a layer's backward pass."""
+    dims, stage, tokens = _dims(role), _stage(role), batch.tokens / MIB
+    kinds, stream = layer_shares(role.shape, dims), stream_bytes(role.shape, dims)
+    saved, routed, again = [], [], 0.0
+    for counts in stage.chunks:
+        layers = sum(counts)
+        if not role.gradient_checkpointing:
+            boundaries, plain = 0.0, 1.0
+            sizes = [(kind.kept, kind.routed_kept) for kind in kinds]
+            again = max(kind.saved - kind.kept for kind in kinds)
+        else:
+            together = min(dims.recompute_layers, layers)
+            boundaries = together if dims.recompute_block else math.ceil(layers / dims.recompute_layers)
+            plain = 1 - together / layers if dims.recompute_block and layers else 0
+            sizes = [(kind.saved, kind.routed) for kind in kinds]
+            again = max(again, (1 if dims.recompute_block else together) * max(kind.saved for kind in kinds))
+        whole, its_routed = (
+            plain * (counts[0] * first + counts[1] * other) for first, other in zip(*sizes, strict=True)
+        )
+        saved.append(boundaries * stream + whole)
+        routed.append(its_routed)
+    total, experts = (
+        tokens * in_flight(each, role.pipeline_stage, dims.pipeline, batch.micro_batches)
+        for each in (saved, routed)
+    )
+    held: Terms = [("saved_activations", total - experts, EXACT), ("routed_activations", experts, EXACT)]
+    # A weight's gradient exists in 16 bits before it is added to the buffer.
+    fresh = 0 if role.lora_rank else 2 / MIB
+    widest = max(kinds, key=lambda kind: kind.passing)
+    return [
+        [
+            *held,
+            ("logits", head_mib, EXACT),
+            ("layer_activations", tokens * 2 * stream, EXACT),
+            # That of the head comes when the fp32 logits are gone, so it counts only where it is larger.
+            ("gradients", max(0.0, fresh * stage.head - head_mib / 2), EXACT),
+        ],
+        [
+            *held,
+            ("layer_activations", tokens * (again + widest.passing), "update_layers"),
+            ("gradients", fresh * (widest.dense + widest.experts) / 2, EXACT),
+        ],
+    ]
+
+
+def _dims(role: Role) -> Megatron:
+    return role.megatron or _DEFAULT
+
+
+def _stage(role: Role) -> StageShare:
+    return stage_shares(role.shape, _dims(role), role.value_head)[role.pipeline_stage]
+
+
+def _trained(role: Role) -> tuple[float, float]:
+    """In Mi elements: those with gradients on this GPU, and those whose optimizer state it owns."""
+    dims, stage = _dims(role), _stage(role)
+    if not role.trained:
+        return 0.0, 0.0
+    dense, experts = (
+        (role.lora_rank * stage.adapter_width, 0.0) if role.lora_rank else (stage.dense, stage.experts)
+    )
+    replicas = expert_replicas = 1.0
+    if dims.distributed_optimizer:
+        in_stage = role.group / dims.pipeline
+        replicas = max(1.0, in_stage / dims.tensor)
+        expert_replicas = max(1.0, in_stage / dims.expert / (dims.expert_tensor or dims.tensor))
+    return (dense + experts) / MIB, (dense / replicas + experts / expert_replicas) / MIB
+
+
+def _head_mib(trainer: Trainer, role: Role, tokens: float, *, training: bool, entropy: bool) -> float:
+    """The last stage's logits, cut by tensor parallelism (`utils/megatron/tensor_parallel.py`)."""
+    if not _stage(role).head:
+        return 0.0
+    rows, hidden = vocabulary_share(role.shape, _dims(role)), role.shape.hidden_size
+    if trainer.fused_head and trainer.remove_padding:
+        # The gathered hidden states; then their gradient and a slab of the logits', or three sums a split.
+        each = 2 * hidden + (
+            4 * hidden + 2 * min(rows, _FUSED_COLUMNS) if training else 12 * rows / _FUSED_SPLIT
+        )
+        return tokens * each / MIB
+    # They come in 16 bits and are upcast. The backward pass of the temperature copies them in fp32.
+    width, chunk = 8 if training else 6, 0.0
+    if entropy and trainer.chunked_entropy and not training:
+        width, chunk = 8, 4 * min(tokens, _ENTROPY_CHUNK_TOKENS)
+    elif entropy:
+        # A clone for the log-probabilities, and the softmax. A chunk's gradient is padded to the whole.
+        width = 16 if trainer.chunked_entropy else 12
+    return (tokens * width + chunk) * rows / MIB
+
+
+TRAINERS.register("megatron", MegatronBackend())

@@ -64,7 +64,7 @@ def test_a_missing_parent_is_unmodelled(tmp_path):
     ("parent", "message"),
     [
         ("defaults: [job]", "inherits from itself"),
-        ("defaults: [ppo_megatron_trainer]", "Megatron"),
+        ("defaults: [ppo_torchtitan_trainer]", "Torchtitan"),
         ("defaults: [ppo_trainer, override model_engine: veomni]", "only FSDP"),
         ("defaults: [3]", "line 1: 3 in defaults"),
         (f"defaults: [{', '.join(['empty'] * 101)}]", "more than 100 files"),

@@ -78,6 +78,7 @@ VERL_CASES = [
     ("sync_mode", f"{R}.mode=sync", "0.7.0", "0.6.1"),
     ("hybrid_engine", "actor_rollout_ref.hybrid_engine=False", "0.8.0", None),
     ("engines_among_gpus", "trainer.n_gpus_per_node=1", "0.9.1", None),
+    ("routing_replay", f"{R}.enable_rollout_routing_replay=True", "0.9.1/0.20.0", "0.9.1/0.24.0"),
     ("rollout_parallelism", f"{R}.expert_parallel_size=4", "0.9.1", None),
     ("graphs_with_free_cache", f"{R}.enforce_eager=False", "0.4.1", "0.5.0"),
     (

@@ -78,7 +78,8 @@ def _clusters(job: Job) -> Iterator[Changes]:
     counts = {*within_node, job.gpus, *(per_node * 2**power for power in range(_MOST_NODES.bit_length()))}
     for gpus in sorted(counts):
         wanted: Changes = {"gpus": gpus, "nodes": math.ceil(gpus / per_node)}
-        wanted["rollout.tensor_parallel"] = math.gcd(job.rollout.tensor_parallel, gpus)
+        sliced = wanted["rollout.tensor_parallel"] = math.gcd(job.rollout.tensor_parallel, gpus)
+        wanted["rollout.data_parallel"] = math.gcd(job.rollout.data_parallel, gpus // sliced)
         if trainer := job.trainer:
             ways = wanted["trainer.sequence_parallel"] = math.gcd(trainer.sequence_parallel, gpus)
             if trainer.critic:

@@ -31,7 +31,6 @@ _SHARES = {
     "unsharded_gradients": 0.05,
     "optimizer_state": 0.04,
     "trainer_cache": 0.08,
-    "routed_activations": 0.2,
     CACHE: 0.12,
 }
 _BY_LENGTH = ("logits", "saved_activations", "layer_activations")

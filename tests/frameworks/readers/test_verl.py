@@ -154,7 +154,7 @@ def test_generation_alone_and_a_rollout_elsewhere():
         f"{ROLLOUT}name=trtllm",
         f"{ROLLOUT}multi_turn.enable=True",
         f"{ROLLOUT}quantization=fp8",
-        f"{ROLLOUT}expert_parallel_size=2",
+        f"{ROLLOUT}moe_tensor_parallel_size=2",
         "reward_model.enable=True",
         f"{ACTOR}optim.optimizer=Muon",
         f"{VLLM}cpu_offload_gb=4",

@@ -11,6 +11,7 @@ from vrambench.frameworks.verl.actor import read_trainer
 from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import VLLM
 from vrambench.frameworks.verl.megatron import with_megatron
+from vrambench.frameworks.verl.routing import read_routing
 from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, Rollout, Schedule
 
@@ -153,6 +154,7 @@ def _read_rollout(config: VerlConfig, inputs: Inputs, lengths: Lengths, gpus: in
         colocated=_colocated(config, inputs.source.entry),
         samples=options.take("rollout.samples", config.samples_key, count),
         **values,
+        **read_routing(config, inputs.model, engine),
     )
 
 

@@ -13,21 +13,26 @@ _PREFIX_CACHING = "enable_prefix_caching"
 _TRAINER_REPLAY = (ACTOR + "router_replay.mode", ACTOR + "megatron.router_replay.mode")
 
 
-def passes_parallel_sizes(config: VerlConfig) -> bool:
-    """From 0.7 every vLLM is a server. Until 0.8 that gets its data ranks only with expert parallelism."""
+def models_parallel_sizes(config: VerlConfig, engine: str) -> bool:
+    """From 0.7 every vLLM is a server. Until 0.8 that gets its data ranks only with expert parallelism.
+
+    With one data rank, SGLang holds as much of whole experts as of their slices.
+    """
+    if engine != "vllm":
+        return engine == "sglang" and config.options.value(config.rollout + DATA, count, 1) == 1
     split = config.options.value(config.rollout + EXPERT, count, 1) > 1
     return config.release >= ((0, 7) if split else (0, 8))
 
 
-def read_routing(config: VerlConfig, model: ModelShape) -> dict[str, Any]:
-    """Fields of `Rollout`. Those that cannot matter to this model keep their defaults, and so the job's id."""
+def read_routing(config: VerlConfig, model: ModelShape, engine: str) -> dict[str, Any]:
+    """Fields of `Rollout`. What cannot matter to this model keeps its default, and so the job's id."""
     options, values = config.options, dict[str, Any]()
 
     def take(name: str, key: str, convert: Any) -> None:
         if options.has(key):
             values[name] = options.take(f"rollout.{name}", key, convert)
 
-    if passes_parallel_sizes(config):
+    if models_parallel_sizes(config, engine):
         take("data_parallel", config.rollout + DATA, count)
         take("expert_parallel", config.rollout + EXPERT, lambda size: count(size) > 1)
     if model.recurrent_layers:

@@ -36,6 +36,7 @@ from vrambench.frameworks.verl.defaults import (
 )
 from vrambench.frameworks.verl.megatron_effects import megatron_effect, note_megatron
 from vrambench.frameworks.verl.reader import PLAIN
+from vrambench.frameworks.verl.routing import DATA, EXPERT, models_parallel_sizes
 from vrambench.spec import Job, Trainer
 
 _ABOUT_MEMORY = re.compile(
@@ -58,7 +59,8 @@ _GENUINE = re.compile(
     r"|actor_rollout_ref\.actor\.(?:use_fused_kernels|use_remove_padding|sum_pi_squared_checkpointing|entropy_from_logits_chunk_size"
     r"|fsdp_config\.(?:strategy|dtype|entropy_from_logits_chunk_size))"
     r"|actor_rollout_ref\.rollout\.(?:nnodes|n_gpus_per_node|update_weights_bucket_megabytes"
-    r"|standalone_gpu_memory_utilization)|data\.(?:val|gen)_batch_size|.*\.use_torch_compile"
+    r"|standalone_gpu_memory_utilization|enable_(?:rollout_routing_replay|prefix_caching)"
+    r"|(?:data|expert)_parallel_size)|data\.(?:val|gen)_batch_size|.*\.use_torch_compile"
     r"|trainer\.use_legacy_worker_impl"
 )
 
@@ -98,14 +100,11 @@ _EFFECTS: dict[str, Effect] = {
             "agent.default_agent_loop": MULTI_TURN._replace(when=lambda name: name != "single_turn_agent"),
             "agent.agent_loop_config_path": MULTI_TURN,
             "agent.agent_loop_manager_class": MULTI_TURN,
-            "data_parallel_size": _PARALLEL,
-            "expert_parallel_size": _PARALLEL,
             "pipeline_model_parallel_size": _PARALLEL,
             "moe_tensor_parallel_size": _PARALLEL,
             # The engine fills its share whatever its weights, and the sync quantises beside the trainer's.
             "quantization": Effect("gpu", "quantising the weights at each sync is not modelled."),
             "disaggregation.enabled": Effect("gpu", "separate prefill and decode engines are not modelled."),
-            "enable_rollout_routing_replay": Effect("gpu", "recorded expert routes are not counted."),
             "limit_images": Effect("gpu", "images and the vision tower are not counted."),
         },
     ),
@@ -181,6 +180,8 @@ def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     """None for an option that is not known to bear on this job's memory."""
     if job.rollout.engine == "sglang" and (".engine_kwargs." in key or key.endswith("multi_stage_wake_up")):
         return sglang.effect_of(key, job, config)
+    if key in (config.rollout + DATA, config.rollout + EXPERT):
+        return None if models_parallel_sizes(config, job.rollout.engine) else _PARALLEL
     if key.startswith(config.rollout + VLLM):
         return _engine_argument(key.removeprefix(config.rollout + VLLM), config)
     for section in (MODEL, _CRITIC_MODEL):

@@ -138,6 +138,22 @@ def rollout_parallelism(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
+    (0, 9),
+    fix=f"Use vLLM 0.22 or later, or turn {ROLLOUT}enable_rollout_routing_replay off.",
+    prints="enable_rollout_routing_replay=true requires vllm",
+)
+def routing_replay(case: Setup) -> Iterator[Fault]:
+    old = case.job.rollout.engine == "vllm" and case.engine_release < (0, 22)
+    if old and case.is_on(key := ROLLOUT + "enable_rollout_routing_replay", False):
+        yield Fault(
+            key,
+            "it records routes only with vLLM 0.22 or later",
+            settings={key: False},
+            changes_training=True,
+        )
+
+
+@RULES.add(
     before=(0, 5),
     fix=f"Set {ROLLOUT}free_cache_engine=False, or enforce_eager=True.",
     prints=r"disable cuda graph \(enforce_eager = false\) if free cache engine",

@@ -35,6 +35,7 @@ from vrambench.frameworks.verl.defaults import (
 )
 from vrambench.frameworks.verl.megatron import written_for_megatron
 from vrambench.frameworks.verl.reader import NODES, PER_NODE
+from vrambench.frameworks.verl.routing import write_routing
 from vrambench.spec import Critic, Job, Trainer
 
 _OPTIMIZERS = {"adamw": ("AdamW", "torch.optim"), "adamw_8bit": ("AdamW8bit", "bitsandbytes.optim")}
@@ -118,6 +119,7 @@ def _rollout(job: Job, config: VerlConfig) -> Written:
     written["rollout.sleep"] |= _also(config, engine.sleep, section + "enable_sleep_mode")
     written["rollout.samples"] = {config.samples_key: engine.samples}
     written["rollout.engine"] = {section + "name": "hf" if engine.engine == "transformers" else engine.engine}
+    write_routing(job, config, written)
     if engine.engine == "sglang":
         written |= sglang.options_for(engine, config)
     if config.release < (0, 5) and not engine.enforce_eager:

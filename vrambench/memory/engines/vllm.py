@@ -3,11 +3,14 @@
 From `v1/worker/gpu_worker.py`, `v1/worker/utils.py` and `config/vllm.py`.
 """
 
+from collections.abc import Iterator
+
 from vrambench.catalog.versions import release_of
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import prior_mib
 from vrambench.memory.engines.base import ENGINES, CacheRoom, EngineMemory, RolloutEngine, generating_terms
 from vrambench.memory.engines.paging import pages_of
+from vrambench.memory.levers import Lever, divisors
 from vrambench.memory.routing import engine_share, vllm_buffers_mib
 from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import sequences_per_engine
@@ -23,6 +26,18 @@ _EXTENSIBLE_MARGIN_MIB = 512
 class Vllm(RolloutEngine):
     title = "vLLM"
     extrapolation_error = None
+
+    def levers(self, job: Job) -> Iterator[Lever]:
+        """A server can spread a model's experts over more GPUs than its attention."""
+        yield from super().levers(job)
+        rollout, experts = job.rollout, job.model.experts
+        if experts and behaviour_of(job).engine_in_own_process:
+            steps = tuple(
+                {"rollout.data_parallel": copies, "rollout.expert_parallel": True}
+                for copies in divisors(job.gpus // rollout.tensor_parallel)
+                if copies > rollout.data_parallel and experts % (copies * rollout.tensor_parallel) == 0
+            )
+            yield Lever("experts in the rollout", steps, 3, "fewer engines, and more traffic in generation")
 
     def memory(self, job: Job, beside: Terms) -> EngineMemory:
         if not behaviour_of(job).passes_max_num_seqs:

@@ -15,12 +15,17 @@ from vrambench.catalog import registry
 from vrambench.catalog.model_config import shape_from_config
 from vrambench.errors import InputError
 from vrambench.memory.checks import cache_room_check
+from vrambench.memory.constants import shipped
 from vrambench.memory.engines import ENGINES
 from vrambench.memory.engines.paging import pages_of
 from vrambench.memory.host import host_mib
 from vrambench.memory.layers import scan_bytes
 from vrambench.memory.routing import engine_share, excess_load, vllm_buffers_mib
+from vrambench.memory.terms import Moment
+from vrambench.memory.uncertainty import uncertainty_of
+from vrambench.memory.usage import Usage
 from vrambench.spec import Stage
+from vrambench.spec.parallel import Megatron
 
 CONTEXT = 4 * KI
 WINDOWS = {"model.sliding_layers": 6, "model.sliding_window": 513, "rollout.max_batched_tokens": 512}
@@ -204,3 +209,16 @@ def test_the_scan_saves_no_more_than_is_counted(model_type, sizes):
     measured = sum(tensor.untyped_storage().nbytes() for tensor in saved.values()) / 256
     counted = scan_bytes(shape_from_config(sizes | {"model_type": model_type}, "m", "f"))
     assert 0.5 * counted < measured < 1.1 * counted  # later releases of transformers save less
+
+
+def test_uneven_routing_raises_the_top_of_the_interval_alone():
+    usage = Usage(Moment(Stage.ACTOR_UPDATE, [("routed_activations", 1000.0, "")]), 15000, 15000, True)
+
+    def interval(ways):
+        job = toy(EXPERTS, strategy="megatron", megatron=Megatron(expert=ways))
+        return uncertainty_of(job, [usage], 15000, None, shipped().stack(job), [])
+
+    even, uneven = interval(1), interval(4)
+    assert uneven.low_mib == even.low_mib
+    assert uneven.high_mib - even.high_mib == pytest.approx(1000 * excess_load(16, 2, 4))
+    assert uneven.failure_probability > even.failure_probability

@@ -102,8 +102,9 @@ def lora_targets(options: Options, key: str, model: ModelShape) -> tuple[str, ..
     targets = options.take("trainer.lora_targets", key, module_names)
     if targets is None:
         return None
-    linears = {linear.name for linear in model.linears}
     names = tuple(target.rpartition(".")[2] for target in targets)
+    plain = {name for name in names if name.isidentifier()} - {"lm_head", "embed_tokens"}
+    linears = {name for name in plain if model.lora_parameters(1, (name,))}
     if not linears.intersection(names):
         options.leave_out(key, "these match no module by name, so every linear module is counted.")
         return None

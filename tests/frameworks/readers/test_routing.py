@@ -1,10 +1,14 @@
 """verl's options for a rollout's experts, read and written back."""
 
+import json
+
 import pytest
 
 from tests.frameworks.readers.inputs import ACTOR, FIXED, MODEL, ROLLOUT, read, script
+from vrambench.catalog import registry
 from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.memory.engines import ENGINES
+from vrambench.memory.forecast import forecast_reading
 
 DENSE = script(*FIXED, "trainer.n_gpus_per_node=8")
 MOE = script(*FIXED, "trainer.n_gpus_per_node=8", f"{MODEL}path=Qwen/Qwen3-30B-A3B")
@@ -52,3 +56,19 @@ def test_prefix_caching_matters_to_recurrent_layers_alone():
     off = f"{ROLLOUT}enable_prefix_caching=False"
     assert not read(DENSE, f"{MODEL}path=Qwen/Qwen3-Next-80B-A3B-Instruct", off).job.rollout.prefix_caching
     assert read(DENSE, off).job.id == read(DENSE).job.id
+
+
+@pytest.mark.parametrize("model", ["Qwen/Qwen3-Next-80B-A3B-Instruct", "Qwen/Qwen3-30B-A3B"])
+def test_adapters_may_be_on_any_kind_of_layer(model):
+    targets = f"{MODEL}target_modules=[q_proj,up_proj]"
+    reading = read(DENSE, f"{MODEL}path={model}", f"{MODEL}lora_rank=8", targets)
+    assert (reading.job.trainer.lora_targets, reading.unmodelled) == (("q_proj", "up_proj"), ())
+
+
+def test_an_unknown_architecture_is_never_safe(tmp_path):
+    def safe(model_type):
+        config = registry.entries()["Qwen/Qwen3-0.6B"] | {"model_type": model_type}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return forecast_reading(read(DENSE, f"{MODEL}path={tmp_path}"), None).safe
+
+    assert (safe("qwen3"), safe("novel"), safe(None)) == (True, False, False)

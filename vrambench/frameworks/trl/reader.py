@@ -191,7 +191,7 @@ def _targets(config: TrlConfig, model: ModelShape) -> tuple[str, ...] | None:
     if config.has("lora_target_modules"):
         return lora_targets(config.options, config.key("lora_target_modules"), model)
     peft_default = not rank_implies_lora(config) or config.key("lora_r") == "peft_config.r"
-    usual = peft_default and any(linear.name == "q_proj" for linear in model.linears)
+    usual = peft_default and model.lora_parameters(1, ("q_proj",)) > 0
     taken = "q_proj and v_proj, as PEFT chooses" if usual else "every linear module"
     config.options.assumed["trainer.lora_targets"] = f"No LoRA targets are given; adapters are on {taken}."
     return _PEFT_TARGETS if usual else None

@@ -39,7 +39,8 @@ def cache_room_check(job: Job, cache: CacheRoom) -> Check:
     if cache.of_free_memory and room <= 0:
         message = (
             f"{refuses}: gpu_memory_utilization {job.rollout.utilization:g} is a share of the memory that is "
-            f"free at launch, and gives {gib(max(cache.budget_mib, 0))} GiB. Its weights take "
+            f"free at launch, and gives {gib(max(cache.budget_mib, 0))} GiB. Its weights"
+            f"{' and recurrent states' * bool(job.model.recurrent_layers)} take "
             f"{gib(abs(room))} GiB more, which leaves nothing for the KV cache."
         )
     elif cache.of_free_memory and needed > room:

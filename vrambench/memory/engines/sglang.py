@@ -11,6 +11,7 @@ from vrambench.memory.behaviour import ExtrapolationError, behaviour_of
 from vrambench.memory.constants import prior_mib
 from vrambench.memory.engines.base import ENGINES, CacheRoom, EngineMemory, RolloutEngine, generating_terms
 from vrambench.memory.levers import Lever, halvings, ladder, switch
+from vrambench.memory.routing import engine_share
 from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import longest_sequence, sequences_per_engine
 from vrambench.spec import Job
@@ -21,6 +22,9 @@ _UNCHUNKED_TOKENS = 16384  # max_prefill_tokens
 _AITER_SHARE, _AITER_CONTEXT = 0.85, 8192
 _WORKSPACE_MIB = 512  # FlashInfer's for Qwen; others get 384
 _PREFILL_GRAPH_MIB = 8  # what SGLang itself sets aside for each size
+_STATE_SHARE = 0.9 / 1.9  # mamba_full_memory_ratio
+_WINDOW_SHARE = 0.8  # swa_full_tokens_ratio, for the models whose windows get a pool of their own
+_WINDOWS_APART = ("gpt_oss", "llama4", "gemma4", "mimo_v2")
 _SMALLEST_CHUNK, _SMALLEST_GRAPH = 2048, 32
 # No source gives these two. They are round figures from public start-up logs.
 _LATE_CONTEXT_MIB = 500  # of `contexts`, what is not yet there when SGLang reads the free memory
@@ -55,46 +59,48 @@ class Sglang(RolloutEngine):
         ways, element = rollout.tensor_parallel, ELEMENT_BYTES[rollout.dtype]
         served = trainer.lora_rank if trainer and framework.serves_adapters and not trainer.lora_merge else 0
         adapters = _ADAPTER_SLOTS * shape.lora_parameters(served, trainer.lora_targets if trainer else None)
-        weights = (shape.parameters + adapters) * element / ways / MIB + _LOADING_MIB
+        weights = (shape.parameters + adapters) * element * engine_share(job) / MIB + _LOADING_MIB
         held: Terms = [("engine_weights", weights, EXACT)]
 
-        # The pool is a share of what is free, so each MiB beside it costs it that share of a MiB.
-        share, communicators = _static_share(job), _communicators_mib(job)
+        share = _static_share(job)
         budget = share * free_mib(job, beside)
+        cache, state_mib, states = _pool(job, budget, weights)
+        # The pool is a share of what is free, so each MiB beside it costs it that share of a MiB.
         fitted = [("kv_cache", -share * mib, constant) for _, mib, constant in beside if constant]
-        token_mib = shape.kv_elements_per_token(ways) / MIB
-        token_mib *= 1 if rollout.kv_cache_dtype == "fp8" else element
-        state, room = 0.0, budget - weights
-        if rollout.kv_cache_tokens and rollout.kv_cache_tokens * token_mib < room:
-            room, fitted = rollout.kv_cache_tokens * token_mib, []
-        tokens, longest = max(0, int(room / token_mib)), longest_sequence(job.lengths)
-        needed = longest * token_mib
-        pool: Terms = [("kv_cache", max(room, needed) + state - prior_mib(fitted), EXACT), *fitted]
+        fitted = fitted if cache.room_tokens != rollout.kv_cache_tokens else []
+        pool = max(cache.room_mib, cache.needed_mib) + state_mib - prior_mib(fitted)
 
         # verl never passes a context length, so each request gets a row for all the model's positions.
-        requests = min(max(tokens * 512 // shape.max_positions, 2048), 4096)
-        requests = min(requests, rollout.max_num_seqs) if framework.passes_max_num_seqs else requests
-        table = ("kv_cache", (requests + 1) * (shape.max_positions + 4) * 4 / MIB, EXACT)
+        requests = min(max(cache.room_tokens * 512 // shape.max_positions, 2048), 4096, _asked_requests(job))
+        if state_mib:
+            requests = max(1, min(requests, states // _states_per_request(job)))
+        table = (requests + 1) * (shape.max_positions + 4) * 4 / MIB
 
-        chunk = prefill_tokens(job)
-        per_token = element * (3 * shape.active_intermediate_size / ways + 4 * shape.hidden_size) / MIB
+        # The experts' buffers have a row for each route, as wide as the slice of an expert that a GPU has.
+        chunk, routes = prefill_tokens(job), shape.experts_per_token
+        slices = 1 if rollout.expert_parallel and routes else ways * rollout.data_parallel
+        width = 3 * shape.active_intermediate_size / slices + (4 + routes) * shape.hidden_size
+        per_token = element * width / MIB
         light = rollout.attention_backend in ("fa3", "fa4", "triton")
+        recorded = 4 * chunk * rollout.routing_replay * shape.layers * routes / MIB
         kept: Terms = [
             *_decode_graphs(job, requests),
             *([] if served else _prefill_graphs(job, chunk, per_token)),
-            ("engine_workspace", communicators + (0 if light else _WORKSPACE_MIB), EXACT),
+            ("engine_workspace", _communicators_mib(job) + (0 if light else _WORKSPACE_MIB) + recorded, EXACT),
             ("engine_workspace", 1, "engine_workspace"),
         ]
-        limited = job.changed({"rollout.max_num_seqs": requests, "rollout.max_batched_tokens": chunk})
-        sequences, logits = sequences_per_engine(job, ways), shape.vocab_size * 4 / MIB
+        # With data-parallel attention, each GPU's MLP and sampler see the sequences of all its ranks.
+        ranks = rollout.data_parallel
+        limited = job.changed({"rollout.max_num_seqs": requests * ranks, "rollout.max_batched_tokens": chunk})
+        sequences, logits = sequences_per_engine(job, ways * ranks), shape.vocab_size * 4 / MIB
         return EngineMemory(
-            awake=[*kept, *held, *pool, table],
+            awake=[*kept, *held, ("kv_cache", pool + table, EXACT), *fitted],
             generating=generating_terms(limited, sequences, per_token, logits),
             # The saver unmaps the pool and the weights alone, and under an adapter verl keeps the weights.
             asleep=[*kept, ("engine_workspace", 1, "engine_residue"), *(held if served else [])],
             weights=None if not framework.wakes_weights_first else [] if served else held,
             validating=generating_terms(limited, sequences / rollout.samples, per_token, logits),
-            cache=CacheRoom(room, needed, longest, budget, room_tokens=tokens, of_free_memory=True),
+            cache=cache,
         )
 
     def problems(self, job: Job) -> Iterator[str]:
@@ -140,7 +146,7 @@ def _defaults(job: Job) -> tuple[int, int]:
     """The prefill chunk and the largest graph."""
     rows = next(rows for since, rows in _BY_CARD.items() if _release(job) >= since)
     _, chunk, narrow, wide = next((row for row in rows if job.device.capacity_mib < row[0] * 1024), rows[-1])
-    return chunk, narrow if job.rollout.tensor_parallel < 4 else wide
+    return chunk, narrow if job.rollout.tensor_parallel * job.rollout.data_parallel < 4 else wide
 
 
 def _static_share(job: Job) -> float:
@@ -150,9 +156,43 @@ def _static_share(job: Job) -> float:
     return job.rollout.utilization * (_AITER_SHARE if cut else 1)
 
 
+def _asked_requests(job: Job) -> int:
+    """`max_running_requests` for one data rank."""
+    rollout = job.rollout
+    return max(1, rollout.max_num_seqs // rollout.data_parallel) if behaviour_of(job).passes_max_num_seqs else 4096
+
+
+def _states_per_request(job: Job) -> int:
+    """The radix cache keeps earlier states of a request. For Mamba-2 it is off until 0.5.7."""
+    radix = job.rollout.prefix_caching and not (job.model.mamba_layers and _release(job) < (0, 5, 7))
+    return 3 if radix else 1
+
+
+def _pool(job: Job, budget: float, weights: float) -> tuple[CacheRoom, float, int]:
+    """The KV cache; and the MiB and number of the recurrent states, which are taken out of the pool first."""
+    rollout, shape, room = job.rollout, job.model, budget - weights
+    element, kinds = ELEMENT_BYTES[rollout.dtype], shape.caches(rollout.tensor_parallel)
+    state = sum(kind.layers * (kind.conv_elements * element + kind.state_elements * 4) for kind in kinds) / MIB
+    states = 0
+    if state and room > 0:
+        least = _states_per_request(job)
+        states = max(least, int(room * _STATE_SHARE / state)) if least > 1 else _asked_requests(job)
+    room -= states * state
+    apart = _release(job) >= (0, 5, 8) and shape.model_type.startswith(_WINDOWS_APART)
+    elements = sum(
+        kind.layers * kind.token_elements * (_WINDOW_SHARE if apart and kind.window else 1) for kind in kinds
+    )
+    token = max(1, elements) * (1 if rollout.kv_cache_dtype == "fp8" else element) / MIB
+    tokens, longest = max(0, int(room / token)), longest_sequence(job.lengths)
+    if rollout.kv_cache_tokens and rollout.kv_cache_tokens < tokens:
+        tokens, room = rollout.kv_cache_tokens, rollout.kv_cache_tokens * token
+    cache = CacheRoom(room, longest * token, longest, budget, room_tokens=tokens, of_free_memory=True)
+    return cache, states * state, states
+
+
 def _communicators_mib(job: Job) -> float:
     """What start-up logs print: NCCL takes far more on the large cards, which have their own links."""
-    ways = job.rollout.tensor_parallel
+    ways = job.rollout.tensor_parallel * job.rollout.data_parallel
     return 0 if ways == 1 else 500 + 180 * min(ways, 8) if job.device.capacity_mib > 60 << 10 else 200
 
 
@@ -166,19 +206,21 @@ def _decode_graphs(job: Job, requests: int) -> Terms:
     sizes = {size for size in wanted if size < top and not (size == 12 and old)} | {top}
     logits = (sum(sizes) if old else top) * shape.vocab_size * 4
     indices = top * shape.max_positions * (8 if rollout.attention_backend == "triton" else 4)
+    # What SGLang itself sets aside for data-parallel attention.
+    gathered = (rollout.data_parallel > 1) * top * rollout.data_parallel * (4.5 if top > 300 else 3)
     captured = len(sizes) * shape.layers
     return [
         ("cuda_graphs", captured, "graph_overhead"),
         ("cuda_graphs", captured * shape.hidden_size / _GRAPH_WIDTH, "graph_buffers"),
-        ("cuda_graphs", (logits + indices) / MIB, EXACT),
+        ("cuda_graphs", (logits + indices) / MIB + gathered, EXACT),
     ]
 
 
 def _prefill_graphs(job: Job, chunk: int, mib_per_token: float) -> Terms:
     """Piecewise graphs, whatever `disable_cuda_graph` says. Their pool keeps a prefill's activations."""
     rollout = job.rollout
-    unchunked = (rollout.prefill_chunk or 0) < 0
-    if _release(job) < (0, 5, 10) or not rollout.prefill_graphs or job.device.vendor == "amd" or unchunked:
+    off = (rollout.prefill_chunk or 0) < 0 or rollout.data_parallel > 1 or job.device.vendor == "amd"
+    if _release(job) < (0, 5, 10) or not rollout.prefill_graphs or off:
         return []
     top = 2048 if job.model.kv_lora_rank else chunk
     sizes = sum(size <= top for size in _PREFILL_SIZES)

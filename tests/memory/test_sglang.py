@@ -123,7 +123,9 @@ def test_recurrent_states_take_their_share_of_the_pool():
     pool = found.cache.budget_mib - mib(found.awake)["engine_weights"]
     state = 24 * (8192 * 3 * 2 + 32 * 128 * 128 * 4) / MIB
     assert found.cache.room_mib == pytest.approx(pool - int(pool * 0.9 / 1.9 / state) * state)
-    assert engine(f"{K}disable_radix_cache=True", **hybrid).cache.room_mib == pytest.approx(pool - 256 * state)
+    assert engine(f"{K}disable_radix_cache=True", **hybrid).cache.room_mib == pytest.approx(
+        pool - 256 * state
+    )
 
 
 def test_windows_hold_fewer_tokens_from_058():
@@ -196,7 +198,12 @@ def test_its_own_argument_wins_where_verl_passes_it_on():
 @pytest.mark.parametrize("verl", ["0.3.0", "0.4.1", "0.5.0", "0.6.0", "0.6.1", "0.7.0", "0.9.1"])
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_a_saved_job_is_read_back(verl, mode):
-    given = f"{R}mode={mode}", f"{R}enforce_eager=True", f"{K}chunked_prefill_size=-1", f"{K}cuda_graph_bs=[1,8]"
+    given = (
+        f"{R}mode={mode}",
+        f"{R}enforce_eager=True",
+        f"{K}chunked_prefill_size=-1",
+        f"{K}cuda_graph_bs=[1,8]",
+    )
     job = read(*given, f"{K}disable_piecewise_cuda_graph=True", verl=verl).job
     assert Job.from_dict(job.to_dict()) == job
     assert read_job(JobRequest(text=json.dumps(job.to_dict()))).job == job

@@ -99,7 +99,10 @@ _ENGINE = {
     OLD_BUCKET: Default(512, (0, 5), (0, 7, 1)),
     SGLANG + "attention_backend": _added(None, (0, 6)),
     SGLANG + "kv_cache_dtype": _added("auto", (0, 6, 1)),
-    SGLANG + "disable_piecewise_cuda_graph": _added(False, (0, 6, 1)),
+    **{
+        SGLANG + name: _added(False, (0, 6, 1))
+        for name in ("disable_piecewise_cuda_graph", "disable_radix_cache", "enable_dp_attention")
+    },
     **{
         SGLANG + name: _added(None, (0, 6, 1))
         for name in ("max_total_tokens", "cuda_graph_bs", "cuda_graph_max_bs", "chunked_prefill_size")

@@ -43,11 +43,12 @@ _OWN: Keys = {
     "attention_backend": ("attention_backend", optional(word)),
 }
 _VLLMS_ALONE = ("max_batched_tokens", "kv_cache_bytes")
+_NO_RADIX, _DP_ATTENTION = "disable_radix_cache", "enable_dp_attention"
 _BACKENDS = (None, "fa3", "fa4", "flashinfer", "triton", "aiter", "trtllm_mha")
 _HARMLESS = re.compile(
     r"random_seed|.*parser|(?:.*_)?log(?:_.*)?|.*timeout|schedule_\w+|(?:sampling|grammar|mm_attention)_backend"
     r"|skip_\w+|trust_remote_code|served_model_name|chat_template|tokenizer_\w+|download_dir|stream_\w+"
-    r"|page_size|enable_metrics|disable_(?:radix_cache|overlap_schedule|custom_all_reduce)|\w*port|host"
+    r"|page_size|enable_metrics|disable_(?:overlap_schedule|custom_all_reduce)|\w*port|host"
 )
 _POOL_SPLIT = re.compile(r"swa_full_tokens_ratio|disable_hybrid_swa_memory|(?:max_)?mamba_\w+")
 _WITHOUT_FA3 = re.compile(r"\b(?:G?B[23]00|RTX (?:50\d0|PRO)|V100|T4)\b")
@@ -88,7 +89,13 @@ def as_launched(job: Job, config: VerlConfig) -> Job:
             f"SGLang captures CUDA graphs: {options.owner} does not pass enforce_eager on from its workers."
         )
     backend = rollout.attention_backend or _backend(config.release, job)
-    return replace(job, rollout=replace(rollout, attention_backend=backend))
+    # verl's `enable_prefix_caching` is for vLLM.
+    keeps = not (job.model.recurrent_layers and _is_passed(config, _NO_RADIX))
+    return replace(job, rollout=replace(rollout, attention_backend=backend, prefix_caching=keeps))
+
+
+def _is_passed(config: VerlConfig, switch: str) -> bool:
+    return _reaches(config, switch) and config.options.value(config.rollout + SGLANG + switch, flag, False)
 
 
 def options_for(rollout: Rollout, config: VerlConfig) -> Written:
@@ -101,6 +108,10 @@ def options_for(rollout: Rollout, config: VerlConfig) -> Written:
         for name, (key, _) in _OWN.items()
         if _reaches(config, key) or (name in changed and config.release >= (0, 6, 1))
     }
+    written["rollout.prefix_caching"] = {section + SGLANG + _NO_RADIX: not rollout.prefix_caching}
+    if rollout.data_parallel > 1:
+        sizes = {section + "data_parallel_size": rollout.data_parallel}
+        written["rollout.data_parallel"] = sizes | {section + SGLANG + _DP_ATTENTION: True}
     if (0, 6) <= config.release < (0, 7) and (rollout.enforce_eager or set(changed) - {"attention_backend"}):
         written["rollout.engine"] = {section + "name": "sglang", section + "mode": "async"}
     return written
@@ -143,6 +154,9 @@ def note_unsupported(job: Job, config: VerlConfig) -> None:
     if job.rollout.attention_backend not in _BACKENDS:
         key = config.rollout + SGLANG + "attention_backend"
         options.leave_out(key, "this backend's workspace is not counted.")
+    if job.rollout.data_parallel > 1 and not _is_passed(config, _DP_ATTENTION):
+        what = f"it is counted as with {SGLANG}{_DP_ATTENTION}=True, without which SGLang wants more GPUs."
+        options.leave_out(config.rollout + "data_parallel_size", what)
     if trainer and trainer.lora_rank and not trainer.lora_merge and config.release < (0, 8):
         key = options.spelling["trainer.lora_rank"]
         options.leave_out(key, "verl gives SGLang adapters only from 0.8; the sync is counted all the same.")

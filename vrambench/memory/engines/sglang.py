@@ -86,7 +86,11 @@ class Sglang(RolloutEngine):
         kept: Terms = [
             *_decode_graphs(job, requests),
             *([] if served else _prefill_graphs(job, chunk, per_token)),
-            ("engine_workspace", _communicators_mib(job) + (0 if light else _WORKSPACE_MIB) + recorded, EXACT),
+            (
+                "engine_workspace",
+                _communicators_mib(job) + (0 if light else _WORKSPACE_MIB) + recorded,
+                EXACT,
+            ),
             ("engine_workspace", 1, "engine_workspace"),
         ]
         # With data-parallel attention, each GPU's MLP and sampler see the sequences of all its ranks.
@@ -159,7 +163,11 @@ def _static_share(job: Job) -> float:
 def _asked_requests(job: Job) -> int:
     """`max_running_requests` for one data rank."""
     rollout = job.rollout
-    return max(1, rollout.max_num_seqs // rollout.data_parallel) if behaviour_of(job).passes_max_num_seqs else 4096
+    return (
+        max(1, rollout.max_num_seqs // rollout.data_parallel)
+        if behaviour_of(job).passes_max_num_seqs
+        else 4096
+    )
 
 
 def _states_per_request(job: Job) -> int:
@@ -172,7 +180,9 @@ def _pool(job: Job, budget: float, weights: float) -> tuple[CacheRoom, float, in
     """The KV cache; and the MiB and number of the recurrent states, which are taken out of the pool first."""
     rollout, shape, room = job.rollout, job.model, budget - weights
     element, kinds = ELEMENT_BYTES[rollout.dtype], shape.caches(rollout.tensor_parallel)
-    state = sum(kind.layers * (kind.conv_elements * element + kind.state_elements * 4) for kind in kinds) / MIB
+    state = (
+        sum(kind.layers * (kind.conv_elements * element + kind.state_elements * 4) for kind in kinds) / MIB
+    )
     states = 0
     if state and room > 0:
         least = _states_per_request(job)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import vrambench
 from benchmarks.sglang_pool import TOLERANCE, errors
+from tests.tuning.machine import a_run, store
 from vrambench.errors import InputError
 from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.frameworks.request import JobRequest, read_job
@@ -133,6 +134,33 @@ def test_windows_hold_fewer_tokens_from_058():
     for version, layers in (("0.5.6", 24), ("0.5.8", 12 + 0.8 * 12)):
         cache = engine(sglang_version=version, **model).cache
         assert cache.room_tokens == int(cache.room_mib * MIB / (layers * 2 * 8 * 64 * 2))
+
+
+def test_data_parallel_attention_splits_the_experts_and_the_requests():
+    given = f"{R}data_parallel_size=4", f"{R}expert_parallel_size=4", f"{K}enable_dp_attention=True"
+    reading = read(*given, model="Qwen/Qwen3-30B-A3B")
+    shape, found = reading.job.model, engine(*given, model="Qwen/Qwen3-30B-A3B")
+    awake, held = mib(found.awake), shape.parameters - shape.expert_parameters * 3 / 4
+    assert awake["engine_weights"] == pytest.approx(held * 2 / MIB + 100)
+    assert awake["kv_cache"] - found.cache.room_mib == pytest.approx(65 * (shape.max_positions + 4) * 4 / MIB)
+    again = read_job(JobRequest(text=json.dumps(reading.job.to_dict())))
+    assert again.job.rollout == reading.job.rollout and not reading.unmodelled + again.unmodelled
+
+
+def test_runs_calibrate_it_and_leave_vllm_alone(cli, tmp_path):
+    def ask(job):
+        (tmp_path / "job.json").write_text(json.dumps(job.to_dict()))
+        return cli("predict", tmp_path / "job.json", "--json").json
+
+    other = read(f"{R}name=vllm").job
+    before = ask(BASE), ask(other)
+    for share in (0.4, 0.5, 0.6):
+        run = a_run(BASE.changed({"rollout.utilization": share}), 1500)
+        peak = round(run.observed_peak_mib)
+        store(tmp_path / "runs" / str(share), run.job, run.state, observed_peak_mib=peak, run_id=str(share))
+    assert cli("calibrate", tmp_path / "runs", "--json").json["added"] == 3
+    assert ask(BASE)["peak_mib"] - before[0]["peak_mib"] == pytest.approx(1500, abs=300)
+    assert ask(other)["peak_mib"] == before[1]["peak_mib"]
 
 
 def test_a_share_below_the_weights_stops_it_and_a_high_one_fails_later():

@@ -21,6 +21,8 @@ _COSTLY = {
     "CUDA_MODULE_LOADING": ("EAGER", "the CUDA context is counted with its kernels loaded lazily."),
     "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": (".+", "the job is taken to have the whole card."),
     "NCCL_MIN_NCHANNELS": (".+", "NCCL's buffers are counted for the channels that it chooses itself."),
+    "SGLANG_FLASHINFER_WORKSPACE_SIZE": (".+", "FlashInfer's workspace is counted at its default size."),
+    "SGLANG_VLM_CACHE_SIZE_MB": (".+", "SGLang's cache of image embeddings is counted at its default size."),
     "VLLM_ATTENTION_BACKEND": ("FLASHINFER.*", "FlashInfer's workspace is not counted."),
     "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS": ("0", "vLLM then keeps no room for its graphs."),
 }

@@ -17,7 +17,8 @@ from vrambench.frameworks.launching.launcher import Launch, LaunchContext, Probl
 from vrambench.spec import Job
 
 # Those whose version decides whether the others import and run.
-_STACK = ("torch", "transformers", "vllm", "tensordict", "ray", "transferqueue", "accelerate", "peft")
+_STACK = ("torch", "transformers", "tensordict", "ray", "transferqueue", "accelerate", "peft")
+_ENGINES = ("vllm", "sglang")
 
 
 def software_checks(
@@ -25,15 +26,13 @@ def software_checks(
 ) -> dict[str, Iterable[Problem]]:
     """`needed` are the framework's modules, and `install` is what pip takes to get them. `compiles`: it is
     sure to use Triton."""
-    fix, with_vllm = (
-        f"In vrambench's folder, run: pip install {install}",
-        context.job.rollout.engine == "vllm",
-    )
+    fix = f"In vrambench's folder, run: pip install {install}"
+    engine = [name for name in _ENGINES if name == context.job.rollout.engine]
     return {
-        "packages": _packages(["torch", *needed, *["vllm"] * with_vllm], fix),
-        "versions": _versions(context.job.framework, with_vllm, fix),
+        "packages": _packages(["torch", *needed, *engine], fix),
+        "versions": _versions(context.job.framework, engine, fix),
         "driver": _driver(context.job, context.drivers) if launch.on_gpus else (),
-        "compiler": _compiler(context.variables, compiles or with_vllm)
+        "compiler": _compiler(context.variables, compiles or bool(engine))
         if launch.on_gpus and context.here
         else (),
     }
@@ -44,11 +43,11 @@ def _packages(needed: list[str], fix: str) -> Iterator[Problem]:
         yield Problem(f"this run needs {', '.join(absent)}, not installed here.", fix)
 
 
-def _versions(framework: str, with_vllm: bool, fix: str) -> Iterator[Problem]:
+def _versions(framework: str, engine: list[str], fix: str) -> Iterator[Problem]:
     """What the libraries declare of each other. Working installations, verl's own images among them, often
     break these, so only a compiled vLLM beside another PyTorch stops the launch."""
-    for package in (framework, *["vllm"] * with_vllm):
-        for wanted in _requirements(package, "vllm" if with_vllm else ""):
+    for package in (framework, *engine):
+        for wanted in _requirements(package, "".join(engine)):
             found = installed_version(wanted.name)
             if found and not wanted.specifier.contains(found, prereleases=True):
                 own = installed_version(package) or ""
@@ -67,9 +66,11 @@ def _requirements(package: str, extra: str) -> Iterator[Requirement]:
         for line in metadata.requires(package) or ():
             with suppress(InvalidRequirement):
                 wanted = Requirement(line)
-                # An extra also pins what it does not need, so only its vLLM counts.
+                # An extra also pins what it does not need, so only its engine counts.
                 marked = {"extra": extra if wanted.name == extra else ""}
-                if wanted.name.lower() in _STACK and (not wanted.marker or wanted.marker.evaluate(marked)):
+                if wanted.name.lower() in (*_STACK, *_ENGINES) and (
+                    not wanted.marker or wanted.marker.evaluate(marked)
+                ):
                     yield wanted
 
 

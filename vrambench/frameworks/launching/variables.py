@@ -16,6 +16,7 @@ _OF_A_JOB = """
     OMP_NUM_THREADS PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF PYTORCH_HIP_ALLOC_CONF
     PYTORCH_NO_CUDA_MEMORY_CACHING PYTORCH_NPU_ALLOC_CONF RAY_memory_monitor_refresh_ms
     RAY_memory_usage_threshold TORCHDYNAMO_DISABLE TORCH_COMPILE_DISABLE TORCH_NCCL_AVOID_RECORD_STREAMS
+    SGLANG_FLASHINFER_WORKSPACE_SIZE SGLANG_MEMORY_SAVER_CUDA_GRAPH SGLANG_VLM_CACHE_SIZE_MB
     VERL_AUTO_PADDING VERL_DISABLE_FLASH_ATTN_CE VERL_FULL_DETERMINISM VERL_VLLM_FP8_QUANT_ENABLED
     VLLM_ALL2ALL_BACKEND VLLM_ALLOW_LONG_MAX_MODEL_LEN VLLM_ALLOW_RUNTIME_LORA_UPDATING
     VLLM_ALLREDUCE_USE_SYMM_MEM VLLM_ATTENTION_BACKEND VLLM_BATCH_INVARIANT VLLM_ENABLE_CUDAGRAPH_GC
@@ -41,7 +42,7 @@ QUIET: dict[str, str | None] = {
 }
 _LIBRARIES = """
     accelerate amdsmi deepspeed flash-attn flashinfer-python liger-kernel nvidia-ml-py nvidia-nccl-cu12
-    nvidia-nccl-cu13 peft ray torch transformers triton trl verl vllm
+    nvidia-nccl-cu13 peft ray sglang torch transformers triton trl verl vllm
 """
 RECORDED_LIBRARIES = tuple(_LIBRARIES.split())
 # Ray repeats these for as long as it waits for resources or watches a full disk.

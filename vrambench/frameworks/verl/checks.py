@@ -35,7 +35,8 @@ def verl_checks(context: LaunchContext, launch: Launch) -> dict[str, Iterable[Pr
     needed = ["verl", "ray"]
     if uses_transfer_queue(context.job, launch.command):  # verl's base install leaves these out
         needed += ["transfer_queue", "cachetools", "fastapi", "uvicorn"]
-    return software_checks(context, launch, needed, "'.[verl]'", compiles=True) | {
+    install = "'.' 'verl[sglang]'" if context.job.rollout.engine == "sglang" else "'.[verl]'"
+    return software_checks(context, launch, needed, install, compiles=True) | {
         "flash_attn": _flash_attn(context.job, launch.command),
         "cpus": _cpus(context),
         "data": () if context.prompts else _own_data(context, launch.command),

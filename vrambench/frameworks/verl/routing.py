@@ -19,7 +19,8 @@ def models_parallel_sizes(config: VerlConfig, engine: str) -> bool:
     With one data rank, SGLang holds as much of whole experts as of their slices.
     """
     if engine != "vllm":
-        return engine == "sglang" and config.options.value(config.rollout + DATA, count, 1) == 1
+        single = config.options.value(config.rollout + DATA, count, 1) == 1
+        return engine == "sglang" and (single or config.release >= (0, 7))
     split = config.options.value(config.rollout + EXPERT, count, 1) > 1
     return config.release >= ((0, 7) if split else (0, 8))
 
@@ -56,7 +57,7 @@ def write_routing(job: Job, config: VerlConfig, written: Written) -> None:
         ("prefix_caching", config.engine_key(_PREFIX_CACHING), rollout.prefix_caching, True),
     ):
         if value != unused or config.options.has(key):
-            written[f"rollout.{name}"] = {key: value}
+            written.setdefault(f"rollout.{name}", {})[key] = value
     if rollout.expert_parallel:
         for path in written.keys() & {"rollout.tensor_parallel", "rollout.data_parallel"}:
             written[path][section + EXPERT] = ways

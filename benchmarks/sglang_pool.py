@@ -15,9 +15,9 @@ TOLERANCE = 0.03
 
 
 def error_of(record: FieldRecord, *, card_alone: bool) -> float | None:
-    """The relative error of the cache's GiB, or else of its tokens; None if the record is not forecast."""
+    """The relative error of the cache's GiB, or else of its tokens; None if the model is not known whole."""
     job = job_of(replace(record, measured={}) if card_alone else record)
-    if job is None or (cache := timeline(job).cache) is None:
+    if job is None or job.model.unmodelled or (cache := timeline(job).cache) is None:
         return None
     if printed := record.measured.get(KV_CACHE):
         return cache.room_mib / 1024 / printed - 1

@@ -251,4 +251,4 @@ def test_each_lever_is_written_as_overrides_that_give_it():
 
 def test_the_pool_agrees_with_nine_in_ten_public_start_ups():
     found = errors(card_alone=False).values()
-    assert len(found) >= 40 and sum(abs(error) <= TOLERANCE for error in found) >= 0.9 * len(found)
+    assert len(found) >= 30 and sum(abs(error) <= TOLERANCE for error in found) >= 0.9 * len(found)

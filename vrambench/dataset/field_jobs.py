@@ -13,6 +13,7 @@ from vrambench.catalog.devices import device_with_total, resolve_device
 from vrambench.catalog.model_config import shape_from_config
 from vrambench.catalog.versions import release_of
 from vrambench.config.values import dtype
+from vrambench.dataset import field_sglang
 from vrambench.dataset.field import FieldRecord
 from vrambench.errors import InputError, VrambenchError
 from vrambench.frameworks.base import framework_named
@@ -94,6 +95,8 @@ def _reading(record: FieldRecord) -> Reading:
         if name and name not in known.names():
             raise InputError(f"the {kind} {name} is not modelled.")
     model, device = model_of(record), device_of(record)
+    if model and record.framework == "sglang":
+        return Reading(field_sglang.start_up(record, model, device))
     if device is None or record.gpus is None:
         raise InputError("the card, or the number of them, is not known.")
     if model is None:
@@ -130,9 +133,7 @@ def _training(record: FieldRecord, model: ModelShape) -> Reading:
         | record.versions
         | record.assumed_versions
     )
-    versions.setdefault(
-        "vllm", framework_named(record.framework).asks_for(versions[record.framework])["vllm"]
-    )
+    versions = framework_named(record.framework).asks_for(versions[record.framework]) | versions
     settings = dict(record.settings)
     for key in settings.keys() & _OTHER_MODELS:
         if known := _bundled_name(str(name := settings.pop(key))):
@@ -148,6 +149,7 @@ def _training(record: FieldRecord, model: ModelShape) -> Reading:
         verl_version=versions.get("verl"),
         trl_version=versions.get("trl"),
         vllm_version=versions["vllm"],
+        sglang_version=versions["sglang"] if record.engine == "sglang" else None,
     )
     if model.name in registry.entries():
         return read_job(replace(request, model=model.name))

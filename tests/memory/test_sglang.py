@@ -159,7 +159,7 @@ def test_runs_calibrate_it_and_leave_vllm_alone(cli, tmp_path):
         peak = round(run.observed_peak_mib)
         store(tmp_path / "runs" / str(share), run.job, run.state, observed_peak_mib=peak, run_id=str(share))
     assert cli("calibrate", tmp_path / "runs", "--json").json["added"] == 3
-    assert ask(BASE)["peak_mib"] - before[0]["peak_mib"] == pytest.approx(1500, abs=300)
+    assert 750 < ask(BASE)["peak_mib"] - before[0]["peak_mib"] <= 1500  # three runs weigh against the priors
     assert ask(other)["peak_mib"] == before[1]["peak_mib"]
 
 

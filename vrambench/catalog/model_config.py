@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vrambench.catalog.quantization import quantization_from
+from vrambench.catalog.towers import TOWERS
 from vrambench.errors import InputError
 from vrambench.spec import ModelShape
 from vrambench.spec.families import FAMILIES, OTHER_SPELLINGS, UNKNOWN, Family, Flag
+from vrambench.spec.tower import Tower
 
 _LARGEST = 2**31
 _USUAL_POSITIONS = 32768
@@ -73,7 +76,23 @@ def shape_from_config(document: Any, name: str, place: str) -> ModelShape:
     shape = _with_mamba(shape, config, pattern) if family.mamba else _with_windows(shape, config)
     if shape.heads % shape.kv_heads:
         raise InputError(f"{place}: {shape.kv_heads} key-value heads do not divide {shape.heads} heads.")
-    return replace(_with_vectors(shape, config), unmodelled=_unmodelled(shape, config))
+    stored = config.values.get("quantization_config")
+    shape = replace(
+        _with_vectors(shape, config),
+        tower=_tower(document, shape, place),
+        quantization=quantization_from(stored) if isinstance(stored, dict) else None,
+    )
+    return replace(shape, unmodelled=_unmodelled(shape, config))
+
+
+def _tower(document: dict[str, Any], shape: ModelShape, place: str) -> Tower | None:
+    vision = document.get("vision_config")
+    if not isinstance(vision, dict):
+        return None
+    kinds = (str(part.get("model_type")) for part in (document, vision))
+    build = next((TOWERS[kind] for kind in kinds if kind in TOWERS), None)
+    config = _Config(vision, f"{place}: vision_config")
+    return build(config.size, shape.hidden_size, len(config.listed("deepstack_visual_indexes"))) if build else None
 
 
 def _text_part(document: dict[str, Any]) -> dict[str, Any]:
@@ -264,11 +283,11 @@ def _unmodelled(shape: ModelShape, config: _Config) -> tuple[str, ...]:
             "parameters are an approximate count, as for a Llama of these dimensions."
         )
     for key, tower in (("vision_config", "vision tower"), ("audio_config", "audio tower")):
-        if values.get(key) is not None:
+        if values.get(key) is not None and not (key == "vision_config" and shape.tower):
             sentences.append(
                 f"The model's {tower} and its inputs are left out; the job needs more than this."
             )
-    if isinstance(quantised := values.get("quantization_config"), dict):
+    if isinstance(quantised := values.get("quantization_config"), dict) and not shape.quantization:
         method = str(quantised.get("quant_method") or "unnamed method")
         sentences.append(f"The base is quantised ({method:.40}); its weights are counted as if it were not.")
     kinds = [str(kind) for kind in config.listed("layer_types")]

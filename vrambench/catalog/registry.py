@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.catalog.model_config import shape_from_config
+from vrambench.catalog.quantization import split_name
 from vrambench.spec import ModelShape
 
 # Words that say how a model was trained or saved, and nothing about its shape.
@@ -78,6 +79,14 @@ def parent_model(path: str) -> str | None:
         if parent := _by_words().get(words[:length]):
             return parent
     return None
+
+
+def quantized_copy(path: str) -> tuple[str, ModelShape] | None:
+    """The id of which a folder such as `Qwen3-8B-FP8` is a quantised copy, and the copy's shape."""
+    plain, stored = split_name(folder_name(path)) or ("", {})
+    if not (known := plain and (same_model(plain) or parent_model(plain))):
+        return None
+    return known, shape_from_config(entries()[known] | {"quantization_config": stored}, path, path)
 
 
 def _counts(words: tuple[str, ...], number: str) -> bool:

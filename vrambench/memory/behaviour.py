@@ -46,6 +46,8 @@ class Behaviour:
     torch_reshards_root: bool = True  # as FSDP2 does by itself from torch 2.8
     defers_gradient_sync: bool = False  # whole gradients stay on every rank until the last micro-batch
     expandable_segments: bool = False  # switched on for training
+    keeps_images_on_gpu: bool = False  # those of the whole batch, and not of one micro-batch
+    upcasts_beside_base: bool = False  # what is not quantised in a quantised base becomes fp32
 
     offloads_at_start: bool = True  # before the engine starts
     offloads_for_rollout: bool = True
@@ -54,6 +56,8 @@ class Behaviour:
     passes_max_num_seqs: bool = True  # else the option has no effect, and the engine takes its own default
     extends_cache: bool = False  # the engine may size its cache from what is free, if it can
     bundles_engine: bool = False  # old releases of the engine come as the framework's own patched copies
+    serves_4bit_base: bool = False  # the engine quantises its copy as the trainer does
+    syncs_fp8_checkpoint: bool = False  # the engine keeps it in fp8, and quantises what it is sent
 
     empties_cache_before_waking: bool = True
     wakes_weights_first: bool = True  # and the KV cache only after the sync

@@ -11,6 +11,7 @@ from vrambench.memory.constants import Constants, Coverage, Stack, library_title
 from vrambench.memory.engines import ENGINES, RolloutEngine
 from vrambench.memory.tokens import longest_sequence
 from vrambench.memory.trainers import TRAINERS, TrainerBackend
+from vrambench.memory.weights import base_quantization, engine_quantization
 from vrambench.spec import Evidence, Job, PublicRun, Trainer, Versions
 
 
@@ -81,6 +82,9 @@ _TRAITS = {
         200,
         0.03,
     ),
+    "vision": _Trait("a vision tower", lambda job, _: job.model.tower, 800, 0.03),
+    "quantized_base": _Trait("a quantised base", lambda job, _: base_quantization(job), 400, 0.04),
+    "quantized_engine": _Trait("a quantised engine", lambda job, _: engine_quantization(job), 400, 0.01),
     "eager": _Trait("an engine without CUDA graphs", lambda job, _: job.rollout.enforce_eager, 200, 0),
     "graphs": _Trait("CUDA graphs", lambda job, _: not job.rollout.enforce_eager, 300, 0),
     "never_asleep": _Trait("an engine that never sleeps", lambda job, _: not job.rollout.sleep, 200, 0.02),

@@ -16,6 +16,7 @@ from vrambench.memory.trainers import TRAINERS
 from vrambench.memory.uncertainty import uncertainty_of
 from vrambench.memory.usage import judge, stages_of, usages_of
 from vrambench.memory.validate import validate
+from vrambench.memory.weights import quantization_left_out
 from vrambench.spec import Forecast, Job, Profile, Reading, State
 from vrambench.spec.forecast import FittingLengths, PipelineStage, Verdict
 
@@ -221,5 +222,6 @@ def unmodelled_of(job: Job) -> tuple[str, ...]:
     return (
         *job.unmodelled,
         *job.model.unmodelled,
+        *quantization_left_out(job),
         *(critic.model.unmodelled if critic and critic.model else ()),
     )

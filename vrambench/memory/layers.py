@@ -34,6 +34,8 @@ def scan_bytes(shape: ModelShape) -> int:
 def token_bytes(role: Role) -> TokenBytes:
     """Counted from transformers' layers, with a fused attention kernel. Of unlike MLPs, the widest counts."""
     shape, element, stream = role.shape, role.compute_bytes, role.stream_bytes
+    if role.base:  # bitsandbytes' modules answer in their input's dtype, whatever the autocast
+        element = max(element, stream)
     hidden, inner = shape.hidden_size, shape.active_intermediate_size
     # A norm saves its input in fp32, and the normalised value too if its own weight is trained.
     norm = 4 if role.lora_rank else 4 + stream

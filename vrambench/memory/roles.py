@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from vrambench.spec import ModelShape
 from vrambench.spec.parallel import Megatron
+from vrambench.spec.quantization import Quantization
 
 
 class Role(NamedTuple):
@@ -29,6 +30,9 @@ class Role(NamedTuple):
     megatron: Megatron | None = None
     pipeline_stage: int = 0
     context_parallel: int = 1
+    paged_optimizer: bool = False
+    frozen_tower: bool = False
+    base: Quantization | None = None  # of the frozen weights under the adapters
 
     @property
     def stream_bytes(self) -> int:
@@ -37,24 +41,31 @@ class Role(NamedTuple):
 
     @property
     def adapters(self) -> int:
-        """Elements of the LoRA adapters."""
-        return self.shape.lora_parameters(self.lora_rank, self.lora_targets) if self.lora_rank else 0
+        """Elements of the LoRA adapters. A tower is taken to have them throughout, unless it is frozen."""
+        if not self.lora_rank:
+            return 0
+        width = self.shape.tower.adapter_width if self.shape.tower and not self.frozen_tower else 0
+        return self.shape.lora_parameters(self.lora_rank, self.lora_targets) + self.lora_rank * width
 
     @property
     def root_parameters(self) -> int:
         """Elements outside the layers. A value head takes the place of an untied output head."""
         dropped = self.value_head and not self.shape.tied_embeddings
-        return self.shape.non_layer_parameters - dropped * self.shape.embedding_parameters
+        merger = self.shape.tower.outer_parameters if self.shape.tower else 0
+        return self.shape.non_layer_parameters + merger - dropped * self.shape.embedding_parameters
 
     @property
     def parameters(self) -> int:
         """Every element, adapters included."""
-        return self.shape.all_layer_parameters + self.root_parameters + self.adapters
+        tower = self.shape.tower
+        blocks = tower.layers * tower.layer_parameters if tower else 0
+        return self.shape.all_layer_parameters + blocks + self.root_parameters + self.adapters
 
     @property
     def trainable(self) -> int:
         """The elements that get gradients."""
-        return (self.adapters or self.parameters) if self.trained else 0
+        frozen = self.shape.tower.parameters if self.shape.tower and self.frozen_tower else 0
+        return (self.adapters or self.parameters - frozen) if self.trained else 0
 
 
 class Batch(NamedTuple):

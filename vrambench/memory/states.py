@@ -6,6 +6,7 @@ from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.roles import Role
 from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, Terms
 from vrambench.memory.trainers import TRAINERS, TrainerBackend
+from vrambench.memory.weights import base_quantization
 from vrambench.spec import Critic, Job, Trainer
 
 
@@ -69,11 +70,11 @@ def actor_of(job: Job, trainer: Trainer) -> Role:
 
 
 def _role(job: Job, trainer: Trainer, part: Trainer | Critic, stage: int = 0) -> Role:
-    fused = trainer.fused_optimizer
+    fused, base = trainer.fused_optimizer, base_quantization(job)
     return Role(
         shape=job.model,
         group=min(trainer.shard_group_size or job.gpus, job.gpus),
-        master_bytes=ELEMENT_BYTES[trainer.master_dtype],
+        master_bytes=4 if base and behaviour_of(job).upcasts_beside_base else ELEMENT_BYTES[trainer.master_dtype],
         compute_bytes=ELEMENT_BYTES[trainer.compute_dtype],
         reshards=trainer.reshard_after_forward,
         lora_rank=part.lora_rank,
@@ -87,6 +88,9 @@ def _role(job: Job, trainer: Trainer, part: Trainer | Critic, stage: int = 0) ->
         megatron=part.megatron,
         pipeline_stage=min(stage, part.megatron.pipeline - 1) if part.megatron else 0,
         context_parallel=part.sequence_parallel,
+        paged_optimizer=trainer.paged_optimizer,
+        frozen_tower=trainer.frozen_tower and part is trainer,
+        base=base,
     )
 
 

@@ -35,7 +35,8 @@ GROUPS = (
         "activations",
         "A",
         "#e69f00",
-        "saved_activations routed_activations layer_activations prefill_activations replayed_routes",
+        "saved_activations routed_activations layer_activations prefill_activations replayed_routes "
+        "vision_activations",
     ),
     TermGroup("logits", "L", "#d55e00", "logits sampler"),
     TermGroup("weight sync", "S", "#b8a500", "sync_bucket sync_copies sync_gather"),

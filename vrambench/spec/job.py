@@ -12,6 +12,7 @@ from vrambench.spec.device import Device
 from vrambench.spec.labels import DEFAULT_MARGIN_MIB
 from vrambench.spec.model import ModelShape
 from vrambench.spec.parallel import Megatron
+from vrambench.spec.quantization import BaseFormat
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 Optimizer = Literal["adamw", "adamw_8bit"]
@@ -86,6 +87,9 @@ class Trainer:
     critic: Critic | None = None
     flash_attention: bool = True  # without flash-attn, its cross-entropy kernel is missing too
     fused_optimizer: bool | None = None  # None: the framework's default
+    paged_optimizer: bool = False  # bitsandbytes', whose state is in fp32 unless it is in 8 bits
+    base_format: BaseFormat | None = None  # QLoRA: bitsandbytes quantises the base as it loads
+    frozen_tower: bool = False
     reference_model: ModelShape | None = None  # None: the actor's shape
     topk_distillation: bool = False  # the loss takes the log-softmax of all the student's logits
     megatron: Megatron | None = None  # with that strategy
@@ -120,6 +124,10 @@ class Rollout:
     kv_cache_bytes: int | None = None  # overrides the sizing from utilization
     temperature: float = 1.0
     v1_engine: bool | None = None  # VLLM_USE_V1; None: the version's default
+    quantization: Literal["fp8"] | None = None  # made from the trainer's weights; None: the checkpoint's own
+    image_limit: int | None = None  # in one prompt; None: the engine's default
+    video_limit: int | None = None
+    max_pixels: int | None = None  # of one image; None: the processor's own
     data_parallel: int = 1  # copies of the attention in one engine, which split the experts among them
     expert_parallel: bool = False  # each GPU holds whole experts, not a slice of every one
     pipeline_parallel: int = 1

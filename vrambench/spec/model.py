@@ -18,6 +18,8 @@ from vrambench.spec.layers import (
     NoMixer,
     StateSpace,
 )
+from vrambench.spec.quantization import Quantization
+from vrambench.spec.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class ModelShape:
     sliding_layers: int = 0  # attention layers that read only the last `sliding_window` tokens
     sliding_window: int = 0
     unmodelled: tuple[str, ...] = field(default=(), metadata=NOT_IN_ID)
+    tower: Tower | None = None
+    quantization: Quantization | None = None  # of the checkpoint
 
     @property
     def family(self) -> Family:
@@ -162,9 +166,14 @@ class ModelShape:
         return self.embedding_parameters * (1 if self.tied_embeddings else 2) + outer
 
     @cached_property
-    def parameters(self) -> int:
-        """Every element of the model, a tied head counted once."""
+    def decoder_parameters(self) -> int:
+        """Every element but a vision tower's, a tied head counted once."""
         return self.all_layer_parameters + self.non_layer_parameters
+
+    @cached_property
+    def parameters(self) -> int:
+        """Every element of the model."""
+        return self.decoder_parameters + (self.tower.parameters if self.tower else 0)
 
     @cached_property
     def largest_tensor_parameters(self) -> int:

@@ -72,6 +72,9 @@ class Trl(Framework[TrlConfig]):
             upcasts_trained=True,
             fused_optimizer=True,
             reference_on_host="with_actor",
+            keeps_images_on_gpu=True,
+            upcasts_beside_base=(0, 22) <= release_of(versions.trl) < (0, 26),  # `prepare_peft_model`
+            serves_4bit_base=(0, 27) <= release_of(versions.trl) < (1, 17),
         )
 
     def detect(self, source: Source) -> Match:

@@ -54,6 +54,7 @@ def verl_behaviour(version: str | None) -> Behaviour:
         passes_max_num_seqs=release >= (0, 6),
         extends_cache=True,
         bundles_engine=True,
+        syncs_fp8_checkpoint=release >= (0, 9),
         empties_cache_before_waking=release[:2] != (0, 8),
         wakes_weights_first=release >= (0, 4),
         exports_state_dict=True,

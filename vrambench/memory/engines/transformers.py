@@ -5,6 +5,8 @@ from vrambench.memory.layers import scan_bytes
 from vrambench.memory.states import actor_of
 from vrambench.memory.terms import EXACT, MIB, Terms
 from vrambench.memory.tokens import longest_sequence, mean_lengths, sequences_per_engine
+from vrambench.memory.vision import prefill_encoding
+from vrambench.memory.weights import engine_weights_mib
 from vrambench.spec import Job
 
 
@@ -27,11 +29,15 @@ class Transformers(RolloutEngine):
             + kind.layers * (stream * kind.conv_elements + 4 * kind.state_elements)
             for kind in shape.caches()
         )
+        if job.trainer and actor_of(job, job.trainer).base:  # its modules answer in the stream's dtype
+            per_token += 3 * (stream - 2) * shape.active_intermediate_size
+        images = prefill_encoding(job, sequences * prompt)
         return EngineMemory(
-            awake=[] if job.trainer else [("weights", shape.parameters * 2 / MIB, EXACT)],
+            awake=[] if job.trainer else [("weights", engine_weights_mib(job.changed({"rollout.tensor_parallel": 1})), EXACT)],
             generating=[
                 ("kv_cache", sequences * cache_bytes / MIB, EXACT),
                 ("prefill_activations", sequences * prompt * per_token / MIB, EXACT),
+                *images.beside(sequences * prompt * per_token / MIB),
                 ("sampler", sequences * shape.vocab_size * 4 / MIB, "sampler_warm_up"),
             ],
         )

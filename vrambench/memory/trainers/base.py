@@ -9,6 +9,8 @@ from vrambench.memory.layers import token_bytes
 from vrambench.memory.levers import Lever
 from vrambench.memory.roles import Batch, Role
 from vrambench.memory.terms import CACHE, EXACT, MIB, PINNED_ROUNDING, Term, Terms, as_cache
+from vrambench.memory.vision import tower_pass
+from vrambench.memory.weights import loaded_bytes, quantizing
 from vrambench.registry import Registry
 from vrambench.spec import Job, Trainer
 
@@ -76,7 +78,10 @@ class TrainerBackend(ABC):
         """A pass without gradients: a layer or the head, whichever takes more."""
         head = _head_mib(job, trainer, role, batch, training=False, entropy=entropy)
         layer = batch.tokens * token_bytes(role).layer_forward / MIB + _mask_mib(trainer, batch)
+        tower = tower_pass(job, trainer, role, batch)
+        layer = max(layer + _dequantizing_mib(role, batch), tower.forward)
         return [
+            *tower.held(0),
             self._gathered(role, 2),
             ("gathered_weights", max(0.0, self.gather_buffer_mib(role) - max(head, layer)), EXACT),
             ("logits", head, "forward_activations"),
@@ -93,7 +98,8 @@ class TrainerBackend(ABC):
         layers = min(layers, _LAYERS_NOT_OFFLOADED) if trainer.activation_offload else layers
         saved = tokens * layers * (per_token.boundary if checkpointing else per_token.layer_saved)
         layer = tokens * (per_token.layer_saved * checkpointing + per_token.layer_backward)
-        layer += _mask_mib(trainer, batch)
+        layer += _mask_mib(trainer, batch) + _dequantizing_mib(role, batch)
+        tower = tower_pass(job, trainer, role, batch)
         head = _head_mib(job, trainer, role, batch, training=True, entropy=trainer.entropy_in_update)
         at_head, in_layers, at_embedding = self._gradients_in_flight_mib(role)
         cast_at_head, cast_in_layers = _autocast_mib(role)
@@ -103,12 +109,14 @@ class TrainerBackend(ABC):
         whole = _unsharded_gradients(job, role, batch)
         held = [state, *whole] if warm else whole
         backward: Terms = [*held, ("saved_activations", saved, EXACT), *self.reduction_buffers(role)]
+        backward += tower.held(tower.saved)
         if batch.micro_batches > 1:
             backward.append(gradients)
         if size.fragmentation_mib and not role.param_offload:
             # Checkpoints are small enough to settle in the gaps.
             backward.append(("allocator_holes", -min(size.fragmentation_mib, saved), "holes"))
         gathered = self._gathered(role, 2)
+        in_tower = tower.held(tower.saved + max(tower.backward, tower.forward))
         return [
             [
                 *backward,
@@ -128,6 +136,7 @@ class TrainerBackend(ABC):
                 ("gradients", in_layers, EXACT),
             ],
             [*held, gradients, self._gathered(role, 0), ("gradients", at_embedding, EXACT)],
+            *([[*held, gradients, gathered, ("gradients", in_layers, EXACT), *in_tower]] if in_tower else []),
             [
                 state,
                 gradients,
@@ -218,19 +227,36 @@ def adam_footprint(role: Role, shards: int, trained_bytes: int) -> Footprint:
     """PyTorch's AdamW, whose states have their parameter's dtype. Its `foreach` step needs a temporary."""
     frozen, trained = role.parameters - role.trainable, role.trainable / shards / MIB
     eight_bit, gradients = role.optimizer == "adamw_8bit", trained * trained_bytes
+    stored = base_bytes(role, role.master_bytes) if role.base else frozen * role.master_bytes
+    states = 8 * trained if role.paged_optimizer else 2 * gradients
     return Footprint(
-        weights_mib=frozen * role.master_bytes / shards / MIB + gradients,
+        weights_mib=stored / shards / MIB + gradients,
         gradients_mib=gradients,
-        optimizer_mib=trained * ADAM_8BIT_BYTES if eight_bit else 2 * gradients,
-        step_scratch_mib=0 if eight_bit or role.fused_optimizer else gradients,
+        optimizer_mib=trained * ADAM_8BIT_BYTES if eight_bit else states,
+        step_scratch_mib=0 if eight_bit or role.fused_optimizer or role.paged_optimizer else gradients,
     )
 
 
+def base_bytes(role: Role, element: int) -> float:
+    """A quantised base, without its adapters."""
+    return sum(loaded_bytes(role.shape, element, role.base))
+
+
+def _dequantizing_mib(role: Role, batch: Batch) -> float:
+    """Each product unpacks its whole weight, and casts it. In 8 bits it yields 32-bit integers first."""
+    if role.base is None:
+        return 0.0
+    largest = max(linear.inputs * linear.outputs for linear in role.shape.linears)
+    products = 4 * batch.tokens * role.shape.active_intermediate_size * (role.base.bits >= 8)
+    return (largest * (role.master_bytes + role.compute_bytes) + products) / MIB
+
+
 def sync_bucket(job: Job) -> Terms:
-    """The buffer through which weights travel to an engine in another process."""
+    """The buffer through which weights travel to an engine in another process, and quantising them there."""
     behaviour, size = behaviour_of(job), job.rollout.bucket_mib
     mib = min(2 * size, job.model.parameters * 4 / MIB) if behaviour.lists_bucket else size
-    return [("sync_bucket", mib, "sync_bucket")] if behaviour.sync_bucket else []
+    bucket = [("sync_bucket", mib, "sync_bucket")] if behaviour.sync_bucket else []
+    return [*bucket, *quantizing(job)]
 
 
 def _head_mib(
@@ -262,6 +288,8 @@ def _autocast_mib(role: Role) -> tuple[float, float]:
     if role.stream_bytes == role.compute_bytes:
         return 0.0, 0.0
     to_mib = role.compute_bytes / MIB
+    if role.base and not role.shape.experts:
+        return role.trainable * to_mib, role.trainable * to_mib  # autograd saves the packed weights
     every_layer = (role.parameters - role.root_parameters) * to_mib
     if not role.gradient_checkpointing:
         return every_layer, every_layer

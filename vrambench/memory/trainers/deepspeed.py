@@ -6,7 +6,7 @@ from vrambench.memory.behaviour import ExtrapolationError
 from vrambench.memory.levers import Lever
 from vrambench.memory.roles import Role
 from vrambench.memory.terms import EXACT, MIB, PINNED_ROUNDING, Terms
-from vrambench.memory.trainers.base import ADAM_8BIT_BYTES, TRAINERS, Footprint, TrainerBackend
+from vrambench.memory.trainers.base import ADAM_8BIT_BYTES, TRAINERS, Footprint, TrainerBackend, base_bytes
 from vrambench.memory.trainers.ddp import sharding_lever
 from vrambench.spec import Job, Trainer
 
@@ -25,8 +25,9 @@ class Zero(TrainerBackend):
         """Weights and gradients are in the compute dtype. The optimizer has an fp32 copy of both."""
         trained, element = role.trainable / MIB, role.compute_bytes
         states = ADAM_8BIT_BYTES if role.optimizer == "adamw_8bit" else 8
+        stored = base_bytes(role, element) + role.adapters * element if role.base else role.parameters * element
         return Footprint(
-            weights_mib=role.parameters * element / (role.group if self.sharded else 1) / MIB,
+            weights_mib=stored / (role.group if self.sharded else 1) / MIB,
             gradients_mib=trained * element / (role.group if self.stage > 1 else 1),
             optimizer_mib=trained * (4 + states) / role.group,
             step_scratch_mib=trained * 4 / role.group,

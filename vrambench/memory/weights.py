@@ -1,0 +1,110 @@
+"""What a model's weights take once they are loaded, quantised or not."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from vrambench.catalog.versions import release_of
+from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
+from vrambench.spec import Job, ModelShape
+from vrambench.spec.layers import Experts
+from vrambench.spec.quantization import BITSANDBYTES, FP8, Part, Quantization
+
+_TRAINED_DEQUANTIZED = ("fp8", "mxfp4")
+_WHOLE_ON_EACH_GPU = ("ddp", "zero1", "zero2")
+
+
+class Loaded(NamedTuple):
+    """Bytes of the whole model, by the parts that engines divide in different ways."""
+
+    dense: float
+    experts: float  # the routed ones
+    tower: float
+
+
+@lru_cache(maxsize=256)
+def loaded_bytes(shape: ModelShape, element: int, quantization: Quantization | None) -> Loaded:
+    """`element` is the width of what is not quantised."""
+
+    def saved(part: Part, elements: int) -> float:
+        unchanged = quantization is None or part in quantization.kept
+        return 0 if unchanged or not quantization else elements * (element - quantization.bits / 8)
+
+    tower, experts = shape.tower, shape.expert_parameters
+    dense: float = (shape.decoder_parameters - experts) * element
+    for number, mixer, mlp, _ in shape.layer_groups:
+        matrices = sum(linear.inputs * linear.outputs for linear in mlp.linears)
+        dense -= saved("attention", number * sum(mixer.tensors()))
+        dense -= saved("shared_experts" if isinstance(mlp, Experts) else "mlp", number * matrices)
+    return Loaded(
+        dense,
+        experts * element - saved("experts", experts),
+        tower.parameters * element - saved("tower", tower.layers * tower.layer_parameters) if tower else 0,
+    )
+
+
+def engine_weights_mib(job: Job, expert_ways: int | None = None) -> float:
+    """One GPU's part of the model that an engine serves. Experts are divided as the rest, unless told."""
+    rollout = job.rollout
+    size = loaded_bytes(job.model, ELEMENT_BYTES[rollout.dtype], engine_quantization(job))
+    # From 0.10.2 vLLM builds no tower if it accepts neither images nor videos.
+    skips = rollout.engine == "vllm" and release_of(job.versions.vllm) >= (0, 10, 2) and not accepts_images(job)
+    ways = rollout.tensor_parallel
+    return ((size.dense + (0 if skips else size.tower)) / ways + size.experts / (expert_ways or ways)) / MIB
+
+
+def accepts_images(job: Job) -> bool:
+    """Whether the model has a tower, and the engine lets images or videos through to it."""
+    tower, rollout = job.model.tower, job.rollout
+    return bool(tower and (rollout.image_limit != 0 or (tower.video_tokens and rollout.video_limit != 0)))
+
+
+def engine_quantization(job: Job) -> Quantization | None:
+    """The engine's option, else the checkpoint's, wherever a trainer can send weights in that form."""
+    stored, framework = job.model.quantization, behaviour_of(job)
+    if job.trainer is None:
+        return stored or (FP8 if job.rollout.quantization else None)
+    if job.rollout.quantization or (stored and stored.method == "fp8" and framework.syncs_fp8_checkpoint):
+        return stored if stored and stored.method == "fp8" else FP8
+    base = base_quantization(job)
+    return base if base and base.method == "bitsandbytes" and framework.serves_4bit_base else None
+
+
+def _asked_base(job: Job) -> Quantization | None:
+    """Weights in fp8 or mxfp4 cannot be trained in place, and are dequantised as they load."""
+    stored = job.model.quantization
+    if stored and stored.method not in _TRAINED_DEQUANTIZED:
+        return stored
+    return BITSANDBYTES[job.trainer.base_format] if job.trainer and job.trainer.base_format else None
+
+
+def base_quantization(job: Job) -> Quantization | None:
+    """The frozen base under the adapters. FSDP and ZeRO-3 shard it only where it is stored as floats."""
+    trainer = job.trainer
+    whole = trainer and trainer.lora_rank and trainer.strategy in _WHOLE_ON_EACH_GPU
+    return _asked_base(job) if whole else None
+
+
+def quantization_left_out(job: Job) -> Iterator[str]:
+    """Sentences for `unmodelled`."""
+    if not job.trainer or not (asked := _asked_base(job)):
+        return
+    if not base_quantization(job):
+        yield (
+            f"A quantised base ({asked.method}) is modelled only under LoRA, with DDP or ZeRO-1 or 2; here "
+            "it is counted unquantised, and may take more."
+        )
+    elif asked.method != "bitsandbytes" and job.rollout.engine != "transformers":
+        yield f"Sending weights from a quantised base ({asked.method}) to an engine is not modelled."
+
+
+def quantizing(job: Job) -> Terms:
+    """The engine quantises each tensor as it arrives: a cast, an fp32 copy without Triton, and the result.
+
+    From verl's `utils/kernel/fp8_kernel.py`.
+    """
+    if not job.rollout.colocated or engine_quantization(job) is None:
+        return []
+    largest = max(max(group.tensors) for group in job.model.layer_groups)
+    return [("sync_copies", largest * (2 + 4 + 1) / MIB, EXACT)]

@@ -92,7 +92,11 @@ def _tower(document: dict[str, Any], shape: ModelShape, place: str) -> Tower | N
     kinds = (str(part.get("model_type")) for part in (document, vision))
     build = next((TOWERS[kind] for kind in kinds if kind in TOWERS), None)
     config = _Config(vision, f"{place}: vision_config")
-    return build(config.size, shape.hidden_size, len(config.listed("deepstack_visual_indexes"))) if build else None
+    return (
+        build(config.size, shape.hidden_size, len(config.listed("deepstack_visual_indexes")))
+        if build
+        else None
+    )
 
 
 def _text_part(document: dict[str, Any]) -> dict[str, Any]:

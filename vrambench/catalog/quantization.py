@@ -67,7 +67,9 @@ def _format(method: str, values: Mapping[str, Any]) -> Quantization | None:
 
 def _bits(scheme: Any) -> float:
     """Each group has a 16-bit scale and a zero point; of floats, an 8-bit scale. 0 if it cannot be read."""
-    bits, group = (scheme.get(key) if isinstance(scheme, dict) else None for key in ("num_bits", "group_size"))
+    bits, group = (
+        scheme.get(key) if isinstance(scheme, dict) else None for key in ("num_bits", "group_size")
+    )
     if type(bits) is not int or not 1 <= bits <= 8:
         return 0
     beside = 8 if scheme.get("type") == "float" else 16 + bits * (not scheme.get("symmetric"))

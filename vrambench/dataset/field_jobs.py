@@ -26,7 +26,6 @@ from vrambench.spec import Device, Job, Lengths, ModelShape, Profile, Reading, R
 _OTHER_MODELS = ("critic.model.path", "actor_rollout_ref.ref.model.path")
 # vLLM's arguments that change its cache and that a job has no field for, each with its neutral value.
 _NEUTRAL = {
-    "quantization": None,
     "cpu_offload_gb": 0,
     "enable_lora": False,
 }
@@ -52,6 +51,8 @@ def model_of(record: FieldRecord) -> ModelShape | None:
     """The bundled model of the record's name, else one of its printed dimensions, else None."""
     if known := _bundled_name(record.model or ""):
         return registry.bundled_shape(known)
+    if copy := registry.quantized_copy(record.model or ""):
+        return copy[1]
     try:
         return shape_from_config(record.model_config, record.model or "model", record.id)
     except InputError:
@@ -183,6 +184,8 @@ def _start_up(record: FieldRecord, model: ModelShape, device: Device, gpus: int)
     for name, neutral in _NEUTRAL.items():
         if given.get(name, neutral) != neutral:
             raise InputError(f"vLLM's {name} is not modelled.")
+    if (method := given.get("quantization")) not in (None, "fp8") and not model.quantization:
+        raise InputError(f"the layout of vLLM's quantization {method} is not known.")
     v1 = {"1": True, "0": False}.get(given.get("env.VLLM_USE_V1", ""), release_of(version) >= (0, 8))
     large = v1 and device.usable_mib >= 70 * 1024 and "A100" not in device.name
     try:
@@ -205,6 +208,7 @@ def _start_up(record: FieldRecord, model: ModelShape, device: Device, gpus: int)
             load_format="safetensors",
             dtype="bf16" if given.get("dtype", "auto") == "auto" else dtype(given["dtype"]),
             kv_cache_dtype="fp8" if str(given.get("kv_cache_dtype")).startswith("fp8") else "auto",
+            quantization="fp8" if method == "fp8" else None,
             v1_engine=v1 if release_of(version) < (0, 9, 1) else None,
         )
     except (TypeError, ValueError) as error:

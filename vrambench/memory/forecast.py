@@ -16,7 +16,8 @@ from vrambench.memory.trainers import TRAINERS
 from vrambench.memory.uncertainty import uncertainty_of
 from vrambench.memory.usage import judge, stages_of, usages_of
 from vrambench.memory.validate import validate
-from vrambench.memory.weights import quantization_left_out
+from vrambench.memory.vision import has_images
+from vrambench.memory.weights import base_quantization, engine_quantization, quantization_left_out
 from vrambench.spec import Forecast, Job, Profile, Reading, State
 from vrambench.spec.forecast import FittingLengths, PipelineStage, Verdict
 
@@ -213,6 +214,11 @@ def _assumptions(job: Job) -> tuple[str, ...]:
             + " Without mamba-ssm, older transformers take far more."
             * bool(job.model.mamba_layers)
         )
+    if has_images(job):
+        notes.append("Every prompt token is taken to be an image's; for prompts of text, give --workload.")
+    if (stored := job.model.quantization) and job.trainer and not base_quantization(job):
+        served = "keeps it quantised" if engine_quantization(job) else "holds it so too"
+        notes.append(f"The {stored.method} checkpoint is trained unquantised, and the engine {served}.")
     return (*notes, *job.uncounted_savings)
 
 

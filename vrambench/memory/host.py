@@ -1,10 +1,11 @@
 """Host RAM of the fullest node. Offloading moves the crash there."""
 
 from vrambench.memory.behaviour import behaviour_of
-from vrambench.memory.routing import engine_share, replayed_host_mib
+from vrambench.memory.routing import replayed_host_mib
 from vrambench.memory.states import ModelStates, model_states
 from vrambench.memory.terms import ELEMENT_BYTES, MIB, PINNED_ROUNDING
 from vrambench.memory.tokens import fullest_batch
+from vrambench.memory.weights import engine_weights_mib
 from vrambench.spec import Job, Trainer
 
 
@@ -40,7 +41,7 @@ def _working_mib(job: Job, trainer: Trainer, states: ModelStates, whole_mib: flo
     adapters_only = behaviour.serves_adapters and bool(trainer.lora_rank) and not trainer.lora_merge
     level = rollout.sleep_level or (2 if behaviour.deep_sleep and not adapters_only else 1)
     if rollout.colocated and rollout.sleep and level == 1:
-        pinned += shape.parameters * ELEMENT_BYTES[rollout.dtype] * engine_share(job)
+        pinned += engine_weights_mib(job) * MIB
     # The first sync after dummy loading copies the whole model on every rank.
     copies = rollout.load_format.startswith("dummy") or states.backend.copies_adapted_model(job)
     return pinned / MIB * PINNED_ROUNDING + (

@@ -13,21 +13,26 @@ _LOAD_SPREAD = 1.0
 
 
 def engine_share(job: Job) -> float:
-    """The share of a model's parameters on the fullest GPU of an engine.
+    """The share of a decoder's parameters on the fullest GPU of an engine."""
+    shape, experts = job.model, job.model.expert_parameters
+    return engine_part(job, shape.all_layer_parameters - experts, experts, 1) / shape.decoder_parameters
+
+
+def engine_part(job: Job, dense: float, experts: float, element: float) -> float:
+    """What the fullest GPU holds, of layers of these two sizes and of the other elements at `element` each.
 
     Experts are split over the tensor and data ranks together, whole or in slices
     (vLLM's `FusedMoEParallelConfig`). Each data rank has a copy of the rest.
     """
     shape, rollout = job.model, job.rollout
     stages, copies = rollout.pipeline_parallel, rollout.data_parallel
-    experts = shape.expert_parameters / copies
+    experts /= copies
     if rollout.expert_parallel and shape.experts:
         gpus = copies * rollout.tensor_parallel
         experts *= math.ceil(shape.experts / gpus) * gpus / shape.experts
-    layers = shape.all_layer_parameters - shape.expert_parameters + experts
     outer = shape.non_layer_parameters if stages == 1 else shape.embedding_parameters
-    held = layers * math.ceil(shape.layers / stages) / shape.layers + outer
-    return held / shape.parameters / rollout.tensor_parallel
+    held = (dense + experts) * math.ceil(shape.layers / stages) / shape.layers + outer * element
+    return held / rollout.tensor_parallel
 
 
 def vllm_buffers_mib(job: Job) -> float:

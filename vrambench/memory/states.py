@@ -74,7 +74,9 @@ def _role(job: Job, trainer: Trainer, part: Trainer | Critic, stage: int = 0) ->
     return Role(
         shape=job.model,
         group=min(trainer.shard_group_size or job.gpus, job.gpus),
-        master_bytes=4 if base and behaviour_of(job).upcasts_beside_base else ELEMENT_BYTES[trainer.master_dtype],
+        master_bytes=4
+        if base and behaviour_of(job).upcasts_beside_base
+        else ELEMENT_BYTES[trainer.master_dtype],
         compute_bytes=ELEMENT_BYTES[trainer.compute_dtype],
         reshards=trainer.reshard_after_forward,
         lora_rank=part.lora_rank,

@@ -34,7 +34,11 @@ class Encoding(NamedTuple):
 
     def beside(self, prefill_mib: float) -> Terms:
         """What it adds to the decoder's prefill, which follows it."""
-        return [("vision_activations", self.kept + max(0.0, self.peak - prefill_mib), EXACT)] if self.kept else []
+        return (
+            [("vision_activations", self.kept + max(0.0, self.peak - prefill_mib), EXACT)]
+            if self.kept
+            else []
+        )
 
 
 def has_images(job: Job) -> bool:
@@ -74,7 +78,9 @@ def _encoding(job: Job, tower: Tower, tokens: float) -> Encoding:
     element = ELEMENT_BYTES[job.rollout.dtype]
     layer = _layer_bytes(tower, element, job.rollout.tensor_parallel, element)
     patch = tower.patch_elements * (_PIXEL_BYTES + element) + layer
-    return Encoding(tokens * tower.patches_per_token * patch / MIB, tokens * tower.output_size * element / MIB)
+    return Encoding(
+        tokens * tower.patches_per_token * patch / MIB, tokens * tower.output_size * element / MIB
+    )
 
 
 def prefill_encoding(job: Job, tokens: float) -> Encoding:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from vrambench.catalog.versions import release_of
 from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.routing import engine_part
 from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.spec import Job, ModelShape
 from vrambench.spec.layers import Experts
@@ -18,7 +19,8 @@ _WHOLE_ON_EACH_GPU = ("ddp", "zero1", "zero2")
 class Loaded(NamedTuple):
     """Bytes of the whole model, by the parts that engines divide in different ways."""
 
-    dense: float
+    outer: float  # the embedding, the last norm and the head
+    layers: float
     experts: float  # the routed ones
     tower: float
 
@@ -28,30 +30,33 @@ def loaded_bytes(shape: ModelShape, element: int, quantization: Quantization | N
     """`element` is the width of what is not quantised."""
 
     def saved(part: Part, elements: int) -> float:
-        unchanged = quantization is None or part in quantization.kept
-        return 0 if unchanged or not quantization else elements * (element - quantization.bits / 8)
+        if quantization is None or part in quantization.kept:
+            return 0
+        return elements * (element - quantization.bits / 8)
 
     tower, experts = shape.tower, shape.expert_parameters
-    dense: float = (shape.decoder_parameters - experts) * element
+    dense: float = (shape.all_layer_parameters - experts) * element
     for number, mixer, mlp, _ in shape.layer_groups:
         matrices = sum(linear.inputs * linear.outputs for linear in mlp.linears)
         dense -= saved("attention", number * sum(mixer.tensors()))
         dense -= saved("shared_experts" if isinstance(mlp, Experts) else "mlp", number * matrices)
     return Loaded(
+        shape.non_layer_parameters * element,
         dense,
         experts * element - saved("experts", experts),
         tower.parameters * element - saved("tower", tower.layers * tower.layer_parameters) if tower else 0,
     )
 
 
-def engine_weights_mib(job: Job, expert_ways: int | None = None) -> float:
-    """One GPU's part of the model that an engine serves. Experts are divided as the rest, unless told."""
-    rollout = job.rollout
-    size = loaded_bytes(job.model, ELEMENT_BYTES[rollout.dtype], engine_quantization(job))
+def engine_weights_mib(job: Job) -> float:
+    """The fullest GPU's part of the model that an engine serves, without adapters."""
+    rollout, element = job.rollout, ELEMENT_BYTES[job.rollout.dtype]
+    size = loaded_bytes(job.model, element, engine_quantization(job))
+    held = engine_part(job, size.layers, size.experts, element)
     # From 0.10.2 vLLM builds no tower if it accepts neither images nor videos.
-    skips = rollout.engine == "vllm" and release_of(job.versions.vllm) >= (0, 10, 2) and not accepts_images(job)
-    ways = rollout.tensor_parallel
-    return ((size.dense + (0 if skips else size.tower)) / ways + size.experts / (expert_ways or ways)) / MIB
+    if accepts_images(job) or rollout.engine != "vllm" or release_of(job.versions.vllm) < (0, 10, 2):
+        held += size.tower / rollout.tensor_parallel
+    return held / MIB
 
 
 def accepts_images(job: Job) -> bool:

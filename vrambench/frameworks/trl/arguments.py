@@ -16,6 +16,8 @@ from vrambench.shell import Word
 
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _CALLS = {"GRPOConfig": "", "ModelConfig": "", "GRPOTrainer": "", "LoraConfig": "peft_config."}
+_CALLS["BitsAndBytesConfig"] = "quantization_config."
+_POLICY_CLASS = re.compile("CausalLM|LanguageModel|ImageTextToText|ConditionalGeneration")
 _DISTRIBUTING = ("accelerate", "torchrun", "deepspeed")
 _TRAINER_ARGUMENTS = ("model", "rollout_func", "tools", "environment_factory", "quantization_config")
 _LOADER_ARGUMENTS = (
@@ -111,7 +113,7 @@ def _arguments(call: ast.Call, constants: dict[str, ast.expr]) -> list[tuple[str
     function = getattr(call.func, "id", None) or getattr(call.func, "attr", "")
     named = [(keyword.arg or "**", keyword.value) for keyword in call.keywords]
     first = [("model", node) for node in call.args[:1]]
-    if function == "from_pretrained" and re.search("CausalLM|LanguageModel", ast.unparse(call.func)):
+    if function == "from_pretrained" and _POLICY_CLASS.search(ast.unparse(call.func)):
         return first + [(key, node) for key, node in named if key in _LOADER_ARGUMENTS]
     if function == "from_pretrained" and "SequenceClassification" in ast.unparse(call.func):
         return [("reward_model", node) for node in [*call.args[:1], *(node for _, node in named)][:1]]
@@ -123,6 +125,8 @@ def _arguments(call: ast.Call, constants: dict[str, ast.expr]) -> list[tuple[str
         # A reward that is given as text is a model to load.
         passed += [("reward_model", node) for node in rewards if _is_text(node, constants)]
         return [(key, node) for key, node in passed if key != "model" or _is_text(node, constants)]
+    if function == "prepare_model_for_kbit_training":  # it casts all that is not quantised
+        return [("model_init_kwargs.dtype", ast.Constant("float32", lineno=call.lineno))]
     if function == "LoraConfig":
         named.insert(0, ("r", ast.Constant(8, lineno=call.lineno)))  # PEFT's default
     return [(_CALLS[function] + key, node) for key, node in named] if function in _CALLS else []

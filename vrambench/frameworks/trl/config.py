@@ -22,6 +22,7 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("use_vllm", "vllm_enable_sleep_mode", "use_peft", "fp16", "use_liger_kernel"), False),
     **dict.fromkeys(("use_deepspeed", "use_fsdp", "fsdp_offload_params", "use_adaptive_entropy"), False),
     **dict.fromkeys(("offload_optimizer_device", "offload_param_device"), "none"),
+    **dict.fromkeys(("load_in_4bit", "load_in_8bit", "use_bnb_nested_quant"), False),
     "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 1,
     "num_generations": 8,
@@ -117,7 +118,7 @@ PRESETS = {name: values | {"num_processes": 8} for name, values in _STRATEGIES.i
 class TrlConfig(Config):
     keys: dict[str, str]  # by TRL's name, the key under which the user gave an option
     filed: frozenset[str]  # the keys that come from an accelerate or DeepSpeed file
-    from_code: bool = False  # Python of the user's own, which may do more than its arguments show
+    unread_script: bool = False  # Python of the user's own, which may do more than its flags show
 
     def key(self, name: str) -> str:
         """The user's key for one of TRL's options, else TRL's own."""
@@ -135,7 +136,11 @@ class TrlConfig(Config):
 def name_of(key: str) -> str | None:
     """TRL's name for a key, which may lie in a section of the user's own, such as `training.beta`."""
     *sections, last = key.split(".")
-    if any(section.startswith(_FOREIGN) for section in sections):
+    if any(section.startswith(_FOREIGN) and section != "quantization_config" for section in sections):
+        return None
+    if last == "bnb_4bit_use_double_quant":
+        return "use_bnb_nested_quant"
+    if "quantization_config" in sections and not last.startswith("load_in_"):
         return None
     if last == "activation_checkpointing" and any(
         part.startswith(("fsdp", "deepspeed")) for part in sections
@@ -183,9 +188,9 @@ def config_of(source: Source, version: str | None) -> TrlConfig:
     options.unmodelled += unread
     if notes:
         options.assumed["launch_files"] = " ".join(notes)
-    from_code = source.from_code or source.entry.endswith(".py")
+    unread_script = source.entry.endswith(".py") and not source.from_code
     keys = keys_by_name(key for key in given if release >= (0, 25) or not key.endswith("use_liger_kernel"))
-    return TrlConfig(options, release, keys, frozenset(given.keys() - own), from_code)
+    return TrlConfig(options, release, keys, frozenset(given.keys() - own), unread_script)
 
 
 def _launch_settings(

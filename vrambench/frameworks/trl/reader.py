@@ -10,6 +10,7 @@ from vrambench.frameworks.trl.config import TrlConfig, config_of
 from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, ModelShape, Rollout, Schedule, Trainer
 from vrambench.spec.job import Dtype, Optimizer
+from vrambench.spec.quantization import BaseFormat
 
 USUAL_PROMPT = 512
 _BATCHED_TOKENS = 4096  # `generation/vllm_generation.py`
@@ -157,6 +158,8 @@ def _trainer(config: TrlConfig, model: ModelShape, batch: BatchSizes, gpus: int)
         master_dtype=master,
         compute_dtype=_autocast(config) or master,
         optimizer=_optimizer(config),
+        paged_optimizer=options.get(key("optim"), word).startswith("paged_adamw"),
+        base_format=_base_format(config),
         fused_optimizer=False if options.get(key("optim"), word) in _FOREACH_OPTIMIZERS else None,
         gradient_checkpointing=options.take(
             "trainer.gradient_checkpointing",
@@ -169,6 +172,14 @@ def _trainer(config: TrlConfig, model: ModelShape, batch: BatchSizes, gpus: int)
         or options.get(key("use_adaptive_entropy"), flag),
         **_read_sharding(config),
     )
+
+
+def _base_format(config: TrlConfig) -> BaseFormat | None:
+    """As `get_quantization_config`, in which 4 bits win."""
+    options, key = config.options, config.key
+    if options.take("trainer.base_format", key("load_in_4bit"), flag):
+        return "4bit_nested" if options.peek(key("use_bnb_nested_quant"), flag, False) else "4bit"
+    return "8bit" if options.get(key("load_in_8bit"), flag) else None
 
 
 def rank_implies_lora(config: TrlConfig) -> bool:
@@ -208,7 +219,10 @@ def _autocast(config: TrlConfig) -> Dtype | None:
 
 def _optimizer(config: TrlConfig) -> Optimizer:
     name = config.options.take("trainer.optimizer", config.key("optim"), word)
-    if not name.startswith("adamw") or "4bit" in name:
+    if name.startswith("paged_adamw"):
+        what = "its state is counted on the GPU, where it lies until the driver needs the room."
+        config.options.note_saving(config.key("optim"), what)
+    elif not name.startswith("adamw") or "4bit" in name:
         counted = "8-bit AdamW's" if "8bit" in name else "AdamW's"
         note = config.options.note_saving if _NO_LARGER.search(name) else config.options.leave_out
         note(config.key("optim"), f"its state is counted as {counted}, on the GPU.")

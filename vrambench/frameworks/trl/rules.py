@@ -43,6 +43,17 @@ def one_generation(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
+    (0, 27),
+    fix="Load the base in 4 bits, or generate without a colocated vLLM.",
+    prints="vllm does not support in-flight 8-bit quantization",
+)
+def eight_bits_in_vllm(case: Setup) -> Iterator[Fault]:
+    job, path = case.job, "trainer.base_format"
+    if job.at(path) == "8bit" and job.rollout.engine == "vllm" and job.rollout.colocated:
+        yield Fault(path, "a colocated vLLM takes no base in 8 bits", {path: "4bit"}, changes_training=True)
+
+
+@RULES.add(
     (0, 18),
     fix="Give only one of generation_batch_size and steps_per_generation.",
     prints="'steps_per_generation' can not be both configured",

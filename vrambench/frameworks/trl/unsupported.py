@@ -142,19 +142,14 @@ def _other_model(role: str, config: TrlConfig) -> Effect:
 
 
 def _quantised(job: Job, config: TrlConfig) -> Effect:
-    """Only a frozen 4-bit base that each GPU holds whole is sure to take less.
-
-    FSDP and ZeRO-3 shard 4-bit weights only when they are stored as floats. TRL 0.22 to 0.25 casts the
-    other weights, and with them the activations, to fp32 (`prepare_peft_model`), as many scripts do.
-    """
-    options, trainer = config.options, job.trainer
-    four_bits = any(
-        key.endswith("load_in_4bit") and options.peek(key, is_set, False) for key in options.given
-    )
-    whole = trainer and trainer.lora_rank and trainer.strategy in ("ddp", "zero1", "zero2")
-    if four_bits and whole and not config.from_code and not (0, 22) <= config.release < (0, 26):
-        return Effect("less", "the base model is counted unquantised, which takes more.")
-    return Effect("gpu", "a quantised base is not modelled, and here it may take more than a plain one.")
+    """Many scripts cast the other weights, and with them the activations, to fp32."""
+    trainer = job.trainer
+    if trainer is None or trainer.base_format is None:
+        return Effect("gpu", "of the ways to quantise a base, only bitsandbytes' are modelled.")
+    if config.unread_script and trainer.master_dtype != "fp32":
+        what = "the script is not read; if it calls prepare_model_for_kbit_training, give dtype=float32."
+        return Effect("gpu", what)
+    return Effect("nothing", "", lambda _: False)
 
 
 def _of_deepspeed(key: str, strategy: str) -> Effect | None:

@@ -130,8 +130,16 @@ def _trainer(trainer: Trainer, config: TrlConfig) -> Written:
     targets = list(trainer.lora_targets) if trainer.lora_targets else "all-linear"
     adamw = "adamw_torch" if trainer.fused_optimizer is False else "adamw_torch_fused"
     optimizer = {"optim": "adamw_8bit" if trainer.optimizer == "adamw_8bit" else adamw}
+    if trainer.paged_optimizer:
+        optimizer = {
+            "optim": "paged_adamw_8bit" if trainer.optimizer == "adamw_8bit" else "paged_adamw_32bit"
+        }
+    chosen = {"load_in_4bit": "4bit", "use_bnb_nested_quant": "4bit_nested", "load_in_8bit": "8bit"}
+    base = {name: (trainer.base_format or "").startswith(kind) for name, kind in chosen.items()}
     return {
         "lora_rank": lora,
+        "base_format": {name: on for name, on in base.items() if on or config.has(name)},
+        "paged_optimizer": optimizer,
         "lora_targets": {"lora_target_modules": targets if trainer.lora_rank else None},
         "reference": {"beta": 0.001 if trainer.reference else 0.0},
         "master_dtype": {"dtype": DTYPE_NAMES[trainer.master_dtype]},

@@ -12,6 +12,7 @@ from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import VLLM
 from vrambench.frameworks.verl.megatron import with_megatron
 from vrambench.frameworks.verl.routing import read_routing
+from vrambench.frameworks.verl.multimodal import with_inputs
 from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, Rollout, Schedule
 
@@ -61,6 +62,7 @@ def read(inputs: Inputs) -> tuple[Job, VerlConfig]:
         job = sglang.as_launched(job, config)
     if config.megatron and job.trainer:
         job = job.changed({"trainer": with_megatron(config, job.trainer, job.gpus)})
+    job = with_inputs(job, config)
     return with_engine_choice(job, config.options.environment, inputs.source.stored), config
 
 

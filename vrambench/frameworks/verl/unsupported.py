@@ -35,6 +35,7 @@ from vrambench.frameworks.verl.defaults import (
     has_effect,
 )
 from vrambench.frameworks.verl.megatron_effects import megatron_effect, note_megatron
+from vrambench.frameworks.verl.multimodal import ENGINE_ARGUMENTS
 from vrambench.frameworks.verl.reader import PLAIN
 from vrambench.frameworks.verl.routing import DATA, EXPERT, models_parallel_sizes
 from vrambench.spec import Job, Trainer
@@ -102,10 +103,7 @@ _EFFECTS: dict[str, Effect] = {
             "agent.agent_loop_manager_class": MULTI_TURN,
             "pipeline_model_parallel_size": _PARALLEL,
             "moe_tensor_parallel_size": _PARALLEL,
-            # The engine fills its share whatever its weights, and the sync quantises beside the trainer's.
-            "quantization": Effect("gpu", "quantising the weights at each sync is not modelled."),
             "disaggregation.enabled": Effect("gpu", "separate prefill and decode engines are not modelled."),
-            "limit_images": Effect("gpu", "images and the vision tower are not counted."),
         },
     ),
     **_within(
@@ -160,7 +158,6 @@ _EFFECTS: dict[str, Effect] = {
     **_within([ACTOR, REF], {"pad_to_length": _PADDED}),
     ACTOR + "calculate_sum_pi_squared": Effect("gpu", "its logits-sized tensors are not counted."),
     ACTOR + "use_prefix_grouper": SAVING,
-    ACTOR + "freeze_vision_tower": SAVING,
     ACTOR + "qat.enable": _QAT,
     REF + "model.path": Effect("gpu", "the reference is counted at the actor's size."),
     _CRITIC_MODEL + "enable_activation_offload": SAVING,
@@ -244,6 +241,14 @@ def _of_trainer(key: str, trainer: Trainer, config: VerlConfig) -> Effect | None
 def _engine_argument(name: str, config: VerlConfig) -> Effect | None:
     if name in {in_vllm or option for option, in_vllm, _ in PLAIN.values()}:
         return None
+    if name in ENGINE_ARGUMENTS:
+        return None
+    if name == "mm_encoder_tp_mode":
+        return Effect(
+            "gpu", "the vision tower is counted as split among the GPUs.", lambda mode: mode == "data"
+        )
+    if name == "skip_mm_profiling":
+        return Effect("gpu", "the cache is counted without the room that the profile would have kept.")
     if name in ("swap_space", "mm_processor_cache_gb"):
         return Effect("host", "more than vLLM's default of 4 GiB is not counted.", above(4))
     if name == "compilation_config.cudagraph_mode" and config.release >= (0, 7):

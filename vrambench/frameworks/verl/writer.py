@@ -34,6 +34,7 @@ from vrambench.frameworks.verl.defaults import (
     is_listed,
 )
 from vrambench.frameworks.verl.megatron import written_for_megatron
+from vrambench.frameworks.verl.multimodal import inputs_written
 from vrambench.frameworks.verl.reader import NODES, PER_NODE
 from vrambench.frameworks.verl.routing import write_routing
 from vrambench.spec import Critic, Job, Trainer
@@ -81,6 +82,7 @@ def options_for(job: Job, config: VerlConfig) -> Written:
     job = explicit(job)
     cluster = {PER_NODE: job.gpus // job.nodes, NODES: job.nodes}
     written = {"gpus": cluster, "nodes": cluster} | _lengths(job, config) | _rollout(job, config)
+    written |= inputs_written(job, config)
     if job.trainer:
         written |= _trainer(job.trainer, config) | _passes(job, job.trainer, config) | _schedule(job)
         written |= _critic(job, job.trainer, job.trainer.critic, config) if job.trainer.critic else {}

@@ -33,7 +33,9 @@ class Transformers(RolloutEngine):
             per_token += 3 * (stream - 2) * shape.active_intermediate_size
         images = prefill_encoding(job, sequences * prompt)
         return EngineMemory(
-            awake=[] if job.trainer else [("weights", engine_weights_mib(job.changed({"rollout.tensor_parallel": 1})), EXACT)],
+            awake=[]
+            if job.trainer
+            else [("weights", engine_weights_mib(job.changed({"rollout.tensor_parallel": 1})), EXACT)],
             generating=[
                 ("kv_cache", sequences * cache_bytes / MIB, EXACT),
                 ("prefill_activations", sequences * prompt * per_token / MIB, EXACT),

@@ -14,6 +14,8 @@ from vrambench.memory.levers import Lever, divisors
 from vrambench.memory.routing import engine_share, vllm_buffers_mib
 from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import sequences_per_engine
+from vrambench.memory.vision import profile_encoding
+from vrambench.memory.weights import engine_weights_mib
 from vrambench.spec import Job, Rollout
 
 _LARGEST_GRAPH = 512
@@ -51,7 +53,7 @@ class Vllm(RolloutEngine):
 
         # An unmerged adapter has a slot of its own, on every linear module.
         served = trainer.lora_rank if trainer and framework.serves_adapters and not trainer.lora_merge else 0
-        weights = (shape.parameters + shape.lora_parameters(served)) * element * engine_share(job) / MIB
+        weights = engine_weights_mib(job) + shape.lora_parameters(served) * element * engine_share(job) / MIB
         held: Terms = [("engine_weights", weights, EXACT)]
         if shape.tied_embeddings and (release >= (0, 26) or not shape.family.vllm_reuses_embedding):
             held.append(
@@ -81,7 +83,9 @@ class Vllm(RolloutEngine):
         else:
             # The profile's peak is the forward pass or the sampler, whichever is larger.
             hidden = rollout.max_batched_tokens * shape.hidden_size * element / MIB
-            taken = max(profiled, hidden + copies * warm_up)
+            context = rollout.max_model_len or shape.max_positions
+            images = profile_encoding(job, context if release >= (0, 11) else rollout.max_batched_tokens)
+            taken = max(profiled, hidden + copies * warm_up, images.peak) + images.kept
             free, spare = job.device.capacity_mib - prior_mib(beside) - weights, budget - weights
             if extensible:
                 spare = min(spare, free - _EXTENSIBLE_MARGIN_MIB)
@@ -95,6 +99,9 @@ class Vllm(RolloutEngine):
                 ("kv_cache", room + profiled, EXACT),
                 ("kv_cache", -profiled, "profiled_activations"),
             ]
+            # Before 0.11 the source fits the profile's video to the batched tokens. A public start-up failed
+            # as if it had the whole context's, so the room is judged by that.
+            room -= max(0.0, sum(profile_encoding(job, context)) - taken)
             # The V2 model runner reports no graph memory.
             if extensible or ((0, 21) <= release < (0, 25) and not shape.family.vllm_v2_runner):
                 room -= captured * _GRAPH_ESTIMATE_MIB

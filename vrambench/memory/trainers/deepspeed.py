@@ -25,7 +25,9 @@ class Zero(TrainerBackend):
         """Weights and gradients are in the compute dtype. The optimizer has an fp32 copy of both."""
         trained, element = role.trainable / MIB, role.compute_bytes
         states = ADAM_8BIT_BYTES if role.optimizer == "adamw_8bit" else 8
-        stored = base_bytes(role, element) + role.adapters * element if role.base else role.parameters * element
+        stored = (
+            base_bytes(role, element) + role.adapters * element if role.base else role.parameters * element
+        )
         return Footprint(
             weights_mib=stored / (role.group if self.sharded else 1) / MIB,
             gradients_mib=trained * element / (role.group if self.stage > 1 else 1),

@@ -8,6 +8,7 @@ from vrambench.memory.behaviour import UNMEASURED, ExtrapolationError
 from vrambench.memory.levers import Lever, halvings, ladder, switch, wider
 from vrambench.memory.terms import CACHE, EXACT, Terms
 from vrambench.memory.tokens import longest_sequence, mean_lengths
+from vrambench.memory.vision import prefill_encoding
 from vrambench.registry import Registry
 from vrambench.spec import Job
 
@@ -121,6 +122,7 @@ def generating_terms(job: Job, sequences: float, mib_per_token: float, logits_mi
         ("prefill_activations", prefilled * mib_per_token, "prefill_activations"),
         ("sampler", max(0.0, _SAMPLER_COPIES * running * logits_mib - prefilled * mib_per_token), EXACT),
         (CACHE, running * logits_mib * ramp, "sampler_cache"),
+        *prefill_encoding(job, prefilled).beside(prefilled * mib_per_token),
     ]
 
 

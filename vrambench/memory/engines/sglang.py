@@ -14,6 +14,7 @@ from vrambench.memory.levers import Lever, halvings, ladder, switch
 from vrambench.memory.routing import engine_share
 from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import longest_sequence, sequences_per_engine
+from vrambench.memory.weights import engine_weights_mib
 from vrambench.spec import Job
 
 _GRAPH_WIDTH = 4096  # the hidden size at which `graph_buffers` is stated
@@ -59,7 +60,7 @@ class Sglang(RolloutEngine):
         ways, element = rollout.tensor_parallel, ELEMENT_BYTES[rollout.dtype]
         served = trainer.lora_rank if trainer and framework.serves_adapters and not trainer.lora_merge else 0
         adapters = _ADAPTER_SLOTS * shape.lora_parameters(served, trainer.lora_targets if trainer else None)
-        weights = (shape.parameters + adapters) * element * engine_share(job) / MIB + _LOADING_MIB
+        weights = engine_weights_mib(job) + adapters * element * engine_share(job) / MIB + _LOADING_MIB
         held: Terms = [("engine_weights", weights, EXACT)]
 
         share = _static_share(job)

@@ -18,6 +18,7 @@ from vrambench.memory.trainers.pipeline import (
     stream_bytes,
     vocabulary_share,
 )
+from vrambench.memory.vision import TowerPass, tower_pass
 from vrambench.spec import Job, Trainer
 from vrambench.spec.parallel import Megatron
 
@@ -81,8 +82,11 @@ class MegatronBackend(TrainerBackend):
     ) -> Terms:
         head = _head_mib(trainer, role, batch.tokens, training=False, entropy=entropy)
         layer = batch.tokens * max(each.passing for each in layer_shares(role.shape, _dims(role))) / MIB
+        tower = _tower_pass(job, trainer, role, batch)
+        layer = max(layer, tower.forward)
         returns = not role.trained and trainer.reference_param_offload
         return [
+            *tower.held(0),
             ("reference_weights", self.footprint(role).weights_mib * returns, EXACT),
             ("logits", head, "forward_activations"),
             ("layer_activations", max(0.0, layer - head), "forward_activations"),
@@ -93,7 +97,10 @@ class MegatronBackend(TrainerBackend):
         state = ("optimizer_state", size.optimizer_mib, EXACT)
         head = _head_mib(trainer, role, batch.tokens, training=True, entropy=trainer.entropy_in_update)
         held = [*buffers, state] if warm else buffers
-        moments = [[*held, *terms] for terms in backward_moments(role, batch, head)]
+        # The tower's backward pass follows the layers', beside the other micro-batches in flight.
+        tower, flying = _tower_pass(job, trainer, role, batch), min(_dims(role).pipeline, batch.micro_batches)
+        images = tower.held(flying * tower.saved + (flying - 1) * tower.inputs + tower.backward)
+        moments = [[*held, *terms, *images] for terms in backward_moments(role, batch, head)]
         return [*moments, [*buffers, state, ("optimizer_step", size.step_scratch_mib, EXACT)]]
 
     def export(self, job: Job, trainer: Trainer, role: Role, *, first: bool) -> list[Terms]:
@@ -215,6 +222,11 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
             ("gradients", fresh * (widest.dense + widest.experts) / 2, EXACT),
         ],
     ]
+
+
+def _tower_pass(job: Job, trainer: Trainer, role: Role, batch: Batch) -> TowerPass:
+    """The tower lies whole on the first stage, and is taken to recompute if the layers do."""
+    return TowerPass() if role.pipeline_stage else tower_pass(job, trainer, role, batch)
 
 
 def _dims(role: Role) -> Megatron:

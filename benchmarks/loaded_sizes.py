@@ -3,12 +3,15 @@
 from collections import defaultdict
 from statistics import median
 
+from vrambench.catalog.devices import resolve_device
 from vrambench.dataset.field import FieldRecord, load_field
 from vrambench.dataset.field_jobs import model_of
-from vrambench.memory.weights import loaded_bytes
-from vrambench.spec.quantization import BITSANDBYTES, FP8
+from vrambench.memory.weights import engine_quantization, engine_weights_mib, loaded_bytes
+from vrambench.spec import Job, Lengths, Rollout, Versions
+from vrambench.spec.quantization import BITSANDBYTES
 
 GIB = 1 << 30
+ANY_CARD = resolve_device("H100-80GB")[0]
 
 
 def compare(record: FieldRecord) -> tuple[str, float, float] | None:
@@ -16,17 +19,16 @@ def compare(record: FieldRecord) -> tuple[str, float, float] | None:
     given, measured = record.settings, record.measured
     if (shape := model_of(record)) is None or given.get("pipeline_parallel_size", 1) > 1:
         return None
-    printed = measured.get("vllm_weights_gib") or measured.get("sglang_weights_gib")
-    if printed and "from_pretrained.load_in_4bit" not in given:
-        stored = shape.quantization or (FP8 if given.get("quantization") == "fp8" else None)
-        ways = given.get("tensor_parallel_size") or given.get("tp_size") or 1
-        size = sum(loaded_bytes(shape, 2, stored)) / ways / GIB
-        return (
-            ("engine, quantised" if stored else "engine, vision", size, printed)
-            if stored or shape.tower
-            else None
+    printed = measured.get("engine_weights_gib")
+    if printed and (shape.quantization or shape.tower or given.get("quantization") == "fp8"):
+        rollout = Rollout(
+            tensor_parallel=given.get("tensor_parallel_size") or given.get("tp_size") or 1,
+            quantization="fp8" if given.get("quantization") == "fp8" else None,
         )
-    printed = measured.get("torch_reserved_before_training_gib")
+        job = Job("verl", shape, ANY_CARD, rollout.tensor_parallel, Lengths(1, 1), Versions(), rollout)
+        kind = "engine, quantised" if engine_quantization(job) else "engine, vision"
+        return kind, engine_weights_mib(job) / 1024, printed
+    printed = measured.get("before_training_reserved_gib")
     if printed and given.get("from_pretrained.load_in_4bit"):
         adapters = shape.lora_parameters(given.get("get_peft_model.r", 0))
         size = sum(loaded_bytes(shape, 2, BITSANDBYTES["4bit_nested"])) + 4 * adapters

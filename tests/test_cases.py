@@ -8,7 +8,9 @@ import pytest
 CASES = Path(__file__).resolve().parents[2] / "shared" / "inputs" / "cases"
 
 
-@pytest.mark.parametrize("folder", sorted(CASES.glob("verdicts/*/")), ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", sorted([*CASES.glob("verdicts/*/"), *CASES.glob("models/*/")]), ids=lambda folder: folder.name
+)
 def test_the_answer_is_right(folder, cli, monkeypatch):
     case = json.loads((folder / "case.json").read_text())
     monkeypatch.chdir(folder)

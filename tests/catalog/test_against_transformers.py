@@ -147,14 +147,28 @@ def adapter_elements(model, targets):
 
 
 @pytest.mark.parametrize("model_type", VISION)
-def test_a_vision_model_counts_its_decoder_and_says_so(model_type):
+def test_a_vision_model_counts_its_tower(model_type):
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     text = settings(VISION[model_type] | OWN_HEADS)
-    config = AutoConfig.for_model(model_type, text_config=text, vision_config={"depth": 1})
+    merged = "hidden_size" if model_type == "qwen2_vl" else "out_hidden_size"
+    vision = {"depth": 2, merged: text["hidden_size"]}
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(config)
     shape = shape_of(config)
-    assert shape.parameters == elements(model) - elements(model.model.visual)
-    assert "vision tower" in shape.unmodelled[0]
+    assert (shape.parameters, shape.tower.parameters) == (elements(model), elements(model.model.visual))
+    assert not shape.unmodelled
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "mistral3", "glm4v"])
+def test_other_towers(model_type):
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    vision = {"vision_use_head": False} if model_type == "gemma3" else None
+    config = AutoConfig.for_model(model_type, text_config={"num_hidden_layers": 1}, vision_config=vision)
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(config).model
+    assert shape_of(config).tower.parameters == elements(model) - elements(model.language_model)

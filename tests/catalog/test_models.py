@@ -67,7 +67,7 @@ def test_every_bundled_model_has_its_total_and_a_name_of_its_own():
     for group in json.loads(Path(registry.__file__).with_name("models.json").read_text())["models"]:
         for name in group["position_limits"]:
             model, notes = resolve_model(f"/models/{name.partition('/')[2]}")
-            assert (model.name, model.parameters) == (name, group["parameters"])
+            assert (model.name, model.decoder_parameters) == (name, group["parameters"])
             assert name in notes[0]
             assert codec.decode(ModelShape, codec.encode(model), name) == model
 
@@ -120,7 +120,7 @@ def test_paths_resolve_and_say_so(name, known):
         "Qwen/Qwen3.5-5B",
         "Qwen/Qwen3-17B",
         "Qwen/Qwen3-30B",
-        "Qwen/Qwen2.5-7B-Instruct-AWQ",
+        "Qwen/Qwen2.5-7B-Instruct-GGUF",
         "/m/Qwen3-8B-pruned-4B",
         "/m/Qwen3-32B/distilled",
         "microsoft/phi-4-mini",
@@ -228,7 +228,7 @@ def test_a_bundled_model_imports_nothing_heavy():
         ({"model_type": "novel"}, "approximate"),
         ({"model_type": "novel", "mamba_d_state": 16}, "State-space"),
         ({"vision_config": {}}, "vision tower"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised (awq)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised (hqq)"),
     ],
 )
 def test_what_is_not_modelled_is_named(changes, words):

@@ -1,5 +1,6 @@
 """What a model's weights take once they are loaded, quantised or not."""
 
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -51,12 +52,22 @@ def loaded_bytes(shape: ModelShape, element: int, quantization: Quantization | N
 def engine_weights_mib(job: Job) -> float:
     """The fullest GPU's part of the model that an engine serves, without adapters."""
     rollout, element = job.rollout, ELEMENT_BYTES[job.rollout.dtype]
-    size = loaded_bytes(job.model, element, engine_quantization(job))
-    held = engine_part(job, size.layers, size.experts, element)
+    stored = engine_quantization(job)
+    size = loaded_bytes(job.model, element, stored)
+    padding = _mxfp4_padding(job) if stored and stored.method == "mxfp4" and size.experts else 1
+    held = engine_part(job, size.layers, size.experts * padding, element)
     # From 0.10.2 vLLM builds no tower if it accepts neither images nor videos.
     if accepts_images(job) or rollout.engine != "vllm" or release_of(job.versions.vllm) < (0, 10, 2):
         held += size.tower / rollout.tensor_parallel
     return held / MIB
+
+
+def _mxfp4_padding(job: Job) -> float:
+    """Marlin takes the hidden size in steps of 256, and a GPU's slice of an expert in steps of 128."""
+    hidden, rollout = job.model.hidden_size, job.rollout
+    ways = 1 if rollout.expert_parallel else rollout.tensor_parallel * rollout.data_parallel
+    inner = job.model.expert_intermediate_size / ways
+    return math.ceil(hidden / 256) * 256 / hidden * math.ceil(inner / 128) * 128 / inner
 
 
 def accepts_images(job: Job) -> bool:

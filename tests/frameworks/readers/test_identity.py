@@ -12,8 +12,8 @@ from vrambench.config.values import canonical
 
 PLAIN = script(*FIXED)
 TRL = f"model_name_or_path: {QWEN}\nnum_generations: 8\nuse_peft: true\n"
-COSTLY = [f"{ROLLOUT}name=trtllm", f"{ROLLOUT}quantization=fp8", f"{ROLLOUT}multi_turn.enable=True"]
-SAVINGS = [(PLAIN, f"{MODEL}use_liger=True"), (TRL, "load_in_4bit=True"), (TRL, "optim=sgd")]
+COSTLY = [f"{ROLLOUT}name=trtllm", f"{ROLLOUT}quantization=torchao", f"{ROLLOUT}multi_turn.enable=True"]
+SAVINGS = [(PLAIN, f"{MODEL}use_liger=True"), (TRL, "optim=paged_adamw_8bit"), (TRL, "optim=sgd")]
 
 
 @pytest.mark.parametrize(

@@ -118,7 +118,6 @@ def test_the_launcher_gives_the_gpus_and_the_strategy(tmp_path, launch, gpus, st
 @pytest.mark.parametrize(
     "override",
     [
-        "load_in_4bit=true",
         "max_completion_length=null",
         "reward_funcs=org/judge",
         "use_dora=true",

@@ -153,7 +153,7 @@ def test_generation_alone_and_a_rollout_elsewhere():
     [
         f"{ROLLOUT}name=trtllm",
         f"{ROLLOUT}multi_turn.enable=True",
-        f"{ROLLOUT}quantization=fp8",
+        f"{ROLLOUT}quantization=torchao",
         f"{ROLLOUT}moe_tensor_parallel_size=2",
         "reward_model.enable=True",
         f"{ACTOR}optim.optimizer=Muon",

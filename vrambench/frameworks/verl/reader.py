@@ -11,8 +11,8 @@ from vrambench.frameworks.verl.actor import read_trainer
 from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import VLLM
 from vrambench.frameworks.verl.megatron import with_megatron
-from vrambench.frameworks.verl.routing import read_routing
 from vrambench.frameworks.verl.multimodal import with_inputs
+from vrambench.frameworks.verl.routing import read_routing
 from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, Rollout, Schedule
 

@@ -77,6 +77,23 @@ def test_aiter_lowers_the_share():
     assert after == pytest.approx(0.85 * before)
 
 
+def test_some_weights_are_whole_on_each_gpu():
+    def beyond_a_share(model):
+        weights = mib(engine(f"{R}tensor_model_parallel_size=8", model=model).awake)["engine_weights"]
+        return (weights - 100) * MIB / 2 - read(model=model).job.model.parameters / 8
+
+    assert beyond_a_share("Qwen/Qwen2.5-3B-Instruct") == pytest.approx(36 * 2 * 2048 * 128 * (1 - 2 / 8))
+    whole = 27 * 2048 * (512 + 64) + 26 * 64 * 2048
+    again = 27 * 512 * 16 * (128 + 128)
+    assert beyond_a_share("deepseek-ai/DeepSeek-V2-Lite") == pytest.approx(whole * 7 / 8 + again / 8)
+
+
+def test_old_releases_lower_the_share_for_a_vision_model():
+    model = {"model": "Qwen/Qwen2.5-VL-7B-Instruct"}
+    budgets = [engine(verl=verl, **model).cache.budget_mib for verl in ("0.3.0", "0.5.0", "0.6.0")]
+    assert budgets == pytest.approx([share * engine().cache.budget_mib for share in (0.95, 0.9, 1)])
+
+
 def test_graphs_by_hand():
     each, indices = LAYERS * (0.5 + 0.2 * 3584 / 4096), POSITIONS * 4
     decode = 36 * each + 256 * (VOCABULARY * 4 + indices) / MIB
@@ -251,4 +268,4 @@ def test_each_lever_is_written_as_overrides_that_give_it():
 
 def test_the_pool_agrees_with_nine_in_ten_public_start_ups():
     found = errors(card_alone=False).values()
-    assert len(found) >= 30 and sum(abs(error) <= TOLERANCE for error in found) >= 0.9 * len(found)
+    assert len(found) >= 60 and sum(abs(error) <= TOLERANCE for error in found) >= 0.9 * len(found)

@@ -28,7 +28,7 @@ def start_up(record: FieldRecord, model: ModelShape, device: Device | None) -> J
     for name, neutral in _NEUTRAL.items():
         if given.get(name, neutral) != neutral:
             raise InputError(f"SGLang's {name} is not read.")
-    if method := given.get("quantization"):
+    if (method := given.get("quantization")) not in (None, "fp8") and not model.quantization:
         raise InputError(f"the layout of SGLang's quantization {method} is not known.")
     try:
         backend = given.get("attention_backend")
@@ -43,6 +43,7 @@ def start_up(record: FieldRecord, model: ModelShape, device: Device | None) -> J
             load_format="safetensors",
             dtype=dtype(given.get("dtype", "auto")),
             kv_cache_dtype="fp8" if "8" in str(given.get("kv_cache_dtype")) else "auto",
+            quantization="fp8" if method == "fp8" else None,
             prefix_caching=not (given.get("disable_radix_cache") and model.recurrent_layers),
             prefill_chunk=int(given.get("chunked_prefill_size") or 0) or None,
             largest_graph=int(given.get("cuda_graph_max_bs") or 0) or None,

@@ -229,6 +229,7 @@ def test_what_could_take_more_is_named(override):
         f"{K}enable_dp_attention=False",
         f"{R}max_num_batched_tokens=65536",
         f"+{R}engine_kwargs.vllm.gpu_memory_utilization=0.9",
+        f"+{R}engine_kwargs.vllm.quantization=fp8",
         f"+{R}engine_kwargs.vllm.cpu_offload_gb=4",
     ],
 )

@@ -113,7 +113,7 @@ class Verl(Framework[VerlConfig]):
         return Source(self.name, tuple(settings), entry_point(job), stored=job)
 
     def engine_in(self, config: VerlConfig) -> str | None:
-        return "sglang" if config.options.value(config.rollout + "name", word, "") == "sglang" else None
+        return "sglang" if config.names_sglang else None
 
     def engine_use(self, job: Job, options: Options, release: Release) -> EngineUse | None:
         """An engine that is not modelled is forecast as vLLM, but makes none of its checks."""

@@ -7,7 +7,7 @@ from typing import Any
 from vrambench.catalog.versions import release_of
 from vrambench.config.options import Config, Options
 from vrambench.config.settings import Setting, Source, Unparsed, merged
-from vrambench.config.values import count, flag, whole, word
+from vrambench.config.values import count, flag, whole, word, word
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
     CRITIC_FSDP,
@@ -92,7 +92,12 @@ class VerlConfig(Config):
     def engine_key(self, name: str, in_vllm: str | None = None) -> str:
         """A rollout option, or the engine argument that wins over it."""
         passed = f"{self.rollout}{VLLM}{in_vllm or name}"
-        return passed if self.options.has(passed) else self.rollout + name
+        return passed if self.options.has(passed) and not self.names_sglang else self.rollout + name
+
+    @property
+    def names_sglang(self) -> bool:
+        """Whether the rollout is SGLang's, which vLLM's arguments never reach."""
+        return self.options.value(self.rollout + "name", word, "") == "sglang"
 
     def entropy_key(self, name: str) -> str:
         """The engine workers read FSDP's copy of the option, which follows the actor's only from 0.9."""

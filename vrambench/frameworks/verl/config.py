@@ -7,7 +7,7 @@ from typing import Any
 from vrambench.catalog.versions import release_of
 from vrambench.config.options import Config, Options
 from vrambench.config.settings import Setting, Source, Unparsed, merged
-from vrambench.config.values import count, flag, whole, word, word
+from vrambench.config.values import count, flag, whole, word
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
     CRITIC_FSDP,

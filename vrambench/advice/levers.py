@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.engines import serving_engine
 from vrambench.memory.levers import Changes, Lever, divisors, halvings, ladder, switch, trained_parts, wider
+from vrambench.memory.residents import resident_levers
 from vrambench.memory.tokens import longest_sequence
 from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Critic, Job, Trainer
@@ -21,6 +22,7 @@ def saving_levers(job: Job) -> list[Lever]:
     if job.trainer:
         levers += _sync_levers(job, job.trainer) if engine else ()
         levers += [*_batch_levers(job, job.trainer), *_trainer_levers(job, job.trainer)]
+        levers += resident_levers(job)
         levers += _training_levers(job, job.trainer)
     return [lever for lever in levers if lever.steps]
 

@@ -9,6 +9,7 @@ from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
 from vrambench.memory.host import host_mib
 from vrambench.memory.levers import Changes, Lever
+from vrambench.memory.residents import served, shared_caches
 from vrambench.memory.timeline import timeline
 from vrambench.memory.validate import validate
 from vrambench.spec import Forecast, Job, Stage
@@ -51,7 +52,8 @@ class Overshoot:
             return IMPOSSIBLE
         factors, capacity = self.constants.stack(job).factors, job.device.capacity_mib
         line, excess = timeline(job), 0.0
-        for stage, terms, only_asked in line.moments:
+        lines = [line, *(timeline(each.job) for each in served(job) if not each.shares_gpus)]
+        for stage, terms, only_asked in (moment for each in lines for moment in each.moments):
             total = 0.0
             for _, mib, constant in terms:
                 total += mib * factors[constant]
@@ -60,7 +62,7 @@ class Overshoot:
                 total * self.corrections.get(stage, 1)
                 - (capacity if only_asked else job.limit_mib - _CUSHION_MIB),
             )
-        if cache := line.cache:
+        for cache in filter(None, [*(each.cache for each in lines), *(own for _, own in shared_caches(job))]):
             excess += max(0.0, cache.needed_mib + CACHE_RESERVE_MIB - cache.room_mib)
         host_room = job.host_memory_mib or max(self.host_in_use_mib, _HOST_PER_GPU_MIB * job.gpus / job.nodes)
         excess += max(0.0, host_mib(job, line.states) - host_room)

@@ -18,6 +18,7 @@ from vrambench.spec import Job, Reading, Versions
 
 if TYPE_CHECKING:
     from vrambench.frameworks.refusals import EngineUse, Rule
+    from vrambench.shell import Command
 
 C = TypeVar("C", bound=Config)
 Values = dict[str, Any]  # by option
@@ -94,6 +95,10 @@ class Framework(ABC, Generic[C]):
                 unmodelled.append(f"arguments=unknown: {why}")
         return source.extended(settings, notes, unmodelled)
 
+    def read_companions(self, source: Source, commands: Sequence["Command"]) -> Source:
+        """The source with what the script's other commands add to the job, such as a server."""
+        return source
+
     def configure(self, source: Source, version: str | None) -> C:
         """A source's settings over the defaults of a version."""
         options = Options(merged(source.settings), self.defaults, f"{self.title} {version}")
@@ -142,6 +147,10 @@ class Framework(ABC, Generic[C]):
 
     def engine_use(self, job: Job, options: Options, release: Release) -> "EngineUse | None":
         """How it drives its engine; None if the engine's rules do not apply."""
+        return None
+
+    def fork_of(self, source: Source) -> tuple[str, str] | None:
+        """The fork whose own options a source has, and the release that it was made from."""
         return None
 
     def is_whole_launch(self, source: Source) -> bool:

@@ -21,6 +21,10 @@ def option_fields(job: Job) -> dict[str, Any]:
     found: dict[str, Any] = {"gpus": job.gpus, "nodes": job.nodes}
     for name in ("lengths", "rollout", "trainer", "schedule"):
         _collect(name, getattr(job, name), found)
+    if job.residents:
+        found["residents"] = len(job.residents)
+        for index, each in enumerate(job.residents):
+            _collect(f"residents.{index}", each, found)
     return found
 
 

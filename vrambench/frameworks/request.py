@@ -147,7 +147,11 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     named = dict(stored.versions.items() if stored else ()) | dict(request.versions.items())
     named |= {framework: request.framework_version} if request.framework_version else {}
     fallback = study.A100_STACK if request.config else None
+    fork = None if framework in named else framework_named(framework).fork_of(source.extended(overrides))
+    named |= {framework: fork[1]} if fork else {}
     versions, notes = resolve_versions(framework, _versions(named), fallback)
+    if fork:
+        notes[f"versions.{framework}"] = f"{framework} {fork[1]}, from which {fork[0]} was made."
     config = framework_named(framework).configure(source.extended(overrides), versions.of(framework))
     if engine := framework_named(framework).engine_in(config):
         versions, notes = resolve_versions(framework, _versions(named), fallback, engine)

@@ -54,6 +54,7 @@ def _first_job(text: str, file: Source) -> Source | None:
     )
     source = source.extended((), script.notes, (f"script=incomplete: {part}" for part in script.unread))
     source = framework_named(source.framework or "").read_command(_with_ray_variables(source, command))
+    source = framework_named(source.framework or "").read_companions(source, commands)
     left_out = []
     if source.entry.endswith(".sh"):
         why = f"line {command.line} starts it, but it was not read, so its options are not counted."

@@ -44,7 +44,7 @@ class Effect(NamedTuple):
 UNKNOWN = "not an option that is known here, so it is ignored."
 SAVING = Effect("less", "what this saves is not counted.")
 MULTI_TURN = Effect(
-    "gpu", "multi-turn rollouts are not modelled; all turns are taken to fit within the caps."
+    "gpu", "this agent loop's code is not read; all its turns are taken to fit within the caps."
 )
 REWARD_MODEL = Effect("gpu", "a reward model's memory is not counted.")
 PREFETCH = Effect("nothing", "two layers are counted as gathered at a time, with or without it.")

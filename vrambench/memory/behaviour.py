@@ -64,6 +64,7 @@ class Behaviour:
     exports_state_dict: bool = False  # else tensor by tensor
     stages_shards_for_sync: bool = False  # offloaded shards return whole, even where they could be streamed
     sync_bucket: bool = False
+    releases_cache_for_sync: bool = False  # an engine on other GPUs frees its KV cache to receive weights
     lists_bucket: bool = False  # of the tensors themselves, so the last one is held while the next fills
     layered_summon_falls_back: bool = False  # it finds no adapter, and clones the layers' shards instead
 

@@ -39,6 +39,11 @@ class _Size(NamedTuple):
 _TRAITS = {
     "generation_alone": _Trait("generation alone", lambda job, _: job.trainer is None, 300, 0),
     "remote_rollout": _Trait("a rollout on other GPUs", lambda job, _: not job.rollout.colocated, 300),
+    "residents": _Trait("a reward model or a teacher", lambda job, _: job.residents, 400, 0.02),
+    "other_reference": _Trait("a reference of another size", lambda _, part: part.reference_model),
+    "topk_distillation": _Trait("top-k distillation", lambda _, part: part.topk_distillation, 100, 0.05),
+    "prompt_logprobs": _Trait("scored prompts", lambda job, _: job.rollout.prompt_logprobs, 300, 0.05),
+    "multi_turn": _Trait("several turns", lambda job, _: job.rollout.multi_turn, 200),
     "one_gpu": _Trait("a single GPU", lambda job, _: job.gpus == 1, 200),
     "several_nodes": _Trait("several nodes", lambda job, _: job.nodes > 1, 500),
     "experts": _Trait("a mixture of experts", lambda job, _: job.model.experts, 200, 0.04),

@@ -10,6 +10,7 @@ from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.evidence import nearest_runs, weigh_evidence
 from vrambench.memory.host import host_mib
 from vrambench.memory.logged import logged_of, long_run_peak_mib
+from vrambench.memory.residents import served, shared_caches
 from vrambench.memory.timeline import stage_timeline, timeline
 from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst, shortest_sequence
 from vrambench.memory.trainers import TRAINERS
@@ -18,8 +19,8 @@ from vrambench.memory.usage import judge, stages_of, usages_of
 from vrambench.memory.validate import validate
 from vrambench.memory.vision import has_images
 from vrambench.memory.weights import base_quantization, engine_quantization, quantization_left_out
-from vrambench.spec import Forecast, Job, Profile, Reading, State
-from vrambench.spec.forecast import FittingLengths, PipelineStage, Verdict
+from vrambench.spec import PREDICTABLE, Forecast, Job, Profile, Reading, State
+from vrambench.spec.forecast import FittingLengths, PipelineStage, Pool, Verdict
 
 _REUSED = 1024
 # The mean responses that a headline may name, from 50 tokens up.
@@ -104,6 +105,10 @@ def forecast_once(
     checks = [admission_check(job, usage) for usage in usages if usage.moment.only_asked]
     if line.cache:
         checks.append(cache_room_check(job, line.cache))
+    for each, cache in shared_caches(job):
+        check = cache_room_check(each.job, cache)
+        message = f"For the {each.name} model: {check.message}"
+        checks.append(replace(check, name=f"{each.name}_{check.name}", message=message))
     unmodelled = tuple(dict.fromkeys((*left_out, *unmodelled_of(job))))
     evidence, beyond = weigh_evidence(job, constants, stack, unmodelled=bool(unmodelled))
     low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, list(beyond.values()))
@@ -129,7 +134,33 @@ def forecast_once(
         figures = logged_of(job, line, stack, constants.logs, list(beyond.values()))
         result = replace(result, logged=figures, long_run_peak_mib=long_run_peak_mib(result, line))
     reasons = tuple(unsafe_because(result, allow_unmodelled))
-    return replace(result, safe=False, unsafe_because=reasons) if reasons else result
+    result = replace(result, safe=False, unsafe_because=reasons) if reasons else result
+    return _with_pools(result, constants)
+
+
+def _with_pools(result: Forecast, constants: Constants) -> Forecast:
+    """A job is as good as its worst pool."""
+    others = {each.name: forecast_once(each.job, constants) for each in served(result.job) if not each.shares_gpus}
+    if not others:
+        return result
+    pools = [_pool(name, each) for name, each in ({"trainer": result} | others).items()]
+    worst = max(pools, key=lambda pool: PREDICTABLE.index(pool.state))
+    reasons = [f"On the {pool.name} GPUs: {why}" for pool in pools[1:] for why in pool.unsafe_because]
+    return replace(
+        result,
+        pools=tuple(pools),
+        state=worst.state,
+        limiting_stage=worst.limiting_stage if worst.limiting_stage in result.stages else result.limiting_stage,
+        failure_probability=max(each.failure_probability for each in (result, *others.values())),
+        safe=result.safe and not reasons,
+        unsafe_because=(*result.unsafe_because, *reasons),
+    )
+
+
+def _pool(name: str, result: Forecast) -> Pool:
+    job, stage, reasons = result.job, result.limiting_stage, tuple(gpu_reasons(result))
+    figures = result.state, result.peak_mib, result.interval_mib, stage, result.stages[stage].terms
+    return Pool(name, job.model.name, job.gpus, *figures, not reasons, reasons)
 
 
 def _pipeline_stages(job: Job, constants: Constants) -> Iterator[PipelineStage]:
@@ -143,6 +174,8 @@ def _pipeline_stages(job: Job, constants: Constants) -> Iterator[PipelineStage]:
 def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict | None:
     """The worst lengths need the most, so a verdict that cannot get better, or worse, stands for both."""
     lengths = job.lengths
+    if any(pool.state is not State.WITHIN_MARGIN for pool in result.pools[1:]):
+        return None
     if result.state is (State.MEMORY_FAILURE if result.lengths == "typical" else State.WITHIN_MARGIN):
         return None
     if result.lengths == "typical":
@@ -229,5 +262,7 @@ def unmodelled_of(job: Job) -> tuple[str, ...]:
         *job.unmodelled,
         *job.model.unmodelled,
         *quantization_left_out(job),
+        *(part for each in job.residents or () for part in each.model.unmodelled),
+        *(job.at("trainer.reference_model.unmodelled") or ()),
         *(critic.model.unmodelled if critic and critic.model else ()),
     )

@@ -46,6 +46,9 @@ class WholeLogits:
         if training and in_place:
             # Autograd's `CopySlices` holds the gradient, a result, a clone and the quotient.
             copies = max(copies, 4)
+        if training and trainer.topk_distillation:
+            # Autocast computes its log-softmax in fp32, which is saved beside two gradients of that size.
+            copies += 12 // element
         if not trainer.remove_padding:
             # The real rows are copied out again, and this path's entropy is neither compiled nor chunked.
             copies += 6 if entropy else 1

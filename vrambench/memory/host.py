@@ -1,6 +1,7 @@
 """Host RAM of the fullest node. Offloading moves the crash there."""
 
 from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.residents import residents_host_mib
 from vrambench.memory.routing import replayed_host_mib
 from vrambench.memory.states import ModelStates, model_states
 from vrambench.memory.terms import ELEMENT_BYTES, MIB, PINNED_ROUNDING
@@ -19,6 +20,7 @@ def host_mib(job: Job, states: ModelStates | None = None) -> float:
     offloaded = sum(states.backend.host_mib(each.role) for each in (states.actor, states.critic) if each)
     if states.reference and states.reference_on_host:
         offloaded += states.backend.footprint(states.reference).weights_mib * PINNED_ROUNDING
+    offloaded += residents_host_mib(job, trainer)
     whole = job.model.parameters * ELEMENT_BYTES[trainer.master_dtype] / MIB
     whole *= states.backend.loads_whole_model
     groups = max(1, ranks // (trainer.shard_group_size or job.gpus))

@@ -5,6 +5,13 @@ from dataclasses import dataclass, replace
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import prior_mib
 from vrambench.memory.engines import ENGINES, CacheRoom, EngineMemory
+from vrambench.memory.residents import (
+    lasting_terms,
+    pool_moments,
+    resident_moments,
+    shared_caches,
+    with_sending,
+)
 from vrambench.memory.states import ModelStates, model_states
 from vrambench.memory.step import training_step
 from vrambench.memory.terms import EXACT, Moment, Terms, as_cache
@@ -22,6 +29,7 @@ class Timeline:
     engine: EngineMemory | None = None
     states: ModelStates | None = None
     cached_mib: float = 0  # what the trainer's allocator may hold beside its model states
+    others_have_room: bool = True  # in the KV caches of the other engines on these GPUs
 
     @property
     def cache(self) -> CacheRoom | None:
@@ -30,7 +38,7 @@ class Timeline:
     @property
     def cache_has_room(self) -> bool:
         """Whether the KV cache holds one sequence of the greatest length."""
-        return self.cache is None or self.cache.needed_mib <= self.cache.room_mib
+        return self.others_have_room and (self.cache is None or self.cache.needed_mib <= self.cache.room_mib)
 
 
 def timeline(job: Job) -> Timeline:
@@ -55,17 +63,25 @@ def _weights_mib(states: ModelStates) -> float:
 
 def stage_timeline(job: Job, pipeline_stage: int) -> Timeline:
     """The moments on the GPUs of one pipeline stage."""
-    floor, engine = _floor(job), ENGINES[job.rollout.engine]
+    floor, engine = _floor(job) + lasting_terms(job), ENGINES[job.rollout.engine]
     if job.trainer is None:
         memory = engine.memory(job, floor)
         generating = Moment(Stage.ROLLOUT, [*floor, *memory.awake, *memory.generating])
         if engine.shares_weights:
             return Timeline([generating])
-        return Timeline([*_start(memory, floor), generating], memory)
+        return Timeline([*_start(memory, floor), generating, *pool_moments(job, floor, memory)], memory)
     states = model_states(job, job.trainer, pipeline_stage)
-    if job.rollout.colocated and not engine.shares_weights:
-        return _colocated(job, job.trainer, floor, states)
-    return _trainer_alone(job, job.trainer, floor, states)
+    build = _colocated if job.rollout.colocated and not engine.shares_weights else _trainer_alone
+    line = build(job, job.trainer, floor, states)
+    if not (job.residents or job.rollout.pool_gpus or job.trainer.reference_model):
+        return line
+    idle = (line.engine.asleep if job.rollout.sleep else line.engine.awake) if line.engine else []
+    others = resident_moments(job, job.trainer, floor, states, [*idle, _KERNELS])
+    return replace(
+        line,
+        moments=sorted([*with_sending(job, line.moments), *others], key=lambda each: each.stage is not Stage.INITIALIZING),
+        others_have_room=all(cache.needed_mib <= cache.room_mib for _, cache in shared_caches(job)),
+    )
 
 
 def _floor(job: Job) -> Terms:

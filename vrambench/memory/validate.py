@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from vrambench.errors import InputError
 from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.memory.engines import serving_engine
+from vrambench.memory.residents import served
 from vrambench.memory.trainers import TRAINERS
 from vrambench.spec.job import Critic, Job, Trainer
 
@@ -22,6 +23,11 @@ def validate(job: Job) -> None:
             raise InputError(f"{name} is {value}; it must be between 1 and {_LARGEST:,}.")
     for reason in _problems(job):
         raise InputError(reason)
+    for each in served(job):
+        try:
+            validate(each.job)
+        except InputError as error:
+            raise InputError(f"the {each.name} engine: {error}") from None
 
 
 def _counts(job: Job) -> Iterator[tuple[str, int | None]]:
@@ -43,6 +49,9 @@ def _counts(job: Job) -> Iterator[tuple[str, int | None]]:
     yield "the weight sync's bucket", rollout.bucket_mib
     if trainer is None:
         return
+    for each in job.residents or ():
+        for name in ("micro_batch", "token_budget", "sequence_parallel", "max_length"):
+            yield f"the {each.role} model's {name}", getattr(each, name)
     yield "the batch size", trainer.batch_size
     yield "the mini-batch size", trainer.mini_batch_size
     yield "the shard group size", trainer.shard_group_size

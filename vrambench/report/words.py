@@ -93,6 +93,9 @@ def _fits_while(forecast: Forecast, means: FittingLengths) -> str:
 
 def verdict_sentence(forecast: Forecast) -> str:
     """What follows the verdict's word."""
+    if forecast.pools and forecast.pools[0].state is not forecast.state:
+        names = " and ".join(pool.name for pool in forecast.pools if pool.state is forecast.state)
+        return f"That is on the {names} GPUs; the stages below are the trainer's."
     job, peak, stage = forecast.job, forecast.peak_mib, forecast.limiting_stage.value
     capacity, when = job.device.capacity_mib, forecast.fits_while and "At the worst lengths"
     used, whole = gib(peak, capacity), gib(capacity, peak)
@@ -114,6 +117,13 @@ def qualifications(forecast: Forecast) -> Iterator[tuple[str, str]]:
         for reason in forecast.unsafe_because:
             if reason not in forecast.refusals and not reason.endswith(forecast.unmodelled):
                 yield reason, headline(forecast)[1]
+    for pool in forecast.pools:
+        verdict, colour = VERDICTS[pool.state]
+        if pool.state is State.WITHIN_MARGIN and not pool.safe:
+            verdict, colour = "Probably fits, but not safely", "yellow"
+        peak = f"{gib(pool.peak_mib)} GiB in {pool.limiting_stage.value}"
+        why = pool.unsafe_because if pool.name != "trainer" and forecast.state is not State.WITHIN_MARGIN else ()
+        yield " ".join([f"Pool {pool.name}, {pool.model} on {counted(pool.gpus, 'GPU')}: {verdict}; {peak}.", *why]), colour
     if forecast.refusals and forecast.fits_while:
         yield f"Once it starts, it {_fits_while(forecast, forecast.fits_while)}.", ""
     if other := other_verdict(forecast):

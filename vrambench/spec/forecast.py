@@ -81,6 +81,22 @@ class Verdict:
 
 
 @dataclass(frozen=True, slots=True)
+class Pool:
+    """The verdict for one group of a job's GPUs: the trainer's, the rollout's, a reward model's, a teacher's."""
+
+    name: str
+    model: str
+    gpus: int
+    state: State
+    peak_mib: float
+    interval_mib: tuple[float, float]
+    limiting_stage: Stage
+    terms: dict[str, float]  # of that stage
+    safe: bool  # as far as these GPUs' memory goes
+    unsafe_because: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class FittingLengths:
     """The mean lengths at which a job safely fits its GPUs, although it does not at the worst ones."""
 
@@ -144,6 +160,8 @@ class Forecast:
     logged: Logged = field(default_factory=Logged)
     long_run_peak_mib: float | None = None  # with the allocator's cache grown, which is no danger
     evidence_runs: tuple[PublicRun, ...] = ()  # the nearest first
+    # Where the job has several, the trainer's first. `state` is the worst of theirs; the peak is the trainer's.
+    pools: tuple[Pool, ...] = ()
     pipeline_stages: tuple[PipelineStage, ...] = ()  # first to last; empty without a pipeline
 
     @property
@@ -188,6 +206,7 @@ class Forecast:
                 }
                 for check in self.checks
             ],
+            "pools": codec.encode(self.pools),
             "host_mib": self.host_mib,
             "host_fits": self.host_fits,
             "lengths": self.lengths,

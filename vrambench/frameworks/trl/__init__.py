@@ -1,7 +1,10 @@
 """TRL's GRPO trainer: its options, its checks and what it does with memory."""
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from vrambench.catalog.versions import Release, release_of
 from vrambench.config.options import Options
@@ -11,15 +14,20 @@ from vrambench.frameworks.base import Framework, Match
 from vrambench.frameworks.refusals import EngineUse
 from vrambench.frameworks.trl import reader, unsupported, writer
 from vrambench.frameworks.trl.config import DEFAULTS, TrlConfig, config_of, name_of
+from vrambench.frameworks.trl.residents import SERVER
 from vrambench.frameworks.trl.rules import RULES
 from vrambench.frameworks.trl.writer import launch_config, launch_shape
 from vrambench.memory.behaviour import FRAMEWORKS, Behaviour
 from vrambench.memory.heads import ResponseLogits
 from vrambench.spec import Job, Versions
 
+if TYPE_CHECKING:
+    from vrambench.shell import Command
+
 __all__ = ["launch_config", "launch_shape"]
 
 _OWN_ENTRIES = ("trl grpo", "trl.scripts.grpo")
+_SERVERS = ("vllm-serve", "vllm_serve", "vllm_serve.py")
 _FLAG = re.compile(
     r"--(?:num.generations|max.completion.length|use.vllm|vllm.\w+|per.device.train.batch.size)"
 )
@@ -102,6 +110,15 @@ class Trl(Framework[TrlConfig]):
         from vrambench.frameworks.trl.arguments import read_command
 
         return read_command(source)
+
+    def read_companions(self, source: Source, commands: Sequence["Command"]) -> Source:
+        from vrambench.frameworks.trl.arguments import flag_settings
+
+        for command in commands:
+            if any(word.text.endswith(_SERVERS) for word in command.words[:4]):
+                flags = flag_settings(command.words, source.name)
+                source = source.extended(replace(each, key=SERVER + each.key) for each in flags)
+        return source
 
     def settings_of(self, job: Job, place: str) -> Source:
         return Source(self.name, tuple(flatten(launch_config(job) | launch_shape(job), place)), stored=job)

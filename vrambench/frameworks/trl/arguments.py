@@ -116,14 +116,17 @@ def _arguments(call: ast.Call, constants: dict[str, ast.expr]) -> list[tuple[str
     if function == "from_pretrained" and _POLICY_CLASS.search(ast.unparse(call.func)):
         return first + [(key, node) for key, node in named if key in _LOADER_ARGUMENTS]
     if function == "from_pretrained" and "SequenceClassification" in ast.unparse(call.func):
-        return [("reward_model", node) for node in [*call.args[:1], *(node for _, node in named)][:1]]
+        own = f"line_{call.lineno}.reward_"  # there may be several
+        dtypes = [(own + "dtype", node) for key, node in named if key in ("dtype", "torch_dtype")]
+        return [(own + "model", node) for node in [*call.args[:1], *(node for _, node in named)][:1]] + dtypes
     if function == "GRPOTrainer":
         passed = first + [(key, node) for key, node in named if key in _TRAINER_ARGUMENTS]
         given = [*call.args[1:2], *(node for key, node in named if key == "reward_funcs")]
         given = [constants.get(getattr(node, "id", ""), node) for node in given]
         rewards = [each for node in given for each in getattr(node, "elts", [node])]
         # A reward that is given as text is a model to load.
-        passed += [("reward_model", node) for node in rewards if _is_text(node, constants)]
+        models = [node for node in rewards if _is_text(node, constants)]
+        passed += [(f"{index}.reward_model" if index else "reward_model", node) for index, node in enumerate(models)]
         return [(key, node) for key, node in passed if key != "model" or _is_text(node, constants)]
     if function == "prepare_model_for_kbit_training":  # it casts all that is not quantised
         return [("model_init_kwargs.dtype", ast.Constant("float32", lineno=call.lineno))]

@@ -7,6 +7,7 @@ from vrambench.config.values import count, dtype, flag, number, optional, whole,
 from vrambench.frameworks.fields import length_cap, lora_targets, nodes_for
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.trl.config import TrlConfig, config_of
+from vrambench.frameworks.trl.residents import with_residents
 from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, ModelShape, Rollout, Schedule, Trainer
 from vrambench.spec.job import Dtype, Optimizer
@@ -47,6 +48,7 @@ def read(inputs: Inputs) -> tuple[Job, TrlConfig]:
         trainer=None if inputs.generation_only else _trainer(config, inputs.model, batch, gpus),
         schedule=Schedule() if inputs.generation_only else _schedule(config),
     )
+    job = with_residents(job, config.options, inputs.source.stored)
     return with_engine_choice(job, inputs.source.environment, inputs.source.stored), config
 
 
@@ -115,9 +117,6 @@ def _rollout(config: TrlConfig, batch: BatchSizes, lengths: Lengths) -> Rollout:
     if mode not in ("colocate", "server"):
         raise options.error(key("vllm_mode"), f"is {mode!r:.40}, but must be colocate or server.")
     if mode == "server":
-        options.assumed["rollout.server"] = (
-            "vLLM's server has its own GPUs; the forecast is for the trainer's."
-        )
         return Rollout(colocated=False, sleep=False, **common)
     ways = options.take("rollout.tensor_parallel", key("vllm_tensor_parallel_size"), count)
     sequences = batch.micro_batch * ways * batch.steps

@@ -8,6 +8,7 @@ from vrambench.config.values import count, is_set
 from vrambench.errors import first_few
 from vrambench.frameworks.trl.config import DEFAULTS, NAMES, TrlConfig, name_of
 from vrambench.frameworks.trl.reader import HYBRID
+from vrambench.frameworks.trl.residents import REWARD_KEY, SERVER, SERVER_OPTIONS, reward_models
 from vrambench.frameworks.unsupported import (
     EAGER,
     MULTI_TURN,
@@ -34,6 +35,8 @@ _GENUINE = re.compile(
     r"|deepspeed_config|accelerator_config|(?:bf|fp)16_\w+|\w+_temperature\w*|temperature_\w+|min_\w+|model_init_kwargs"
 )
 
+_UNKNOWN_REWARD = Effect("gpu", f"{REWARD_MODEL.what} Name a known model, or a folder with its config.json.")
+_SERVED = Effect("gpu", "this argument of the server's is not modelled.")
 _PAGED = Effect("gpu", "generation is counted as transformers' plain `generate`.")
 _TRAINED_IN_FULL = Effect("gpu", "these modules are trained in full, which is not counted.")
 _OTHER_ADAPTERS = Effect("gpu", "adapters are counted at one rank, on the linear modules alone.")
@@ -69,7 +72,6 @@ _EFFECTS = {
     "num_beams": Effect("gpu", "one beam is counted.", above(1)),
     **dict.fromkeys(("torch_compile_mode", "dynamo_mode"), _GRAPHS),
     "mixed_precision": Effect("gpu", "training in fp8 is not modelled.", lambda name: name == "fp8"),
-    "reward_funcs": REWARD_MODEL._replace(when=lambda names: "/" in str(names)),
     "vllm_dtype": Effect("gpu", "vLLM's weights are counted in 16 bits.", lambda name: "32" in str(name)),
 }
 _FSDP = {
@@ -100,7 +102,7 @@ _ZERO = {
     "grad_accum_dtype": Effect("gpu", "gradients are counted in 16 bits.", lambda name: name == "fp32"),
 }
 _OTHER_MODEL = re.compile(
-    r"(?:.*\.)?(reward|judge|teacher|ref)(?:[._]model(?:[._](?:name_or_path|name|path|id))?|\.(?:name_or_)?path"
+    r"(?:.*\.)?(judge|teacher|ref)(?:[._]model(?:[._](?:name_or_path|name|path|id))?|\.(?:name_or_)?path"
     r"|\.model_(?:name|path|id)\w*)"
 )
 
@@ -109,6 +111,10 @@ def _effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
     """None for an option that is not known to bear on this job's memory."""
     *sections, name = parts = key.split(".")
     strategy = job.trainer.strategy if job.trainer else ""
+    if REWARD_KEY.fullmatch(key):
+        return _UNKNOWN_REWARD if reward_models(config.options, key) is None else Effect("nothing", "", lambda _: False)
+    if key.startswith(SERVER):
+        return _SERVED._replace(when=lambda value: key not in SERVER_OPTIONS and value not in (None, False, "auto"))
     if other := _OTHER_MODEL.fullmatch(key):
         return _other_model(other[1], config)
     if any(part in _QUANTISATION for part in parts):

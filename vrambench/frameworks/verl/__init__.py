@@ -22,6 +22,7 @@ from vrambench.frameworks.verl import (
 from vrambench.frameworks.verl.behaviour import verl_behaviour
 from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, REF, ROLLOUT, implied_by, is_verls_own
+from vrambench.frameworks.verl.turns import fork_of
 from vrambench.frameworks.verl.writer import entry_point, launch_arguments
 from vrambench.memory.behaviour import FRAMEWORKS, Behaviour
 from vrambench.spec import Job, Versions
@@ -82,6 +83,7 @@ class Verl(Framework[VerlConfig]):
 
     configure = staticmethod(config_of)
     read = staticmethod(reader.read)
+    fork_of = staticmethod(fork_of)
     note_unsupported = staticmethod(unsupported.note_unsupported)
     options_for = staticmethod(writer.options_for)
     format_override = staticmethod(writer.format_override)

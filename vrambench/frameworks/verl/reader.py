@@ -12,7 +12,9 @@ from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import VLLM
 from vrambench.frameworks.verl.megatron import with_megatron
 from vrambench.frameworks.verl.multimodal import with_inputs
+from vrambench.frameworks.verl.residents import with_residents
 from vrambench.frameworks.verl.routing import read_routing
+from vrambench.frameworks.verl.turns import with_turns
 from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, Rollout, Schedule
 
@@ -63,6 +65,7 @@ def read(inputs: Inputs) -> tuple[Job, VerlConfig]:
     if config.megatron and job.trainer:
         job = job.changed({"trainer": with_megatron(config, job.trainer, job.gpus)})
     job = with_inputs(job, config)
+    job = with_residents(with_turns(job, config), config, inputs.source.entry)
     return with_engine_choice(job, config.options.environment, inputs.source.stored), config
 
 
@@ -196,14 +199,4 @@ def _colocated(config: VerlConfig, entry: str) -> bool:
     options = config.options
     hybrid = options.get("actor_rollout_ref.hybrid_engine", flag)
     separate = options.get("trainer.v1.trainer_mode", word) == "separate_async"
-    if hybrid and separate:
-        options.leave_out(
-            "trainer.v1.trainer_mode",
-            "unless actor_rollout_ref.hybrid_engine=False, engines also start on the trainer's GPUs.",
-        )
-    if hybrid and not separate and not any(name in entry for name in _SEPARATE_ENTRIES):
-        return True
-    options.assumed["rollout.colocated"] = (
-        "The rollout runs on other GPUs; the forecast is for the trainer's."
-    )
-    return False
+    return hybrid and not separate and not any(name in entry for name in _SEPARATE_ENTRIES)

@@ -10,7 +10,6 @@ from vrambench.errors import first_few
 from vrambench.frameworks.unsupported import (
     MULTI_TURN,
     PREFETCH,
-    REWARD_MODEL,
     SAVING,
     UNKNOWN,
     Effect,
@@ -38,6 +37,7 @@ from vrambench.frameworks.verl.megatron_effects import megatron_effect, note_meg
 from vrambench.frameworks.verl.multimodal import ENGINE_ARGUMENTS
 from vrambench.frameworks.verl.reader import PLAIN
 from vrambench.frameworks.verl.routing import DATA, EXPERT, models_parallel_sizes
+from vrambench.frameworks.verl.turns import FORK_OPTIONS, OWN_LOOPS
 from vrambench.spec import Job, Trainer
 
 _ABOUT_MEMORY = re.compile(
@@ -62,7 +62,7 @@ _GENUINE = re.compile(
     r"|actor_rollout_ref\.rollout\.(?:nnodes|n_gpus_per_node|update_weights_bucket_megabytes"
     r"|standalone_gpu_memory_utilization|enable_(?:rollout_routing_replay|prefix_caching)"
     r"|(?:data|expert)_parallel_size)|data\.(?:val|gen)_batch_size|.*\.use_torch_compile"
-    r"|trainer\.use_legacy_worker_impl"
+    r"|trainer\.use_legacy_worker_impl|actor_rollout_ref\.ref\.model\.path|env\..*"
 )
 
 _REF_FSDP, _CRITIC_MODEL = REF + "fsdp_config.", "critic.model."
@@ -70,7 +70,6 @@ _ENTROPY_CHUNK_ROWS = 2048
 _PARALLEL = Effect("gpu", "the rollout is forecast with tensor parallelism alone.", above(1))
 _PADDED = Effect("gpu", "the padding of packed micro-batches is not counted.")
 _QAT = Effect("gpu", "quantisation-aware training is not modelled.")
-_HYBRID = Effect("gpu", "engines then start on the trainer's GPUs too, which is not counted.")
 _COPIED_LOGITS = Effect("gpu", "the copy of the logits without flash-attn's cross-entropy is not counted.")
 _SHARED_MEMORY = Effect("host", "the copy in shared memory is not counted.")
 _RESHARDED = Effect("gpu", "this model is counted as resharded after each layer.", is_off)
@@ -87,18 +86,14 @@ def _within(sections: Iterable[str], effects: dict[str, Effect]) -> dict[str, Ef
 
 
 _EFFECTS: dict[str, Effect] = {
-    "distillation.enabled": Effect("gpu", "teacher models and the distillation loss are not counted."),
+    "distillation.distillation_loss.use_chunked_topk": SAVING,
     "trainer.device": Effect("gpu", "the forecast is for a GPU.", lambda name: name not in ("cuda", "gpu")),
     "algorithm.filter_groups.enable": Effect("host", "the host memory of resampled batches is not counted."),
-    "async_training.use_trainer_do_validate": _HYBRID,
-    "async_training.use_dynamic_resource_scheduling": _HYBRID,
-    "data.max_obs_length": MULTI_TURN,
     "data.use_shm": _SHARED_MEMORY,
     **_within(
         [ROLLOUT],
         {
-            "multi_turn.enable": MULTI_TURN,
-            "agent.default_agent_loop": MULTI_TURN._replace(when=lambda name: name != "single_turn_agent"),
+            "agent.default_agent_loop": MULTI_TURN._replace(when=lambda name: name not in OWN_LOOPS),
             "agent.agent_loop_config_path": MULTI_TURN,
             "agent.agent_loop_manager_class": MULTI_TURN,
             "pipeline_model_parallel_size": _PARALLEL,
@@ -159,7 +154,6 @@ _EFFECTS: dict[str, Effect] = {
     ACTOR + "calculate_sum_pi_squared": Effect("gpu", "its logits-sized tensors are not counted."),
     ACTOR + "use_prefix_grouper": SAVING,
     ACTOR + "qat.enable": _QAT,
-    REF + "model.path": Effect("gpu", "the reference is counted at the actor's size."),
     _CRITIC_MODEL + "enable_activation_offload": SAVING,
 }
 _HARMLESS_ENGINE_ARGUMENTS = re.compile(
@@ -170,7 +164,6 @@ _HARMLESS_ENGINE_ARGUMENTS = re.compile(
 _HARMLESS_MODEL_CHANGES = re.compile(
     r".*(?:dropout|pdrop|token_id)|(?:.*\.)?_?attn_implementation|rope_.*|use_cache|.*aux_loss_coef"
 )
-_REWARD_SECTIONS = ("reward_model.", "reward.reward_model.")
 
 
 def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
@@ -184,8 +177,6 @@ def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     for section in (MODEL, _CRITIC_MODEL):
         if key.startswith(section + "override_config."):
             return _model_change(key.removeprefix(section + "override_config."), job)
-    if key in [section + "enable" for section in _REWARD_SECTIONS]:
-        return _reward_model(config)
     if config.megatron and (effect := megatron_effect(key)):
         return effect
     return (job.trainer and _of_trainer(key, job.trainer, config)) or _EFFECTS.get(key)
@@ -200,16 +191,6 @@ def _is_in_use(key: str, job: Job) -> bool:
     if key.startswith(REF):
         return job.trainer.reference and not job.trainer.lora_rank
     return job.trainer.critic is not None or not key.startswith("critic.")
-
-
-def _reward_model(config: VerlConfig) -> Effect:
-    """The older spelling wins where both are given (`migrate_legacy_reward_impl`)."""
-    pools = [
-        key for section in _REWARD_SECTIONS if config.options.has(key := section + "enable_resource_pool")
-    ]
-    if config.release >= (0, 6) and pools and config.options.peek(pools[0], flag, False):
-        return Effect("host", "the reward model has GPUs of its own, which are not forecast.")
-    return REWARD_MODEL
 
 
 def _of_trainer(key: str, trainer: Trainer, config: VerlConfig) -> Effect | None:
@@ -276,7 +257,7 @@ def note_unsupported(job: Job, config: VerlConfig, ran: bool) -> None:
     options = config.options
     ignored = []
     for key, setting in options.given.items():
-        if key in options.defaults:
+        if key in options.defaults or key in FORK_OPTIONS:
             continue
         if key.startswith(("worker.actor.", "worker.rollout.")):
             raise options.error(key, "belongs to a fork of verl with other options, which is not read.")

@@ -36,7 +36,9 @@ from vrambench.frameworks.verl.defaults import (
 from vrambench.frameworks.verl.megatron import written_for_megatron
 from vrambench.frameworks.verl.multimodal import inputs_written
 from vrambench.frameworks.verl.reader import NODES, PER_NODE
+from vrambench.frameworks.verl.residents import needs_plus, resident_options
 from vrambench.frameworks.verl.routing import write_routing
+from vrambench.frameworks.verl.turns import ENABLE
 from vrambench.spec import Critic, Job, Trainer
 
 _OPTIMIZERS = {"adamw": ("AdamW", "torch.optim"), "adamw_8bit": ("AdamW8bit", "bitsandbytes.optim")}
@@ -73,7 +75,7 @@ def format_override(key: str, value: Any, config: VerlConfig) -> str | None:
     given = key in config.options.given
     if not given and not has_effect(key, config.release):
         return None
-    added = config.options.given[key].prefix != "" if given else not is_listed(key, config.release)
+    added = config.options.given[key].prefix != "" if given else needs_plus(key) or not is_listed(key, config.release)
     return f"{'+' * (1 + given) if added else ''}{key}={format_value(value)}"
 
 
@@ -128,8 +130,10 @@ def _rollout(job: Job, config: VerlConfig) -> Written:
         # These releases refuse CUDA graphs beside `free_cache_engine`, and sleep without it.
         written["rollout.enforce_eager"][section + "free_cache_engine"] = False
         del written["rollout.sleep"]
-    if not engine.colocated and job.trainer:
-        written["rollout.colocated"] = {"actor_rollout_ref.hybrid_engine": False}
+    if engine.multi_turn:
+        written["rollout.multi_turn"] = {ENABLE: True}
+    if (engine.pool_gpus or not engine.colocated) and job.trainer:
+        written["rollout.colocated"] = {"actor_rollout_ref.hybrid_engine": engine.colocated}
         if config.release >= (0, 9):
             written["rollout.colocated"] |= _separate(job, job.trainer)
     return written

@@ -140,7 +140,9 @@ def forecast_once(
 
 def _with_pools(result: Forecast, constants: Constants) -> Forecast:
     """A job is as good as its worst pool."""
-    others = {each.name: forecast_once(each.job, constants) for each in served(result.job) if not each.shares_gpus}
+    others = {
+        each.name: forecast_once(each.job, constants) for each in served(result.job) if not each.shares_gpus
+    }
     if not others:
         return result
     pools = [_pool(name, each) for name, each in ({"trainer": result} | others).items()]
@@ -150,7 +152,9 @@ def _with_pools(result: Forecast, constants: Constants) -> Forecast:
         result,
         pools=tuple(pools),
         state=worst.state,
-        limiting_stage=worst.limiting_stage if worst.limiting_stage in result.stages else result.limiting_stage,
+        limiting_stage=worst.limiting_stage
+        if worst.limiting_stage in result.stages
+        else result.limiting_stage,
         failure_probability=max(each.failure_probability for each in (result, *others.values())),
         safe=result.safe and not reasons,
         unsafe_because=(*result.unsafe_because, *reasons),

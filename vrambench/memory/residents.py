@@ -79,7 +79,9 @@ def _unserved(job: Job, trainer: Trainer) -> Iterator[tuple[Resident, TrainerBac
     for each in job.residents or ():
         if not each.serving:
             whole, element = each.placement == "whole", ELEMENT_BYTES[each.dtype]
-            role = Role(each.model, 1 if whole else job.gpus, element, element, value_head=True, trained=False)
+            role = Role(
+                each.model, 1 if whole else job.gpus, element, element, value_head=True, trained=False
+            )
             backend = TRAINERS["ddp" if whole else trainer.strategy]
             yield each, backend, role._replace(cpu_offload=each.placement == "host")
 
@@ -96,7 +98,9 @@ def lasting_terms(job: Job) -> Terms:
         if role.cpu_offload:
             terms.append((f"{part.role}_root", backend.left_gathered_mib(job, job.trainer, role), EXACT))
         else:
-            terms.append((f"{part.role}_weights", role.parameters * role.master_bytes / role.group / MIB, EXACT))
+            terms.append(
+                (f"{part.role}_weights", role.parameters * role.master_bytes / role.group / MIB, EXACT)
+            )
     return terms
 
 
@@ -136,7 +140,9 @@ def resident_moments(
         yield Moment(Stage.ROLLOUT, [*scoring, *_named("reward", woken + engine.generating)])
     for part, backend, role in _unserved(job, trainer):
         yield Moment(Stage.INITIALIZING, [*at_start, *_named(part.role, backend.loading(role))])
-        yield Moment(Stage.ROLLOUT, [*scoring, *_named(part.role, _forward(job, trainer, part, backend, role))])
+        yield Moment(
+            Stage.ROLLOUT, [*scoring, *_named(part.role, _forward(job, trainer, part, backend, role))]
+        )
 
 
 def _forward(job: Job, trainer: Trainer, part: Resident, backend: TrainerBackend, role: Role) -> Terms:

@@ -56,7 +56,9 @@ def model_states(job: Job, trainer: Trainer, stage: int = 0) -> ModelStates:
     gathered: Terms = []
     on_host = backend.reference_on_host(job, trainer)
     if trainer.reference and not trainer.lora_rank:
-        reference = backend.prepare(job, loaded._replace(shape=trainer.reference_model or job.model, trained=False))
+        reference = backend.prepare(
+            job, loaded._replace(shape=trainer.reference_model or job.model, trained=False)
+        )
         if not on_host:
             at_start.append(("reference_weights", backend.footprint(reference).weights_mib, EXACT))
         gathered = [("reference_root", backend.left_gathered_mib(job, trainer, reference), EXACT)]

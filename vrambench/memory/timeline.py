@@ -79,7 +79,9 @@ def stage_timeline(job: Job, pipeline_stage: int) -> Timeline:
     others = resident_moments(job, job.trainer, floor, states, [*idle, _KERNELS])
     return replace(
         line,
-        moments=sorted([*with_sending(job, line.moments), *others], key=lambda each: each.stage is not Stage.INITIALIZING),
+        moments=sorted(
+            [*with_sending(job, line.moments), *others], key=lambda each: each.stage is not Stage.INITIALIZING
+        ),
         others_have_room=all(cache.needed_mib <= cache.room_mib for _, cache in shared_caches(job)),
     )
 

@@ -122,8 +122,17 @@ def qualifications(forecast: Forecast) -> Iterator[tuple[str, str]]:
         if pool.state is State.WITHIN_MARGIN and not pool.safe:
             verdict, colour = "Probably fits, but not safely", "yellow"
         peak = f"{gib(pool.peak_mib)} GiB in {pool.limiting_stage.value}"
-        why = pool.unsafe_because if pool.name != "trainer" and forecast.state is not State.WITHIN_MARGIN else ()
-        yield " ".join([f"Pool {pool.name}, {pool.model} on {counted(pool.gpus, 'GPU')}: {verdict}; {peak}.", *why]), colour
+        why = (
+            pool.unsafe_because
+            if pool.name != "trainer" and forecast.state is not State.WITHIN_MARGIN
+            else ()
+        )
+        yield (
+            " ".join(
+                [f"Pool {pool.name}, {pool.model} on {counted(pool.gpus, 'GPU')}: {verdict}; {peak}.", *why]
+            ),
+            colour,
+        )
     if forecast.refusals and forecast.fits_while:
         yield f"Once it starts, it {_fits_while(forecast, forecast.fits_while)}.", ""
     if other := other_verdict(forecast):

@@ -126,7 +126,9 @@ def _arguments(call: ast.Call, constants: dict[str, ast.expr]) -> list[tuple[str
         rewards = [each for node in given for each in getattr(node, "elts", [node])]
         # A reward that is given as text is a model to load.
         models = [node for node in rewards if _is_text(node, constants)]
-        passed += [(f"{index}.reward_model" if index else "reward_model", node) for index, node in enumerate(models)]
+        passed += [
+            (f"{index}.reward_model" if index else "reward_model", node) for index, node in enumerate(models)
+        ]
         return [(key, node) for key, node in passed if key != "model" or _is_text(node, constants)]
     if function == "prepare_model_for_kbit_training":  # it casts all that is not quantised
         return [("model_init_kwargs.dtype", ast.Constant("float32", lineno=call.lineno))]

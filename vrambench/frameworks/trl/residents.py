@@ -74,7 +74,9 @@ def _server(job: Job, options: Options, stored: Rollout | None) -> Rollout:
         rollout = replace(stored, samples=rollout.samples, temperature=rollout.temperature)
     elif not any(key.startswith(SERVER) for key in options.given):
         sizes = [1, *wider(replace(job, gpus=8, nodes=1), 1)]
-        roomy = (size for size in sizes if 2 * job.model.parameters / size / MIB < 0.7 * job.device.usable_mib)
+        roomy = (
+            size for size in sizes if 2 * job.model.parameters / size / MIB < 0.7 * job.device.usable_mib
+        )
         ways, context = next(roomy, sizes[-1]), job.lengths.max_prompt + job.lengths.max_response
         rollout = replace(rollout, tensor_parallel=ways, pool_gpus=ways, max_model_len=context)
         options.assumed["rollout.server"] = (

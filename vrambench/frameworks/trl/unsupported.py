@@ -112,9 +112,15 @@ def _effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
     *sections, name = parts = key.split(".")
     strategy = job.trainer.strategy if job.trainer else ""
     if REWARD_KEY.fullmatch(key):
-        return _UNKNOWN_REWARD if reward_models(config.options, key) is None else Effect("nothing", "", lambda _: False)
+        return (
+            _UNKNOWN_REWARD
+            if reward_models(config.options, key) is None
+            else Effect("nothing", "", lambda _: False)
+        )
     if key.startswith(SERVER):
-        return _SERVED._replace(when=lambda value: key not in SERVER_OPTIONS and value not in (None, False, "auto"))
+        return _SERVED._replace(
+            when=lambda value: key not in SERVER_OPTIONS and value not in (None, False, "auto")
+        )
     if other := _OTHER_MODEL.fullmatch(key):
         return _other_model(other[1], config)
     if any(part in _QUANTISATION for part in parts):

@@ -38,7 +38,13 @@ _SERVING: dict[str, tuple[str, Any, Any]] = {
     "sleep": ("free_cache_engine", flag, True),
     "dtype": ("dtype", dtype, "bf16"),
 }
-_OTHER_SERVING = ("engine_kwargs.", "quantization", "cudagraph_capture_sizes", "mtp.", "disaggregation.enabled")
+_OTHER_SERVING = (
+    "engine_kwargs.",
+    "quantization",
+    "cudagraph_capture_sizes",
+    "mtp.",
+    "disaggregation.enabled",
+)
 
 
 def _key(options: Options, sections: Sequence[str], name: str) -> str:
@@ -102,7 +108,9 @@ def _reward(job: Job, trainer: Trainer, config: VerlConfig) -> Iterator[Resident
         serving = _serving(job, config, [each + "rollout." for each in sections], gpus, "vllm")
         yield Resident("reward", model, serving=serving)
         return
-    if not trainer.strategy.startswith("fsdp") or not _get(options, sections, "strategy", word, "fsdp").startswith("fsdp"):
+    if not trainer.strategy.startswith("fsdp") or not _get(
+        options, sections, "strategy", word, "fsdp"
+    ).startswith("fsdp"):
         options.leave_out(switch, "a reward model is counted only where FSDP runs it.")
         return
     if own_pool:
@@ -110,15 +118,23 @@ def _reward(job: Job, trainer: Trainer, config: VerlConfig) -> Iterator[Resident
     if not _get(options, sections, "model.fsdp_config.reshard_after_forward", flag, True):
         options.leave_out(_OLD + "model.fsdp_config.reshard_after_forward", "it is counted as resharded.")
     overall = _get(options, sections, "micro_batch_size", count, 0)
-    size = max(1, overall // job.gpus) if overall else _get(options, sections, "micro_batch_size_per_gpu", count, 1)
-    dynamic = _get(options, sections, "use_dynamic_bsz", flag, options.peek("critic.use_dynamic_bsz", flag, False))
+    size = (
+        max(1, overall // job.gpus)
+        if overall
+        else _get(options, sections, "micro_batch_size_per_gpu", count, 1)
+    )
+    dynamic = _get(
+        options, sections, "use_dynamic_bsz", flag, options.peek("critic.use_dynamic_bsz", flag, False)
+    )
     budget = options.peek("critic.forward_max_token_len_per_gpu", count, 32768)
     yield Resident(
         "reward",
         model,
         placement="host",
         micro_batch=size,
-        token_budget=_get(options, sections, "forward_max_token_len_per_gpu", count, budget) if dynamic else None,
+        token_budget=_get(options, sections, "forward_max_token_len_per_gpu", count, budget)
+        if dynamic
+        else None,
         sequence_parallel=_get(options, sections, ULYSSES, count, 1),
         remove_padding=_get(options, sections, "model.use_remove_padding", flag, False),
         max_length=_get(options, sections, "max_length", count, 0) or None,
@@ -127,7 +143,9 @@ def _reward(job: Job, trainer: Trainer, config: VerlConfig) -> Iterator[Resident
 
 def _reward_path(config: VerlConfig) -> str:
     old = _OLD + "model.path"
-    own = _NEW + "model_path" if config.release >= (0, 7, 1) or config.options.has(_NEW + "model_path") else old
+    own = (
+        _NEW + "model_path" if config.release >= (0, 7, 1) or config.options.has(_NEW + "model_path") else old
+    )
     return old if config.options.has(old) else own
 
 
@@ -156,10 +174,16 @@ def _serving(job: Job, config: VerlConfig, sections: Sequence[str], gpus: int | 
     for key in options.given:
         option = next((key.removeprefix(each) for each in sections if key.startswith(each)), "")
         splits = option in ("data_parallel_size", "pipeline_model_parallel_size")
-        if options.peek(key, count, 2) > 1 if splits else option.startswith(_OTHER_SERVING) and _is_on(options, key):
+        if (
+            options.peek(key, count, 2) > 1
+            if splits
+            else option.startswith(_OTHER_SERVING) and _is_on(options, key)
+        ):
             options.leave_out(key, "this is not modelled for a reward model or a teacher.")
     if not _get(options, sections, "enable_chunked_prefill", flag, True):
-        options.leave_out(_key(options, sections, "enable_chunked_prefill"), "prefills are counted as chunked.")
+        options.leave_out(
+            _key(options, sections, "enable_chunked_prefill"), "prefills are counted as chunked."
+        )
     return Rollout(name, pool_gpus=gpus, load_format="auto", **values)
 
 
@@ -168,7 +192,9 @@ def _teachers(job: Job, config: VerlConfig) -> Iterator[Resident]:
     options, switch = config.options, "distillation.enabled"
     if not _is_on(options, switch):
         return
-    named = (key.removeprefix(_TEACHERS).partition(".")[0] for key in options.given if key.startswith(_TEACHERS))
+    named = (
+        key.removeprefix(_TEACHERS).partition(".")[0] for key in options.given if key.startswith(_TEACHERS)
+    )
     for name in [name for name in dict.fromkeys(named) if name != _ONLY_TEACHER] or [_ONLY_TEACHER]:
         section, only = f"{_TEACHERS}{name}.", name == _ONLY_TEACHER
         if model := _shape(options, section + "model_path", switch, "a teacher's memory is not counted."):
@@ -206,7 +232,9 @@ def _reference(job: Job, trainer: Trainer, config: VerlConfig) -> ModelShape | N
             f"{options.owner} itself ignores {_REFERENCE} and takes the actor's model; the larger is counted."
         )
     model = _shape(options, _REFERENCE, _REFERENCE, "the reference is counted at the actor's size.")
-    ignored = model and "trainer.reference_model" in options.assumed and model.parameters < job.model.parameters
+    ignored = (
+        model and "trainer.reference_model" in options.assumed and model.parameters < job.model.parameters
+    )
     return None if ignored or model == job.model else model
 
 
@@ -230,9 +258,8 @@ def _with_pool(job: Job, config: VerlConfig, entry: str) -> Rollout:
     hybrid = any(_is_on(options, f"async_training.{name}") for name in lends) or (
         separate and options.get("actor_rollout_ref.hybrid_engine", flag)
     )
-    options.assumed["rollout.colocated"] = (
-        "The rollout has GPUs of its own, taken to be of the same kind"
-        + (", and engines start on the trainer's too." if hybrid else ".")
+    options.assumed["rollout.colocated"] = "The rollout has GPUs of its own, taken to be of the same kind" + (
+        ", and engines start on the trainer's too." if hybrid else "."
     )
     never_sleeps = "one_step_off" in entry and not options.has(ROLLOUT + "free_cache_engine")
     return replace(
@@ -298,7 +325,9 @@ def _reward_options(part: Resident, config: VerlConfig) -> Written:
 def _teacher_options(job: Job, part: Resident, config: VerlConfig) -> Written:
     assert part.serving, "verl serves every teacher"
     section = f"{_TEACHERS}{part.name or _ONLY_TEACHER}."
-    total = sum(each.serving.pool_gpus or 0 for each in job.residents or () if each.serving and each.role == "teacher")
+    total = sum(
+        each.serving.pool_gpus or 0 for each in job.residents or () if each.serving and each.role == "teacher"
+    )
     model: Values = {"distillation.enabled": True, section + "model_path": part.model.name}
     written = _serving_options(part.serving, [section + "inference."], config.options)
     if part.name:

@@ -32,7 +32,9 @@ def with_turns(job: Job, config: VerlConfig) -> Job:
         job = _search_r1(job, job.trainer, options)
     elif job.trainer and any(map(options.has, _VERL_AGENT)):
         job = _verl_agent(job, job.trainer, options)
-    elif (options.has(ENABLE) and options.peek(ENABLE, flag, True)) or "tool" in options.value(LOOP, word, ""):
+    elif (options.has(ENABLE) and options.peek(ENABLE, flag, True)) or "tool" in options.value(
+        LOOP, word, ""
+    ):
         job = _agent_loop(job, config)
     else:
         return job

@@ -75,7 +75,11 @@ def format_override(key: str, value: Any, config: VerlConfig) -> str | None:
     given = key in config.options.given
     if not given and not has_effect(key, config.release):
         return None
-    added = config.options.given[key].prefix != "" if given else needs_plus(key) or not is_listed(key, config.release)
+    added = (
+        config.options.given[key].prefix != ""
+        if given
+        else needs_plus(key) or not is_listed(key, config.release)
+    )
     return f"{'+' * (1 + given) if added else ''}{key}={format_value(value)}"
 
 
@@ -88,6 +92,7 @@ def options_for(job: Job, config: VerlConfig) -> Written:
     if job.trainer:
         written |= _trainer(job.trainer, config) | _passes(job, job.trainer, config) | _schedule(job)
         written |= _critic(job, job.trainer, job.trainer.critic, config) if job.trainer.critic else {}
+        written |= resident_options(job, config)
         if job.trainer.strategy == "megatron":
             return written_for_megatron(written, job.trainer, config)
     return written

@@ -116,6 +116,8 @@ def generating_terms(job: Job, sequences: float, mib_per_token: float, logits_mi
     prefilled = min(
         running * mean_lengths(job.lengths)[0] / min(rollout.samples, 2), rollout.max_batched_tokens
     )
+    if rollout.multi_turn:  # a later turn prefills its observation, and whatever the cache has dropped
+        prefilled = min(running * sum(mean_lengths(job.lengths)), rollout.max_batched_tokens)
     # As the batch grows, each step's logits are a little too large for the blocks that the last one freed.
     ramp = min(running, _RAMP_SEQUENCES) / _RAMP_SEQUENCES
     return [

@@ -82,7 +82,7 @@ class Verdict:
 
 @dataclass(frozen=True, slots=True)
 class Pool:
-    """The verdict for one group of a job's GPUs: the trainer's, the rollout's, a reward model's, a teacher's."""
+    """The verdict for one group of a job's GPUs, such as the trainer's or a teacher's."""
 
     name: str
     model: str
@@ -160,7 +160,7 @@ class Forecast:
     logged: Logged = field(default_factory=Logged)
     long_run_peak_mib: float | None = None  # with the allocator's cache grown, which is no danger
     evidence_runs: tuple[PublicRun, ...] = ()  # the nearest first
-    # Where the job has several, the trainer's first. `state` is the worst of theirs; the peak is the trainer's.
+    # If several, the trainer's first. `state` is the worst of theirs; the peak is the trainer's.
     pools: tuple[Pool, ...] = ()
     pipeline_stages: tuple[PipelineStage, ...] = ()  # first to last; empty without a pipeline
 

@@ -27,7 +27,7 @@ _ONLY_TEACHER = "teacher_model"
 _ESTIMATORS = ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")  # these need one log-probability a token
 _REFERENCE = REF + "model.path"
 _POOL_SHARE = ROLLOUT + "standalone_gpu_memory_utilization"
-# A served model's fields: the option, how to read it, and its default in `reward.yaml` and `distillation.yaml`.
+# A served model's fields: the option, how to read it, and its default for rewards and teachers.
 _SERVING: dict[str, tuple[str, Any, Any]] = {
     "utilization": ("gpu_memory_utilization", number, 0.5),
     "tensor_parallel": ("tensor_model_parallel_size", count, 2),
@@ -220,7 +220,7 @@ def _takes_topk(trainer: Trainer, options: Options) -> bool:
 
 
 def _reference(job: Job, trainer: Trainer, config: VerlConfig) -> ModelShape | None:
-    """Only the FSDP workers of 0.6 and 0.7 read the option; a fork may, so it is taken wherever it is given."""
+    """Only the FSDP workers of 0.6 and 0.7 read the option. A fork may too, so a larger one counts."""
     options = config.options
     if not options.has(_REFERENCE) or not trainer.reference or trainer.lora_rank:
         return None

@@ -34,11 +34,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--verbose", action="store_true", help="print each script's reasons")
+    parser.add_argument("--verl-version", help="in place of the checkout's own")
     arguments = parser.parse_args()
     examples, stated = arguments.checkout / "examples", arguments.checkout / "verl/version/version"
     if not (scripts := sorted(examples.rglob("*.sh"))):
         parser.error(f"{examples} holds no script; give the folder of a verl checkout.")
     version = stated.read_text(encoding="utf-8").strip() if stated.exists() else None
+    version = arguments.verl_version or version
     aside, reasons, failures, counted, whole = Counter[str](), Counter[str](), [], 0, 0
     for path in scripts:
         name, text = path.relative_to(examples).as_posix(), path.read_text(encoding="utf-8")
@@ -55,10 +57,12 @@ def main() -> None:
         else:
             missing = list(result.unmodelled)
             if result.state is State.MEMORY_FAILURE or result.refusals:
+                worst = [pool for pool in result.pools[1:] if pool.state is State.MEMORY_FAILURE]
+                why = f"{worst[0].name}: {worst[0].unsafe_because[0]}" if worst else result.unsafe_because[0]
                 lengths = result.fits_while
                 fits = f" It fits at responses of {lengths.mean_response_tokens:,}." if lengths else ""
                 place = f"{result.job.gpus} x {gpu}{'' if named else ', assumed'}"
-                failures.append(f"{name} ({place}): {result.unsafe_because[0]}{fits}")
+                failures.append(f"{name} ({place}): {why}{fits}")
         whole += not missing
         reasons.update({re.split("=|: (?<!not read: )", part)[0][:100] for part in missing})
         if arguments.verbose and missing:

@@ -93,10 +93,10 @@ def test_a_mistake_is_exit_2_with_its_reason(cli, arguments, message):
 
 
 def test_what_is_not_modelled_qualifies_the_verdict(cli):
-    arguments = ("predict", "--config", "c1", "actor_rollout_ref.rollout.multi_turn.enable=True")
+    arguments = ("predict", "--config", "c1", "actor_rollout_ref.rollout.agent.default_agent_loop=my_agent")
     result = cli(*arguments, "--json").json
     assert result["unmodelled"] and result["evidence"] == "extrapolated"
-    assert not result["safe"] and "multi_turn" in result["unsafe_because"][0]
+    assert not result["safe"] and "agent_loop" in result["unsafe_because"][0]
     assert cli(*arguments, "--check").code == 1 and "Fits" not in cli(*arguments).out
     allowed = cli(*arguments, "--check", "--allow-unmodelled")
     assert allowed.code == 0 and "as far as it is modelled" in allowed.out

@@ -119,7 +119,7 @@ def test_a_read_only_framework_points_to_the_plain_command(toys):
 
 
 def test_an_option_of_a_users_own_command_runs_and_is_called_unmodelled(bench):
-    option = "actor_rollout_ref.rollout.multi_turn.enable=True"
+    option = "actor_rollout_ref.rollout.agent.default_agent_loop=my_agent"
     (bench.folder / "verl_stand_in.py").write_text(
         "from vrambench.frameworks.marks import *\nstep_done(2, {})"
     )
@@ -131,7 +131,7 @@ def test_an_option_of_a_users_own_command_runs_and_is_called_unmodelled(bench):
     (path,) = bench.output.rglob("run.json")
     record = json.loads(path.read_text())
     assert option in record["command"]
-    (line,) = (line for line in record["job"]["unmodelled"] if "multi_turn" in line)
+    (line,) = (line for line in record["job"]["unmodelled"] if "agent_loop" in line)
     assert f"Warning: Not modelled: {line}" in done.stdout
 
 

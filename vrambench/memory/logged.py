@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from vrambench.memory.behaviour import ExtrapolationError, behaviour_of
 from vrambench.memory.constants import FieldFit, Stack
+from vrambench.memory.residents import served
 from vrambench.memory.step import segments_expand
 from vrambench.memory.terms import CACHE, Moment, Terms, amounts_mib
 from vrambench.memory.timeline import Timeline
@@ -28,6 +29,8 @@ def allocated_moments(job: Job, line: Timeline) -> Iterator[Moment]:
         left_out |= _ENGINE
     elif engine and engine.unmaps_pool:
         left_out, pool = left_out | _POOL, [term for term in engine.awake if term[0] in _POOL]
+    if any(each.shares_gpus for each in served(job)):  # in processes of its own
+        left_out |= {term[0] for each in line.moments for term in each.terms if term[0].startswith("reward_")}
     for stage, terms, only_asked in line.moments:
         loading = stage is Stage.INITIALIZING and any(term[0] == "loading" for term in terms)
         if not only_asked and not (loading and pool):

@@ -27,6 +27,7 @@ GROUPS = (
     TermGroup(
         "trainer weights", "W", "#0072b2", "weights reference_weights reference_root gathered_weights loading"
     ),
+    TermGroup("reward model", "R", "#7a5c3e", "reward_weights reward_root reward_loading"),
     TermGroup("optimizer", "P", "#cc79a7", "optimizer_state optimizer_step master_weights"),
     TermGroup("gradients", "G", "#8f6fd0", "gradients unsharded_gradients"),
     TermGroup("engine weights", "E", "#009e73", "engine_weights discarded_head"),
@@ -57,6 +58,8 @@ _SPOKEN = {
     "kv_cache": "KV cache",
     "loading": "the unit being wrapped",
     "reference_root": "the reference's embedding and head, left gathered",
+    "reward_kv_cache": "the reward model's KV cache",
+    "reward_weights": "the reward model's weights",
     "sampler": "{}'s sampler",
     "sync_copies": "copies for the weight sync",
     "sync_gather": "gathered weights in full precision",

@@ -33,7 +33,6 @@ LORA, FSDP2, ZERO2 = "use_peft=true", "accelerate_config=fsdp2", "accelerate_con
         (FIXED, f"{ACTOR}entropy_from_logits_with_chunking=True {ACTOR}entropy_from_logits_chunk_size=8192"),
         (FIXED, f"+{MODEL}override_config.max_position_embeddings=131072"),
         (FIXED, f"+{ROLLOUT}engine_kwargs.vllm.max_logprobs=1000"),
-        (FIXED, "+async_training.use_trainer_do_validate=True"),
         (PPO, "critic.fsdp.use_no_sync_for_gradient_accumulation=True"),
         (PPO, "+critic.model.override_config.num_hidden_layers=99"),
         (TRL, "reward_model=org/judge"),
@@ -58,7 +57,6 @@ def test_what_could_take_more_is_unmodelled(base, overrides):
         (FIXED, f"{MODEL}lora_rank=8 {MODEL}exclude_modules=visual"),
         (FIXED, f"+{FSDP}mixed_precision.reduce_dtype=bf16"),
         (FIXED, f"{ROLLOUT}max_model_len=1024 +{MODEL}override_config.max_position_embeddings=131072"),
-        (FIXED, "reward.reward_model.enable_resource_pool=True reward.reward_model.enable=True"),
         (PPO, "critic.fsdp.model_dtype=bf16"),
         (TRL, "optim=paged_adamw_32bit"),
         (TRL, "activation_offloading=true"),
@@ -72,7 +70,7 @@ def test_a_saving_is_an_assumption(base, overrides):
 
 
 @pytest.mark.parametrize("version", ["0.1", "0.3.0", "0.5.0", "0.6.1", "0.7.1", "0.9.1"])
-def test_a_reward_model_is_unmodelled_in_every_version(version):
+def test_an_unnamed_reward_model_is_unmodelled_in_every_version(version):
     text = "python -m verl.trainer.main_ppo " + " ".join(FIXED)
     for spelling in (
         "reward_model.enable=$RM",

@@ -12,7 +12,11 @@ from vrambench.config.values import canonical
 
 PLAIN = script(*FIXED)
 TRL = f"model_name_or_path: {QWEN}\nnum_generations: 8\nuse_peft: true\n"
-COSTLY = [f"{ROLLOUT}name=trtllm", f"{ROLLOUT}quantization=torchao", f"{ROLLOUT}multi_turn.enable=True"]
+COSTLY = [
+    f"{ROLLOUT}name=trtllm",
+    f"{ROLLOUT}quantization=torchao",
+    f"{ROLLOUT}agent.default_agent_loop=my_agent",
+]
 SAVINGS = [(PLAIN, f"{MODEL}use_liger=True"), (TRL, "optim=paged_adamw_8bit"), (TRL, "optim=sgd")]
 
 

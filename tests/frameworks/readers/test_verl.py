@@ -152,7 +152,7 @@ def test_generation_alone_and_a_rollout_elsewhere():
     "override",
     [
         f"{ROLLOUT}name=trtllm",
-        f"{ROLLOUT}multi_turn.enable=True",
+        f"{ROLLOUT}agent.default_agent_loop=my_agent",
         f"{ROLLOUT}quantization=torchao",
         f"{ROLLOUT}moe_tensor_parallel_size=2",
         "reward_model.enable=True",

@@ -89,6 +89,7 @@ NAMES = {name: name for name in DEFAULTS} | {
 }
 # In sections such as these, a familiar name is about something else.
 _FOREIGN = (
+    "vllm_server",
     "reward",
     "judge",
     "eval",

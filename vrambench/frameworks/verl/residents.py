@@ -85,7 +85,7 @@ def with_residents(job: Job, config: VerlConfig, entry: str) -> Job:
     trainer = replace(
         job.trainer,
         reference_model=_reference(job, job.trainer, config),
-        topk_distillation=_takes_topk(job.trainer, config.options),
+        topk_distillation=_takes_topk(config.options),
     )
     return replace(job, trainer=trainer, rollout=_with_pool(job, config, entry), residents=residents or None)
 
@@ -209,13 +209,13 @@ def _teachers(job: Job, config: VerlConfig) -> Iterator[Resident]:
             yield Resident("teacher", model, "" if only else name, serving)
 
 
-def _takes_topk(trainer: Trainer, options: Options) -> bool:
+def _takes_topk(options: Options) -> bool:
     key = _LOSS + "loss_mode"
     if not _is_on(options, "distillation.enabled") or not options.has(key):
         return False
     mode = options.peek(key, word, "")
-    if mode not in _ESTIMATORS and not (mode == "forward_kl_topk" and trainer.strategy.startswith("fsdp")):
-        options.leave_out(key, "this loss is counted as FSDP's forward_kl_topk.")
+    if mode not in _ESTIMATORS and mode != "forward_kl_topk":
+        options.leave_out(key, "this loss is counted as forward_kl_topk.")
     return mode not in _ESTIMATORS
 
 

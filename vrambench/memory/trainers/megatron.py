@@ -271,6 +271,8 @@ def _head_mib(trainer: Trainer, role: Role, tokens: float, *, training: bool, en
     elif entropy:
         # A clone for the log-probabilities, and the softmax. A chunk's gradient is padded to the whole.
         width = 16 if trainer.chunked_entropy else 12
+    if training and trainer.topk_distillation:
+        width += 12  # `vocab_parallel_log_softmax` holds the shifted logits, their exponent and its result
     return (tokens * width + chunk) * rows / MIB
 
 

@@ -44,7 +44,7 @@ def predicted(*overrides, **flags):
 
 
 def test_a_served_reward_model_wakes_beside_the_trainer():
-    result = predicted(*SERVED, f"{RM}rollout.gpu_memory_utilization=0.7")
+    result = predicted(*SERVED, f"{RM}rollout.gpu_memory_utilization=0.6")
     terms = result.stages[Stage.ROLLOUT].terms
     assert result.safe and not result.pools and "vllm_weights" not in terms and terms["optimizer_state"]
     assert terms["reward_weights"] == pytest.approx(SHAPE.parameters * 2 / 2 / MIB)

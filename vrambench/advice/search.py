@@ -27,7 +27,6 @@ Choice = tuple[int, ...]  # the step taken on each lever
 _BEAM = 4
 _DEPTH = 8
 _MOST_TRIALS = 1500  # keeps a plan within its two seconds
-_UTILIZATION = "rollout.utilization"
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,9 +139,7 @@ class LeverSearch:
         """Pull every lever to its end, undo what does harm, and then give back all that is not needed."""
         if self.pressure(self.start) == SAFE:
             return self.start
-        ends = (
-            UNCHANGED if _UTILIZATION in lever.steps[0] else len(lever.steps) - 1 for lever in self.levers
-        )
+        ends = (UNCHANGED if _sets_utilization(lever) else len(lever.steps) - 1 for lever in self.levers)
         choice = tuple(ends)
         # Utilization has a best value in the middle, and offloading can overfill the host.
         order = sorted(range(len(choice)), key=lambda index: choice[index] != UNCHANGED)
@@ -150,7 +147,7 @@ class LeverSearch:
             if self.pressure(choice) == SAFE:
                 break
             undone = _with(choice, index, UNCHANGED)
-            moved = self._relieved(undone, index) if _UTILIZATION in self.levers[index].steps[0] else undone
+            moved = self._relieved(undone, index) if _sets_utilization(self.levers[index]) else undone
             choice = min(choice, moved, key=self.pressure)
         return self._relaxed(choice) if self.pressure(choice) == SAFE else None
 
@@ -193,6 +190,10 @@ class LeverSearch:
         """The whole cost, were the rest of the relief to come at the same price."""
         relief = 1 - self.pressure(choice) / self.pressure(self.start)
         return self.cost(choice) / max(relief, 1e-9), choice
+
+
+def _sets_utilization(lever: Lever) -> bool:
+    return any(path.endswith(".utilization") for path in lever.steps[0])
 
 
 def _with(choice: Choice, index: int, step: int) -> Choice:

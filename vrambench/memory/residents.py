@@ -12,6 +12,7 @@ from vrambench.memory.states import ModelStates
 from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, MIB, PINNED_ROUNDING, Moment, Terms
 from vrambench.memory.tokens import fullest_batch, longest_sequence
 from vrambench.memory.trainers import TRAINERS, TrainerBackend
+from vrambench.memory.weights import engine_quantization
 from vrambench.spec import Job, Lengths, ModelShape, Rollout, Stage, Trainer
 from vrambench.spec.job import Resident
 
@@ -35,7 +36,8 @@ def served(job: Job) -> list[Served]:
     if job.rollout.pool_gpus:
         share = job.rollout.pool_utilization or job.rollout.utilization
         rollout = replace(job.rollout, utilization=share, pool_utilization=None)
-        found.append(Served("rollout", "rollout.", _alone(job, job.model, rollout), shares_gpus=False))
+        model = replace(job.model, quantization=engine_quantization(job))
+        found.append(Served("rollout", "rollout.", _alone(job, model, rollout), shares_gpus=False))
     for index, each in enumerate(job.residents or ()):
         if each.serving:
             # Whole sequences are its prompts. A generative judge's answer takes no more than the KV cache.

@@ -88,6 +88,23 @@ def test_some_weights_are_whole_on_each_gpu():
     assert beyond_a_share("deepseek-ai/DeepSeek-V2-Lite") == pytest.approx(whole * 7 / 8 + again / 8)
 
 
+def test_a_draft_layer_comes_on_top_of_the_share():
+    mtp = "actor_rollout_ref.model.mtp."
+    given = f"{mtp}enable=True", f"{mtp}enable_rollout=True"
+    plain, found = engine(verl="0.9.0"), engine(*given, verl="0.9.0")
+    before, after = mib(plain.awake), mib(found.awake)
+    assert found.cache == plain.cache
+    assert after["kv_cache"] - before["kv_cache"] == pytest.approx(plain.cache.room_mib / LAYERS)
+    layer = BASE.model.layer_parameters + 2 * 3584**2
+    assert after["engine_weights"] - before["engine_weights"] == pytest.approx(layer * 2 / MIB)
+    graphs = 51 * (LAYERS + 4) * (0.5 + 0.2 * 3584 / 4096) + 256 * (8 * VOCABULARY + POSITIONS) * 4 / MIB
+    assert after["cuda_graphs"] == pytest.approx(graphs)
+    assert not any("enable_rollout" in part for part in read(*given).unmodelled)
+    assert any("topk" in part for part in read(*given, f"{mtp}speculative_eagle_topk=4").unmodelled)
+    job = read(*given, f"{mtp}speculative_num_draft_tokens=6").job
+    assert read_job(JobRequest(text=json.dumps(job.to_dict()))).job.rollout.draft_tokens == 6
+
+
 def test_old_releases_lower_the_share_for_a_vision_model():
     model = {"model": "Qwen/Qwen2.5-VL-7B-Instruct"}
     budgets = [engine(verl=verl, **model).cache.budget_mib for verl in ("0.3.0", "0.5.0", "0.6.0")]

@@ -143,6 +143,7 @@ class Rollout:
     prefill_graphs: bool = True  # piecewise graphs, in the versions that capture them by default
     attention_backend: str | None = None
     kv_cache_tokens: int | None = None  # max_total_tokens, a cap on the pool
+    draft_tokens: int = 0  # verified in each step, where the model's own draft layer speculates
 
 
 @dataclass(frozen=True, slots=True)

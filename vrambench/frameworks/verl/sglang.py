@@ -15,7 +15,7 @@ from vrambench.frameworks.base import Written
 from vrambench.frameworks.refusals import Fault, Rules, Setup
 from vrambench.frameworks.unsupported import Effect, above
 from vrambench.frameworks.verl.config import VerlConfig
-from vrambench.frameworks.verl.defaults import OLD_BUCKET, ROLLOUT, SGLANG
+from vrambench.frameworks.verl.defaults import MODEL, OLD_BUCKET, ROLLOUT, SGLANG
 from vrambench.spec import Job, Rollout
 
 RULES = Rules("sglang")
@@ -44,6 +44,10 @@ _OWN: Keys = {
 }
 _VLLMS_ALONE = ("max_batched_tokens", "kv_cache_bytes")
 _NO_RADIX, _DP_ATTENTION = "disable_radix_cache", "enable_dp_attention"
+_MTP = MODEL + "mtp."
+_DRAFT_TOKENS = _MTP + "speculative_num_draft_tokens"
+# The options that `effect_of` answers for.
+OWN_OPTIONS = re.compile(r"\.engine_kwargs\.|multi_stage_wake_up$|\.mtp\.(?:enable_rollout|speculative_\w+)$")
 _BACKENDS = (None, "fa3", "fa4", "flashinfer", "triton", "aiter", "trtllm_mha")
 _HARMLESS = re.compile(
     r"random_seed|.*parser|(?:.*_)?log(?:_.*)?|.*timeout|schedule_\w+|(?:sampling|grammar|mm_attention)_backend"
@@ -91,6 +95,10 @@ def as_launched(job: Job, config: VerlConfig) -> Job:
     backend = rollout.attention_backend or _backend(config.release, job)
     # verl's `enable_prefix_caching` is for vLLM.
     keeps = not (job.model.recurrent_layers and _is_passed(config, _NO_RADIX))
+    drafts = all(options.value(_MTP + name, flag, False) for name in ("enable", "enable_rollout"))
+    if drafts and config.release >= (0, 7, 1):
+        tokens = options.get(_DRAFT_TOKENS, count) if options.has(_DRAFT_TOKENS) else 4
+        rollout = replace(rollout, draft_tokens=tokens)
     return replace(job, rollout=replace(rollout, attention_backend=backend, prefix_caching=keeps))
 
 
@@ -109,6 +117,9 @@ def options_for(rollout: Rollout, config: VerlConfig) -> Written:
         if _reaches(config, key) or (name in changed and config.release >= (0, 6, 1))
     }
     written["rollout.prefix_caching"] = {section + SGLANG + _NO_RADIX: not rollout.prefix_caching}
+    if rollout.draft_tokens:
+        switches = {_MTP + "enable": True, _MTP + "enable_rollout": True}
+        written["rollout.draft_tokens"] = switches | {_DRAFT_TOKENS: rollout.draft_tokens}
     if rollout.data_parallel > 1:
         sizes = {section + "data_parallel_size": rollout.data_parallel}
         written["rollout.data_parallel"] = sizes | {section + SGLANG + _DP_ATTENTION: True}
@@ -129,6 +140,11 @@ def effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     """Of an option that only an SGLang job reads, and that no field holds."""
     if key == config.rollout + "multi_stage_wake_up" and config.release < (0, 6):
         return Effect("less", "the KV cache is counted as awake during the weight sync.")
+    if key == _MTP + "speculative_algorithm" and job.rollout.draft_tokens:
+        what = "only the model's own draft layer is modelled."
+        return Effect("gpu", what, lambda name: word(name) not in ("eagle", "nextn"))
+    if key == _MTP + "speculative_eagle_topk" and job.rollout.draft_tokens:
+        return Effect("gpu", "drafts are counted as one chain, not as a tree.", above(1))
     name = key.removeprefix(config.rollout + SGLANG)
     if name == key or name in _WINNING.values() or _HARMLESS.fullmatch(name):
         return None

@@ -168,7 +168,7 @@ _HARMLESS_MODEL_CHANGES = re.compile(
 
 def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     """None for an option that is not known to bear on this job's memory."""
-    if job.rollout.engine == "sglang" and (".engine_kwargs." in key or key.endswith("multi_stage_wake_up")):
+    if job.rollout.engine == "sglang" and sglang.OWN_OPTIONS.search(key):
         return sglang.effect_of(key, job, config)
     if key in (config.rollout + DATA, config.rollout + EXPERT):
         return None if models_parallel_sizes(config, job.rollout.engine) else _PARALLEL

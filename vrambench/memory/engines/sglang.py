@@ -32,6 +32,8 @@ _LATE_CONTEXT_MIB = 500  # of `contexts`, what is not yet there when SGLang read
 _LOADING_MIB = 100  # what loading takes beside the weights: rotary tables and the allocator's rounding
 
 _DECODE_SIZES = (1, 2, 4, 8, 12, *range(16, 257, 8), *range(272, 512, 16), *range(512, 4097, 32))
+_SPECULATING_SIZES = (*range(1, 9), *range(10, 33, 2), *range(40, 65, 4), *range(72, 257, 8))
+_SPECULATING_SIZES += (*range(272, 4097, 16),)
 _PREFILL_SIZES = (*range(4, 33, 4), *range(48, 257, 16), *range(288, 513, 32), *range(576, 1025, 64))
 _PREFILL_SIZES += (*range(1280, 4097, 256), *range(4608, (1 << 17) + 1, 512))
 # From each release on: for cards below so many GiB, the prefill chunk, and the largest graph below and from
@@ -64,6 +66,8 @@ class Sglang(RolloutEngine):
         weights += _repeated_mib(job) + _LOADING_MIB
         held: Terms = [("engine_weights", weights, EXACT)]
 
+        held += _draft_weights(job)
+
         share = _static_share(job)
         budget = share * free_mib(job, beside)
         cache, state_mib, states = _pool(job, budget, weights)
@@ -71,6 +75,8 @@ class Sglang(RolloutEngine):
         fitted = [("kv_cache", -share * mib, constant) for _, mib, constant in beside if constant]
         fitted = fitted if cache.room_tokens != rollout.kv_cache_tokens else []
         pool = max(cache.room_mib, cache.needed_mib) + state_mib - prior_mib(fitted)
+        if rollout.draft_tokens:  # the draft layer's cache holds as many tokens, outside the share
+            pool += max(cache.room_mib, 0) / max(1, shape.layers - shape.recurrent_layers)
 
         # verl never passes a context length, so each request gets a row for all the model's positions.
         requests = min(max(cache.room_tokens * 512 // shape.max_positions, 2048), 4096, _asked_requests(job))
@@ -99,6 +105,7 @@ class Sglang(RolloutEngine):
         ranks = rollout.data_parallel
         limited = job.changed({"rollout.max_num_seqs": requests * ranks, "rollout.max_batched_tokens": chunk})
         sequences, logits = sequences_per_engine(job, ways * ranks), shape.vocab_size * 4 / MIB
+        logits *= rollout.draft_tokens or 1
         return EngineMemory(
             awake=[*kept, *held, ("kv_cache", pool + table, EXACT), *fitted],
             generating=generating_terms(limited, sequences, per_token, logits),
@@ -184,6 +191,18 @@ def _repeated_mib(job: Job) -> float:
     return (attending * extra * width + routers * element) / MIB
 
 
+def _draft_weights(job: Job) -> Terms:
+    """One more layer, loaded once the pool is sized (`speculative/eagle_worker.py`, `models/mimo_mtp.py`).
+
+    It builds an embedding and a head before it takes the model's. They are freed inside the memory saver's
+    pool, so they are counted as staying.
+    """
+    shape, element = job.model, ELEMENT_BYTES[job.rollout.dtype] / job.rollout.tensor_parallel / MIB
+    layer = ("engine_weights", (shape.layer_parameters + 2 * shape.hidden_size**2) * element, EXACT)
+    discarded = ("discarded_head", 2 * shape.embedding_parameters * element, EXACT)
+    return [layer, discarded] if job.rollout.draft_tokens else []
+
+
 def _asked_requests(job: Job) -> int:
     """`max_running_requests` for one data rank."""
     rollout = job.rollout
@@ -207,7 +226,8 @@ def _pool(job: Job, budget: float, weights: float) -> tuple[CacheRoom, float, in
     state = (
         sum(kind.layers * (kind.conv_elements * element + kind.state_elements * 4) for kind in kinds) / MIB
     )
-    states = 0
+    states, verified = 0, _asked_requests(job) * rollout.draft_tokens * state  # a state for each draft token
+    room -= verified
     if state and room > 0:
         least = _states_per_request(job)
         states = max(least, int(room * _STATE_SHARE / state)) if least > 1 else _asked_requests(job)
@@ -221,7 +241,7 @@ def _pool(job: Job, budget: float, weights: float) -> tuple[CacheRoom, float, in
     if rollout.kv_cache_tokens and rollout.kv_cache_tokens < tokens:
         tokens, room = rollout.kv_cache_tokens, rollout.kv_cache_tokens * token
     cache = CacheRoom(room, longest * token, longest, budget, room_tokens=tokens, of_free_memory=True)
-    return cache, states * state, states
+    return cache, states * state + verified, states
 
 
 def _communicators_mib(job: Job) -> float:
@@ -235,14 +255,16 @@ def _decode_graphs(job: Job, requests: int) -> Terms:
     rollout, shape, old = job.rollout, job.model, _release(job) < (0, 5)
     if rollout.enforce_eager:
         return []
-    wanted = rollout.graph_sizes or _DECODE_SIZES
+    drafts = rollout.draft_tokens
+    wanted = rollout.graph_sizes or (_SPECULATING_SIZES if drafts else _DECODE_SIZES)
     top = min(requests, max(wanted) if rollout.graph_sizes else rollout.largest_graph or _defaults(job)[1])
     sizes = {size for size in wanted if size < top and not (size == 12 and old)} | {top}
-    logits = (sum(sizes) if old else top) * shape.vocab_size * 4
+    # Verifying drafts and extending the draft layer each have logits for every draft token.
+    logits = (sum(sizes) if old else top) * (2 * drafts or 1) * shape.vocab_size * 4
     indices = top * shape.max_positions * (8 if rollout.attention_backend == "triton" else 4)
     # What SGLang itself sets aside for data-parallel attention.
     gathered = (rollout.data_parallel > 1) * top * rollout.data_parallel * (4.5 if top > 300 else 3)
-    captured = len(sizes) * shape.layers
+    captured = len(sizes) * (shape.layers + drafts)
     return [
         ("cuda_graphs", captured, "graph_overhead"),
         ("cuda_graphs", captured * shape.hidden_size / _GRAPH_WIDTH, "graph_buffers"),

@@ -134,6 +134,14 @@ def test_top_k_distillation_keeps_three_fp32_copies():
     assert logits == pytest.approx((2 + 12) * 4 * 1024 * topk.job.model.vocab_size / MIB)
 
 
+def test_summed_squared_probabilities_copy_the_old_logits():
+    summed, plain = (
+        predicted(*FIXED, f"{ACTOR}calculate_sum_pi_squared={on}").stages[Stage.OLD_LOGPROB].terms["logits"]
+        for on in (True, False)
+    )
+    assert summed / plain == pytest.approx((4 + 10) / 4)
+
+
 def test_a_pool_receives_weights_through_three_buckets():
     pool = predicted(*APART, f"{ROLLOUT}free_cache_engine=False").pools[1]
     assert pool.limiting_stage is Stage.WEIGHT_SYNC and pool.terms["sync_bucket"] == 3 * 2048

@@ -43,6 +43,7 @@ _TRAITS = {
     "other_reference": _Trait("a reference of another size", lambda _, part: part.reference_model),
     "topk_distillation": _Trait("top-k distillation", lambda _, part: part.topk_distillation, 100, 0.05),
     "prompt_logprobs": _Trait("scored prompts", lambda job, _: job.rollout.prompt_logprobs, 300, 0.05),
+    "sum_pi_squared": _Trait("summed squared probabilities", lambda _, part: part.sum_pi_squared, 100, 0.03),
     "multi_turn": _Trait("several turns", lambda job, _: job.rollout.multi_turn, 200),
     "one_gpu": _Trait("a single GPU", lambda job, _: job.gpus == 1, 200),
     "several_nodes": _Trait("several nodes", lambda job, _: job.nodes > 1, 500),

@@ -56,6 +56,8 @@ class WholeLogits:
             chunk = min(batch.tokens, _ENTROPY_CHUNK_TOKENS) * vocabulary * 12
         elif entropy:
             copies = max(copies, 2)
+        if entropy and not training and trainer.sum_pi_squared:
+            copies += 1 + 8 // element  # the doubled logits, their fp32 cast, and `logsumexp`'s temporary
         return batch.tokens * vocabulary * element * copies + chunk
 
 

@@ -91,6 +91,7 @@ class Trainer:
     base_format: BaseFormat | None = None  # QLoRA: bitsandbytes quantises the base as it loads
     frozen_tower: bool = False
     reference_model: ModelShape | None = None  # None: the actor's shape
+    sum_pi_squared: bool = False  # with the old log-probabilities, for the optimal token baseline
     topk_distillation: bool = False  # the loss takes the log-softmax of all the student's logits
     megatron: Megatron | None = None  # with that strategy
 

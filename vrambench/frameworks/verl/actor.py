@@ -37,6 +37,7 @@ PLAIN: dict[str, tuple[str, Any]] = {
     "remove_padding": (MODEL + "use_remove_padding", flag),
     "fused_head": (MODEL + "use_fused_kernels", flag),
 }
+SUM_PI_SQUARED = ACTOR + "calculate_sum_pi_squared"
 ENTROPY = {
     "chunked_entropy": "entropy_from_logits_with_chunking",
     "entropy_checkpointing": "entropy_checkpointing",
@@ -79,6 +80,9 @@ def read_trainer(config: VerlConfig, model: ModelShape, gpus: int) -> Trainer:
         entropy_in_update=options.take("trainer.entropy_in_update", ACTOR + "entropy_coeff", number) != 0
         or options.get(ACTOR + "calculate_entropy", flag),
         critic=_critic(config, model, gpus, strategy) if _has_critic(options, estimator) else None,
+        sum_pi_squared=strategy.startswith("fsdp")
+        and options.has(SUM_PI_SQUARED)
+        and options.get(SUM_PI_SQUARED, flag),
         flash_attention=_flash_attention(options),
         **read_passes(config, max(1, gpus // ways)),
         **values,

@@ -200,6 +200,13 @@ def _of_trainer(key: str, trainer: Trainer, config: VerlConfig) -> Effect | None
     engine_workers = config.release >= ENGINE_WORKERS
     if key == "trainer.use_legacy_worker_impl" and not engine_workers:
         return Effect("gpu", "the older workers are forecast.", lambda use: use == "disable")
+    if key == ACTOR + "calculate_sum_pi_squared" and trainer.sum_pi_squared:
+        return Effect("nothing", "", lambda _: False)
+    served_apart = trainer.lora_rank and not (trainer.lora_merge or trainer.lora_targets)
+    if key == MODEL + "lora_adapter_path" and served_apart:
+        return Effect(
+            "nothing", "it is taken to have lora_rank, by which the engine sizes its adapter's slot."
+        )
     if key == MODEL + "lora.rank":
         what = "this is Megatron's option; FSDP takes the rank from lora_rank."
         return Effect("gpu", what, lambda rank: is_set(rank) and whole(rank) > trainer.lora_rank)

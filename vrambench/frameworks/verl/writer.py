@@ -179,6 +179,8 @@ def _trainer(trainer: Trainer, config: VerlConfig) -> Written:
         "flash_attention": {MODEL + ATTENTION: attention},
         "entropy_in_update": entropy | _also(config, trainer.entropy_in_update, ACTOR + "calculate_entropy"),
     }
+    if trainer.sum_pi_squared:
+        written["sum_pi_squared"] = {actor.SUM_PI_SQUARED: True}
     if (trainer.algorithm == "ppo") != (trainer.critic is not None) or config.options.has("critic.enable"):
         written["critic"] = {"critic.enable": trainer.critic is not None}
     if trainer.critic:

@@ -146,7 +146,8 @@ def _options(context: PlanContext, search: LeverSearch, choices: Iterable[Choice
         for choice in choices
         if choice != search.start
     )
-    return list(filter(None, found))
+    # Different levers can lead to the same overrides.
+    return list({frozenset(option.overrides): option for option in found if option}.values())
 
 
 def _saving(context: PlanContext, overshoot: Overshoot) -> list[Option]:

@@ -33,7 +33,7 @@ _SHARES = {
     "trainer_cache": 0.08,
     CACHE: 0.12,
 }
-_BY_LENGTH = ("logits", "saved_activations", "layer_activations")
+_BY_LENGTH = ("logits", "saved_activations", "layer_activations", "routed_activations")
 _KNOWN_LENGTH_SHARE, _TYPICAL_LENGTH_SHARE = 0.03, 0.10
 _BUDGETED = (
     "kv_cache",

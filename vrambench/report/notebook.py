@@ -39,6 +39,7 @@ def forecast_html(forecast: Forecast) -> str:
     )
     terms = (f"{gib(term.mib)} GiB: {term.name}" for term in named_terms(forecast, stage))
     body = _bars(forecast) + _tag("div", legend, "font-size:.9em") + _line(facts)
+    body += _folded("Pipeline stages", words.pipeline_sentences(forecast))
     return _framed(forecast, body + _folded(f"The terms of {stage.value}", terms))
 
 

@@ -8,6 +8,7 @@ from vrambench.catalog.versions import TITLES
 from vrambench.files.text import printable
 from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.memory.engines import ENGINES
+from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Forecast, Job, State
 from vrambench.spec.forecast import FittingLengths, gib
 
@@ -56,7 +57,7 @@ def describe_job(job: Job) -> str:
     work = "generation only"
     if trainer := job.trainer:
         adaptation = f"LoRA rank {trainer.lora_rank}" if trainer.lora_rank else "full fine-tuning"
-        work = f"{trainer.algorithm.upper()}, {adaptation}"
+        work = f"{trainer.algorithm.upper()}, {adaptation}{TRAINERS[trainer.strategy].describe(trainer)}"
     titles = TITLES | {
         job.framework: FRAMEWORKS[job.framework].title,
         job.rollout.engine: ENGINES[job.rollout.engine].title,

@@ -37,6 +37,8 @@ class Megatron:
     first_moment_dtype: StateDtype = "fp32"
     second_moment_dtype: StateDtype = "fp32"
     cpu_optimizer_share: float = 0.0  # of the parameters, whose optimizer state and step are on the host
+    sharded: bool = False  # Megatron's own FSDP: weights and gradients are cut as the optimizer's state is
+    draft_layers: int = 0  # of multi-token prediction, on the last stage
 
     @property
     def chunks(self) -> int:

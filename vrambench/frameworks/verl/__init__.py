@@ -47,7 +47,7 @@ _OPTION_NAMES = {
     "batched_tokens": ROLLOUT + "max_num_batched_tokens",
     "dtype": ROLLOUT + "dtype",
     "sleep": ROLLOUT + "free_cache_engine=True",
-    "offload": FSDP + "param_offload and optimizer_offload",
+    "offload": FSDP + "param_offload and optimizer_offload (with Megatron, under actor.megatron)",
     "micro_batch": ACTOR + "ppo_micro_batch_size_per_gpu (with dynamic batches, ppo_max_token_len_per_gpu)",
     "logprob_batch": ROLLOUT + _LOG_PROB,
     "reference_batch": REF + _LOG_PROB,

@@ -247,6 +247,7 @@ def _megatron(role: str) -> dict[str, Default]:
             expert_tensor_parallel_size=None,
             sequence_parallel=True,
             use_distributed_optimizer=True,
+            use_megatron_fsdp=Default(False, ENGINE_WORKERS),
             use_remove_padding=Default(True, (0, 7)),
             dtype=Default("bfloat16", (0, 7)),
             entropy_from_logits_with_chunking=Default(
@@ -293,6 +294,8 @@ MEGATRON_OPTIONS: dict[str, Default] = {
         REF + MEGATRON,
         param_offload=Default(_follows(ACTOR + MEGATRON + "param_offload"), earlier=((0, 7), False)),
     ),
+    MODEL + "mtp.enable": Default(False, (0, 7, 1)),
+    ACTOR + TRANSFORMER + "mtp_num_layers": _added(),
     MODEL + "lora.rank": Default(0, (0, 7)),
     "critic.model.lora.rank": Default(0, (0, 7)),
 }

@@ -27,6 +27,7 @@ Part = TypeVar("Part", Trainer, Critic)
 CONTEXT = MEGATRON + "context_parallel_size"
 LORA_RANK = MODEL + "lora.rank"
 _MOST_CHUNKS = 4096
+_DRAFTS, _DRAFT_LAYERS = MODEL + "mtp.enable", ACTOR + TRANSFORMER + "mtp_num_layers"
 _ENTROPY = ACTOR + MEGATRON + "entropy_from_logits_with_chunking"
 _GRANULARITY, _METHOD = TRANSFORMER + "recompute_granularity", TRANSFORMER + "recompute_method"
 _LAYERS, _MODULES = TRANSFORMER + "recompute_num_layers", TRANSFORMER + "recompute_modules"
@@ -45,6 +46,7 @@ PLAIN: dict[str, tuple[str, Any]] = {
     "expert_tensor": (MEGATRON + "expert_tensor_parallel_size", optional(count)),
     "split_sequence": (MEGATRON + "sequence_parallel", flag),
     "distributed_optimizer": (MEGATRON + "use_distributed_optimizer", flag),
+    "sharded": (MEGATRON + "use_megatron_fsdp", flag),
     "first_layers": (TRANSFORMER + "num_layers_in_first_pipeline_stage", optional(count)),
     "last_layers": (TRANSFORMER + "num_layers_in_last_pipeline_stage", optional(count)),
     "counts_embedding": (TRANSFORMER + "account_for_embedding_in_pipeline_split", flag),
@@ -69,7 +71,10 @@ def with_megatron(config: VerlConfig, trainer: Trainer, gpus: int) -> Trainer:
             options.assumed.pop(path, None)
     options.assumed["trainer.megatron"] = _UNMEASURED
     trainer = _with_role(options, trainer, ACTOR, "trainer.")
-    dims, critic = trainer.megatron or Megatron(), trainer.critic
+    dims, critic = (
+        replace(trainer.megatron or Megatron(), draft_layers=_draft_layers(options)),
+        trainer.critic,
+    )
     if critic:
         critic = _with_role(options, critic, "critic.", "trainer.critic.")
         critic = replace(
@@ -78,14 +83,14 @@ def with_megatron(config: VerlConfig, trainer: Trainer, gpus: int) -> Trainer:
     return replace(
         trainer,
         strategy="megatron",
+        megatron=dims,
         critic=critic,
         lora_rank=options.take("trainer.lora_rank", LORA_RANK, whole),
         lora_targets=None,
         master_dtype="bf16",
         compute_dtype=options.take("trainer.compute_dtype", ACTOR + MEGATRON + "dtype", dtype),
-        reference_param_offload=options.take(
-            "trainer.reference_param_offload", REF + MEGATRON + "param_offload", flag
-        ),
+        reference_param_offload=trainer.reference
+        and options.take("trainer.reference_param_offload", REF + MEGATRON + "param_offload", flag),
         remove_padding=options.take("trainer.remove_padding", _padding_key(config), flag),
         chunked_entropy=options.take("trainer.chunked_entropy", _ENTROPY, flag) and config.release >= (0, 9),
         entropy_checkpointing=False,
@@ -95,6 +100,16 @@ def with_megatron(config: VerlConfig, trainer: Trainer, gpus: int) -> Trainer:
         flash_attention=True,
         **read_passes(config, max(1, gpus // (dims.tensor * dims.pipeline * trainer.sequence_parallel))),
     )
+
+
+def _draft_layers(options: Options) -> int:
+    """Without `mtp.enable`, verl leaves a model's draft layers out (`check_mtp_config`)."""
+    path = "trainer.megatron.draft_layers"
+    if not options.take(path, _DRAFTS, flag):
+        return 0
+    if not options.has(_DRAFT_LAYERS):
+        options.assumed[path] = "The model is taken to have one layer for multi-token prediction."
+    return options.value(_DRAFT_LAYERS, count, 1)
 
 
 def _padding_key(config: VerlConfig) -> str:
@@ -108,7 +123,7 @@ def _with_role(options: Options, part: Part, section: str, path: str) -> Part:
     values["split_sequence"] = options.value(
         section + TRANSFORMER + "sequence_parallel", flag, values["split_sequence"]
     )
-    if chunks := options.take(own + "chunk_layers", section + _LAYOUT, optional(_chunk_layers)):
+    if chunks := options.take(own + "chunk_layers", section + _LAYOUT, optional(chunk_layers)):
         values |= {"chunk_layers": chunks, "virtual": max(1, len(chunks) // values["pipeline"])}
     granularity = options.take(
         path + "gradient_checkpointing", section + _GRANULARITY, optional(_granularity)
@@ -173,7 +188,7 @@ def _names(value: Any) -> tuple[str, ...]:
     return tuple(sorted(set(re.findall(r"\w+", str(value or "core_attn")))))
 
 
-def _chunk_layers(value: Any) -> tuple[int, ...]:
+def chunk_layers(value: Any) -> tuple[int, ...]:
     """Megatron's layout, such as `Et*3|(tt|)*29,m|L`: a `t` for each layer, and a bar between chunks."""
     if isinstance(value, list | tuple) and all(isinstance(chunk, list | tuple) for chunk in value):
         return tuple(list(chunk).count("decoder") for chunk in value)
@@ -192,6 +207,7 @@ def written_for_megatron(written: Written, trainer: Trainer, config: VerlConfig)
         for path, values in written.items()
     }
     engine = {"model_engine": "megatron"} if config.release >= ENGINE_WORKERS else {}
+    drafts = trainer.megatron.draft_layers if trainer.megatron else 0
     own: Written = {
         "strategy": engine | {ACTOR + "strategy": "megatron"},
         "lora_rank": {LORA_RANK: trainer.lora_rank},
@@ -200,6 +216,7 @@ def written_for_megatron(written: Written, trainer: Trainer, config: VerlConfig)
         "remove_padding": {_padding_key(config): trainer.remove_padding},
         "chunked_entropy": {_ENTROPY: trainer.chunked_entropy},
         "entropy_checkpointing": {},
+        "megatron.draft_layers": {_DRAFTS: drafts > 0} | ({_DRAFT_LAYERS: drafts} if drafts > 1 else {}),
         **_role_options(trainer, ACTOR, config),
     }
     if trainer.reference:

@@ -20,7 +20,7 @@ _HARMLESS = Effect("nothing", "", lambda _: False)
 # Fused kernels, the choice among them, and settings of the loss, the router and the checkpoints.
 _NO_MORE = re.compile(
     r".*_fusion|use_fused_\w+|use_flash_attn|use_naive_l2norm|persist_layer_norm|deallocate_pipeline_outputs|seed"
-    r"|moe_(?:\w+_coeff|router_(?!padding)\w+|grouped_gemm|shared_expert_overlap)|.*(?:dropout|_p2p_comm)"
+    r"|moe_(?:\w+_coeff|router_(?!padding)\w+|grouped_gemm|shared_expert_overlap)|mtp_\w+|.*(?:dropout|_p2p_comm)"
     r"|normalization|swiglu|sequence_parallel|use_distributed_optimizer|context_parallel_(?:size|algo)|cp_comm_type"
     r"|calculate_per_token_loss|variable_seq_lengths|dist\w*_(?:ckpt|checkpointing|optim)_\w+|use_dist_checkpointing"
     r"|(?:use|vanilla)_mbridge|grad_offload|use_remove_padding|forward_only|_target_|strategy|pad_\w+_(?:max|bucket)"
@@ -40,7 +40,7 @@ _EFFECTS = {
     ),
     "moe_enable_deepep": Effect("nothing", _FLEX),
     "moe_flex_dispatcher_backend": Effect("nothing", _FLEX),
-    "use_megatron_fsdp": Effect("gpu", "Megatron's own FSDP is not modelled; whole weights are counted."),
+    "use_megatron_fsdp": _HARMLESS,  # the reference's, which is counted whole
     "dynamic_context_parallel": Effect("gpu", "context parallelism is counted at its fixed size."),
     "pad_to_length": Effect("gpu", "the padding of packed micro-batches is not counted."),
     "fp8": Effect("gpu", "the fp8 copies of the weights are not counted."),
@@ -63,11 +63,13 @@ def megatron_effect(key: str) -> Effect | None:
         return _HARMLESS
     if key.startswith(MODEL + "lora."):
         return _LORA.get(key.removeprefix(MODEL + "lora."), _HARMLESS)
+    if key == MODEL + "mtp.enable_rollout":
+        return Effect("gpu", "the engine's draft layers and their cache are not counted.")
     if not (found := _OWN.fullmatch(key)):
         return None
     section, _, name = found[1].rpartition(".")
     if section.endswith("router_replay"):
-        return None
+        return _HARMLESS
     if section == "qat":
         return (
             Effect("gpu", "quantisation-aware training is not modelled.") if name == "enable" else _HARMLESS

@@ -51,6 +51,10 @@ class TrainerBackend(ABC):
         """The backend's own settings that a plan may move."""
         return ()
 
+    def describe(self, trainer: Trainer) -> str:
+        """What a job's one-line description says of its layout, from the comma on."""
+        return ""
+
     def pipeline_layers(self, job: Job, trainer: Trainer) -> list[float]:
         """The layers of each pipeline stage."""
         return [job.model.layers]

@@ -13,7 +13,7 @@ from vrambench.spec.parallel import Megatron
 CUTS = ("tensor", "pipeline", "virtual", "expert", "expert_tensor")
 SPLIT = ("first_layers", "last_layers", "counts_embedding", "counts_loss", "chunk_layers")
 _BUDGETS = ("token_budget", "logprob_token_budget", "reference_token_budget", "critic.token_budget")
-_MOST_STAGES, _MOST_CONTEXT, _LEAST_CONTEXT_TOKENS = 32, 16, 2048
+_MOST_STAGES, _MOST_CONTEXT, _LEAST_CONTEXT_TOKENS = 16, 16, 2048
 
 
 class Layout(NamedTuple):
@@ -25,7 +25,9 @@ class Layout(NamedTuple):
         """An order among layouts, and no measure of speed."""
         dims = self.dims
         cuts = dims.tensor * dims.pipeline * (dims.expert_tensor or 1)
-        return math.log2(cuts) + 1.5 * math.log2(self.context) + 0.4 * math.log2(dims.expert)
+        # Stages idle the more, the more there are; tokens cross between nodes once experts fill one.
+        experts = 0.4 * math.log2(dims.expert) + dims.expert / 32
+        return math.log2(cuts) + dims.pipeline / 8 + 1.5 * math.log2(self.context) + experts
 
 
 def layouts(job: Job, trainer: Trainer) -> list[Layout]:
@@ -37,7 +39,7 @@ def layouts(job: Job, trainer: Trainer) -> list[Layout]:
     longest = min(_MOST_CONTEXT, longest_sequence(job.lengths) // _LEAST_CONTEXT_TOKENS)
     # Padded batches and recurrent layers cannot be cut along the sequence in every release.
     widest = max(
-        trainer.sequence_parallel, longest if trainer.remove_padding and not shape.delta_layers else 1
+        trainer.sequence_parallel, longest if trainer.remove_padding and not shape.recurrent_layers else 1
     )
     unit = 1 if trainer.token_budget else trainer.micro_batch
     found = []

@@ -1,7 +1,7 @@
 """Megatron as verl drives it (`workers/engine/megatron/transformer_impl.py`, `utils/megatron_utils.py`)."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from vrambench.memory.behaviour import ExtrapolationError
 from vrambench.memory.levers import Changes, Lever, switch, trained_parts
@@ -42,6 +42,12 @@ class MegatronBackend(TrainerBackend):
     def prepare(self, job: Job, role: Role) -> Role:
         return role._replace(group=job.gpus, master_bytes=2, compute_bytes=2, cpu_offload=False)
 
+    def describe(self, trainer: Trainer) -> str:
+        dims = trainer.megatron or _DEFAULT
+        sizes = {"TP": dims.tensor, "PP": dims.pipeline, "VPP": dims.virtual, "CP": trainer.sequence_parallel}
+        sizes |= {"EP": dims.expert, "ETP": dims.expert_tensor or 1}
+        return f", {self.title}" + "".join(f" {name}{size}" for name, size in sizes.items() if size > 1)
+
     def pipeline_layers(self, job: Job, trainer: Trainer) -> list[float]:
         return [stage.layers for stage in stage_shares(job.model, trainer.megatron or _DEFAULT)]
 
@@ -64,6 +70,8 @@ class MegatronBackend(TrainerBackend):
         # Narrow moments are stepped through fp32 copies, as narrow gradients are by the plain optimizer.
         scratch = 4 * (sum(size < 4 for size in moments) + (gradient < 4 and not dims.precision_aware))
         here = shard * (1 - dims.cpu_optimizer_share)
+        if dims.sharded and role.trained and not role.lora_rank:
+            weights, trained = 2 * shard, shard
         return Footprint(weights, trained * gradient, here * sum(moments), here * scratch)
 
     def kept(self, role: Role) -> Terms:
@@ -71,7 +79,11 @@ class MegatronBackend(TrainerBackend):
         dims = _dims(role)
         groups = sum(size > 1 for size in (dims.tensor, dims.pipeline, dims.expert, role.context_parallel))
         communicators = groups * _COMMUNICATOR * (not role.value_head)
-        return [("contexts", communicators, "tensor_parallel_buffers"), *self._buffers(role, offloaded=False)]
+        return [
+            ("contexts", communicators, "tensor_parallel_buffers"),
+            ("gradients", placeholder_mib(role), EXACT),
+            *self._buffers(role, offloaded=False),
+        ]
 
     def loading(self, role: Role) -> Terms:
         """The whole role is built on the GPU before any of it is offloaded."""
@@ -88,6 +100,7 @@ class MegatronBackend(TrainerBackend):
         return [
             *tower.held(0),
             ("reference_weights", self.footprint(role).weights_mib * returns, EXACT),
+            *_gathered(role, 2),
             ("logits", head, "forward_activations"),
             ("layer_activations", max(0.0, layer - head), "forward_activations"),
         ]
@@ -96,7 +109,7 @@ class MegatronBackend(TrainerBackend):
         size, buffers = self.footprint(role), self._buffers(role, offloaded=True)
         state = ("optimizer_state", size.optimizer_mib, EXACT)
         head = _head_mib(trainer, role, batch.tokens, training=True, entropy=trainer.entropy_in_update)
-        held = [*buffers, state] if warm else buffers
+        held = [*buffers, *_gathered(role, 2 + 4), *([state] if warm else [])]
         # The tower's backward pass follows the layers', beside the other micro-batches in flight.
         tower, flying = _tower_pass(job, trainer, role, batch), min(_dims(role).pipeline, batch.micro_batches)
         images = tower.held(flying * tower.saved + (flying - 1) * tower.inputs + tower.backward)
@@ -108,7 +121,8 @@ class MegatronBackend(TrainerBackend):
         shape, dims = role.shape, _dims(role)
         experts = dims.expert * 2 * shape.expert_intermediate_size * shape.hidden_size
         largest = max(shape.embedding_parameters, 2 * shape.intermediate_size * shape.hidden_size, experts)
-        return [[*sync_bucket(job), ("sync_gather", 2 * 2 * largest / MIB, "sync_gather")]]
+        gathered = ("sync_gather", 2 * 2 * largest / MIB, "sync_gather")
+        return [[*sync_bucket(job), gathered, *_gathered(role, 2)]]
 
     def host_mib(self, role: Role) -> float:
         """The host's optimizer has fp32 master weights, both moments and a pinned copy of the gradients."""
@@ -127,37 +141,35 @@ class MegatronBackend(TrainerBackend):
             changes = changes | {path + "precision_aware": True, path + "cpu_optimizer_share": 1.0}
             effect = f"the {owner}optimizer steps on the host; slower, and needs host RAM"
             yield switch(f"{owner}CPU optimizer", dims.cpu_optimizer_share < 1, changes, 5, effect)
+        resident = trainer.reference and not trainer.lora_rank and not trainer.reference_param_offload
+        effect = "the reference waits on the host between its passes; slower, and needs host RAM"
+        yield switch("reference offload", resident, {"trainer.reference_param_offload": True}, 1, effect)
         effect = "the model is cut differently; more traffic between GPUs, and a pipeline idles at its ends"
-        for steps in dict.fromkeys(self._fronts(job, trainer)):
-            yield Lever("layout", tuple(layout_changes(job, trainer, step) for step in steps), 0.5, effect)
-
-    def _fronts(self, job: Job, trainer: Trainer) -> Iterator[tuple[Layout, ...]]:
-        """Layouts that need ever less for the update: as the job stands, and with its other savings made."""
-        allowed = layouts(job, trainer)
-        own = Layout(trainer.megatron or _DEFAULT, trainer.sequence_parallel)
-        for frugal in (False, True):
-            steps, least = [], self._need_mib(job, trainer, own, frugal)
+        allowed, own = layouts(job, trainer), Layout(trainer.megatron or _DEFAULT, trainer.sequence_parallel)
+        recomputed = {path + "gradient_checkpointing": True for _, path, _ in trained_parts(trainer)}
+        # Recomputation changes which layouts are good, so it has a ladder of its own.
+        for also in [{}] if trainer.gradient_checkpointing else [{}, recomputed]:
+            steps, least = [], self._need_mib(job, trainer, own, bool(also))
             for layout in allowed:
-                if (need := self._need_mib(job, trainer, layout, frugal)) < _WORTH_A_STEP * least:
-                    steps.append(layout)
+                if (need := self._need_mib(job, trainer, layout, bool(also))) < _WORTH_A_STEP * least:
+                    steps.append(layout_changes(job, trainer, layout) | also)
                     least = need
-            yield tuple(steps)
+            again = "; activations are recomputed" * bool(also)
+            yield Lever("layout", tuple(steps), 0.4, effect + again)
 
-    def _need_mib(self, job: Job, trainer: Trainer, layout: Layout, frugal: bool) -> float:
+    def _need_mib(self, job: Job, trainer: Trainer, layout: Layout, recomputed: bool) -> float:
         """The actor's update, roughly, at either end of the pipeline."""
         dims, context = layout
-        least = math.ceil(longest_sequence(job.lengths) / context)
-        budget = trainer.token_budget and (
-            least if context > trainer.sequence_parallel else trainer.token_budget
-        )
-        tokens = least if frugal else budget or least * trainer.micro_batch
+        least, budget = math.ceil(longest_sequence(job.lengths) / context), trainer.token_budget
+        tokens = least * trainer.micro_batch
+        if budget:
+            tokens = least if context > trainer.sequence_parallel else budget
         role = Role(job.model, job.gpus, 2, 2, lora_rank=trainer.lora_rank, megatron=dims)
-        role = role._replace(gradient_checkpointing=frugal or trainer.gradient_checkpointing)
+        role = role._replace(gradient_checkpointing=recomputed or trainer.gradient_checkpointing)
         needs = []
         for stage in {0, dims.pipeline - 1}:
             role = role._replace(pipeline_stage=stage)
-            size = self.footprint(role)
-            head = 0 if frugal else _head_mib(trainer, role, tokens, training=True, entropy=False)
+            size, head = self.footprint(role), _head_mib(trainer, role, tokens, training=True, entropy=False)
             moments = backward_moments(role, Batch(tokens, tokens, dims.pipeline), head)
             states = size.weights_mib + size.gradients_mib + size.optimizer_mib + master_mib(role)
             needs.append(states + max(sum(mib for _, mib, _ in terms) for terms in moments))
@@ -176,6 +188,18 @@ def master_mib(role: Role) -> float:
     dims = _dims(role)
     width = 2 if dims.precision_aware and not dims.cpu_optimizer_share else 4
     return _trained(role)[1] * (1 - dims.cpu_optimizer_share) * width
+
+
+def placeholder_mib(role: Role) -> float:
+    """Autograd is handed a 16-bit stand-in for a gradient that went straight to its buffer.
+
+    Transformer Engine keeps one for each shape of weight, through any offload (`get_dummy_wgrad`).
+    """
+    dims, stage = _dims(role), _stage(role)
+    first, other = layer_shares(role.shape, dims)
+    expert = other.experts * dims.expert / (role.shape.experts or 1)
+    leading = first.dense * any(dense for dense, _ in stage.chunks)
+    return 0.0 if role.lora_rank else 2 * (stage.head + leading + other.dense + expert) / MIB
 
 
 def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
@@ -205,21 +229,19 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
         for each in (saved, routed)
     )
     held: Terms = [("saved_activations", total - experts, EXACT), ("routed_activations", experts, EXACT)]
-    # A weight's gradient exists in 16 bits before it is added to the buffer.
-    fresh = 0 if role.lora_rank else 2 / MIB
     widest = max(kinds, key=lambda kind: kind.passing)
+    working = again + widest.passing
+    arrived = working * min(1.0, max(kind.routed / kind.saved for kind in kinds))
     return [
         [
             *held,
             ("logits", head_mib, EXACT),
             ("layer_activations", tokens * 2 * stream, EXACT),
-            # That of the head comes when the fp32 logits are gone, so it counts only where it is larger.
-            ("gradients", max(0.0, fresh * stage.head - head_mib / 2), EXACT),
         ],
         [
             *held,
-            ("layer_activations", tokens * (again + widest.passing), "update_layers"),
-            ("gradients", fresh * (widest.dense + widest.experts) / 2, EXACT),
+            ("layer_activations", tokens * (working - arrived), "update_layers"),
+            ("routed_activations", tokens * arrived, "update_layers"),
         ],
     ]
 
@@ -227,6 +249,16 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
 def _tower_pass(job: Job, trainer: Trainer, role: Role, batch: Batch) -> TowerPass:
     """The tower lies whole on the first stage, and is taken to recompute if the layers do."""
     return TowerPass() if role.pipeline_stage else tower_pass(job, trainer, role, batch)
+
+
+def _gathered(role: Role, width: int) -> Terms:
+    """Under Megatron's FSDP: two layers and what lies outside the layers, whole, at `width` bytes each."""
+    dims, stage = _dims(role), _stage(role)
+    if not (dims.sharded and role.trained):
+        return []
+    layer = max(kind.dense + kind.experts for kind in layer_shares(role.shape, dims))
+    outer = vocabulary_share(role.shape, dims) * role.shape.hidden_size * (role.pipeline_stage == 0)
+    return [("gathered_weights", width * (2 * layer + outer + stage.head) / MIB, "gathered_weights")]
 
 
 def _dims(role: Role) -> Megatron:
@@ -258,7 +290,8 @@ def _head_mib(trainer: Trainer, role: Role, tokens: float, *, training: bool, en
     if not _stage(role).head:
         return 0.0
     rows, hidden = vocabulary_share(role.shape, _dims(role)), role.shape.hidden_size
-    if trainer.fused_head and trainer.remove_padding:
+    drafts = _dims(role).draft_layers
+    if trainer.fused_head and trainer.remove_padding and not (drafts or trainer.topk_distillation):
         # The gathered hidden states; then their gradient and a slab of the logits', or three sums a split.
         each = 2 * hidden + (
             4 * hidden + 2 * min(rows, _FUSED_COLUMNS) if training else 12 * rows / _FUSED_SPLIT
@@ -273,6 +306,7 @@ def _head_mib(trainer: Trainer, role: Role, tokens: float, *, training: bool, en
         width = 16 if trainer.chunked_entropy else 12
     if training and trainer.topk_distillation:
         width += 12  # `vocab_parallel_log_softmax` holds the shifted logits, their exponent and its result
+    width += 4 * drafts * training  # each draft layer's loss saves a softmax
     return (tokens * width + chunk) * rows / MIB
 
 

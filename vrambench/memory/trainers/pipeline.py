@@ -77,10 +77,11 @@ def _layer(shape: ModelShape, dims: Megatron, group: LayerGroup) -> LayerShare:
     router = experts = routed = activated = 0.0
     if mlp.experts_per_token:
         inner = shape.expert_intermediate_size / expert_tensor
-        router, experts = shape.experts * hidden, shape.experts / dims.expert * widths * hidden * inner
+        width = shape.expert_latent_size or hidden
+        router, experts = shape.experts * hidden, shape.experts / dims.expert * widths * width * inner
         # Each token goes to its experts' GPUs, and is gathered among those that share an expert.
         arriving = mlp.experts_per_token * expert_tensor * stream / (2 * hidden)
-        routed, activated = arriving * 2 * (hidden + widths * inner), arriving * 2 * inner
+        routed, activated = arriving * 2 * (width + widths * inner), arriving * 2 * inner
         adapted += 2 * hidden + widths * shape.expert_intermediate_size  # a GPU's experts share one adapter
     # Each of the two norms saves its input and its output.
     saved = 4 * stream + mixer + dense_mlp + routed
@@ -132,20 +133,25 @@ def stage_shares(shape: ModelShape, dims: Megatron, value_head: bool = False) ->
     dense, other = layer_shares(shape, dims)
     embedding = vocabulary_share(shape, dims) * shape.hidden_size
     # Whatever else the model has, such as a vision tower, lies whole beside the embedding.
-    outer = (
-        shape.parameters
-        - shape.all_layer_parameters
-        - shape.embedding_parameters * (2 - shape.tied_embeddings)
-    )
+    outer = shape.parameters - shape.all_layer_parameters - shape.non_layer_parameters
+    if not shape.family.builds_draft_layers:  # those are counted below, where they are built
+        outer += shape.outer_parameters or shape.hidden_size
+    # A draft layer joins a hidden state to the next token's embedding, so the last stage needs that too.
+    drafts = dims.draft_layers * (not value_head)
+    chunks[-1] = chunks[-1][0], chunks[-1][1] + drafts
+    drafting = drafts * 2 * shape.hidden_size**2 / dims.tensor
+    drafting += embedding * bool(drafts and dims.pipeline > 1 and not shape.tied_embeddings)
     stages = []
     for stage in range(dims.pipeline):
         own = tuple(chunks[stage :: dims.pipeline])
         first, others = sum(chunk[0] for chunk in own), sum(chunk[1] for chunk in own)
-        head = embedding * (stage == dims.pipeline - 1 and not value_head)
+        last = stage == dims.pipeline - 1
+        head = embedding * (last and not value_head)
         ends = (embedding + outer) * (stage == 0) + head * (dims.pipeline > 1 or not shape.tied_embeddings)
         width = first * dense.adapter_width + others * other.adapter_width
-        elements = first * dense.dense + others * other.dense + ends
-        stages.append(StageShare(first + others, elements, others * other.experts, width, head, own))
+        elements = first * dense.dense + others * other.dense + ends + drafting * last
+        layers = first + others - drafts * last
+        stages.append(StageShare(layers, elements, others * other.experts, width, head, own))
     return tuple(stages)
 
 

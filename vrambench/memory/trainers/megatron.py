@@ -81,7 +81,6 @@ class MegatronBackend(TrainerBackend):
         communicators = groups * _COMMUNICATOR * (not role.value_head)
         return [
             ("contexts", communicators, "tensor_parallel_buffers"),
-            ("gradients", placeholder_mib(role), EXACT),
             *self._buffers(role, offloaded=False),
         ]
 
@@ -179,6 +178,7 @@ class MegatronBackend(TrainerBackend):
         """The gradients and the master weights: those that come only for the update, or those that stay."""
         return [
             ("gradients", self.footprint(role).gradients_mib * (role.param_offload == offloaded), EXACT),
+            ("gradients", placeholder_mib(role) * (role.optimizer_offload == offloaded), EXACT),
             ("master_weights", master_mib(role) * (role.optimizer_offload == offloaded), EXACT),
         ]
 
@@ -193,7 +193,8 @@ def master_mib(role: Role) -> float:
 def placeholder_mib(role: Role) -> float:
     """Autograd is handed a 16-bit stand-in for a gradient that went straight to its buffer.
 
-    Transformer Engine keeps one for each shape of weight, through any offload (`get_dummy_wgrad`).
+    Transformer Engine keeps one for each shape of weight (`get_dummy_wgrad`). verl frees them
+    as it offloads the optimizer.
     """
     dims, stage = _dims(role), _stage(role)
     first, other = layer_shares(role.shape, dims)
@@ -236,7 +237,7 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
         [
             *held,
             ("logits", head_mib, EXACT),
-            ("layer_activations", tokens * 2 * stream, EXACT),
+            ("layer_activations", tokens * 2 * (stream + role.shape.hidden_size), EXACT),
         ],
         [
             *held,

@@ -46,12 +46,36 @@ DYNAMIC = f"{A}.use_dynamic_bsz=True"
 PPO = "algorithm.adv_estimator=gae critic.ppo_micro_batch_size_per_gpu=2"
 LORA = f"{M}.lora_rank=32"
 POLICY = f"{A}.strategy=fsdp2 {A}.fsdp_config.offload_policy=True"
+MEGATRON = f"{A}.megatron"
 SEGMENTS = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 XFORMERS = "VLLM_ATTENTION_BACKEND=XFORMERS"
 SGLANG = f"{R}.name=sglang"
 
 # The rule, what is added to a script that runs (`~key` takes out), and versions that stop and that do not.
 VERL_CASES = [
+    ("layout_among_gpus", f"{MEGATRON}.pipeline_model_parallel_size=3", "0.9.1", None),
+    ("layout_of_model", f"{MEGATRON}.expert_model_parallel_size=2", "0.9.1", None),
+    ("layers_among_stages", f"{MEGATRON}.pipeline_model_parallel_size=8", "0.9.1", None),
+    (
+        "experts_without_sequence_parallel",
+        f"{M}.path=Qwen/Qwen3-30B-A3B {MEGATRON}.tensor_model_parallel_size=2 "
+        f"{MEGATRON}.sequence_parallel=False",
+        "0.9.1",
+        None,
+    ),
+    (
+        "precision_aware_optimizer",
+        f"{MEGATRON}.use_distributed_optimizer=False {A}.optim.use_precision_aware_optimizer=True",
+        "0.9.1",
+        None,
+    ),
+    (
+        "incomplete_recomputation",
+        f"{MEGATRON}.override_transformer_config.recompute_granularity=full",
+        "0.9.1",
+        None,
+    ),
+    ("megatron_option_absent", f"{MEGATRON}.grad_offload=True", "0.9.1", "0.9.0"),
     ("micro_batch_unset", f"~{LOGPROB}_per_gpu", "0.9.1", "0.1"),
     ("micro_batch_unset", "algorithm.adv_estimator=gae", "0.9.1", None),
     ("micro_batch_twice", f"{MICRO}=16", "0.2.0", "0.1"),
@@ -149,7 +173,14 @@ TRL_CASES = [
     ("expandable_segments", f"{SEGMENTS} vllm_enable_sleep_mode=true", "1.0.0", "1.20.0"),
     ("tokens_below_sequences", "steps_per_generation=1024", "1.20.0", "0.18.0"),
 ]
-NO_OVERRIDE_HELPS = {"option_too_new", "vllm_version", "expandable_segments", "xformers_backend", "v0_engine"}
+NO_OVERRIDE_HELPS = {
+    "megatron_option_absent",
+    "option_too_new",
+    "vllm_version",
+    "expandable_segments",
+    "xformers_backend",
+    "v0_engine",
+}
 NO_OVERRIDE_HELPS |= {"saver_segments", "before_sglang"}
 CASES = [("verl", *case) for case in VERL_CASES] + [("trl", *case) for case in TRL_CASES]
 

@@ -30,6 +30,8 @@ RAISED = {
         "assert self.config.actor.use_dynamic_bsz == "
         "self.config.rollout.log_prob_use_dynamic_bsz\nAssertionError"
     ),
+    "layout_among_gpus": "RuntimeError: world_size (8) is not divisible by 16",
+    "incomplete_recomputation": "ValueError: When using recompute_granularity: full recompute_method must be",
     "engines_among_gpus": "AssertionError: rollout world_size: 8 is not divisible by",
     "eval_batch": "ValueError: The global eval batch size (8",
     "expandable_segments": "AssertionError: Expandable segments are not compatible with memory pool.",

@@ -213,7 +213,7 @@ def test_a_saved_job_takes_overrides():
         f"{TP}=4 {PP}=2 {OPTIMIZER}optimizer_cpu_offload=True {OPTIMIZER}optimizer_offload_fraction=1"
     ).job
     again = vrambench.predict(text=json.dumps(job.to_dict()), overrides=[f"{TP}=2"]).job
-    assert again.id == job.changed({"trainer.megatron.tensor": 2}).id
+    assert again.to_dict() == job.changed({"trainer.megatron.tensor": 2}).to_dict()
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=9))

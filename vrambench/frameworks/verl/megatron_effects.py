@@ -2,10 +2,11 @@
 
 import re
 
+from vrambench.config.options import Options
 from vrambench.config.values import count, is_set, optional, word
-from vrambench.frameworks.unsupported import SAVING, Effect
+from vrambench.frameworks.unsupported import SAVING, Effect, above, near_miss
 from vrambench.frameworks.verl.config import VerlConfig
-from vrambench.frameworks.verl.defaults import ACTOR, ENGINE_WORKERS, MODEL, REF
+from vrambench.frameworks.verl.defaults import ACTOR, ENGINE_WORKERS, MEGATRON_OPTIONS, MODEL, REF
 from vrambench.frameworks.verl.megatron import CONTEXT, LORA_RANK, PLAIN
 from vrambench.memory.trainers.layouts import CUTS
 from vrambench.spec import Trainer
@@ -26,8 +27,10 @@ _NO_MORE = re.compile(
     r"|(?:use|vanilla)_mbridge|grad_offload|use_remove_padding|forward_only|_target_|strategy|pad_\w+_(?:max|bucket)"
     r"|max_seqlen_per_dp_cp_rank|overlap_\w+|\w+_weight_decay|adam_\w+|use_torch_optimizer_for_cpu_offload|pin_cpu_\w+"
     r"|exp_avg(?:_sq)?_dtype|main_grads_dtype|grad_reduce_in_fp32|bucket_size|average_in_collective|check_for_\w+"
-    r"|\w+_size|recompute_\w+|num_layers_in_\w+|account_for_\w+|dtype|\w+_offload|entropy_from_logits_with_chunking"
+    r"|ddp_bucket_size|offload_fraction|moe_\w+_num_sms"
 )
+# The actor's and the critic's are read; the reference's copies are compared with those, or idle.
+_READ = {key.rpartition(".")[2] for key in MEGATRON_OPTIONS}
 _FLEX = "DeepEP's buffers, which lie outside PyTorch, are left to the interval."
 _EFFECTS = {
     "attention_backend": Effect(
@@ -40,7 +43,10 @@ _EFFECTS = {
     ),
     "moe_enable_deepep": Effect("nothing", _FLEX),
     "moe_flex_dispatcher_backend": Effect("nothing", _FLEX),
-    "use_megatron_fsdp": _HARMLESS,  # the reference's, which is counted whole
+    "entropy_from_logits_chunk_size": Effect("gpu", "chunks are counted as 2,048 rows.", above(2048)),
+    "data_parallel_sharding_strategy": Effect(
+        "gpu", "Megatron's FSDP is counted as cutting everything.", lambda name: name != "optim_grads_params"
+    ),
     "dynamic_context_parallel": Effect("gpu", "context parallelism is counted at its fixed size."),
     "pad_to_length": Effect("gpu", "the padding of packed micro-batches is not counted."),
     "fp8": Effect("gpu", "the fp8 copies of the weights are not counted."),
@@ -57,7 +63,7 @@ _LORA = {
 }
 
 
-def megatron_effect(key: str) -> Effect | None:
+def megatron_effect(key: str, options: Options) -> Effect | None:
     """For a job that Megatron trains. None leaves the option to the rules for all of verl's jobs."""
     if _FSDPS.fullmatch(key):
         return _HARMLESS
@@ -74,9 +80,10 @@ def megatron_effect(key: str) -> Effect | None:
         return (
             Effect("gpu", "quantisation-aware training is not modelled.") if name == "enable" else _HARMLESS
         )
-    shapes_model = name.endswith(("hidden_size", "vocab_size"))
-    if name in _EFFECTS or (_NO_MORE.fullmatch(name) and not shapes_model):
+    if name in _EFFECTS or name in _READ or _NO_MORE.fullmatch(name):
         return _EFFECTS.get(name, _HARMLESS)
+    if meant := near_miss(key, options.defaults):
+        raise options.error(key, f"is not an option of verl or Megatron. Did you mean {meant}?")
     return Effect("gpu", "this setting of Megatron's is not modelled.")
 
 

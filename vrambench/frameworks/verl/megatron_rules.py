@@ -31,7 +31,7 @@ def _relaid(case: Setup, reason: str) -> Fault:
 
 @RULES.add(
     fix="Make tensor x pipeline x context, and expert x expert-tensor x pipeline, divide the GPUs.",
-    prints=r"""world_size \(\d+\) is not divisible by
+    prints=r"""world_size \(\d+\) is not divisible by (?:\d|expert_tensor)
     n_gpus \(\d+\) must be divisible by model_parallel_size""",
 )
 def layout_among_gpus(case: Setup) -> Iterator[Fault]:
@@ -49,7 +49,7 @@ def layout_among_gpus(case: Setup) -> Iterator[Fault]:
     fix="Choose parallel sizes that divide the model's attention heads, key-value heads and experts.",
     prints=r"""num_(?:attention_heads|query_groups) \(\d+\) must be a multiple
     num_moe_experts must be non none to use expert-parallel
-    num_moe_experts % ep_size == 0""",
+    num_moe_experts \(\d+\) should be divisible by""",
 )
 def layout_of_model(case: Setup) -> Iterator[Fault]:
     for _, dims, _, shape in _roles(case):
@@ -63,8 +63,11 @@ def layout_of_model(case: Setup) -> Iterator[Fault]:
 @RULES.add(
     fix="Make the pipeline's stages, times the virtual ones, a divisor of the layers, or set "
     "override_transformer_config.num_layers_in_first_pipeline_stage and num_layers_in_last_pipeline_stage.",
-    prints=r"""should be divisible by pipeline_model_parallel_size
-    must be divisible by (?:the middle |virtual )?pipeline.(?:model.)?parallel
+    prints=r"""should be divisible by (?:config.pipeline_model_parallel_size|vp_size)
+    must be divisible by virtual pipeline
+    number of (?:middle layers|layers at middle stage): \d+ must be divisible by
+    account_for_loss_in_pipeline_split\) must be divisible by
+    left over layers must be divisible by left over stages
     pipeline-model-parallel size should be greater than 1 with interleaved""",
 )
 def layers_among_stages(case: Setup) -> Iterator[Fault]:
@@ -83,7 +86,7 @@ def layers_among_stages(case: Setup) -> Iterator[Fault]:
 
 @RULES.add(
     fix=f"Set {ACTOR}{MEGATRON}sequence_parallel=True.",
-    prints="moe and tensor parallelism.{0,20}are enabled without also enabling sequence parallelism",
+    prints="are enabled without also enabling sequence parallelism",
 )
 def experts_without_sequence_parallel(case: Setup) -> Iterator[Fault]:
     for path, dims, _, shape in _roles(case):
@@ -105,7 +108,7 @@ def precision_aware_optimizer(case: Setup) -> Iterator[Fault]:
 
 @RULES.add(
     fix="Beside recompute_granularity=full, set recompute_method=uniform and recompute_num_layers=1.",
-    prints="when using recompute_granularity: full recompute_",
+    prints="when using recompute_granularity: full",
 )
 def incomplete_recomputation(case: Setup) -> Iterator[Fault]:
     for path, _, _, _ in _roles(case):

@@ -177,7 +177,7 @@ def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     for section in (MODEL, _CRITIC_MODEL):
         if key.startswith(section + "override_config."):
             return _model_change(key.removeprefix(section + "override_config."), job)
-    if config.megatron and (effect := megatron_effect(key)):
+    if config.megatron and (effect := megatron_effect(key, config.options)):
         return effect
     return (job.trainer and _of_trainer(key, job.trainer, config)) or _EFFECTS.get(key)
 

@@ -232,7 +232,7 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
     held: Terms = [("saved_activations", total - experts, EXACT), ("routed_activations", experts, EXACT)]
     widest = max(kinds, key=lambda kind: kind.passing)
     working = again + widest.passing
-    arrived = working * min(1.0, max(kind.routed / kind.saved for kind in kinds))
+    arrived = min(working, max(kind.routed for kind in kinds) * (2 + role.gradient_checkpointing))
     return [
         [
             *held,

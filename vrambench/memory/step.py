@@ -11,7 +11,9 @@ from vrambench.memory.tokens import MANY_STEPS, fullest_batch
 from vrambench.spec import Job, Stage, Trainer
 
 _STATES = frozenset({"optimizer_state", "critic_optimizer_state"})
-_WORKING = frozenset({"saved_activations", "layer_activations", "logits", "optimizer_step"})
+_WORKING = frozenset(
+    {"saved_activations", "routed_activations", "layer_activations", "logits", "optimizer_step"}
+)
 _TRANSIENT = _WORKING | {"allocator_holes", "gathered_weights", "gradients", "unsharded_gradients"}
 # FSDP allocates gathered weights and gradients on streams of their own, whose pools are emptied.
 _ON_DEFAULT_STREAM = _WORKING | _STATES

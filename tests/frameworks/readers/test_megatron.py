@@ -7,7 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vrambench
+from tests.tuning.machine import a_run, store
+from vrambench.advice.options import repaired
 from vrambench.errors import InputError
+from vrambench.frameworks.fields import explicit
 from vrambench.frameworks.overrides import job_with, overrides_for, refusals_in
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.frameworks.verl.megatron import chunk_layers
@@ -153,8 +156,6 @@ def test_bad_values(setting, message):
     ],
 )
 def test_a_refusal_and_its_repair(settings, model, rule):
-    from vrambench.advice.options import repaired
-
     reading = read(settings, model=model)
     assert [each.rule.name for each in refusals_in(reading)] == [rule]
     assert not refusals_in(repaired(reading)[0])
@@ -213,7 +214,34 @@ def test_a_saved_job_takes_overrides():
         f"{TP}=4 {PP}=2 {OPTIMIZER}optimizer_cpu_offload=True {OPTIMIZER}optimizer_offload_fraction=1"
     ).job
     again = vrambench.predict(text=json.dumps(job.to_dict()), overrides=[f"{TP}=2"]).job
-    assert again.to_dict() == job.changed({"trainer.megatron.tensor": 2}).to_dict()
+    assert explicit(again) == explicit(job.changed({"trainer.megatron.tensor": 2}))
+
+
+def test_a_whole_configuration_refers_to_the_actors_sections():
+    followed = f"'{REF}override_transformer_config=${{oc.select:{OWN}override_transformer_config,{{}}}}'"
+    assert not read(
+        f"{followed} +actor_rollout_ref.model.override_config.moe_config.freeze_moe_router=True"
+    ).unmodelled
+
+
+def test_the_critic_once_took_the_actors_recomputation():
+    settings = f"algorithm.adv_estimator=gae {LAYERS}recompute_granularity=full"
+    old, new = (read(settings, version).job.trainer.critic for version in ("0.5.0", "0.6.1"))
+    assert old.gradient_checkpointing and not new.gradient_checkpointing
+
+
+def test_runs_calibrate_it(cli, tmp_path):
+    job = read(f"{TP}=4 {PP}=2").job
+    (path := tmp_path / "job.json").write_text(json.dumps(job.to_dict()))
+    before = cli("predict", path, "--json").json
+    for share in (0.4, 0.5, 0.6):
+        run = a_run(job.changed({"rollout.utilization": share}), 1500)
+        peak = round(run.observed_peak_mib)
+        store(tmp_path / "runs" / str(share), run.job, run.state, observed_peak_mib=peak, run_id=str(share))
+    assert cli("calibrate", tmp_path / "runs", "--json").json["added"] == 3
+    after = cli("predict", path, "--json").json
+    assert after["peak_mib"] - before["peak_mib"] == pytest.approx(1500, abs=400)
+    assert "no run with Megatron" not in after["evidence_notes"]
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=9))

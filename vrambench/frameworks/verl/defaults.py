@@ -1,7 +1,7 @@
 """The options of verl on which memory depends, with each release's defaults (`trainer/config`)."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -290,6 +290,11 @@ def _megatron(role: str) -> dict[str, Default]:
 MEGATRON_OPTIONS: dict[str, Default] = {
     **_megatron(ACTOR),
     **_megatron("critic."),
+    **{  # Before 0.6 the critic took the actor's.
+        "critic." + key.removeprefix(ACTOR): replace(option, earlier=((0, 6), _follows(key)))
+        for key, option in _megatron(ACTOR).items()
+        if TRANSFORMER in key
+    },
     **_section(
         REF + MEGATRON,
         param_offload=Default(_follows(ACTOR + MEGATRON + "param_offload"), earlier=((0, 7), False)),

@@ -6,7 +6,7 @@ from vrambench.config.options import Options
 from vrambench.config.values import count, is_set, optional, word
 from vrambench.frameworks.unsupported import SAVING, Effect, above, near_miss
 from vrambench.frameworks.verl.config import VerlConfig
-from vrambench.frameworks.verl.defaults import ACTOR, ENGINE_WORKERS, MEGATRON_OPTIONS, MODEL, REF
+from vrambench.frameworks.verl.defaults import ACTOR, ENGINE_WORKERS, MEGATRON, MEGATRON_OPTIONS, MODEL, REF
 from vrambench.frameworks.verl.megatron import CONTEXT, LORA_RANK, PLAIN
 from vrambench.memory.trainers.layouts import CUTS
 from vrambench.spec import Trainer
@@ -68,7 +68,10 @@ def megatron_effect(key: str, options: Options) -> Effect | None:
     if _FSDPS.fullmatch(key):
         return _HARMLESS
     if key.startswith(MODEL + "lora."):
-        return _LORA.get(key.removeprefix(MODEL + "lora."), _HARMLESS)
+        adapted = options.peek(LORA_RANK, is_set, True)
+        return _LORA.get(key.removeprefix(MODEL + "lora."), _HARMLESS) if adapted else _HARMLESS
+    if key.endswith((".override_config.model_config", ".moe_config.freeze_moe_router")):
+        return _HARMLESS
     if key == MODEL + "mtp.enable_rollout":
         return Effect("gpu", "the engine's draft layers and their cache are not counted.")
     if not (found := _OWN.fullmatch(key)):
@@ -80,6 +83,8 @@ def megatron_effect(key: str, options: Options) -> Effect | None:
         return (
             Effect("gpu", "quantisation-aware training is not modelled.") if name == "enable" else _HARMLESS
         )
+    if name.startswith("override_") and f"{ACTOR}{MEGATRON}{name}" in str(options.given[key].value):
+        return _HARMLESS  # a whole section that refers to the actor's
     if name in _EFFECTS or name in _READ or _NO_MORE.fullmatch(name):
         return _EFFECTS.get(name, _HARMLESS)
     if meant := near_miss(key, options.defaults):

@@ -172,13 +172,14 @@ def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
         return sglang.effect_of(key, job, config)
     if key in (config.rollout + DATA, config.rollout + EXPERT):
         return None if models_parallel_sizes(config, job.rollout.engine) else _PARALLEL
+    if config.megatron and (effect := megatron_effect(key, config.options)):
+        return effect
     if key.startswith(config.rollout + VLLM):
         return _engine_argument(key.removeprefix(config.rollout + VLLM), config)
     for section in (MODEL, _CRITIC_MODEL):
         if key.startswith(section + "override_config."):
-            return _model_change(key.removeprefix(section + "override_config."), job)
-    if config.megatron and (effect := megatron_effect(key, config.options)):
-        return effect
+            name = key.removeprefix(section + "override_config.")
+            return _model_change(name.removeprefix("model_config."), job)  # Megatron's workers nest it
     return (job.trainer and _of_trainer(key, job.trainer, config)) or _EFFECTS.get(key)
 
 

@@ -53,9 +53,13 @@ class MegatronBackend(TrainerBackend):
 
     def fullest_stages(self, job: Job, trainer: Trainer) -> list[int]:
         """Of stages that are alike, the earliest has the most micro-batches in flight."""
-        dims, critic = trainer.megatron or _DEFAULT, trainer.critic and trainer.critic.model
-        shares = zip(stage_shares(job.model, dims), stage_shares(critic or job.model, dims), strict=True)
-        return sorted({share: stage for stage, share in reversed(list(enumerate(shares)))}.values())
+        dims, critic = trainer.megatron or _DEFAULT, trainer.critic
+        roles = [stage_shares(job.model, dims), stage_shares(trainer.reference_model or job.model, dims)]
+        roles += [stage_shares(critic.model or job.model, critic.megatron or _DEFAULT)] if critic else []
+        earliest: dict[tuple[StageShare, ...], int] = {}
+        for stage in range(dims.pipeline):
+            earliest.setdefault(tuple(shares[min(stage, len(shares) - 1)] for shares in roles), stage)
+        return list(earliest.values())
 
     def reference_on_host(self, job: Job, trainer: Trainer) -> bool:
         return trainer.reference_param_offload

@@ -21,7 +21,7 @@ from vrambench.spec import ModelShape
 from vrambench.spec.parallel import Megatron
 
 
-def shape_of(config: dict[str, Any]) -> ModelShape:
+def shape_of(config: dict[str, Any], flags: dict[str, Any]) -> ModelShape:
     hidden, heads, experts = (
         config["hidden_size"],
         config["num_attention_heads"],
@@ -29,6 +29,10 @@ def shape_of(config: dict[str, Any]) -> ModelShape:
     )
     inner, rope = config.get("ffn_hidden_size", 4 * hidden), config.get("qk_pos_emb_head_dim", 0)
     leading = re.match(r"\(\[0\]\*(\d+)", config.get("moe_layer_freq", ""))
+    pattern, mamba_heads = (
+        config.get("hybrid_layer_pattern", "").partition("/")[0],
+        flags.get("--mamba-num-heads", 0),
+    )
     return ModelShape(
         name="gpt",
         model_type="llama",
@@ -50,6 +54,12 @@ def shape_of(config: dict[str, Any]) -> ModelShape:
         expert_intermediate_size=config.get("moe_ffn_hidden_size", inner) if experts else 0,
         shared_expert_size=config.get("moe_shared_expert_intermediate_size", 0),
         dense_layers=int(leading[1]) if leading else 0,
+        mlp_layers=pattern.count("E"),
+        mamba_layers=pattern.count("M"),
+        mamba_heads=mamba_heads,
+        mamba_size=mamba_heads * flags.get("--mamba-head-dim", 0),
+        mamba_groups=flags.get("--mamba-num-groups", 0),
+        state_size=flags.get("--mamba-state-dim", 0),
         kv_lora_rank=config.get("kv_lora_rank", 0),
         q_lora_rank=config.get("q_lora_rank", 0),
         rope_head_dim=rope,
@@ -68,6 +78,7 @@ def dims_of(flags: dict[str, Any], shape: ModelShape) -> Megatron:
         expert_tensor=flags.get("--expert-tensor-parallel-size"),
         split_sequence="--sequence-parallel" in flags,
         chunk_layers=chunk_layers(layout) if layout else None,
+        gradient_dtype="bf16" if "--grad-reduce-in-bf16" in flags else "fp32",
         draft_layers=flags.get("--mtp-num-layers", 0),
     )
 
@@ -81,7 +92,7 @@ def states_gib(role: Role) -> float:
 
 def forecast_gib(record: dict[str, Any]) -> tuple[int, float, float]:
     """The GPUs, the model states and the peak."""
-    flags, shape = record["settings"], shape_of(record["model_config"])
+    flags, shape = record["settings"], shape_of(record["model_config"], record["settings"])
     dims, logged = dims_of(flags, shape), record["measured"]["torch_allocated_between_steps_gib"]
     least = dims.pipeline * max(dims.tensor, dims.expert * (dims.expert_tensor or dims.tensor))
     counts = [record["gpu_count"]] if record.get("gpu_count") else [least << power for power in range(8)]
@@ -99,11 +110,9 @@ def forecast_gib(record: dict[str, Any]) -> tuple[int, float, float]:
         layers = in_flight([shape.layers / dims.chunks] * dims.virtual, dims.pipeline - 1, dims.pipeline, 64)
         head += tokens * layers * stream_bytes(shape, dims) / MIB
     moments = backward_moments(role, Batch(tokens, tokens, 64), head)
-    return (
-        role.group,
-        states_gib(role),
-        states_gib(role) + max(sum(t[1] for t in each) for each in moments) / 1024,
-    )
+    peak = states_gib(role) + max(sum(mib for _, mib, _ in terms) for terms in moments) / 1024
+    # It logs between the step and `zero_grad`, so the step's copy of 16-bit gradients is still there.
+    return role.group, states_gib(role) + TRAINERS["megatron"].footprint(role).step_scratch_mib / 1024, peak
 
 
 def main() -> None:
@@ -111,8 +120,8 @@ def main() -> None:
         record = json.loads(line)
         if record.get("kind") != "megatron-ci" or "toy" in record["remark"]:
             continue
-        if any(key.startswith("hybrid_") for key in record["model_config"]):
-            print(f"{record['id']:70} not scored: a Mamba hybrid")
+        if any(flag in record["settings"] for flag in ("--fp8-format", "--fp4-format")):
+            print(f"{record['id']:70} not scored: fp8 and fp4 training are not modelled")
             continue
         gpus, states, peak = forecast_gib(record)
         logged = record["measured"]

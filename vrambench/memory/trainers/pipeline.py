@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from vrambench.spec import ModelShape
-from vrambench.spec.layers import Attention, LatentAttention, LayerGroup
+from vrambench.spec.layers import Attention, LatentAttention, LayerGroup, StateSpace
 from vrambench.spec.parallel import Megatron
 
 _VOCABULARY_UNIT = 128  # `make_vocab_size_divisible_by`, for each tensor-parallel rank
-_RECURRENT_COPIES = 3  # of a recurrent mixer's projections: as they come, convolved, and normalised
+_RECURRENT_COPIES = 3  # of a Gated DeltaNet's projections: as they come, convolved, and normalised
 
 
 class LayerShare(NamedTuple):
@@ -63,6 +63,8 @@ def _mixer_bytes(shape: ModelShape, group: LayerGroup) -> tuple[float, float]:
     if isinstance(group.mixer, Attention):
         normed = shape.qk_norm * (shape.query_size + shape.key_size)
         return 2 * (projected + normed + output.inputs * (1 + shape.gated_attention)), 0
+    if isinstance(group.mixer, StateSpace):  # Its fused scan saves the projection, and its output twice.
+        return 2 * (projected + 2 * output.inputs), 0
     return 2 * _RECURRENT_COPIES * (projected + output.inputs), 0
 
 
@@ -83,8 +85,8 @@ def _layer(shape: ModelShape, dims: Megatron, group: LayerGroup) -> LayerShare:
         arriving = mlp.experts_per_token * expert_tensor * stream / (2 * hidden)
         routed, activated = arriving * 2 * (width + widths * inner), arriving * 2 * inner
         adapted += 2 * hidden + widths * shape.expert_intermediate_size  # a GPU's experts share one adapter
-    # Each of the two norms saves its input and its output.
-    saved = 4 * stream + mixer + dense_mlp + routed
+    # Each norm saves its input and its output. Where layers are a mixer or an MLP alone, they have one.
+    saved = (2 if shape.mlp_layers else 4) * stream + mixer + dense_mlp + routed
     whole_mlp = ("moe" if experts else "mlp") in again
     routed_kept = 0.0 if whole_mlp else routed - activated * ("moe_act" in again)
     dropped = dense_mlp * (whole_mlp or bool(experts and "shared_experts" in again))
@@ -138,7 +140,7 @@ def stage_shares(shape: ModelShape, dims: Megatron, value_head: bool = False) ->
         outer += shape.outer_parameters or shape.hidden_size
     # A draft layer joins a hidden state to the next token's embedding, so the last stage needs that too.
     drafts = dims.draft_layers * (not value_head)
-    chunks[-1] = chunks[-1][0], chunks[-1][1] + drafts
+    chunks[-1] = chunks[-1][0], chunks[-1][1] + (added := drafts * (2 if shape.mlp_layers else 1))
     drafting = drafts * 2 * shape.hidden_size**2 / dims.tensor
     drafting += embedding * bool(drafts and dims.pipeline > 1 and not shape.tied_embeddings)
     stages = []
@@ -150,7 +152,7 @@ def stage_shares(shape: ModelShape, dims: Megatron, value_head: bool = False) ->
         ends = (embedding + outer) * (stage == 0) + head * (dims.pipeline > 1 or not shape.tied_embeddings)
         width = first * dense.adapter_width + others * other.adapter_width
         elements = first * dense.dense + others * other.dense + ends + drafting * last
-        layers = first + others - drafts * last
+        layers = first + others - added * last
         stages.append(StageShare(layers, elements, others * other.experts, width, head, own))
     return tuple(stages)
 

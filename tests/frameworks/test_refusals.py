@@ -161,6 +161,12 @@ VERL_CASES = [
 ]
 TRL_CASES = [
     ("one_generation", "num_generations=1", "1.20.0", None),
+    (
+        "eight_bits_in_vllm",
+        "use_peft=true load_in_8bit=true use_vllm=true vllm_mode=colocate",
+        "1.20.0",
+        "0.19.0",
+    ),
     ("generation_batch_twice", "generation_batch_size=64 steps_per_generation=1", "1.20.0", "0.17.0"),
     ("generation_batch", "generation_batch_size=72", "1.20.0", None),
     ("generation_batch", "num_generations=6", "1.20.0", None),

@@ -60,6 +60,7 @@ RAISED = {
     "offload_policy": (
         'RuntimeError: Attempted to set the storage of a tensor on device "cpu" to a storage on'
     ),
+    "eight_bits_in_vllm": "ValueError: vLLM does not support in-flight 8-bit quantization.",
     "one_generation": "ValueError: GRPO requires at least 2 generations",
     "option_too_new": "Could not override 'actor_rollout_ref.model.lora_rank'.",
     "overall_micro_batch": "assert config.critic.ppo_micro_batch_size * sp_size >= n_gpus\nAssertionError",

@@ -110,5 +110,6 @@ def profile_encoding(job: Job, context: int) -> Encoding:
         video = image * max(1, min(steps, 8 if early else 7))
     limits = (image, rollout.image_limit), (video, rollout.video_limit)
     item, limit = max((pair for pair in limits if pair[1] != 0), key=lambda pair: pair[0])
+    limit = limit or release_of(job.versions.vllm) < (0, 8, 5)  # the default was 1
     items = max(1, rollout.max_batched_tokens // item)
     return _encoding(job, tower, item * (min(items, limit * rollout.max_num_seqs) if limit else items))

@@ -147,7 +147,10 @@ def _read_rollout(config: VerlConfig, inputs: Inputs, lengths: Lengths, gpus: in
     values["max_model_len"] = _max_model_len(config, inputs, lengths, values["max_model_len"])
     if engine == "sglang" and values["max_model_len"] is None:  # it needs no room for a whole context
         del options.assumed["rollout.max_model_len"]
-    if engine != "sglang" and not options.get(config.engine_key("enable_chunked_prefill"), flag):
+    # From 0.7 verl's server drops a false flag (`build_cli_args_from_config`), so vLLM chunks all the same.
+    # A tower's profile grows several times as fast as a decoder's, so there the difference decides.
+    chunks = engine == "sglang" or (inputs.model.tower is not None and config.release >= (0, 7))
+    if not chunks and not options.get(config.engine_key("enable_chunked_prefill"), flag):
         whole_context = values["max_model_len"] or inputs.model.max_positions
         if values["max_batched_tokens"] < whole_context:
             values["max_batched_tokens"] = whole_context

@@ -43,7 +43,7 @@ def quantization_from(values: Mapping[str, Any]) -> Quantization | None:
         for part, modules in _MODULES.items()
         if any(_skips(pattern, f"model.layers.0.{module}") for pattern in patterns for module in modules)
     }
-    return replace(found, kept=tuple(part for part in (*_MODULES, "tower") if part in kept))  # type: ignore[misc]
+    return replace(found, kept=tuple(part for part in (*_MODULES, "tower") if part in kept))
 
 
 def _format(method: str, values: Mapping[str, Any]) -> Quantization | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from vrambench.catalog.versions import TITLES, release_of
 from vrambench.files.locations import bundled
 from vrambench.memory.terms import EXACT, Terms
-from vrambench.spec import Job, PublicRun, Versions, codec
+from vrambench.spec import Job, Logged, PublicRun, Stage, Versions, codec
 
 SHIPPED_FILE = ("baselines", "constants.json")
 
@@ -119,6 +119,28 @@ class Stack:
 
 
 @dataclass(frozen=True)
+class Crash:
+    """The stage that a logged crash is blamed on, and what that was forecast to need."""
+
+    stage: Stage
+    need_mib: float
+    general: bool  # whether it was near enough to its forecast to say something of smaller jobs
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """How one of the user's training logs differed from its forecast. `memory.lessons` applies it."""
+
+    job: Job  # with the lengths and the number of steps that the log shows
+    logged: Logged
+    general: bool  # whether its figures say something of other jobs
+    excess: float | None = None  # of the counter, as a share of the tensors forecast beside the engine's pool
+    spread: float = 1.0  # the forecast's standard deviation, likewise
+    cache_excess_mib: float | None = None
+    crash: Crash | None = None
+
+
+@dataclass(frozen=True)
 class FieldFit:
     """What public logs add to the measured runs. Without any, the cache is taken to grow by half."""
 
@@ -138,6 +160,7 @@ class Constants:
     stacks: dict[str, Stack] = field(default_factory=dict)
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by GPU name
     logs: FieldFit = FieldFit()
+    lessons: tuple[Lesson, ...] | None = None  # of a local profile
 
     def stack(self, job: Job) -> Stack:
         """The nearest constants: of the job's GPU, else its vendor's, else NVIDIA's, else the priors.
@@ -170,7 +193,7 @@ class Constants:
     @classmethod
     def from_dict(cls, document: dict[str, Any], place: str) -> "Constants":
         """The constants that `to_dict` wrote. `place` names them in messages."""
-        own = ("name", "stacks", "coverage", "logs")
+        own = ("name", "stacks", "coverage", "logs", "lessons")
         return codec.decode(cls, {key: document[key] for key in own if key in document}, place)
 
 

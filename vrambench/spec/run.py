@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from vrambench.spec.forecast import Logged
 from vrambench.spec.job import Job
 from vrambench.spec.labels import Stage, State
 
@@ -25,6 +26,7 @@ class Run:
     condition: str = ""  # what tells apart configurations of one job within a study
     other_peaks_mib: dict[str, float] = field(default_factory=dict)  # between stages, such as "idle"
     details: dict[str, str] = field(default_factory=dict)  # whatever else was recorded, as text
+    logged: Logged | None = None  # what its ordinary training log printed, if it is known from one alone
 
     @property
     def completed(self) -> bool:

@@ -9,6 +9,7 @@ from vrambench.memory.checks import admission_check, cache_room_check, gpu_reaso
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.evidence import nearest_runs, weigh_evidence
 from vrambench.memory.host import host_mib
+from vrambench.memory.lessons import logged_with_lessons, narrowed, with_lessons
 from vrambench.memory.logged import logged_of, long_run_peak_mib
 from vrambench.memory.timeline import timeline
 from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst, shortest_sequence
@@ -94,7 +95,8 @@ def forecast_once(
     A search has no use for what the log would print, so that comes only with `logged`.
     """
     stack, capacity = constants.stack(job), job.device.capacity_mib
-    line = timeline(job)
+    plain = timeline(job)
+    line = with_lessons(job, plain, constants)
     usages = usages_of(line.moments, stack.factors, capacity)
     state, peak, limiting = judge(job, usages, line.cache_has_room)
     checks = [admission_check(job, usage) for usage in usages if usage.moment.only_asked]
@@ -102,7 +104,9 @@ def forecast_once(
         checks.append(cache_room_check(job, line.cache))
     unmodelled = tuple(dict.fromkeys((*left_out, *unmodelled_of(job))))
     evidence, beyond = weigh_evidence(job, constants, stack, unmodelled=bool(unmodelled))
-    low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, list(beyond.values()))
+    errors = list(beyond.values())
+    doubts = errors if unmodelled else narrowed(job, errors, constants)
+    low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, doubts)
     result = Forecast(
         job=job,
         state=state,
@@ -122,7 +126,8 @@ def forecast_once(
         constants=constants.name,
     )
     if logged:
-        figures = logged_of(job, line, stack, constants.logs, list(beyond.values()))
+        figures = logged_of(job, plain, stack, constants.logs, errors)
+        figures = logged_with_lessons(job, plain, constants, figures)
         result = replace(result, logged=figures, long_run_peak_mib=long_run_peak_mib(result, line))
     reasons = tuple(unsafe_because(result, allow_unmodelled))
     return replace(result, safe=False, unsafe_because=reasons) if reasons else result
@@ -140,7 +145,7 @@ def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict 
         name, job = "half_of_caps", replace(job, lengths=replace(lengths, profile=halves))
     else:
         name = "typical"
-    line = timeline(job)
+    line = with_lessons(job, timeline(job), constants)
     usages = usages_of(line.moments, constants.stack(job).factors, job.device.capacity_mib)
     verdict = Verdict(name, *judge(job, usages, line.cache_has_room))
     return verdict if verdict.state is not result.state else None

@@ -34,7 +34,7 @@ _SHARES = {
 }
 _BY_LENGTH = ("logits", "saved_activations", "layer_activations")
 _KNOWN_LENGTH_SHARE, _TYPICAL_LENGTH_SHARE = 0.03, 0.10
-_BUDGETED = ("kv_cache", "engine_weights", "engine_reservation", "driver", "other_processes")
+_BUDGETED = ("kv_cache", "engine_weights", "engine_reservation", "driver", "other_processes", "logged_excess")
 
 # Moments below these shares of the peak cannot move the interval.
 _NEAR, _NEAR_BEYOND_THE_EVIDENCE = 0.8, 0.6

@@ -37,8 +37,8 @@ def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -
 
     Each job that ran out of memory is then forecast to do so.
     """
-    usable = [run for run in runs if why_unmodelled(run) is None]
-    stacks = dict(start.stacks)
+    usable = [run for run in runs if run.logged is None and why_unmodelled(run) is None]
+    stacks, lessons, start = dict(start.stacks), start.lessons, replace(start, lessons=None)
     for (gpu, software), own in by_stack(settings_of(map(as_it_ran, usable)), "name").items():
         jobs = {each.job for each in own}
         crashes = [run for run in usable if run.state is State.MEMORY_FAILURE and as_it_ran(run).job in jobs]
@@ -53,7 +53,7 @@ def calibrate(runs: Iterable[Run], start: Constants, name: str = "calibrated") -
         stacks[f"{gpu}: {software}"] = Stack(
             values, scale, count, software, gpu, coverage.get(gpu), round(max([0, *drops]))
         )
-    return replace(start, name=name, stacks=stacks)
+    return replace(start, name=name, stacks=stacks, lessons=lessons)
 
 
 def calibrated_without_each(settings: Sequence[Repeats], start: Constants) -> list[tuple[Repeats, Constants]]:

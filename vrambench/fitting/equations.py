@@ -72,10 +72,10 @@ class Repeats:
 
 
 def settings_of(runs: Iterable[Run]) -> list[Repeats]:
-    """Group runs. Unresolved runs and rehearsals on a CPU say nothing about a GPU."""
+    """Group runs. Unresolved runs and rehearsals on a CPU say nothing about a GPU, and logs have no peak."""
     groups: dict[tuple[str, str, Job], list[Run]] = {}
     for run in runs:
-        if run.state is not State.UNRESOLVED and run.job.device.vendor != "cpu":
+        if run.state is not State.UNRESOLVED and run.job.device.vendor != "cpu" and run.logged is None:
             groups.setdefault((run.study, run.configuration_id, run.job), []).append(run)
     return [Repeats(job, tuple(group)) for (_, _, job), group in groups.items()]
 

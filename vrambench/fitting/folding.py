@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from statistics import mean
 from typing import Any
 
@@ -10,12 +10,13 @@ from vrambench.errors import InputError, first_few, suggest
 from vrambench.fitting.calibration import calibrated_without_each
 from vrambench.fitting.equations import Repeats, by_stack, settings_of, why_unmodelled
 from vrambench.fitting.gather import LeftOut, distinct
+from vrambench.fitting.learning import as_logged, lesson_of
 from vrambench.fitting.profiles import LocalProfile, fit_profile, load_profile, profile_path, save_profile
 from vrambench.fitting.realised import as_it_ran, has_known_lengths
 from vrambench.measure.isolation import locked
-from vrambench.memory.constants import Constants, shipped
+from vrambench.memory.constants import Constants, shipped, software_of
 from vrambench.memory.forecast import forecast_once
-from vrambench.spec import Run, State
+from vrambench.spec import Run, State, codec
 
 _STRAINED_MIB = 2000  # a crash this far above its forecast is more than the constants' own errors explain
 
@@ -44,6 +45,7 @@ class Folded:
             "gpus": list(_summaries(self.profile)),
             "warnings": warnings_of(self.profile),
             "runs": [_row(run, self.profile.constants) for run in self.profile.runs],
+            "logs": [_log_row(run, self.profile.constants) for run in _logs(self.profile)],
         }
 
 
@@ -103,7 +105,11 @@ def _summaries(profile: LocalProfile) -> Iterator[dict[str, Any]]:
 
 def _fitted(profile: LocalProfile) -> list[Run]:
     """An older profile may hold runs that are left out today. It keeps them."""
-    return [as_it_ran(run) for run in profile.runs if why_unmodelled(run) is None]
+    return [as_it_ran(run) for run in profile.runs if run.logged is None and not why_unmodelled(run)]
+
+
+def _logs(profile: LocalProfile) -> list[Run]:
+    return [run for run in profile.runs if run.logged is not None]
 
 
 def _accuracy(pairs: Iterable[tuple[Repeats, Constants]]) -> dict[str, float | None]:
@@ -122,8 +128,21 @@ def warnings_of(profile: LocalProfile) -> list[str]:
     """What the user should know of the runs that entered."""
     runs = _fitted(profile)
     warnings = [
-        f"{r.run_id} is kept, but not fitted: {why}." for r in profile.runs if (why := why_unmodelled(r))
+        f"{run.run_id} is kept, but not fitted: {why}."
+        for run in profile.runs
+        if run.logged is None and (why := why_unmodelled(run))
     ]
+    untaught = replace(profile.constants, lessons=None)
+    for run in _logs(profile):
+        warnings += (f"{run.run_id} {note}" for note in lesson_of(run, untaught)[1])
+        crashed = run.state is State.MEMORY_FAILURE
+        if crashed != (forecast_once(as_logged(run), profile.constants).state is State.MEMORY_FAILURE):
+            warnings.append(
+                f"{run.run_id} ran out of memory, which the forecast still does not show. Try `diagnose`."
+                if crashed
+                else f"{run.run_id} did not run out of memory, and is still forecast to: a log cannot lower "
+                "a peak. A run from `vrambench measure` can."
+            )
     if vague := [run.run_id for run in runs if run.completed and not has_known_lengths(run.job)]:
         warnings.append(
             f"The real lengths of {first_few(vague)} are unknown, so their peaks count as bounds "
@@ -153,4 +172,19 @@ def _row(run: Run, constants: Constants) -> dict[str, Any]:
         "peak_mib": run.observed_peak_mib if run.completed else None,
         "shipped_forecast_mib": forecast_once(job, shipped()).peak_mib,
         "forecast_mib": forecast_once(job, constants).peak_mib,
+    }
+
+
+def _log_row(run: Run, constants: Constants) -> dict[str, Any]:
+    job, lesson = as_logged(run), lesson_of(run, replace(constants, lessons=None))[0]
+    before, after = (forecast_once(job, each, logged=True).logged for each in (shipped(), constants))
+    general = lesson and (lesson.general or (lesson.crash and lesson.crash.general))
+    return {
+        "run_id": run.run_id,
+        "software": str(software_of(job)),
+        "crashed": run.state is State.MEMORY_FAILURE,
+        "teaches": "the stack" if general else "its own job" if lesson else "nothing",
+        "measured": codec.encode(run.logged),
+        "before": codec.encode(before),
+        "after": codec.encode(after),
     }

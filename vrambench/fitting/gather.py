@@ -1,6 +1,6 @@
 """A user's runs from wherever they are kept, sorted into those that can teach a forecast and the rest."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,13 +30,18 @@ class LeftOut:
     reason: str
 
 
-def gather(places: Iterable[Path]) -> tuple[list[Run], list[LeftOut]]:
-    """The runs in run folders, `run.json` files, run tables and releases, each once."""
-    found = [each for place in places for each in _found(place)]
+def gather(
+    places: Iterable[Path], read_log: Callable[[Path], Run | LeftOut | None] = lambda _: None
+) -> tuple[list[Run], list[LeftOut]]:
+    """The runs in run folders, `run.json` files, run tables and releases, each once.
+
+    `read_log` gives the run of a training log, and None for anything else.
+    """
+    found = [each for place in places for each in _found(place, read_log)]
     runs = distinct(each for each in found if isinstance(each, Run))
     left_out = [each for each in found if isinstance(each, LeftOut)]
-    left_out += [LeftOut(run.run_id, reason) for run in runs if (reason := why_unusable(run))]
-    return [run for run in runs if not why_unusable(run)], list(dict.fromkeys(left_out))
+    left_out += [LeftOut(run.run_id, reason) for run in runs if (reason := _why_not_kept(run))]
+    return [run for run in runs if not _why_not_kept(run)], list(dict.fromkeys(left_out))
 
 
 def distinct(runs: Iterable[Run]) -> list[Run]:
@@ -62,6 +67,10 @@ def run_of(stored: StoredRun) -> Run | LeftOut:
     return with_counts(replace(run, job=job), record.lengths)
 
 
+def _why_not_kept(run: Run) -> str | None:
+    return why_unusable(run) if run.logged is None else None
+
+
 def why_unusable(run: Run) -> str | None:
     """What keeps a run out of a calibration."""
     return why_unsound(run) or why_unmodelled(run)
@@ -85,10 +94,12 @@ def why_unsound(run: Run) -> str | None:
     return None
 
 
-def _found(place: Path) -> Iterator[Run | LeftOut]:
+def _found(place: Path, read_log: Callable[[Path], Run | LeftOut | None]) -> Iterator[Run | LeftOut]:
     if not place.exists():
         raise InputError(f"{place}: no such file or folder.")
-    if place.is_file() and place.suffix.lower() == ".json" and place.name != RECORD:
+    if _may_be_log(place) and (logged := read_log(place)):
+        yield logged
+    elif place.is_file() and place.suffix.lower() == ".json" and place.name != RECORD:
         yield run_of(StoredRun(place.parent, Record.from_dict(read_json(place, "run"), str(place))))
     elif _is_dataset(place):
         for run in load_dataset(place).runs:
@@ -99,8 +110,14 @@ def _found(place: Path) -> Iterator[Run | LeftOut]:
     else:
         raise InputError(
             f"{place} holds no {RECORD} and is no release. `vrambench measure` makes runs; "
-            "name a run table by its file."
+            "name a run table or a training log by its file."
         )
+
+
+def _may_be_log(place: Path) -> bool:
+    if place.is_dir():
+        return not _is_dataset(place) and not any(place.rglob(RECORD))
+    return place.name != RECORD and place.suffix.lower() not in (".csv", ".tsv", ".parquet")
 
 
 def _is_dataset(place: Path) -> bool:

@@ -72,16 +72,18 @@ def fit_profile(name: str, runs: Iterable[Run]) -> LocalProfile:
     """The shipped constants, calibrated on these runs, whatever their order."""
     with needing(f"fitting the profile {name} to its runs"):
         from vrambench.fitting.calibration import calibrate
+        from vrambench.fitting.learning import learn
 
     encoded = codec.encode(sorted(runs, key=lambda run: (run.run_id, run.job.id, run.state)))
     ordered = codec.decode(tuple[Run, ...], encoded, "runs")  # as they will be when the profile is opened
-    return LocalProfile(calibrate(ordered, shipped(), name), ordered)
+    return LocalProfile(learn(ordered, calibrate(ordered, shipped(), name)), ordered)
 
 
 def save_profile(name: str, profile: LocalProfile) -> Path:
     """Write a profile, whole or not at all."""
     path = profile_path(name)
-    write_json(path, profile.constants.to_dict() | {"base": _base(), "runs": codec.encode(profile.runs)})
+    constants = replace(profile.constants, name=path.stem)  # a file may be shared, and its folder need not be
+    write_json(path, constants.to_dict() | {"base": _base(), "runs": codec.encode(profile.runs)})
     return path
 
 

@@ -105,7 +105,7 @@ def forecast_once(
     unmodelled = tuple(dict.fromkeys((*left_out, *unmodelled_of(job))))
     evidence, beyond = weigh_evidence(job, constants, stack, unmodelled=bool(unmodelled))
     errors = list(beyond.values())
-    doubts = errors if unmodelled else narrowed(job, errors, constants)
+    doubts = narrowed(job, errors, constants)
     low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, doubts)
     result = Forecast(
         job=job,

@@ -5,7 +5,7 @@ corrects `logged` either way, but it can only raise the peak and only lower the 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -50,7 +50,7 @@ def with_lessons(job: Job, line: Timeline, constants: Constants) -> Timeline:
     if not constants.lessons:
         return line
     kin = [each for each in constants.lessons if _libraries(each.job) == _libraries(job)]
-    general = [each for each in kin if each.general]
+    general = _general(job, kin)
     # The same model is raised in full, or a job just larger than a logged one would be forecast lower.
     own = [each.excess or 0 for each in general if _setup(each.job) == _setup(job)]
     share, cache_mib = max([0, _shift(general), *own]), _cache_excess_mib(job, general)
@@ -70,9 +70,11 @@ def with_lessons(job: Job, line: Timeline, constants: Constants) -> Timeline:
     return replace(line, moments=[raised(moment) for moment in line.moments], engine=engine)
 
 
-def narrowed(job: Job, beyond: Sequence[ExtrapolationError], constants: Constants) -> list[ExtrapolationError]:
+def narrowed(
+    job: Job, beyond: Sequence[ExtrapolationError], constants: Constants
+) -> list[ExtrapolationError]:
     """The shares stand for tensors, which logs test. The MiB stand for what no log shows, and stay."""
-    width = _width(job, [each for each in _of_stack(job, constants) if each.general])
+    width = _width(job, _general(job, _of_stack(job, constants)))
     return [each._replace(share=each.share * width) for each in beyond]
 
 
@@ -81,7 +83,7 @@ def logged_with_lessons(job: Job, line: Timeline, constants: Constants, plain: L
     lessons = _of_stack(job, constants)
     if not lessons:
         return plain
-    general, own = [each for each in lessons if each.general], _own_log(job, lessons, constants)
+    general, own = _general(job, lessons), _own_log(job, lessons, constants)
     logged, intervals = plain, dict(plain.interval_gib)
     cache_mib = _cache_excess_mib(job, [own] if own and own.cache_excess_mib is not None else general)
     if cache_mib and (cache := line.cache):
@@ -100,7 +102,10 @@ def logged_with_lessons(job: Job, line: Timeline, constants: Constants, plain: L
             # Other data, or more steps than were logged, may take the job as high as it was forecast.
             exact = (job.lengths, job.schedule.steps) == (own.job.lengths, own.job.schedule.steps)
             low, high = printed * (1 - _REPEAT), max(printed * (1 + _REPEAT), 0 if exact else high)
-            allocated, reserved = printed, own.logged.max_memory_reserved_gib or reserved + printed - allocated
+            allocated, reserved = (
+                printed,
+                own.logged.max_memory_reserved_gib or reserved + printed - allocated,
+            )
         intervals[ALLOCATED] = low, high
         logged = replace(
             logged, max_memory_allocated_gib=allocated, max_memory_reserved_gib=max(allocated, reserved)
@@ -128,6 +133,21 @@ def _of_stack(job: Job, constants: Constants) -> list[Lesson]:
     ]
 
 
+def options_of(parts: Iterable[str]) -> tuple[str, ...]:
+    """The options that sentences like `option=value: why` are about. A value may be a path or a secret."""
+    return tuple(dict.fromkeys(part.partition(": ")[0].partition("=")[0] for part in parts))
+
+
+def _left_out(job: Job) -> set[str]:
+    model = [job.model.model_type] if job.model.unmodelled else []
+    return {*options_of([*job.unmodelled, *job.uncounted_savings]), *model}
+
+
+def _general(job: Job, lessons: Sequence[Lesson]) -> list[Lesson]:
+    """A log of a job with a part that is not modelled says nothing of jobs without that part."""
+    return [each for each in lessons if each.general and _left_out(each.job) <= _left_out(job)]
+
+
 def _distinct(lessons: Sequence[Lesson]) -> list[tuple[float, float]]:
     """The excess and its spread for each job. Its repeats are one test of the forecast, at their highest."""
     found: dict[Job, tuple[float, float]] = {}
@@ -147,9 +167,11 @@ def _shift(lessons: Sequence[Lesson]) -> float:
 def _width(job: Job, lessons: Sequence[Lesson]) -> float:
     """What is left of a spread: the job's own part, as the logs' scatter shows it, and doubt of the shift.
 
-    For a job with a feature that no log had, many logs are worth no more than one.
+    For a job with a feature that no log had, many logs are worth no more than one; and none, if that
+    feature is not modelled.
     """
-    if not (found := _distinct(lessons)):
+    found = _distinct(lessons)
+    if not found or set(options_of(job.unmodelled)).difference(*(each.job.unmodelled for each in lessons)):
         return 1.0
 
     def left(count: int) -> float:
@@ -183,14 +205,16 @@ def _may_have_its_lengths(job: Job, lesson: Lesson) -> bool:
 
 
 def _own_log(job: Job, lessons: Sequence[Lesson], constants: Constants) -> Lesson | None:
-    """A script and its log spell one job differently, so a job is known by its forecast at the log's lengths."""
+    """A script and its log spell a job differently, so it is known by its forecast at the log's lengths."""
 
     def is_own(lesson: Lesson) -> bool:
         if not job.trainer or (_setup(lesson.job), _caps(lesson.job)) != (_setup(job), _caps(job)):
             return False
         trial = job.changed({"lengths": lesson.job.lengths, "schedule.steps": lesson.job.schedule.steps})
         pair = (sum(counter_mib(each, timeline(each), constants)) for each in (trial, lesson.job))
-        return lesson.job.rollout.utilization == job.rollout.utilization and math.isclose(*pair, rel_tol=_ALIKE)
+        return lesson.job.rollout.utilization == job.rollout.utilization and math.isclose(
+            *pair, rel_tol=_ALIKE
+        )
 
     def nearness(lesson: Lesson) -> tuple[bool, bool, float]:
         same = lesson.job.lengths == job.lengths, lesson.job.trainer == job.trainer
@@ -217,7 +241,9 @@ def _crash_excess_mib(
         if _setup(lesson.job) == _setup(job):
             compared = need
             if _caps(lesson.job) == _caps(job):  # it may have died before it printed its lengths
-                trial = replace(job, lengths=lesson.job.lengths) if not profile_of(lesson.job.lengths) else job
+                trial = (
+                    replace(job, lengths=lesson.job.lengths) if not profile_of(lesson.job.lengths) else job
+                )
                 trial = trial.changed({"schedule.steps": lesson.job.schedule.steps})
                 compared = max(need, stage_needs_mib(trial, timeline(trial), constants).get(crash.stage, 0))
             if compared >= crash.need_mib * (1 - _ALIKE):

@@ -12,6 +12,11 @@ from vrambench.report.console import console, figure_table, in_gib, printable, s
 from vrambench.report.words import counted
 
 _MOST_ROWS = 12
+_FIGURES = {
+    "max_memory_allocated_gib": "allocated peak, GiB",
+    "kv_cache_gib": "KV cache, GiB",
+    "kv_cache_tokens": "KV cache, tokens",
+}
 _COLUMNS = ("before", "after_on_fitted_runs", "after_leaving_each_out")
 
 
@@ -32,11 +37,17 @@ def print_calibration(report: dict[str, Any], *, every_run: bool) -> None:
     )
     say(head, "bold")
     say(f"{report['path']}\n")
-    out.print(_errors(report["gpus"]))
-    out.print('"Before" is with the shipped constants. Only the last column is a test: no fit saw the run.')
-    if every_run or len(runs) <= _MOST_ROWS:
-        out.print()
-        out.print(_runs(runs))
+    logs = {each["run_id"]: each for each in report["logs"]}
+    if measured := [run for run in runs if run["run_id"] not in logs]:
+        out.print(_errors(report["gpus"]))
+        out.print(
+            '"Before" is with the shipped constants. Only the last column is a test: no fit saw the run.'
+        )
+        if every_run or len(measured) <= _MOST_ROWS:
+            out.print()
+            out.print(_runs(measured))
+    if logs:
+        _print_logs(list(logs.values()), runs)
     by_reason = defaultdict(list)
     for each in report["left_out"]:
         by_reason[each["reason"]].append(each["run_id"])
@@ -75,6 +86,26 @@ def _runs(runs: list[dict[str, Any]]) -> Table:
         for run in runs
     )
     return figure_table("", ("Run", "Peak, GiB", "Before", "After"), rows)
+
+
+def _print_logs(logs: list[dict[str, Any]], runs: list[dict[str, Any]]) -> None:
+    by_id, rows = {run["run_id"]: run for run in runs}, []
+    for log in logs:
+        run, file = by_id[log["run_id"]], f" ({log['file']})" if log.get("file") else ""
+        ended = "; ran out of memory" if log["crashed"] else ""
+        say(
+            f"{log['run_id']}{file}: {run['model']} on {run['gpu']}, {log['software']}{ended}; "
+            f"teaches {log['teaches']}."
+        )
+        for figure, title in _FIGURES.items():
+            values = [log[part].get(figure) for part in ("measured", "before", "after")]
+            if values[0] is not None:
+                digits = 0 if figure.endswith("tokens") else 1
+                cells = ("-" if value is None else f"{value:,.{digits}f}" for value in values)
+                rows.append((f"{log['run_id']}: {title}", *cells))
+    if rows:
+        console().print(figure_table("", ("", "Logged", "Before", "After"), rows))
+        say("A log does not show contexts or communicators, so it can raise a peak but never lower one.")
 
 
 def print_profiles(profiles: list[dict[str, Any]]) -> None:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.bench.benchmark import Benchmark, configurations_of, open_benchmark
+from vrambench.bench.field.scores import field_score, match_field
+from vrambench.bench.field.tasks import FieldBenchmark, records_at
 from vrambench.bench.leaderboard import Entrant, rank
 from vrambench.bench.predictions import (
     Submission,
@@ -18,9 +20,12 @@ from vrambench.bench.predictions import (
 )
 from vrambench.bench.predictor import Prediction
 from vrambench.bench.rules import RULES
-from vrambench.bench.running import run_rule
+from vrambench.bench.running import AnyBenchmark, open_tracks, run_rule
 from vrambench.bench.scoring.answers import match
 from vrambench.bench.scoring.report import score
+from vrambench.bench.tasks import ALL_FIELD, EVERY
+from vrambench.dataset.field import load_field
+from vrambench.dataset.load import Source
 from vrambench.files.atomic import json_text
 from vrambench.files.locations import bundled
 from vrambench.files.text import read_text
@@ -30,7 +35,30 @@ _TOLERANCE_MIB = 10.0
 _TOLERANCE = 0.01
 
 
-def computed(benchmark: Benchmark) -> list[Entrant]:
+def benchmarks_for(source: Source, track: str, margin_mib: int | None) -> list[AnyBenchmark]:
+    """What a leaderboard covers. For `every`, that is the field tracks too, where the data has them."""
+    first = open_tracks(source, track, margin_mib)
+    if first.selection != EVERY or margin_mib is not None:
+        return [first]
+    field = FieldBenchmark(records_at(source), ALL_FIELD)
+    return [first, field] if field.tasks else [first]
+
+
+def references(benchmark: AnyBenchmark, source: Source) -> list[Entrant] | None:
+    """The reference rules' stored predictions, if they are for this data and these labels."""
+    if isinstance(benchmark, Benchmark):
+        return (
+            stored() if benchmark.margin_mib is None and (source is None or is_bundled(benchmark)) else None
+        )
+    if benchmark.records != load_field():
+        return None
+    entrants = stored(_folder(benchmark))
+    # They no longer hold once a record has been added.
+    current = {each.query_id for each in entrants[0].submission.predictions} == benchmark.targets.keys()
+    return entrants if current else None
+
+
+def computed(benchmark: AnyBenchmark) -> list[Entrant]:
     """The reference rules, run now. Their figures are rounded as they are stored."""
     return [
         Entrant(Submission(rule, tuple(map(_rounded, run_rule(rule, benchmark)))), "reference")
@@ -38,14 +66,10 @@ def computed(benchmark: Benchmark) -> list[Entrant]:
     ]
 
 
-def stored() -> list[Entrant]:
+def stored(folder: str = "") -> list[Entrant]:
     """The reference rules' bundled predictions."""
-    return [
-        Entrant(
-            replace(read_predictions(bundled("baselines", _predictions_file(rule))), name=rule), "reference"
-        )
-        for rule in RULES
-    ]
+    paths = {rule: bundled("baselines", folder + _predictions_file(rule)) for rule in RULES}
+    return [Entrant(replace(read_predictions(path), name=rule), "reference") for rule, path in paths.items()]
 
 
 def is_bundled(benchmark: Benchmark) -> bool:
@@ -56,14 +80,21 @@ def is_bundled(benchmark: Benchmark) -> bool:
     return set(benchmark.tasks) <= set(ours.tasks) and all(theirs[k] == ours.dataset.by_id[k] for k in used)
 
 
-def baseline_files(references: Sequence[Entrant], benchmark: Benchmark) -> dict[str, str]:
+def baseline_files(entrants: Sequence[Entrant], benchmark: AnyBenchmark) -> dict[str, str]:
     """Each rule's predictions and scores, and the leaderboard, by path."""
     files = {}
-    for submission in (entrant.submission for entrant in references):
-        report = score(match(submission, benchmark), benchmark)
+    for submission in (entrant.submission for entrant in entrants):
+        if isinstance(benchmark, Benchmark):
+            report = score(match(submission, benchmark), benchmark) | {"per_task": {}}
+        else:
+            report = field_score(match_field(submission, benchmark), benchmark)
+            report["per_track"] = {
+                name: part | {"per_source": {}} for name, part in report["per_track"].items()
+            }
         files[_predictions_file(submission.name)] = predictions_text(submission.predictions)
-        files[f"scores/{submission.name}.json"] = json_text(report | {"per_task": {}})
-    return files | {"leaderboard.json": json_text(rank(references, benchmark))}
+        files[f"scores/{submission.name}.json"] = json_text(report)
+    files["leaderboard.json"] = json_text(rank(entrants, benchmark))
+    return {_folder(benchmark) + name: text for name, text in files.items()}
 
 
 def stale(files: Mapping[str, str], folder: Path) -> list[str]:
@@ -81,6 +112,10 @@ def stale(files: Mapping[str, str], folder: Path) -> list[str]:
         if difference := next(_differences(old, _parsed(text, name), ""), None):
             problems.append(f"{name}{difference}")
     return problems
+
+
+def _folder(benchmark: AnyBenchmark) -> str:
+    return "" if isinstance(benchmark, Benchmark) else f"{ALL_FIELD}/"
 
 
 def _predictions_file(rule: str) -> str:

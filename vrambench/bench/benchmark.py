@@ -2,11 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from vrambench.bench.predictor import Query, TaskView
 from vrambench.bench.suite import Suite, published_figures, read_suite, suite_of
-from vrambench.bench.tasks import ALL, PUBLISHED_TRACKS, QueryIds, Task, selection_named, tracks_of
+from vrambench.bench.tasks import (
+    ALL,
+    PUBLISHED_TRACKS,
+    QueryIds,
+    Task,
+    is_field_track,
+    selection_named,
+    tracks_of,
+)
 from vrambench.bench.tracks import published_tasks
 from vrambench.dataset.load import Source, load_dataset, locate
 from vrambench.dataset.model import Configuration, Dataset, with_margin
@@ -29,6 +38,11 @@ class Benchmark:
     def tasks(self) -> tuple[Task, ...]:
         return _selected(self.suite, self.selection)
 
+    @cached_property
+    def query_tracks(self) -> dict[str, str]:
+        """The track of every query, selected or not, by its id in lower case."""
+        return {each.query_id.lower(): task.track for task in self.suite.tasks for each in task.queries}
+
     def questions(self) -> Iterator[tuple[Task, QueryIds]]:
         """Every selected query, with its task."""
         return ((task, question) for task in self.tasks for question in task.queries)
@@ -41,6 +55,10 @@ class Benchmark:
             for each in task.queries
         )
         return TaskView(task.task_id, task.track, tuple(by_id[key] for key in task.sources), tuple(queries))
+
+    def views(self) -> Iterator[TaskView]:
+        """What a method may see of each selected task."""
+        return map(self.view, self.tasks)
 
     def narrowed(self, selection: str) -> "Benchmark":
         """The same data under a selection of fewer tracks."""
@@ -75,6 +93,10 @@ def _published_tracks(published: Published) -> tuple[Dataset, Suite]:
 def open_benchmark(source: Source = None, track: str = ALL, margin_mib: int | None = None) -> Benchmark:
     """A track of the benchmark, by default the 400 published queries on the bundled measurements."""
     selection = selection_named(track)
+    if is_field_track(selection):
+        raise InputError(
+            f"{selection} is on the field records, which only inputs, baseline, evaluate and leaderboard take."
+        )
     dataset, suite = open_suite(source, selection)
     if margin_mib is not None:
         dataset = with_margin(dataset, margin_mib)

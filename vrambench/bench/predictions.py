@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.bench.predictor import Prediction
+from vrambench.bench.tasks import is_field_query
 from vrambench.dataset import cells
 from vrambench.dataset.outcomes import stage_named
 from vrambench.errors import InputError, first_few, suggest
@@ -43,7 +44,9 @@ def read_predictions(source: str | PathLike[str]) -> Submission:
     table = read_table(source, _REQUIRED)
     if not table.rows:
         raise InputError(f"{table.name} holds no predictions.")
-    columns = {name: _column(name) for name in table.require(*_REQUIRED).columns}
+    if not all(is_field_query(row.get("query_id", "")) for _, row in table.records()):
+        table.require(*_REQUIRED)
+    columns = {name: _column(name) for name in table.columns}
     predictions, problems = [], []
     for line, (_, row) in zip(table.lines, table.records(), strict=True):
         try:
@@ -68,9 +71,10 @@ def checked(given: Prediction | Mapping[str, Any]) -> Prediction:
 def prediction_row(prediction: Prediction) -> dict[str, Any]:
     """A prediction under the file's column names, without what it does not give."""
     low, high = prediction.interval_mib or (None, None)
+    unsaid = prediction.state is State.UNRESOLVED and is_field_query(str(prediction.query_id))
     row = {
         "query_id": prediction.query_id,
-        "predicted_state": prediction.state,
+        "predicted_state": None if unsaid else prediction.state,
         "predicted_peak_mib": prediction.peak_mib,
         "interval_low_mib": low,
         "interval_high_mib": high,
@@ -99,6 +103,8 @@ def write_predictions(path: str | PathLike[str], predictions: Iterable[Predictio
 def _column(name: str) -> str:
     """People put `predicted_` before the optional columns too."""
     plain = name.removeprefix("predicted_")
+    if plain == "kv_cache_mib":  # on a field track, the peak's column holds whichever figure is asked for
+        return "predicted_peak_mib"
     return plain if plain in _OPTIONAL else name
 
 
@@ -142,9 +148,10 @@ def _prediction(row: Mapping[str, str]) -> Prediction:
     if probability is not None and not 0 <= probability <= 1:
         raise InputError(f"failure_probability is {probability:g}; it must be from 0 to 1.")
     peaks = {stage: cells.mebibytes(row[name], name) for name, stage in _STAGE_COLUMNS.items() if name in row}
+    state = row.get("predicted_state", "")
     return Prediction(
         query_id=query_id,
-        state=_state(row.get("predicted_state", "")),
+        state=State.UNRESOLVED if is_field_query(query_id) and cells.is_blank(state) else _state(state),
         peak_mib=cells.mebibytes(row.get("predicted_peak_mib", ""), "predicted_peak_mib"),
         interval_mib=_interval(row),
         failure_probability=probability,

@@ -1,32 +1,43 @@
-"""A rule run over tasks, one at a time."""
+"""A selection of tracks, opened; and a rule run over its tasks, one at a time."""
 
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from traceback import extract_tb
+from typing import Any
 
-from vrambench.bench.benchmark import Benchmark
+from vrambench.bench.benchmark import Benchmark, open_benchmark
+from vrambench.bench.field.tasks import FieldBenchmark, FieldTask, open_field
 from vrambench.bench.predictions import checked
-from vrambench.bench.predictor import Prediction, Predictor, TaskView
+from vrambench.bench.predictor import Prediction, TaskView
 from vrambench.bench.rules import load_rule
+from vrambench.bench.tasks import is_field_track
+from vrambench.dataset.load import Source
 from vrambench.errors import InputError, VrambenchError, first_few
 
+AnyBenchmark = Benchmark | FieldBenchmark
 
-def run_rule(rule: str | type[Predictor], benchmark: Benchmark) -> list[Prediction]:
+
+def open_tracks(source: Source, track: str, margin_mib: int | None) -> AnyBenchmark:
+    """A selection of tracks, on the study's runs or on the field records."""
+    return (open_field if is_field_track(track) else open_benchmark)(source, track, margin_mib)
+
+
+def run_rule(rule: str | type[Any], benchmark: AnyBenchmark) -> list[Prediction]:
     """A rule's predictions for the selected queries, in the order of their ids."""
     name = rule if isinstance(rule, str) else rule.__name__
     predictions = []
     # What an estimator prints must not end up in the predictions or the JSON on standard output.
     with redirect_stdout(sys.stderr):
-        kind = load_rule(rule) if isinstance(rule, str) else rule
-        for task in benchmark.tasks:
-            predictions += _answers(kind, name, benchmark.view(task))
+        kind = load_rule(rule, field=isinstance(benchmark, FieldBenchmark)) if isinstance(rule, str) else rule
+        for task in benchmark.views():
+            predictions += _answers(kind, name, task)
     if getattr(kind, "saw_targets", False):
         predictions = [replace(prediction, saw_targets=True) for prediction in predictions]
     return sorted(predictions, key=lambda prediction: prediction.query_id)
 
 
-def _answers(kind: type[Predictor], name: str, task: TaskView) -> list[Prediction]:
+def _answers(kind: type[Any], name: str, task: TaskView | FieldTask) -> list[Prediction]:
     place = f"the rule {name}, on {task.task_id}"
     try:
         given = list(kind().predict(task))

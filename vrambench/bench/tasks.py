@@ -8,7 +8,9 @@ ALL = "all"  # the published benchmark's name for its four tracks together
 EVERY = "every"
 PUBLISHED_TRACKS = ("model_transfer", "workload_transfer", "gpu_count_transfer", "horizon_transfer")
 HARDER_TRACKS = ("family_holdout", "size_transfer", "hardware_transfer", "adaptation_transfer", "zero_shot")
-TRACKS = (*PUBLISHED_TRACKS, *HARDER_TRACKS)
+TRACKS = (*PUBLISHED_TRACKS, *HARDER_TRACKS)  # those on the study's runs, which `every` selects
+ALL_FIELD = "field"  # the tracks on field records together; their queries' ids begin with it
+FIELD_TRACKS = ("field_peak", "field_outcome", "engine_cache")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +33,23 @@ class Task:
 
 
 def selection_named(name: str) -> str:
-    """A track, `all` or `every`, from a user's spelling of it."""
+    """A track, `all`, `every` or `field`, from a user's spelling of it."""
     key = name.strip().lower().replace("-", "_")
-    if key not in (known := (ALL, EVERY, *TRACKS)):
+    if key not in (known := (ALL, EVERY, *TRACKS, ALL_FIELD, *FIELD_TRACKS)):
         raise InputError(f"unknown track {name!r}.{suggest(key, known)} Use one of {', '.join(known)}.")
     return key
 
 
 def tracks_of(selection: str) -> tuple[str, ...]:
     """The tracks that a selection stands for."""
-    return {ALL: PUBLISHED_TRACKS, EVERY: TRACKS}.get(selection, (selection,))
+    return {ALL: PUBLISHED_TRACKS, EVERY: TRACKS, ALL_FIELD: FIELD_TRACKS}.get(selection, (selection,))
+
+
+def is_field_track(name: str) -> bool:
+    """Whether a user's selection is of the field records."""
+    return selection_named(name) in (ALL_FIELD, *FIELD_TRACKS)
+
+
+def is_field_query(query_id: str) -> bool:
+    """Whether an id is that of a field track's query."""
+    return query_id.lower().startswith(f"{ALL_FIELD}-")

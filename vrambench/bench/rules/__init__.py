@@ -20,11 +20,18 @@ RULES = {
     "timeline": "vrambench.bench.rules.timeline:TimelineRule",
     "shipped": "vrambench.bench.rules.timeline:Shipped",
 }
+TRIVIAL_RULES = ("always_approve", "always_reject")
+# The others have a namesake for the field records.
+_FIELD_RULES = RULES | {
+    name: f"vrambench.bench.field.rules:{target.partition(':')[2]}"
+    for name, target in RULES.items()
+    if name not in TRIVIAL_RULES
+}
 
 
-def load_rule(name: str) -> type[Predictor]:
+def load_rule(name: str, *, field: bool = False) -> type[Predictor]:
     """A reference rule, an entry point of the group `vrambench.rules`, or `package.module:Class`."""
-    rule: type[Predictor] = load_plugin(name, RULES, "vrambench.rules", "predict")
+    rule: type[Predictor] = load_plugin(name, _FIELD_RULES if field else RULES, "vrambench.rules", "predict")
     return rule
 
 

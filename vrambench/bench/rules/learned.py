@@ -12,8 +12,8 @@ from vrambench.dataset.model import Configuration
 from vrambench.errors import MissingRequirementError
 from vrambench.spec import PREDICTABLE, Job, State, Trainer, state_of_peak
 
-_SEED = 20260915  # the study's
-_FEWEST_ROWS = 9  # one for each proxy, and the intercept
+SEED = 20260915  # the study's
+FEWEST_ROWS = 9  # one for each proxy, and the intercept
 
 Matrix = NDArray[np.float64]
 _GIB = 2**30
@@ -89,7 +89,7 @@ class ComponentRegression:
 
     def predict(self, task: TaskView) -> Iterator[Prediction]:
         completed = [source for source in task.sources if source.completed and source.peak_mib is not None]
-        if len(completed) < _FEWEST_ROWS:
+        if len(completed) < FEWEST_ROWS:
             yield from map(fallback, task.queries)
             return
         coefficients, scales = fit_components(completed)
@@ -114,7 +114,7 @@ class Logistic:
         from sklearn.pipeline import make_pipeline
         from sklearn.preprocessing import StandardScaler
 
-        regression = LogisticRegression(class_weight="balanced", max_iter=10_000, random_state=_SEED)
+        regression = LogisticRegression(class_weight="balanced", max_iter=10_000, random_state=SEED)
         model = make_pipeline(StandardScaler(), regression).fit(_features(task.sources), classes)
         return _by_probability(task.queries, model.predict_proba(_features(task.queries)))
 
@@ -124,30 +124,29 @@ class LightGBM:
 
     def predict(self, task: TaskView) -> Iterator[Prediction]:
         classes = _classes(task.sources)
-        if len(classes) < _FEWEST_ROWS or len(set(classes)) < 2:
+        if len(classes) < FEWEST_ROWS or len(set(classes)) < 2:
             return map(fallback, task.queries)
-        lightgbm = _import_lightgbm()
-        settings = {
-            "objective": "multiclass",
-            "num_class": len(PREDICTABLE),
-            "num_leaves": 7,
-            "min_data_in_leaf": 3,
-            "min_data_in_bin": 1,
-            "deterministic": True,
-            "force_col_wise": True,
-            "num_threads": 1,
-            "seed": _SEED,
-            "verbosity": -1,
-        }
-        model = lightgbm.train(settings, lightgbm.Dataset(_features(task.sources), classes), 100)
-        return _by_probability(task.queries, model.predict(_features(task.queries), num_threads=1))
+        objective = {"objective": "multiclass", "num_class": len(PREDICTABLE)}
+        rows, asked = _features(task.sources), _features(task.queries)
+        return _by_probability(task.queries, boosted_trees(objective, rows, classes, asked))
 
 
-def _import_lightgbm() -> Any:
+def boosted_trees(objective: dict[str, Any], rows: Matrix, truths: Any, asked: Matrix) -> Any:
+    """LightGBM's predictions for the rows that are asked about, the same on every run."""
     try:
         import lightgbm
     except OSError as error:
         raise MissingRequirementError(
             f"LightGBM cannot load its OpenMP library ({error}). Install libgomp1, or on macOS libomp."
         ) from error
-    return lightgbm
+    settings = objective | {
+        "num_leaves": 7,
+        "min_data_in_leaf": 3,
+        "min_data_in_bin": 1,
+        "deterministic": True,
+        "force_col_wise": True,
+        "num_threads": 1,
+        "seed": SEED,
+        "verbosity": -1,
+    }
+    return lightgbm.train(settings, lightgbm.Dataset(rows, truths), 100).predict(asked, num_threads=1)

@@ -1,16 +1,19 @@
 """Each selected query with its prediction and its truth."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from vrambench.bench.benchmark import Benchmark
 from vrambench.bench.predictions import Submission
 from vrambench.bench.predictor import Prediction
-from vrambench.bench.tasks import Task
+from vrambench.bench.tasks import Task, is_field_query
 from vrambench.dataset.model import Configuration
 from vrambench.errors import InputError, first_few
 from vrambench.spec import State
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,7 @@ class Answer:
         return None if probability is None else (probability - (not self.target.completed)) ** 2
 
 
-def grouped(answers: Iterable[Answer], key: Callable[[Answer], str]) -> dict[str, list[Answer]]:
+def grouped(answers: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
     """The answers under each key, in the order of the keys."""
     groups = defaultdict(list)
     for answer in answers:
@@ -62,53 +65,54 @@ def grouped(answers: Iterable[Answer], key: Callable[[Answer], str]) -> dict[str
     return dict(sorted(groups.items()))
 
 
-def tracks_in(submission: Submission, benchmark: Benchmark) -> set[str]:
-    """The tracks, selected or not, that a submission has any prediction for."""
-    given = {prediction.query_id.lower() for prediction in submission.predictions}
-    tasks = benchmark.suite.tasks
-    return {task.track for task in tasks if any(each.query_id.lower() in given for each in task.queries)}
+def tracks_in(submission: Submission, tracks: Mapping[str, str]) -> set[str]:
+    """The tracks, selected or not, that a submission has any prediction for. `tracks` is by query id."""
+    return {tracks[key] for each in submission.predictions if (key := each.query_id.lower()) in tracks}
 
 
 def match(submission: Submission, benchmark: Benchmark) -> list[Answer]:
     """One answer for each selected query. Predictions for other tracks are passed over."""
-    known = {each.query_id.lower() for task in benchmark.suite.tasks for each in task.queries}
+    questions, by_id = list(benchmark.questions()), benchmark.dataset.by_id
+    asked = [each.query_id for _, each in questions]
+    given = one_each(submission, asked, benchmark.query_tracks, benchmark.selection)
+    return [
+        Answer(each.query_id, task, by_id[each.target], prediction)
+        for (task, each), prediction in zip(questions, given, strict=True)
+    ]
+
+
+def one_each(
+    submission: Submission, asked: Sequence[str], tracks: Mapping[str, str], selection: str
+) -> list[Prediction]:
+    """The prediction for each id that is asked. `tracks` has the track of every query of that data set."""
     first: dict[str, int] = {}
-    repeated, unknown = [], []
+    repeated, unknown, on_field = [], [], is_field_query(asked[0]) if asked else False
     for index, prediction in enumerate(submission.predictions):
         key = prediction.query_id.lower()
-        if key not in known:
+        if key in tracks:
+            if first.setdefault(key, index) != index:
+                repeated.append(f"{key} ({_place(submission, first[key])} and {_place(submission, index)})")
+        elif is_field_query(key) == on_field:
             unknown.append(f"{prediction.query_id!r:.60} ({_place(submission, index)})")
-        elif first.setdefault(key, index) != index:
-            repeated.append(f"{key} ({_place(submission, first[key])} and {_place(submission, index)})")
-    questions = list(benchmark.questions())
-    missing = sorted(each.query_id for _, each in questions if each.query_id.lower() not in first)
-    if repeated or unknown or missing:
-        raise InputError(_mismatch(submission, benchmark, repeated, unknown, missing))
-    by_id = benchmark.dataset.by_id
-    return [
-        Answer(each.query_id, task, by_id[each.target], submission.predictions[first[each.query_id.lower()]])
-        for task, each in questions
-    ]
+    missing = sorted(key for key in asked if key.lower() not in first)
+    if not (repeated or unknown or missing):
+        return [submission.predictions[first[key.lower()]] for key in asked]
+    lines = [f"{submission.name} needs exactly one prediction for each query of --track {selection}."]
+    for kind, ids in (("repeated", repeated), ("unknown", unknown), ("missing", missing)):
+        if ids:
+            lines.append(f"{len(ids)} {kind} query id{'s' * (len(ids) > 1)}: {first_few(ids)}.")
+    present = tracks_in(submission, tracks)
+    if present and not present >= {tracks[key.lower()] for key in asked}:
+        lines.append(
+            f"It has predictions for {', '.join(sorted(present))}; to score one, name it with --track."
+        )
+    elif not present and not unknown:
+        lines.append("Its queries are of other tracks; name theirs with --track.")
+    else:
+        hint = " Give one that you cannot answer a row with its id alone." * (on_field and bool(missing))
+        lines.append(f"`vrambench inputs` lists the queries.{hint}")
+    raise InputError("\n  ".join(lines))
 
 
 def _place(submission: Submission, index: int) -> str:
     return f"line {submission.lines[index]}" if submission.lines else f"row {index + 1}"
-
-
-def _mismatch(
-    submission: Submission, benchmark: Benchmark, repeated: list[str], unknown: list[str], missing: list[str]
-) -> str:
-    lines = [
-        f"{submission.name} needs exactly one prediction for each query of --track {benchmark.selection}."
-    ]
-    for kind, ids in (("repeated", repeated), ("unknown", unknown), ("missing", missing)):
-        if ids:
-            lines.append(f"{len(ids)} {kind} query id{'s' * (len(ids) > 1)}: {first_few(ids)}.")
-    present = tracks_in(submission, benchmark)
-    if present and not present >= {task.track for task in benchmark.tasks}:
-        lines.append(
-            f"It has predictions for {', '.join(sorted(present))}; to score one, name it with --track."
-        )
-    else:
-        lines.append("`vrambench inputs` lists the queries.")
-    return "\n  ".join(lines)

@@ -42,7 +42,7 @@ _FIGURES: dict[str, Callable[[Answer], Term]] = {
 def confidence_intervals(answers: Sequence[Answer], only: Sequence[str] = tuple(_FIGURES)) -> dict[str, Any]:
     """The number of cases, and each figure's low and high end; `None` where it has none."""
     cases = _cases(answers)
-    intervals = {name: _interval(_resampled(cases, list(map(_FIGURES[name], answers)))) for name in only}
+    intervals = {name: interval_of(resampled(cases, list(map(_FIGURES[name], answers)))) for name in only}
     return {"cases": int(cases.max()) + 1, **intervals}
 
 
@@ -53,13 +53,13 @@ def paired_differences(ours: Sequence[Answer], theirs: Sequence[Answer]) -> dict
     for name, term in _FIGURES.items():
         terms = [(term(one), term(other)) for one, other in pairs]
         sides = [[pair[side] if None not in pair else None for pair in terms] for side in (0, 1)]
-        first, second = (_resampled(cases, side) for side in sides)
+        first, second = (resampled(cases, side) for side in sides)
         if not np.isnan(first[0] - second[0]):
             differences[name] = {
                 "value": float(first[0]),
                 "other_value": float(second[0]),
                 "difference": float(first[0] - second[0]),
-                "interval": _interval(first - second),
+                "interval": interval_of(first - second),
             }
     return {
         "only_this_correct": sum(one.correct and not other.correct for one, other in pairs),
@@ -80,7 +80,8 @@ def _weights(cases: int) -> NDArray[np.float64]:
     return np.vstack([np.ones(cases), draws])
 
 
-def _resampled(cases: NDArray[np.intp], terms: Sequence[Term]) -> NDArray[np.float64]:
+def resampled(cases: NDArray[np.intp], terms: Sequence[Term]) -> NDArray[np.float64]:
+    """A ratio of sums: in the sample itself, and then in each resample of its cases."""
     columns = np.array([term or (0, 0) for term in terms], dtype=np.float64).T
     weights = _weights(int(cases.max()) + 1)
     # einsum keeps clear of BLAS, whose threads cost more than this product.
@@ -89,7 +90,8 @@ def _resampled(cases: NDArray[np.intp], terms: Sequence[Term]) -> NDArray[np.flo
     return figures
 
 
-def _interval(figures: NDArray[np.float64]) -> list[float] | None:
+def interval_of(figures: NDArray[np.float64]) -> list[float] | None:
+    """The percentile interval of what `resampled` gave."""
     defined = np.sort(figures[1:][~np.isnan(figures[1:])])
     if not defined.size:
         return None

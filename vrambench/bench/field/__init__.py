@@ -1,0 +1,1 @@
+"""The tracks on field records: each source is forecast from the records of all the others."""

@@ -1,0 +1,257 @@
+"""Scores on the field tracks. A query without an answer is a miss, and counts against the method."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vrambench.bench.field.tasks import (
+    CACHE_TRACK,
+    OUTCOME,
+    OUTCOME_TRACK,
+    FieldBenchmark,
+    FieldQuery,
+    source_of,
+)
+from vrambench.bench.predictions import Submission, prediction_row
+from vrambench.bench.predictor import Prediction
+from vrambench.bench.scoring.answers import grouped, one_each
+from vrambench.bench.scoring.labels import average, ratio
+from vrambench.bench.scoring.resampling import interval_of, resampled
+from vrambench.dataset.field import ALLOCATED, KV_CACHE, FieldRecord
+from vrambench.spec import State
+
+PEAK_TOLERANCE = 0.05
+CACHE_TOLERANCE_GIB = 0.5
+_ERROR_OF_A_MISS = 1.0  # as if it had said zero
+
+
+@dataclass(frozen=True, slots=True)
+class FieldAnswer:
+    """One scored query."""
+
+    track: str
+    query: FieldQuery
+    target: FieldRecord
+    prediction: Prediction
+
+    @property
+    def answered(self) -> bool:
+        """A fallback is a stand-in, and no answer."""
+        given = self.prediction
+        complete = (
+            given.state is not State.UNRESOLVED if self.query.asks == OUTCOME else given.peak_mib is not None
+        )
+        return complete and not given.fallback
+
+    @property
+    def observed_gib(self) -> float | None:
+        return self.target.measured.get(self.query.asks)
+
+    @property
+    def error_gib(self) -> float | None:
+        """Predicted minus observed."""
+        predicted, observed = self.prediction.peak_mib, self.observed_gib
+        return (
+            None
+            if predicted is None or observed is None or not self.answered
+            else predicted / 1024 - observed
+        )
+
+    @property
+    def relative_error(self) -> float | None:
+        error, observed = self.error_gib, self.observed_gib
+        return None if error is None or not observed else abs(error) / observed
+
+    @property
+    def covered(self) -> bool | None:
+        interval, observed = self.prediction.interval_mib, self.observed_gib
+        if interval is None or observed is None or not self.answered:
+            return None
+        return interval[0] <= 1024 * observed <= interval[1]
+
+    @property
+    def hit(self) -> bool:
+        """Whether the outcome is right, or the figure within its track's tolerance."""
+        if self.query.asks == OUTCOME:
+            return self.answered and self.said(State.MEMORY_FAILURE) != self.target.ran
+        if (error := self.error_gib) is None:
+            return False
+        is_cache = self.query.asks == KV_CACHE
+        return abs(error) <= (CACHE_TOLERANCE_GIB if is_cache else PEAK_TOLERANCE * (self.observed_gib or 0))
+
+    @property
+    def stock(self) -> bool:
+        """Whether vrambench's own targets are about it: RL runs' allocated peaks, and vLLM's caches."""
+        target = self.target
+        if self.track == CACHE_TRACK:
+            meant = target.engine == "vllm"
+        else:
+            meant = (
+                target.task == "rl" and target.engine is not None and self.query.asks in (OUTCOME, ALLOCATED)
+            )
+        return meant and target.stock and target.card_known
+
+    def said(self, state: State) -> bool:
+        return self.prediction.state is state and not self.prediction.fallback
+
+
+def match_field(submission: Submission, benchmark: FieldBenchmark) -> list[FieldAnswer]:
+    """One answer for each selected query. Predictions for any other track are passed over."""
+    queries = [(task.track, query) for task in benchmark.tasks for query in task.queries]
+    given = one_each(
+        submission, [query.query_id for _, query in queries], benchmark.query_tracks, benchmark.selection
+    )
+    return [
+        FieldAnswer(track, query, benchmark.targets[query.query_id], prediction)
+        for (track, query), prediction in zip(queries, given, strict=True)
+    ]
+
+
+def field_score(answers: Sequence[FieldAnswer], benchmark: FieldBenchmark) -> dict[str, Any]:
+    """The score document: for each track, all its queries, the stock ones, and each source's."""
+    return {
+        "format_version": 1,
+        "selected_track": benchmark.selection,
+        "evaluation_warning": "The records are public: this is not a blind test.",
+        "saw_targets": any(answer.prediction.saw_targets for answer in answers),
+        "overall": _counts(answers),
+        "per_track": {
+            track: track_block(part)
+            | {"per_source": {name: _block(own, track) for name, own in _by_source(part)}}
+            for track, part in grouped(answers, lambda answer: answer.track).items()
+        },
+    }
+
+
+def track_block(answers: Sequence[FieldAnswer]) -> dict[str, Any]:
+    """One track's `score`, with a 95% interval from resampling whole sources, and the figures behind it."""
+    scores, track = _scores(answers), answers[0].track
+    stock = _block([answer for answer in answers if answer.stock], track)
+    head = {"score": float(scores[0]), "score_interval": interval_of(scores)}
+    return head | _block(answers, track) | {"stock": stock}
+
+
+def field_comparison(
+    ours: Sequence[FieldAnswer], theirs: Sequence[FieldAnswer], other: str
+) -> dict[str, Any]:
+    """This method's score minus another's on each track, on the same resamples."""
+    tracks = {}
+    for track, part in grouped(ours, lambda answer: answer.track).items():
+        first, second = _scores(part), _scores([answer for answer in theirs if answer.track == track])
+        tracks[track] = {
+            "value": float(first[0]),
+            "other_value": float(second[0]),
+            "difference": float(first[0] - second[0]),
+            "interval": interval_of(first - second),
+        }
+    saw = any(answer.prediction.saw_targets for answer in theirs)
+    return {"other": other, "other_saw_targets": saw, "per_track": tracks}
+
+
+def field_rows(answers: Iterable[FieldAnswer]) -> list[dict[str, Any]]:
+    """One flat row for each query, in the order of their ids: prediction, truth and credit."""
+    return [
+        prediction_row(answer.prediction)
+        | {"query_id": answer.query.query_id, "track": answer.track, "asks": answer.query.asks}
+        | {name: getattr(answer, name) for name in ("answered", "hit", "observed_gib", "error_gib", "stock")}
+        | {"record_id": answer.target.id}
+        | {
+            name: getattr(answer.target, name)
+            for name in ("outcome", "source", "framework", "model", "gpu", "url")
+        }
+        for answer in sorted(answers, key=lambda answer: answer.query.query_id)
+    ]
+
+
+def _by_source(answers: Iterable[FieldAnswer]) -> Iterable[tuple[str, list[FieldAnswer]]]:
+    return grouped(answers, lambda answer: source_of(answer.target)).items()
+
+
+def _scores(answers: Sequence[FieldAnswer]) -> NDArray[np.float64]:
+    """The sample's score, then each resample's.
+
+    Nearly every published run ran, so the two outcomes weigh the same. For figures, the sources do.
+    """
+    names = [source_of(answer.target) for answer in answers]
+    cases, sizes = np.unique(names, return_inverse=True)[1], Counter(names)
+    if answers[0].track != OUTCOME_TRACK:
+        weights = (1 / sizes[name] for name in names)
+        return resampled(
+            cases, [(each.hit * weight, weight) for each, weight in zip(answers, weights, strict=True)]
+        )
+    recalls = [
+        resampled(cases, [(each.hit, 1) if each.target.ran is ran else None for each in answers])
+        for ran in {each.target.ran for each in answers}
+    ]
+    scores: NDArray[np.float64] = np.mean(recalls, axis=0)
+    return scores
+
+
+def _counts(answers: Sequence[FieldAnswer]) -> dict[str, Any]:
+    answered, hits = sum(each.answered for each in answers), sum(each.hit for each in answers)
+    return {
+        "queries": len(answers),
+        "answered": answered,
+        "misses": len(answers) - answered,
+        "hits": hits,
+        "hit_rate": ratio(hits, len(answers)),
+    }
+
+
+def _block(answers: Sequence[FieldAnswer], track: str) -> dict[str, Any]:
+    ran = [each for each in answers if each.target.ran]
+    block = _counts(answers) | {
+        "sources": len({source_of(each.target) for each in answers}),
+        "ran": len(ran),
+        "ran_called_failure": sum(each.said(State.MEMORY_FAILURE) for each in ran),
+    }
+    return block | (_outcomes(answers) if track == OUTCOME_TRACK else _figures(answers))
+
+
+def _outcomes(answers: Sequence[FieldAnswer]) -> dict[str, Any]:
+    failed = [each for each in answers if not each.target.ran]
+    approved = Counter(each.target.outcome for each in failed if each.said(State.WITHIN_MARGIN))
+    briers = [
+        (probability - (not each.target.ran)) ** 2
+        for each in answers
+        if each.answered and (probability := each.prediction.failure_probability) is not None
+    ]
+    return {
+        "failed": len(failed),
+        "failures_found": sum(each.hit for each in failed),
+        "approved_memory_failure": approved["memory_failure"],
+        "approved_host_oom": approved["host_oom"],
+        "probabilities": len(briers),
+        "brier_score": average(briers),
+    }
+
+
+def _figures(answers: Sequence[FieldAnswer]) -> dict[str, Any]:
+    errors = [each.error_gib for each in answers if each.error_gib is not None]
+    covered = [each.covered for each in answers if each.covered is not None]
+    return {
+        "median_error_over_sources": _over_sources(
+            answers, lambda each: _ERROR_OF_A_MISS if each.relative_error is None else each.relative_error
+        ),
+        "median_error_over_sources_answered": _over_sources(answers, lambda each: each.relative_error),
+        "mean_absolute_error_gib": average(map(abs, errors)),
+        "bias_gib": average(errors),
+        "worst_underestimate_gib": max((max(0.0, -error) for error in errors), default=None),
+        "worst_overestimate_gib": max((max(0.0, error) for error in errors), default=None),
+        "intervals": len(covered),
+        "interval_coverage": average(covered),
+    }
+
+
+def _over_sources(
+    answers: Sequence[FieldAnswer], value: Callable[[FieldAnswer], float | None]
+) -> float | None:
+    """The median of the sources' medians, so that a source with many runs counts once."""
+    values = ([found for each in own if (found := value(each)) is not None] for _, own in _by_source(answers))
+    medians = [median(own) for own in values if own]
+    return median(medians) if medians else None

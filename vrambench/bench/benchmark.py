@@ -95,7 +95,7 @@ def open_benchmark(source: Source = None, track: str = ALL, margin_mib: int | No
     selection = selection_named(track)
     if is_field_track(selection):
         raise InputError(
-            f"{selection} is on the field records, which only inputs, baseline, evaluate and leaderboard take."
+            f"{selection} is a field track, which only inputs, baseline, evaluate and leaderboard take."
         )
     dataset, suite = open_suite(source, selection)
     if margin_mib is not None:

@@ -47,7 +47,7 @@ def dataset_files(data: Dataset | Iterable[Run]) -> dict[str, bytes]:
         [_run_row(run) for run in dataset.runs],
         [row for run in dataset.runs for row in _stage_rows(run)],
     )
-    files = {name: _parquet(name, table) for name, table in zip(_COLUMNS, rows, strict=True)}
+    files = {name: parquet_bytes(_COLUMNS[name], table) for name, table in zip(_COLUMNS, rows, strict=True)}
     entries = {
         name: entry_for(files[name]) | {"rows": len(table)} for name, table in zip(files, rows, strict=True)
     }
@@ -61,9 +61,10 @@ def write_dataset(data: Dataset | Iterable[Run], folder: str | PathLike[str]) ->
             stream.write(content)
 
 
-def _parquet(name: str, rows: list[dict[str, Any]]) -> bytes:
+def parquet_bytes(columns: dict[str, Any], rows: list[dict[str, Any]]) -> bytes:
+    """A table with these columns, each of its Arrow type."""
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist(rows, pa.schema(_COLUMNS[name])), sink, compression="zstd")
+    pq.write_table(pa.Table.from_pylist(rows, pa.schema(columns)), sink, compression="zstd")
     return bytes(sink.getvalue())
 
 

@@ -103,7 +103,7 @@ def _learned(task: FieldTask, fit: Fit) -> Iterator[Prediction]:
         yield from map(_answer, queries, (values if is_label else np.exp(values)).tolist())
 
 
-class SourceLabel:
+class FieldSourceLabel:
     """The outcome or figure of the nearest record."""
 
     def candidates(self, task: FieldTask, query: FieldQuery) -> Sequence[FieldRecord]:
@@ -120,7 +120,7 @@ class SourceLabel:
             yield _answer(query, _truth(nearest, query.asks) or 0.0)
 
 
-class DonorCopy(SourceLabel):
+class FieldDonorCopy(FieldSourceLabel):
     """The same, among the records of the same task and engine."""
 
     def candidates(self, task: FieldTask, query: FieldQuery) -> Sequence[FieldRecord]:
@@ -128,7 +128,7 @@ class DonorCopy(SourceLabel):
         return [each for each in task.sources if (each.task, each.engine) == kind]
 
 
-class ComponentRegression:
+class FieldComponentRegression:
     """Non-negative least squares on the study's proxies. An outcome is judged by the allocated peak."""
 
     def predict(self, task: FieldTask) -> Iterator[Prediction]:
@@ -155,7 +155,7 @@ class ComponentRegression:
                 yield _answer(query, mib)
 
 
-class Logistic:
+class FieldLogistic:
     """Logistic regression for outcomes, and ridge regression for figures, on the standardised features."""
 
     def predict(self, task: FieldTask) -> Iterator[Prediction]:
@@ -173,7 +173,7 @@ class Logistic:
         return _learned(task, fit)
 
 
-class LightGBM:
+class FieldLightGBM:
     """Gradient-boosted trees on the features."""
 
     def predict(self, task: FieldTask) -> Iterator[Prediction]:
@@ -184,7 +184,7 @@ class LightGBM:
         return _learned(task, fit)
 
 
-class TimelineRule:
+class FieldTimelineRule:
     """vrambench's forecast, fitted to the study's runs and then to the task's sources alone."""
 
     def constants(self, task: FieldTask) -> Constants:
@@ -195,7 +195,7 @@ class TimelineRule:
             yield _forecast(query, self.constants(task)) if query.job else miss(query)
 
 
-class Shipped(TimelineRule):
+class FieldShipped(FieldTimelineRule):
     """The forecast as `predict` runs it. Its constants were fitted to every bundled record."""
 
     saw_targets = True

@@ -23,7 +23,7 @@ RULES = {
 TRIVIAL_RULES = ("always_approve", "always_reject")
 # The others have a namesake for the field records.
 _FIELD_RULES = RULES | {
-    name: f"vrambench.bench.field.rules:{target.partition(':')[2]}"
+    name: f"vrambench.bench.field.rules:Field{target.partition(':')[2]}"
     for name, target in RULES.items()
     if name not in TRIVIAL_RULES
 }

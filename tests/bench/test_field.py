@@ -97,6 +97,7 @@ def test_peaks_are_scored_by_source_and_a_miss_counts():
     assert block["score"] == pytest.approx((2 / 4 + 0 + 0) / 3)
     assert block["median_error_over_sources"] == pytest.approx(0.12)  # of 12%, 10% and 100%
     assert block["stock"]["median_error_over_sources"] == pytest.approx(0.11)
+    assert (block["stock"]["queries"], block["stock_modelled"]["queries"]) == (5, 0)
     assert block["median_error_over_sources_answered"] == pytest.approx(0.07)
     assert (block["mean_absolute_error_gib"], block["bias_gib"]) == pytest.approx((0.9, 0.3))
     assert (block["worst_underestimate_gib"], block["interval_coverage"]) == (1, 0.5)

@@ -45,7 +45,8 @@ def score_parts(report: dict[str, Any]) -> list[Text | Table]:
         parts.append(
             Text(f"{track}: {percent(block['score'])} {SCORES[track]}{_range(block['score_interval'])}")
         )
-        blocks = {**block["per_source"], "stock, card known": block["stock"], "all": block}
+        blocks = block["per_source"] | {"all": block, "stock, card known": block["stock"]}
+        blocks["of those, wholly modelled"] = block["stock_modelled"]
         rows = ((Text(printable(name)), *cells(part)) for name, part in blocks.items())
         parts.append(figure_table("", ("Source", *headers(block)), rows))
         if track == "field_peak" and (stock := block["stock"])["answered"]:

@@ -225,5 +225,6 @@ def _forecast(query: FieldQuery, constants: Constants) -> Prediction:
         return Prediction(query.query_id, result.state, failure_probability=result.failure_probability)
     if (gib := getattr(result.logged, query.asks, None)) is None:
         return miss(query)
-    low, high = result.logged.interval_gib[query.asks]
-    return Prediction(query.query_id, result.state, 1024 * gib, (1024 * low, 1024 * high))
+    ends = result.logged.interval_gib.get(query.asks)
+    interval_mib = (1024 * ends[0], 1024 * ends[1]) if ends else None
+    return Prediction(query.query_id, result.state, 1024 * gib, interval_mib)

@@ -23,6 +23,7 @@ from vrambench.bench.scoring.answers import grouped, one_each
 from vrambench.bench.scoring.labels import average, ratio
 from vrambench.bench.scoring.resampling import interval_of, resampled
 from vrambench.dataset.field import ALLOCATED, KV_CACHE, FieldRecord
+from vrambench.dataset.field_jobs import reading_of
 from vrambench.spec import State
 
 PEAK_TOLERANCE = 0.05
@@ -96,6 +97,12 @@ class FieldAnswer:
             )
         return meant and target.stock and target.card_known
 
+    @property
+    def modelled(self) -> bool:
+        """Whether vrambench has a job for it that leaves nothing out, such as a vision tower."""
+        reading = reading_of(self.query.record)
+        return reading is not None and not (reading.unmodelled or reading.job.model.unmodelled)
+
     def said(self, state: State) -> bool:
         return self.prediction.state is state and not self.prediction.fallback
 
@@ -122,6 +129,7 @@ def field_score(answers: Sequence[FieldAnswer], benchmark: FieldBenchmark) -> di
         "overall": _counts(answers),
         "per_track": {
             track: track_block(part)
+            | {"stock_modelled": _block([each for each in part if each.stock and each.modelled], track)}
             | {"per_source": {name: _block(own, track) for name, own in _by_source(part)}}
             for track, part in grouped(answers, lambda answer: answer.track).items()
         },
@@ -158,7 +166,8 @@ def field_rows(answers: Iterable[FieldAnswer]) -> list[dict[str, Any]]:
     return [
         prediction_row(answer.prediction)
         | {"query_id": answer.query.query_id, "track": answer.track, "asks": answer.query.asks}
-        | {name: getattr(answer, name) for name in ("answered", "hit", "observed_gib", "error_gib", "stock")}
+        | {name: getattr(answer, name) for name in ("answered", "hit", "observed_gib", "error_gib")}
+        | {"stock": answer.stock, "modelled": answer.modelled}
         | {"record_id": answer.target.id}
         | {
             name: getattr(answer.target, name)

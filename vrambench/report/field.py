@@ -39,13 +39,14 @@ def cells(block: Block) -> tuple[str | Text, ...]:
 
 
 def score_parts(report: dict[str, Any]) -> list[Text | Table]:
-    """For each track: its score, a table by source, and how the stock runs fared."""
+    """For each track: its score, a table of the sources with any answer, and how the stock runs fared."""
     parts: list[Text | Table] = []
     for track, block in report["per_track"].items():
         parts.append(
             Text(f"{track}: {percent(block['score'])} {SCORES[track]}{_range(block['score_interval'])}")
         )
-        blocks = block["per_source"] | {"all": block, "stock, card known": block["stock"]}
+        answered = {name: part for name, part in block["per_source"].items() if part["answered"]}
+        blocks = answered | {f"all {block['sources']} sources": block, "stock, card known": block["stock"]}
         blocks["of those, wholly modelled"] = block["stock_modelled"]
         rows = ((Text(printable(name)), *cells(part)) for name, part in blocks.items())
         parts.append(figure_table("", ("Source", *headers(block)), rows))

@@ -22,7 +22,8 @@ from vrambench.spec import State
 
 WITHIN, FAILURE = State.WITHIN_MARGIN, State.MEMORY_FAILURE
 SOURCES = ("eric-haibin-lin/verl-data", "tirthankar95/verl_x", "sfffffffffffff/agent_rl", "vllm-project/vllm")
-FEW = tuple(each for each in load_field() if source_of(each) in (*SOURCES, "llm-d/llm-d-planner"))
+SOURCES += ("llm-d/llm-d-planner", "jianghoucheng/agent_on_policy_distillation")
+FEW = tuple(each for each in load_field() if source_of(each) in SOURCES)
 
 
 def record(name, outcome="ran", **fields):
@@ -169,7 +170,7 @@ def test_a_rules_answers_do_not_depend_on_its_targets_figures(rule):
     benchmarks = [FieldBenchmark(records, "field_peak") for records in (FEW, doubled)]
     own = {key for key, each in benchmarks[0].targets.items() if source_of(each) == held}
     first, second = ([p for p in run_rule(rule, each) if p.query_id in own] for each in benchmarks)
-    assert first == second != []
+    assert first == second and not all(each.fallback for each in first)
 
 
 def test_the_timeline_is_fitted_to_the_tasks_sources_and_not_from_the_shipped_constants(monkeypatch):

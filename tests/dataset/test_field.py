@@ -89,8 +89,9 @@ def test_the_manuals_record_is_valid_and_has_a_job():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
-    (tmp_path / "mine.jsonl").write_bytes(f"\r\n {LINE.strip()} \r\n\r\n".encode(encoding))
-    assert load_field(tmp_path) == (LORA,)
+    line = LINE.strip().replace('"gpus":8', '"gpus":8.0')
+    (tmp_path / "mine.jsonl").write_bytes(f"\r\n {line} \r\n\r\n".encode(encoding))
+    assert records_text(load_field(tmp_path)) == LINE
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from vrambench.bench.rules import RULES
 from vrambench.bench.running import run_rule
 from vrambench.bench.tasks import FIELD_TRACKS
 from vrambench.dataset.field import ALLOCATED, KV_CACHE, FieldRecord, load_field, records_text
+from vrambench.files.locations import bundled
 from vrambench.files.schema import check
 from vrambench.memory.constants import shipped
 from vrambench.spec import State
@@ -220,6 +221,12 @@ def test_the_leaderboard_has_the_field_tracks(cli):
             None,
         )
     assert "field_peak" in cli("leaderboard").out
+
+
+def test_a_release_without_records_keeps_its_leaderboard(cli):
+    old = ("--data", bundled("releases", "rlvrambench"))
+    assert cli("leaderboard", *old, "--json").json["tracks"].keys().isdisjoint(FIELD_TRACKS)
+    assert "no field records" in cli("inputs", "--track", "field", *old).err
 
 
 def test_a_release_carries_the_records(cli, tmp_path):

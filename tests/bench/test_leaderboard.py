@@ -2,7 +2,7 @@ import json
 
 from vrambench.bench import baselines
 from vrambench.bench.rules import RULES
-from vrambench.bench.tasks import TRACKS
+from vrambench.bench.tasks import FIELD_TRACKS, TRACKS
 from vrambench.files.schema import check
 
 
@@ -13,12 +13,17 @@ def by_method(board, track):
 def test_every_rule_on_every_track_with_approved_failures_first(cli):
     board = cli("leaderboard", "--json").json
     check(board, "leaderboard", "the leaderboard")
-    assert list(board["tracks"]) == ["all", *TRACKS]
-    for rows in board["tracks"].values():
+    assert list(board["tracks"]) == ["all", *TRACKS, *FIELD_TRACKS]
+    for rows in map(board["tracks"].get, ("all", *TRACKS)):
         assert {row["method"] for row in rows if row["origin"] == "reference"} == RULES.keys()
         assert [row["method"] for row in rows if row["saw_targets"]] == ["shipped"]
-        merits = [(row["approved_memory_failure"], -row["correct_three_state"]) for row in rows]
-        assert merits == sorted(merits)
+        merits = [
+            (row["approved_memory_failure"], -row["correct_three_state"]) for row in rows if row["rank"]
+        ]
+        assert merits == sorted(merits) and not any(row["rank"] for row in rows[len(merits) :])
+        assert {"shipped", "always_approve", "always_reject"} <= {
+            row["method"] for row in rows[len(merits) :]
+        }
     overall = by_method(board, "all")
     assert overall["source_label"]["correct_three_state"] == 352
     analytic = overall["analytic_fp32_master"]
@@ -33,7 +38,10 @@ def test_a_file_is_ranked_on_the_tracks_that_it_covers(cli, tmp_path, monkeypatc
     board = json.loads((tmp_path / "board.json").read_text())
     assert by_method(board, "all")[name]["rank"] == by_method(board, "all")["source_label"]["rank"]
     assert name not in by_method(board, "zero_shot")
-    assert all(part in text for part in (name, "shipped (*)", "ds3_full (p)", "(*) saw the targets"))
+    assert all(
+        part in text
+        for part in (name, "shipped (*)", "ds3_full (tp)", "analytic_fp32_master (p)", "(*) saw the targets")
+    )
     (tmp_path / name).write_text("".join((tmp_path / name).read_text().splitlines(keepends=True)[:-1]))
     assert "1 missing" in cli("leaderboard", name).err
 

@@ -6,10 +6,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from vrambench.bench.benchmark import Benchmark, open_benchmark
+from vrambench.bench.field.scores import field_comparison, field_rows, field_score, match_field
+from vrambench.bench.field.tasks import FieldBenchmark
 from vrambench.bench.predictions import Submission, checked, read_predictions
 from vrambench.bench.predictor import Prediction, Predictor
-from vrambench.bench.running import run_rule
+from vrambench.bench.running import AnyBenchmark, open_tracks, run_rule
 from vrambench.bench.scoring.answers import match
 from vrambench.bench.scoring.report import comparison, query_rows, score
 from vrambench.dataset import load
@@ -39,20 +40,28 @@ def evaluate(
     estimator class, which is then run. `track` is by default the 400 published queries. `data` is a release
     or the published folder, in place of the bundled one. `margin_mib` relabels the targets from their peaks.
     `against` adds a paired `comparison` with other predictions. `output_dir` gets `scores.json`, and a line
-    for each query in `queries.jsonl` and `queries.csv`. Raises `InputError` on bad predictions.
+    for each query in `queries.jsonl` and `queries.csv`. Raises `InputError` on bad predictions. The field
+    tracks have a score of their own shape; see docs/benchmark.md.
     """
-    benchmark = open_benchmark(data, track, margin_mib)
-    answers = match(_submission(predictions, benchmark), benchmark)
-    report = score(answers, benchmark)
-    if against is not None:
-        other = _submission(against, benchmark)
-        report["comparison"] = comparison(answers, match(other, benchmark), other.name)
+    benchmark = open_tracks(data, track, margin_mib)
+    ours = _submission(predictions, benchmark)
+    other = None if against is None else _submission(against, benchmark)
+    if isinstance(benchmark, FieldBenchmark):
+        given = match_field(ours, benchmark)
+        report, rows = field_score(given, benchmark), field_rows(given) if output_dir is not None else []
+        if other:
+            report["comparison"] = field_comparison(given, match_field(other, benchmark), other.name)
+    else:
+        answers = match(ours, benchmark)
+        report, rows = score(answers, benchmark), query_rows(answers) if output_dir is not None else []
+        if other:
+            report["comparison"] = comparison(answers, match(other, benchmark), other.name)
     if output_dir is not None:
-        _save(Path(output_dir), report, query_rows(answers))
+        _save(Path(output_dir), report, rows)
     return report
 
 
-def _submission(predictions: Predictions, benchmark: Benchmark) -> Submission:
+def _submission(predictions: Predictions, benchmark: AnyBenchmark) -> Submission:
     if isinstance(predictions, str | PathLike):
         return read_predictions(predictions)
     if isinstance(predictions, type):

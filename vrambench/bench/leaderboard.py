@@ -67,6 +67,18 @@ def rank(entrants: Iterable[Entrant], benchmark: AnyBenchmark) -> dict[str, Any]
     }
 
 
+def entrants_by_benchmark(
+    entrants: Sequence[Entrant], benchmarks: Sequence[AnyBenchmark]
+) -> list[tuple[AnyBenchmark, list[Entrant]]]:
+    """Each benchmark with the entrants that answer it. The first refuses one that answers none."""
+    pairs: list[tuple[AnyBenchmark, list[Entrant]]] = [(benchmark, []) for benchmark in benchmarks]
+    for entrant in entrants:
+        begun = [own for benchmark, own in pairs if tracks_in(entrant.submission, benchmark.query_tracks)]
+        for own in begun or [pairs[0][1]]:
+            own.append(entrant)
+    return pairs
+
+
 def _field_boards(entrants: Iterable[Entrant], benchmark: FieldBenchmark) -> dict[str, list[dict[str, Any]]]:
     parts = {task.track: benchmark.narrowed(task.track) for task in benchmark.tasks}
     boards: dict[str, list[dict[str, Any]]] = {track: [] for track in parts}

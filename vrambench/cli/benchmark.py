@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from vrambench.bench.tasks import HARDER_TRACKS, PUBLISHED_TRACKS
+from vrambench.bench.tasks import FIELD_TRACKS, HARDER_TRACKS, PUBLISHED_TRACKS, is_field_track
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.errors import InputError
 from vrambench.files.atomic import write_json, write_text
@@ -18,7 +18,8 @@ TrackOption = Annotated[
         "--track",
         metavar="NAME",
         help=f"'all' is the 400 published queries: {', '.join(PUBLISHED_TRACKS)}. "
-        f"The harder tracks are {', '.join(HARDER_TRACKS)}. 'every' is all nine.",
+        f"The harder tracks are {', '.join(HARDER_TRACKS)}. 'every' is those nine. "
+        f"'field' is the tracks on other people's logs: {', '.join(FIELD_TRACKS)}.",
     ),
 ]
 DataOption = Annotated[
@@ -85,7 +86,12 @@ def inputs(
     """Export what an estimator may see: each task's measured sources, and its targets without outcomes."""
     from vrambench.bench.benchmark import export_inputs, open_benchmark
 
-    tasks = export_inputs(open_benchmark(data, track, margin))
+    if is_field_track(track):
+        from vrambench.bench.field.tasks import field_inputs, open_field
+
+        tasks = field_inputs(open_field(data, track, margin))
+    else:
+        tasks = export_inputs(open_benchmark(data, track, margin))
     if output is None:
         print_json(tasks)
         return
@@ -109,11 +115,10 @@ def baseline(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the predictions of a reference rule, or of your own estimator."""
-    from vrambench.bench.benchmark import open_benchmark
     from vrambench.bench.predictions import prediction_row, predictions_text, write_predictions
-    from vrambench.bench.running import run_rule
+    from vrambench.bench.running import open_tracks, run_rule
 
-    benchmark = open_benchmark(data, track, margin)
+    benchmark = open_tracks(data, track, margin)
     predictions = run_rule(rule, benchmark)
     fallbacks = {prediction.query_id for prediction in predictions if prediction.fallback}
     summary = {
@@ -121,7 +126,7 @@ def baseline(
         "track": benchmark.selection,
         "tasks": len(benchmark.tasks),
         "queries": len(predictions),
-        "fallback_tasks": len({task.task_id for task, q in benchmark.questions() if q.query_id in fallbacks}),
+        "fallback_tasks": sum(any(q.query_id in fallbacks for q in task.queries) for task in benchmark.tasks),
         "fallback_queries": len(fallbacks),
         "saw_targets": any(prediction.saw_targets for prediction in predictions),
     }
@@ -147,6 +152,8 @@ def _notes(summary: dict[str, Any]) -> list[str]:
         f"In {summary['fallback_tasks']} of {summary['tasks']} tasks ({summary['fallback_queries']} queries) "
         "it lacked the sources it needs, and copied the source label, or with no source rejected."
     )
+    if is_field_track(summary["track"]):
+        fallback = f"It could not be applied to {summary['fallback_queries']} queries, which count as misses."
     return [fallback] * bool(summary["fallback_queries"]) + [SAW_TARGETS] * summary["saw_targets"]
 
 

@@ -19,8 +19,8 @@ from vrambench.files.atomic import write_json
 from vrambench.files.locations import bundled
 
 if TYPE_CHECKING:
-    from vrambench.bench.benchmark import Benchmark
     from vrambench.bench.leaderboard import Entrant
+    from vrambench.bench.running import AnyBenchmark
 
 
 def command(
@@ -51,8 +51,7 @@ def command(
 ) -> None:
     """Rank the reference rules, published estimators and your own, fewest approved failures first."""
     from vrambench.bench import baselines
-    from vrambench.bench.benchmark import open_benchmark
-    from vrambench.bench.leaderboard import Entrant, rank
+    from vrambench.bench.leaderboard import Entrant, entrants_by_benchmark, rank
     from vrambench.bench.predictions import Submission, read_predictions
     from vrambench.bench.running import run_rule
     from vrambench.report.scores import print_leaderboard
@@ -62,20 +61,24 @@ def command(
             raise InputError(
                 "--check and --output-dir are for the reference rules; give them nothing else to rank."
             )
-        benchmark = open_benchmark(data, track, margin)
-        stored = baselines.baseline_files(_computed(benchmark), benchmark)
+        stored: dict[str, str] = {}
+        for benchmark in baselines.benchmarks_for(data, track, margin):
+            stored |= baselines.baseline_files(_computed(benchmark), benchmark)
         store_or_check(
             stored, output_dir or bundled("baselines"), "leaderboard", check=check, as_json=as_json
         )
         return
     refuse_overwrite(output, *files or ())
-    benchmark = open_benchmark(data, track, margin)
+    benchmarks = baselines.benchmarks_for(data, track, margin)
     entrants = [Entrant(read_predictions(file), "file") for file in files or ()]
     entrants += [
-        Entrant(Submission(rule, tuple(run_rule(rule, benchmark))), "plugin") for rule in rules or ()
+        Entrant(Submission(rule, tuple(run_rule(rule, benchmarks[0]))), "plugin") for rule in rules or ()
     ]
-    usable = not recompute and margin is None and (data is None or baselines.is_bundled(benchmark))
-    board = rank(entrants + (baselines.stored() if usable else _computed(benchmark)), benchmark)
+    boards = []
+    for benchmark, own in entrants_by_benchmark(entrants, benchmarks):
+        references = None if recompute else baselines.references(benchmark, data)
+        boards.append(rank(own + (references or _computed(benchmark)), benchmark))
+    board = boards[0] | {"tracks": {name: rows for each in boards for name, rows in each["tracks"].items()}}
     if output is not None:
         write_json(output, board)
     if as_json:
@@ -84,7 +87,7 @@ def command(
         print_leaderboard(board)
 
 
-def _computed(benchmark: "Benchmark") -> list["Entrant"]:
+def _computed(benchmark: "AnyBenchmark") -> list["Entrant"]:
     from vrambench.bench.baselines import computed
     from vrambench.report.console import console
 

@@ -119,7 +119,9 @@ def _read(path: Path, checked: bool) -> tuple[FieldRecord, ...]:
                 document = _parsed(line, place)
                 records.append(FieldRecord.from_dict(document, place) if checked else _record(document))
     if not records:
-        raise InputError(f"{path} holds no field records. They are lines of JSON, in files named *.jsonl.")
+        raise InputError(
+            f"{path} holds no field records, which are lines of JSON in files named *.jsonl. Name another."
+        )
     if repeated := [name for name, count in Counter(each.id for each in records).items() if count > 1]:
         raise InputError(f"{path}: each record needs an id of its own, and {first_few(repeated)} repeat.")
     return tuple(sorted(records, key=lambda record: record.id))

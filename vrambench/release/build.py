@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.bench.benchmark import open_suite
+from vrambench.bench.field.tasks import records_at
 from vrambench.dataset.credit import NOTICE
+from vrambench.dataset.field import load_field
 from vrambench.dataset.load import Source, locate
 from vrambench.dataset.model import Dataset
 from vrambench.dataset.write import dataset_files
@@ -25,6 +27,7 @@ from vrambench.release.contributions import (
     from_table,
 )
 from vrambench.release.describe import NOTICE_FILE, About, Contents, release_files, task_files
+from vrambench.release.field import field_files
 from vrambench.release.folders import contents as files_in
 from vrambench.release.folders import replacing_folder
 from vrambench.release.manifest import CARD, RELEASE, FileHash, is_ours
@@ -107,8 +110,10 @@ def _runs(folders: Iterable[Path]) -> list[StoredRun]:
 
 def _write(folder: Path, contents: Contents, whole: Merged, recipe: Recipe) -> dict[str, Any]:
     files = dataset_files(contents.dataset) | task_files(contents.suite) | {NOTICE_FILE: NOTICE.encode()}
+    records = records_at(recipe.data) or load_field()
+    files |= field_files(records)
     if recipe.card:
-        files[CARD] = card_text(contents).encode()
+        files[CARD] = card_text(contents, len(records)).encode()
     unnamed = folder / SUFFIX
     if recipe.archive:
         members = {name: Member(data) for name, data in files.items()} | whole.members

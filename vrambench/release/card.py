@@ -31,6 +31,8 @@ configs:
   data_files: configurations.parquet
 - config_name: stage_peaks
   data_files: stage_peaks.parquet
+- config_name: field
+  data_files: field/records.parquet
 ---
 
 # GPU memory of RL training runs
@@ -61,6 +63,7 @@ vrambench leaderboard --data {repository}
 | `configurations` | A job within one study, with its settings and label; `job` has every setting, as JSON | \
 `configuration_id` |
 | `stage_peaks` | The peak of one stage of one run | `run_id`, `stage` |
+| `field` | One of {field_records:,} published runs, with figures in GiB; `url` is its credit | `id` |
 
 Peaks are MiB on the fullest device. A failed run's peak is where it died, not what it needed. A null is \
 unknown, never zero. A label is the worst outcome of at least three seeds, and `unresolved` with fewer. \
@@ -98,7 +101,7 @@ _CONTRIBUTED = (
 _SIZES = ((1000, "n<1K"), (10_000, "1K<n<10K"), (100_000, "10K<n<100K"), (1_000_000, "100K<n<1M"))
 
 
-def card_text(contents: Contents) -> str:
+def card_text(contents: Contents, field_records: int) -> str:
     """`README.md`, with its figures counted from the tables."""
     dataset, about = contents.dataset, contents.about
     runs = Counter(run.state for run in dataset.runs)
@@ -114,6 +117,7 @@ def card_text(contents: Contents) -> str:
         source=DEFAULT_REPOSITORY,
         repository=about.repository or "OWNER/NAME",
         runs=len(dataset.runs),
+        field_records=field_records,
         configurations=len(dataset.configurations),
         states="\n".join(f"| `{state}` | {runs[state]:,} | {labels[state]:,} |" for state in State),
         gpus="\n".join(f"| {_plain(name)} | {count:,} |" for name, count in sorted(gpus.items())),

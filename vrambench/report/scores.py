@@ -5,6 +5,8 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
+from vrambench.bench.tasks import is_field_track
+from vrambench.report import field
 from vrambench.report.console import alarming, amount, console, figure_table, in_gib, percent, printable
 
 SAW_TARGETS = "This method's constants were fitted to these targets, so its score is not a test of it."
@@ -20,6 +22,7 @@ _NAMES = {
 _HEADERS = ("", "Method", "Approved\nfailures", "Approved\nabove", "Accuracy", "Usable\nfound", "Error\nGiB")
 _MARKS = {
     "*": "saw the targets: its constants were fitted to them, so its score is not a test of it",
+    "t": "trivial: it gives one answer throughout",
     "p": "figures published by the RLVRAMBench study, not recomputed; ds2, ds3: the ZeRO formulas",
     "f": "fallback on some queries: it lacked sources, and copied the matched one or rejected",
 }
@@ -28,6 +31,13 @@ _MARKS = {
 def print_scores(report: dict[str, Any]) -> None:
     """The labels by track, then whatever else the predictions gave."""
     out, overall = console(), report["overall"]
+    if is_field_track(report["selected_track"]):
+        for part in field.score_parts(report):
+            out.print(part)
+            out.print()
+        if report["saw_targets"]:
+            out.print(SAW_TARGETS, style="yellow")
+        return
     failures = overall["approved_memory_failure"]
     out.print(alarming(failures, f"Approved failures: {failures} of {overall['target_memory_failure']}"))
     interval = report["confidence_intervals"]["overall"]["three_state_accuracy"]
@@ -158,11 +168,19 @@ def print_leaderboard(board: dict[str, Any]) -> None:
     out = console()
     for track, rows in board["tracks"].items():
         if rows:
-            out.print(figure_table(f"{track}: {rows[0]['queries']} queries", _HEADERS, map(_cells, rows), 1))
+            title, headers = f"{track}: {rows[0]['queries']} queries", list(_HEADERS)
+            if track in field.SCORES:
+                title += f"; the score is {field.SCORES[track]}"
+                headers[2:] = "Score", *field.headers(rows[0])
+            out.print(figure_table(title, headers, map(_cells, rows), 1))
             out.print()
-    out.print(
-        "Ranked by fewest approved failures, then by accuracy. Error is the peak's mean absolute error."
-    )
+    if board["tracks"].keys() - field.SCORES:
+        out.print(
+            "Ranked by fewest approved failures, then by accuracy. Error is the peak's mean absolute error."
+        )
+    if board["tracks"].keys() & field.SCORES:
+        out.print(f"The field tracks are ranked by score. {field.NOTE}")
+    out.print("Entries that saw the targets, and trivial ones, are set apart without a rank.")
     if board["margin_mib"] is not None:
         out.print(f"The targets are relabelled for a margin of {in_gib(board['margin_mib'])} GiB.")
     used = {mark for rows in board["tracks"].values() for row in rows for mark in _marks(row)}
@@ -172,16 +190,23 @@ def print_leaderboard(board: dict[str, Any]) -> None:
 
 
 def _marks(row: dict[str, Any]) -> str:
-    earned = {"*": row["saw_targets"], "p": row["origin"] == "published", "f": row["fallbacks"]}
+    earned = {
+        "*": row["saw_targets"],
+        "t": row.get("set_apart") == "trivial",
+        "p": row["origin"] == "published",
+        "f": row["fallbacks"] and "misses" not in row,
+    }
     return "".join(mark for mark, applies in earned.items() if applies)
 
 
 def _cells(row: dict[str, Any]) -> tuple[str | Text, ...]:
     marks = f" ({_marks(row)})" if _marks(row) else ""
     style = {"published": "dim", "reference": ""}.get(row["origin"], "bold")
+    head = str(row["rank"] or "-"), Text(printable(row["method"]) + marks, style=style)
+    if "misses" in row:
+        return *head, percent(row["score"]), *field.cells(row)
     return (
-        str(row["rank"]),
-        Text(printable(row["method"]) + marks, style=style),
+        *head,
         alarming(row["approved_memory_failure"]),
         str(row["approved_above_margin"]),
         percent(row["three_state_accuracy"]),

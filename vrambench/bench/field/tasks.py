@@ -101,26 +101,21 @@ def source_of(record: FieldRecord) -> str:
 
 
 def records_at(source: Source) -> tuple[FieldRecord, ...]:
-    """The bundled records, a release's, or those of a file or folder. An older release has none."""
+    """The bundled records, or a release's. An older release has none."""
     if source is None:
         return load_field()
-    path = locate(source)
-    path = path / FIELD if (path / FIELD).is_dir() else path
-    return load_field(path) if path.is_file() or any(path.glob("*.jsonl")) else ()
+    return load_field(folder) if (folder := locate(source) / FIELD).is_dir() else ()
 
 
 def open_field(
     source: Source = None, track: str = ALL_FIELD, margin_mib: int | None = None
 ) -> FieldBenchmark:
-    """A field track, or all three."""
+    """A field track, or all three: on the records of a release, or of a plain file or folder."""
     if margin_mib is not None:
         raise InputError("the field records have no device peaks to relabel from. Leave out --margin.")
-    benchmark = FieldBenchmark(records_at(source), selection_named(track))
+    benchmark = FieldBenchmark(records_at(source) or load_field(locate(source)), selection_named(track))
     if not benchmark.tasks:
-        raise InputError(
-            f"{source} has no field records for the track {benchmark.selection}. "
-            "Give a release that has them or a folder of them, or leave out --data."
-        )
+        raise InputError(f"no record in {source} has the figure that {benchmark.selection} asks for.")
     return benchmark
 
 

@@ -85,7 +85,7 @@ def baseline_files(entrants: Sequence[Entrant], benchmark: AnyBenchmark) -> dict
     files = {}
     for submission in (entrant.submission for entrant in entrants):
         if isinstance(benchmark, Benchmark):
-            report = score(match(submission, benchmark), benchmark) | {"per_task": {}}
+            report: dict[str, Any] = score(match(submission, benchmark), benchmark) | {"per_task": {}}
         else:
             report = field_score(match_field(submission, benchmark), benchmark)
             report["per_track"] = {

@@ -142,4 +142,5 @@ def _record(document: dict[str, Any]) -> FieldRecord:
     fields = {name: value for name, value in document.items() if name != "format_version"}
     fields |= {name: int(fields[name]) for name in fields.keys() & {"gpus", "nodes", "steps"}}  # 8.0 is whole
     settings = {each.key: each.value for each in flatten(fields.get("settings", {}), fields["id"])}
-    return FieldRecord(**fields | {"flags": tuple(fields.get("flags", ())), "settings": settings})
+    fields |= {"flags": tuple(fields.get("flags", ())), "settings": settings}
+    return FieldRecord(**fields)

@@ -38,7 +38,7 @@ def test_the_users_files_are_ranked_and_plotted(cli, report, no_charts):
         assert cli("baseline", "--rule", rule, *track, "--output", name).code == 0
     section = report("a<b>&$x$.csv", "b.jsonl", *track).section("horizon_transfer")
     yours = {row.all("th")[0].text for row in section.all("tr", "yours")}
-    assert yours == {"a<b>&$x$.csv", "b.jsonl"}
+    assert yours == {"a<b>&$x$.csv", "b.jsonl trivial"}
     assert yours & {each.text for each in section.all("figcaption")} == {"a<b>&$x$.csv"}
 
 

@@ -54,7 +54,7 @@ def features(record: FieldRecord) -> tuple[float, ...]:
     numbers = [(key, value) for key, value in given if isinstance(value, int | float) and value >= 0]
     sizes = [
         _millions(record),
-        device and device.capacity_mib / 1024,
+        device.capacity_mib / 1024 if device else None,
         record.gpus,
         *(max((value for key, value in numbers if name.fullmatch(key)), default=None) for name in _SETTINGS),
     ]

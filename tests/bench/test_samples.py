@@ -7,6 +7,7 @@ import pytest
 
 from vrambench.bench.predictions import read_predictions
 from vrambench.bench.suite import read_suite
+from vrambench.dataset.field import load_field
 from vrambench.errors import InputError
 from vrambench.files.locations import bundled
 from vrambench.files.schema import check, read_json
@@ -27,6 +28,11 @@ def test_newer_tasks_are_refused(tmp_path):
     (tmp_path / "zero_shot.json").write_text('{"format_version": 2, "tasks": []}')
     with pytest.raises(InputError, match="Upgrade"):
         read_suite(tmp_path)
+
+
+def test_field_records():
+    first, _ = load_field(SAMPLES / "field_record")
+    assert (first.outcome, first.settings["actor_rollout_ref.rollout.n"]) == ("memory_failure", 8)
 
 
 def test_predictions():

@@ -104,3 +104,12 @@ def test_a_plain_loop_offloads_before_its_engine_starts():
 @pytest.mark.parametrize(("strategy", "staged"), [("fsdp", SHARD), ("fsdp2", 0)])
 def test_fsdp1s_offloaded_shards_always_return_for_the_sync(strategy, staged):
     assert held(toy(strategy=strategy, param_offload=True), Stage.WEIGHT_SYNC, "weights")[0] == staged
+
+
+def test_later_syncs_send_the_adapters_without_their_base():
+    assert held(toy(lora_rank=64), Stage.WEIGHT_SYNC, "sync_copies") == [11 * (4 + 2), 0]
+
+
+def test_vllm_0_7_wakes_only_whole():
+    job = toy({"versions.verl": "0.4.1", "versions.vllm": "0.7.0"})
+    assert all(held(job, Stage.WEIGHT_SYNC, "kv_cache"))

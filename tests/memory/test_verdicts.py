@@ -157,3 +157,7 @@ def test_the_bounds_of_a_possible_job(path, least, most):
         validate(toy({path: inside}))
         with pytest.raises(InputError):
             validate(toy({path: outside}))
+
+
+def test_an_ample_cache_is_no_refusal():
+    assert "refuses" not in cache_room_check(toy(), CacheRoom(3072, 2048, 4096, 4096)).message

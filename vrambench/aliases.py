@@ -232,4 +232,4 @@ class _AliasLoader(SourceFileLoader):
         _forward(module)
         for kind in vars(module).values() if old in GROWN else ():
             if isinstance(kind, type) and vars(kind).keys() >= {"__dataclass_fields__", "__setstate__"}:
-                kind.__setstate__ = _set_fields
+                kind.__setstate__ = _set_fields  # type: ignore[attr-defined]

@@ -8,8 +8,13 @@ app = typer.Typer(
     no_args_is_help=True, help="Design, seal, run and score a study whose predictions come first."
 )
 app.command(cls=design.SeveralValues)(design.new)
-for command in (design.inputs, sealing.seal, sealing.timestamp, running.run, running.bundle):
-    app.command()(command)
-for command in (sealing.amend, running.status, running.collect, sealing.verify):
-    app.command()(command)
+app.command()(design.inputs)
+app.command()(sealing.seal)
+app.command()(sealing.timestamp)
+app.command()(running.run)
+app.command()(running.bundle)
+app.command()(sealing.amend)
+app.command()(running.status)
+app.command()(running.collect)
+app.command()(sealing.verify)
 app.command("import")(design.import_)

@@ -127,7 +127,10 @@ STEPS: dict[str, Step] = {
     "leaderboard": partial(_command, ("leaderboard", "--output-dir", "baselines")),
     "replay": partial(_command, ("replay", "--output-dir", "baselines")),
     "picture": _picture,
-    **{module: partial(_figures, module) for module in ("accuracy", "calibration", "learning", "ablations")},
+    **{
+        module: partial(_figures, module)
+        for module in ("field", "accuracy", "calibration", "learning", "ablations")
+    },
 }
 
 

@@ -34,7 +34,7 @@ def test_vllm_fills_its_budget_with_the_cache():
     }
     assert by_name(memory.asleep) == {"cuda_graphs": graphs, "engine_workspace": 2}
     assert by_name(memory.weights) == {"engine_weights": WEIGHTS}
-    assert by_name(memory.warm_up) == {"sampler": 64 * LOGITS}
+    assert by_name(memory.warm_up) == {"sampler": 64 * LOGITS, "allocator_cache": 64 * LOGITS}
     assert (memory.must_be_free_mib, memory.cache.room_mib) == (BUDGET, ROOM)
 
 

@@ -149,7 +149,7 @@ def test_the_fitted_width_follows_the_errors_of_stock_runs_alone():
 )
 def test_old_verl_leaves_max_num_seqs_to_vllm(verl, vllm, gpu, sequences):
     job = level(gpu=gpu, changes={"versions": Versions(verl, None, vllm)})
-    (warm_up, _) = timeline(job).engine.warm_up
+    warm_up = timeline(job).engine.warm_up[0]
     assert warm_up[1] == sequences * 151936 * 4 / (1 << 20)
 
 

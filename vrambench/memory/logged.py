@@ -43,7 +43,7 @@ def logged_of(
     job: Job, line: Timeline, stack: Stack, field: FieldFit, beyond: Sequence[ExtrapolationError]
 ) -> Logged:
     """The figures once the run has settled. The counters are absent where nothing trains."""
-    logged, intervals = Logged(), {}
+    logged, intervals = Logged(), dict[str, tuple[float, ...]]()
     if cache := line.cache:
         room, width = max(0.0, cache.room_mib) / 1024, Z_90 * room_spread_mib(cache) / 1024
         logged = replace(logged, kv_cache_gib=room, kv_cache_tokens=cache.room_tokens)

@@ -24,7 +24,7 @@ class Timeline:
 
     @property
     def cache(self) -> CacheRoom | None:
-        return self.engine and self.engine.cache
+        return self.engine.cache if self.engine else None
 
     @property
     def cache_has_room(self) -> bool:

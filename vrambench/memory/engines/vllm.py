@@ -106,6 +106,7 @@ class Vllm(RolloutEngine):
             weights=held if in_parts else None,
             warm_up=[
                 ("sampler", warm_up, "sampler_warm_up"),
+                (CACHE, warm_up, "warm_up_cache"),
                 ("sampler", max(0.0, copies - _TRITON_COPIES) * warm_up * _is_v1(job), EXACT),
             ],
             # Validation asks for one greedy response to each prompt.

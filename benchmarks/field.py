@@ -39,7 +39,7 @@ def blocks() -> dict[str, str]:
             "vLLM's KV cache",
             _answered(cache),
             f"{cache['mean_absolute_error_gib']:.2f} GiB off; "
-            f"{modelled['mean_absolute_error_gib']:.2f} on the {modelled['answered']} with nothing unmodelled",
+            f"{modelled['mean_absolute_error_gib']:.2f} on the {modelled['answered']} wholly modelled",
         ),
         (
             "Ran or crashed, from the settings alone",

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache, lru_cache
 
+from vrambench.dataset.job_columns import PATHS, PREFIX
 from vrambench.dataset.parts import PARTS
 from vrambench.errors import InputError
 from vrambench.files.tables import snake_case
@@ -48,7 +49,12 @@ _ALIASES = {
         for name in ("total_training_steps", "save_freq", "test_freq", "val_before_train")
     },
 }
-KNOWN_COLUMNS = (*SETTINGS, *(snake_case(alias) for aliases in _ALIASES.values() for alias in aliases))
+_JOB_COLUMNS = {snake_case(PREFIX + path): PREFIX + path for path in PATHS}
+KNOWN_COLUMNS = (
+    *SETTINGS,
+    *(snake_case(alias) for aliases in _ALIASES.values() for alias in aliases),
+    *_JOB_COLUMNS,
+)
 
 # The outcomes and labels of the study's own tables.
 _PUBLISHED = re.compile(
@@ -91,6 +97,7 @@ class Columns:
 
     settings: dict[str, tuple[int, ...]]  # a setting may have several, under its several names
     options: dict[str, tuple[int, ...]]  # by verl's key: those that are not among the settings
+    fields: dict[str, tuple[int, ...]]  # by their path in a job
     near_misses: dict[int, str]  # and the name that was probably meant
     unmodelled: tuple[int, ...]  # they sound as if memory depended on them
     unread: tuple[int, ...]  # all others, but for the study's own outcomes and labels
@@ -101,6 +108,7 @@ def classify(header: tuple[str, ...]) -> Columns:
     """Sort the columns, which are in snake case."""
     settings: dict[str, tuple[int, ...]] = {}
     options: dict[str, tuple[int, ...]] = {}
+    fields: dict[str, tuple[int, ...]] = {}
     near_misses: dict[int, str] = {}
     unmodelled: list[int] = []
     unread: list[int] = []
@@ -108,12 +116,18 @@ def classify(header: tuple[str, ...]) -> Columns:
         letters = _letters(column)
         if setting := _setting_names().get(letters):
             settings[setting] = (*settings.get(setting, ()), at)
+        elif column.startswith("job_") and (path := _field_names().get(letters)):
+            fields[path] = (*fields.get(path, ()), at)
         elif column in _REALISED and _REALISED[column] not in header:
             unread.append(at)
         elif _PUBLISHED.fullmatch(column):
             continue
         elif key := _option_names().get(letters):
             options[key] = (*options.get(key, ()), at)
+        elif path := _field_names().get(letters):
+            fields[path] = (*fields.get(path, ()), at)
+        elif column.startswith("job_") and (near := get_close_matches(column[:200], _JOB_COLUMNS, 1, _ALIKE)):
+            near_misses[at] = _JOB_COLUMNS[near[0]]
         elif _MEASURED.search(column):
             unread.append(at)
         elif meant := _near_miss(column):
@@ -125,7 +139,7 @@ def classify(header: tuple[str, ...]) -> Columns:
                 f"more than {_MOST_DOUBTFUL} columns look like settings and are none, such as {column:.80}. "
                 "Remove them, or put note_ before their names."
             )
-    return Columns(settings, options, near_misses, tuple(unmodelled), tuple(unread))
+    return Columns(settings, options, fields, near_misses, tuple(unmodelled), tuple(unread))
 
 
 def _letters(name: str) -> str:
@@ -157,6 +171,22 @@ def _option_names() -> dict[str, str]:
     for key in sorted(OPTIONS, key=lambda key: key.startswith(("actor_rollout_ref.ref.", "critic."))):
         for name in _spellings(key):
             names.setdefault(name, key)
+    return names
+
+
+@cache
+def _field_names() -> dict[str, str]:
+    """A path may go without `job.`, and a last part of several words alone: then it is not the critic's.
+
+    A bare batch could count prompts or sequences, on one GPU or on all, so it is left unknown.
+    """
+    names = {_letters(PREFIX + path): path for path in PATHS} | {"trlversion": "versions.trl"}
+    for path in PATHS:
+        leaf = path.rpartition(".")[2]
+        if "." in path or path == "framework":
+            names.setdefault(_letters(path), path)
+        if "_" in leaf and "batch" not in leaf and not path.startswith(("trainer.critic.", "lengths.")):
+            names.setdefault(_letters(leaf), path)
     return names
 
 

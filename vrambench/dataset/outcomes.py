@@ -96,7 +96,12 @@ def _state(cell: str) -> State:
 def _configuration(row: Mapping[str, str], panel: str) -> Configuration:
     study, condition = row.get("panel") or row.get("study") or panel, row.get("condition", "")
     kinds = classify(tuple(row))
-    read = {index for each in (*kinds.settings.values(), *kinds.options.values()) for index in each}
+    read = {
+        index
+        for kind in (kinds.settings, kinds.options, kinds.fields)
+        for ats in kind.values()
+        for index in ats
+    }
     settings = {column: cell for index, (column, cell) in enumerate(row.items()) if index in read}
     reading = read_settings(row, _LAUNCHER.get(study, {}))
     if reading.unmodelled:

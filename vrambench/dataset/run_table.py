@@ -57,14 +57,16 @@ def with_versions(rows: Iterable[tuple[str, Reading]], named: Versions) -> list[
     """
 
     @cache
-    def settled(own: Versions) -> tuple[Versions, dict[str, str]]:
-        return resolve_versions("verl", Versions(verl=named.verl or own.verl, vllm=named.vllm or own.vllm))
+    def settled(framework: str, own: Versions) -> tuple[Versions, dict[str, str]]:
+        return resolve_versions(
+            framework, replace(own, verl=named.verl or own.verl, vllm=named.vllm or own.vllm)
+        )
 
     def completed(reading: Reading) -> Reading:
-        own = reading.job.versions
-        if own.verl and own.vllm and not (named.verl or named.vllm):
+        framework, own = reading.job.framework, reading.job.versions
+        if own.of(framework) and own.vllm and not (named.verl or named.vllm):
             return reading
-        versions, notes = settled(own)
+        versions, notes = settled(framework, own)
         return replace(reading, job=replace(reading.job, versions=versions), assumed=reading.assumed | notes)
 
     return [(run_id, with_refusals(completed(reading))) for run_id, reading in rows]

@@ -10,6 +10,7 @@ from typing import Any
 
 from vrambench.dataset import cells as parse
 from vrambench.dataset.columns import KNOWN_COLUMNS, SETTINGS, classify
+from vrambench.dataset.job_columns import job_from
 from vrambench.dataset.parts import PARTS, Cells
 from vrambench.dataset.verl_options import overrides_of, with_overrides
 from vrambench.errors import InputError, first_few
@@ -50,10 +51,29 @@ def job_reader(columns: Sequence[str]) -> Callable[[Sequence[str]], Reading]:
     """
     parts = [_part_reader(build, names, columns) for build, names in PARTS]
     merged: dict[tuple[tuple[tuple[str, str], ...], ...], dict[str, str]] = {}
-    kinds, always = classify(tuple(columns)), _LAUNCHER
+    kinds, always = classify(tuple(columns)), dict[str, str]()
     if kinds.unread:
         names = first_few((columns[at] for at in kinds.unread), 20)
-        always = always | {"columns": f"These columns are taken not to affect memory: {names}."}
+        always = {"columns": f"These columns are taken not to affect memory: {names}."}
+
+    def published(row: Sequence[str]) -> tuple[Job, dict[str, str]]:
+        fields: dict[str, Any] = {}
+        notes = []
+        for part in parts:
+            values, assumed = part(row)
+            fields |= values
+            notes.append(assumed)
+        if (key := tuple(notes)) not in merged:
+            merged[key] = {path: note for assumed in notes for path, note in assumed} | _LAUNCHER | always
+        return Job(framework="verl", **fields), merged[key]
+
+    def whole(row: Sequence[str], own: dict[str, str]) -> tuple[Job, dict[str, str]]:
+        for setting in _given(row, kinds.settings, columns):
+            raise InputError(
+                f"job.model is filled, so the job. columns give the whole job, and {setting} would be lost. "
+                "Blank it, or name the model in model_id."
+            )
+        return job_from(own), always
 
     def read(row: Sequence[str]) -> Reading:
         for at, meant in kinds.near_misses.items():
@@ -62,20 +82,16 @@ def job_reader(columns: Sequence[str]) -> Callable[[Sequence[str]], Reading]:
                     f"the column {columns[at]:.80} is not a setting. Did you mean {meant}? "
                     "Rename it; if it is only a label, put note_ before its name."
                 )
-        fields: dict[str, Any] = {}
-        notes = []
-        for part in parts:
-            values, assumed = part(row)
-            fields |= values
-            notes.append(assumed)
-        if (key := tuple(notes)) not in merged:
-            merged[key] = {path: note for assumed in notes for path, note in assumed} | always
+        own = _given(row, kinds.fields, columns)
+        job, assumed = whole(row, own) if "model" in own else published(row)
+        if own and "model" not in own:
+            job, assumed = job_from(own, job), {path: assumed[path] for path in assumed if path not in own}
         unmodelled = tuple(
             f"The column {columns[at]:.80} is {row[at]:.40}: no such setting is known, so it is ignored."
             for at in kinds.unmodelled
             if not parse.is_blank(row[at])
         )
-        reading = Reading(Job(framework="verl", **fields), merged[key], unmodelled)
+        reading = Reading(job, assumed, unmodelled)
         if kinds.options and (options := _given(row, kinds.options, columns)):
             return with_overrides(reading, overrides_of(options))
         return reading

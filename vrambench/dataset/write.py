@@ -1,6 +1,7 @@
-"""Runs to a folder of typed Parquet tables. The same runs give the same bytes, in whatever order."""
+"""Runs to a run table, or to a folder of typed Parquet tables, whose bytes do not depend on their order."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from os import PathLike
 from pathlib import Path
@@ -9,12 +10,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vrambench.dataset.job_columns import PATHS, PREFIX, cells_of
 from vrambench.dataset.model import Configuration, Dataset, assemble, job_summary
 from vrambench.dataset.stored import FORMAT_VERSION, INDEX, entry_for
-from vrambench.files.atomic import json_text, replacing
-from vrambench.spec import Run
+from vrambench.files.atomic import json_text, replacing, write_text
+from vrambench.files.tables import csv_text
+from vrambench.spec import Job, Run
 
 _TEXT, _WHOLE, _REAL, _FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TOKEN_COUNT = re.compile("(?:mean|max)_(?:prompt|response)_tokens")
 _COLUMNS = {
     "configurations.parquet": {
         **dict.fromkeys(("configuration_id", "study", "panel", "condition", "level", "case_id"), _TEXT),
@@ -59,6 +63,28 @@ def write_dataset(data: Dataset | Iterable[Run], folder: str | PathLike[str]) ->
     for name, content in dataset_files(data).items():
         with replacing(Path(folder) / name) as stream:
             stream.write(content)
+
+
+def write_run_table(rows: Iterable[Run | Job], path: str | PathLike[str]) -> None:
+    """Write CSV with a column for every setting, and with the outcomes of the rows that are runs."""
+    table = [
+        cells_of(row) | {"run_id": f"row-{number}"}
+        if isinstance(row, Job)
+        else cells_of(row.job) | _outcome(row)
+        for number, row in enumerate(rows, 1)
+    ]
+    columns = ["run_id", *(PREFIX + each for each in PATHS), *(column for row in table for column in row)]
+    write_text(Path(path), csv_text(dict.fromkeys(columns), table))
+
+
+def _outcome(run: Run) -> dict[str, Any]:
+    """Of a run's details, only its token counts are kept: others could be taken for settings."""
+    plain = (name for name in _COLUMNS["runs.parquet"] if name not in ("panel", "details"))
+    return (
+        {name: getattr(run, name) for name in (*plain, "condition")}
+        | {f"peak_{row['stage']}_mib": row["peak_mib"] for row in _stage_rows(run)}
+        | {name: cell for name, cell in run.details.items() if _TOKEN_COUNT.fullmatch(name)}
+    )
 
 
 def parquet_bytes(columns: dict[str, Any], rows: list[dict[str, Any]]) -> bytes:

@@ -81,9 +81,9 @@ def narrowed(
 def logged_with_lessons(job: Job, line: Timeline, constants: Constants, plain: Logged) -> Logged:
     """`plain` is the forecast of `line`, before any lesson. A job that was logged gets its log's figures."""
     lessons = _of_stack(job, constants)
-    if not lessons:
-        return plain
     general, own = _general(job, lessons), _own_log(job, lessons, constants)
+    if not (general or own):
+        return plain
     logged, intervals = plain, dict(plain.interval_gib)
     cache_mib = _cache_excess_mib(job, [own] if own and own.cache_excess_mib is not None else general)
     if cache_mib and (cache := line.cache):
@@ -97,10 +97,10 @@ def logged_with_lessons(job: Job, line: Timeline, constants: Constants, plain: L
         allocated = before + (share * tensors + (cache_mib if pool else 0)) / 1024
         half = (intervals[ALLOCATED][1] - before) * _width(job, general)
         low, high = max(0.0, allocated - half), allocated + half
-        reserved = (plain.max_memory_reserved_gib or 0) + allocated - before
+        reserved = (plain.max_memory_reserved_gib or 0) + (allocated - before)
         if own and (printed := own.logged.max_memory_allocated_gib) and _may_have_its_lengths(job, own):
             # Other data, or more steps than were logged, may take the job as high as it was forecast.
-            exact = (job.lengths, job.schedule.steps) == (own.job.lengths, own.job.schedule.steps)
+            exact = all(job.at(path) == own.job.at(path) for path in ("trainer", "lengths", "schedule.steps"))
             low, high = printed * (1 - _REPEAT), max(printed * (1 + _REPEAT), 0 if exact else high)
             allocated, reserved = (
                 printed,

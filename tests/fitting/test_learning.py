@@ -116,7 +116,7 @@ def test_a_wild_log_is_reported_and_changes_nothing(wild):
 def test_a_log_teaches_only_its_stack_and_jobs_with_its_unmodelled_parts():
     odd = job_on(unmodelled=("reward_model.enable=True: a second model",))
     constants = taught(log_of(odd, 1.1))
-    larger = {"trainer.micro_batch": 64, "lengths.max_response": 2048}
+    larger = {"trainer.micro_batch": 64}
     assert counter(odd.changed(larger), constants) > counter(odd.changed(larger))
     for other in (job_on(), odd.changed({"device": level().device})):
         assert forecast(other.changed(larger), constants) == forecast(other.changed(larger))

@@ -42,6 +42,15 @@ def run_of_log(job: Job, logged: Logged, steps: int | None, diagnosis: Diagnosis
     return replace(run, run_id=f"log-{digest[:8]}")
 
 
+def why_silent(logged: Logged, diagnosis: Diagnosis) -> str | None:
+    """Why a log says nothing of GPU memory."""
+    if logged.max_memory_allocated_gib or logged.kv_cache_gib or logged.kv_cache_tokens:
+        return None
+    if diagnosis.outcome is Outcome.MEMORY_FAILURE:
+        return None
+    return "it prints neither max_memory_allocated nor the KV cache, and did not run out of GPU memory"
+
+
 def _anonymous(job: Job) -> Job:
     def unnamed(model: ModelShape) -> ModelShape:
         name = model.name if model.name in registry.entries() else PureWindowsPath(model.name).name

@@ -14,7 +14,7 @@ from vrambench.memory.behaviour import ExtrapolationError
 from vrambench.memory.constants import Constants, Lesson, software_of
 from vrambench.memory.evidence import extend_coverage
 from vrambench.memory.logged import allocated_mib, allocated_moments
-from vrambench.memory.terms import EXACT, Moment, Terms
+from vrambench.memory.terms import EXACT, Moment, Terms, amounts_mib
 from vrambench.memory.timeline import Timeline, timeline
 from vrambench.memory.usage import usages_of
 from vrambench.spec import Job, Logged, Stage
@@ -207,14 +207,17 @@ def _may_have_its_lengths(job: Job, lesson: Lesson) -> bool:
 def _own_log(job: Job, lessons: Sequence[Lesson], constants: Constants) -> Lesson | None:
     """A script and its log spell a job differently, so it is known by its forecast at the log's lengths."""
 
+    def summary(each: Job) -> tuple[float, float, float]:
+        moments, factors = allocated_moments(each, timeline(each)), constants.stack(each).factors
+        totals = [sum(amounts_mib(moment.terms, factors).values()) for moment in moments]
+        return max(totals), fmean(totals), each.rollout.utilization
+
     def is_own(lesson: Lesson) -> bool:
         if not job.trainer or (_setup(lesson.job), _caps(lesson.job)) != (_setup(job), _caps(job)):
             return False
-        trial = job.changed({"lengths": lesson.job.lengths, "schedule.steps": lesson.job.schedule.steps})
-        pair = (sum(counter_mib(each, timeline(each), constants)) for each in (trial, lesson.job))
-        return lesson.job.rollout.utilization == job.rollout.utilization and math.isclose(
-            *pair, rel_tol=_ALIKE
-        )
+        trial = replace(job, lengths=lesson.job.lengths, schedule=lesson.job.schedule)
+        pairs = zip(summary(trial), summary(lesson.job), strict=True)
+        return all(math.isclose(*pair, rel_tol=_ALIKE) for pair in pairs)
 
     def nearness(lesson: Lesson) -> tuple[bool, bool, float]:
         same = lesson.job.lengths == job.lengths, lesson.job.trainer == job.trainer

@@ -159,6 +159,7 @@ GROWN = (
     "measure.request",
     "spec.forecast",
     "spec.job",
+    "spec.run",
     "study.design",
 )
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.learning import logs_by_source
 from tests.jobs import PHI, QWEN_7B, jobs, level
+from vrambench.advice.plan import plan
 from vrambench.errors import InputError
 from vrambench.fitting.folding import fold
 from vrambench.fitting.learning import as_logged, learn, lesson_of, run_of_log
@@ -17,7 +18,7 @@ from vrambench.logs import Diagnosis, OtherProcesses, Outcome, Owner
 from vrambench.memory.constants import shipped
 from vrambench.memory.forecast import at_caps, forecast, forecast_once
 from vrambench.memory.validate import validate
-from vrambench.spec import Logged, Profile, Stage, State, Versions
+from vrambench.spec import Logged, Profile, Reading, Stage, State, Versions
 
 APART, INSIDE = Versions(verl="0.9.1", vllm="0.24.0"), Versions(verl="0.4.1", vllm="0.8.5")
 
@@ -29,6 +30,8 @@ def job_on(versions=APART, model=QWEN_7B, **changes):
         "lengths.profile": Profile(100, 300),
         "schedule.steps": None,
         "trainer.lora_rank": 0,
+        "trainer.batch_size": 512,
+        "trainer.mini_batch_size": 256,
         "rollout.utilization": 0.4,
     }
     changes = {path.replace("__", "."): value for path, value in changes.items()}
@@ -59,7 +62,7 @@ def width(ends):
 @pytest.mark.parametrize("versions", [APART, INSIDE])
 @pytest.mark.parametrize("factor", [0.85, 1.0, 1.15])
 def test_a_log_is_matched_and_narrows_a_larger_job(versions, factor):
-    job, larger = job_on(versions), job_on(versions, trainer__micro_batch=64)
+    job, larger = job_on(versions), job_on(versions, trainer__micro_batch=64, rollout__utilization=0.25)
     run = log_of(job, factor)
     constants = taught(run)
     for same in (job, at_caps(job), as_logged(run)):
@@ -149,6 +152,13 @@ def test_a_near_crash_raises_its_stage_for_other_models():
     constants = taught(crash_of(job, before.limiting_stage))
     assert forecast(job, constants).state is State.MEMORY_FAILURE
     assert forecast(other, constants).peak_mib > forecast(other).peak_mib
+
+
+def test_a_plan_heeds_a_logged_crash():
+    job = job_on(trainer__micro_batch=64)
+    constants = taught(crash_of(job))
+    options = plan(Reading(job), constants).options
+    assert options and all(forecast(each.forecast.job, constants).safe for each in options)
 
 
 def test_a_crash_on_a_shared_card_is_not_blamed_on_the_job():

@@ -8,6 +8,7 @@ from vrambench.errors import InputError
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
 from vrambench.memory.host import host_mib
+from vrambench.memory.lessons import with_lessons
 from vrambench.memory.levers import Changes, Lever
 from vrambench.memory.timeline import timeline
 from vrambench.memory.validate import validate
@@ -50,7 +51,7 @@ class Overshoot:
         if not is_possible(job):
             return IMPOSSIBLE
         factors, capacity = self.constants.stack(job).factors, job.device.capacity_mib
-        line, excess = timeline(job), 0.0
+        line, excess = with_lessons(job, timeline(job), self.constants), 0.0
         for stage, terms, only_asked in line.moments:
             total = 0.0
             for _, mib, constant in terms:

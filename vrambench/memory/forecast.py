@@ -9,7 +9,7 @@ from vrambench.memory.checks import admission_check, cache_room_check, gpu_reaso
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.evidence import nearest_runs, weigh_evidence
 from vrambench.memory.host import host_mib
-from vrambench.memory.lessons import logged_with_lessons, narrowed, with_lessons
+from vrambench.memory.lessons import logged_with_lessons, tensor_doubt, with_lessons
 from vrambench.memory.logged import logged_of, long_run_peak_mib
 from vrambench.memory.timeline import timeline
 from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst, shortest_sequence
@@ -105,8 +105,8 @@ def forecast_once(
     unmodelled = tuple(dict.fromkeys((*left_out, *unmodelled_of(job))))
     evidence, beyond = weigh_evidence(job, constants, stack, unmodelled=bool(unmodelled))
     errors = list(beyond.values())
-    doubts = narrowed(job, errors, constants)
-    low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, doubts)
+    doubt = tensor_doubt(job, constants) if beyond else 1.0  # logs do not outweigh measured runs
+    low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, errors, doubt)
     result = Forecast(
         job=job,
         state=state,

@@ -10,7 +10,6 @@ from dataclasses import replace
 from statistics import fmean
 
 from vrambench.catalog.workloads import profile_of
-from vrambench.memory.behaviour import ExtrapolationError
 from vrambench.memory.constants import Constants, Lesson, software_of
 from vrambench.memory.evidence import extend_coverage
 from vrambench.memory.logged import allocated_mib, allocated_moments
@@ -70,12 +69,9 @@ def with_lessons(job: Job, line: Timeline, constants: Constants) -> Timeline:
     return replace(line, moments=[raised(moment) for moment in line.moments], engine=engine)
 
 
-def narrowed(
-    job: Job, beyond: Sequence[ExtrapolationError], constants: Constants
-) -> list[ExtrapolationError]:
-    """The shares stand for tensors, which logs test. The MiB stand for what no log shows, and stay."""
-    width = _width(job, _general(job, _of_stack(job, constants)))
-    return [each._replace(share=each.share * width) for each in beyond]
+def tensor_doubt(job: Job, constants: Constants) -> float:
+    """What the logs leave of the spread of the trainer's tensors, as a factor."""
+    return _width(job, _general(job, _of_stack(job, constants))) if constants.lessons else 1.0
 
 
 def logged_with_lessons(job: Job, line: Timeline, constants: Constants, plain: Logged) -> Logged:

@@ -58,8 +58,12 @@ def uncertainty_of(
     cache: CacheRoom | None,
     stack: Stack,
     beyond: Sequence[ExtrapolationError],
+    doubt: float = 1.0,
 ) -> Uncertainty:
-    """The moments err together, so the riskiest one gives the probability."""
+    """The moments err together, so the riskiest one gives the probability.
+
+    `doubt` scales the errors that a user's logs have tested: those of the lengths and of the shares `beyond`.
+    """
     capacity, scale = job.device.capacity_mib, stack.interval_scale
     varying = lengths_vary(job)
     least_mib = peak_mib * (_NEAR_BEYOND_THE_EVIDENCE if beyond else _NEAR)
@@ -68,9 +72,9 @@ def uncertainty_of(
         if peak < least_mib:
             continue
         amounts = amounts_mib(moment.terms, stack.factors)
-        need_spread = spread = spread_mib(amounts, varying, scale, beyond)
+        need_spread = spread = spread_mib(amounts, varying, scale, beyond, doubt)
         if amounts.pop(CACHE, 0):
-            need_spread = spread_mib(amounts, varying, scale, beyond)
+            need_spread = spread_mib(amounts, varying, scale, beyond, doubt)
         risk = max(risk, probability_above(need, need_spread, capacity))
         need_top = need + Z_90 * need_spread
         if counts or need_top > capacity:
@@ -94,26 +98,30 @@ def room_spread_mib(cache: CacheRoom) -> float:
     return 200 + 0.01 * abs(cache.budget_mib - cache.room_mib)
 
 
-def base_spread_mib(amounts: Mapping[str, float], varying: bool) -> float:
+def base_spread_mib(amounts: Mapping[str, float], varying: bool, doubt: float = 1.0) -> float:
     """The standard deviation inside the evidence, up to a stack's scale."""
     variance, by_length = float(_BASE_MIB**2), 0.0
     for name, mib in amounts.items():
         if name in _SHARES:
             variance += (mib * _SHARES[name]) ** 2
         elif name in _BY_LENGTH:
-            by_length += mib
+            by_length += mib * doubt
     return math.sqrt(
         variance + (by_length * (_TYPICAL_LENGTH_SHARE if varying else _KNOWN_LENGTH_SHARE)) ** 2
     )
 
 
 def spread_mib(
-    amounts: Mapping[str, float], varying: bool, scale: float, beyond: Sequence[ExtrapolationError]
+    amounts: Mapping[str, float],
+    varying: bool,
+    scale: float,
+    beyond: Sequence[ExtrapolationError],
+    doubt: float = 1.0,
 ) -> float:
     """The standard deviation of a moment, widened for each way in which the job leaves the evidence."""
-    variance = (scale * base_spread_mib(amounts, varying)) ** 2
+    variance = (scale * base_spread_mib(amounts, varying, doubt)) ** 2
     if beyond:
-        modelled = sum(mib for name, mib in amounts.items() if name not in _BUDGETED)
+        modelled = doubt * sum(mib for name, mib in amounts.items() if name not in _BUDGETED)
         variance += sum(each.mib**2 + (each.share * modelled) ** 2 for each in beyond)
     return math.sqrt(variance)
 

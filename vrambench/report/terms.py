@@ -50,6 +50,7 @@ _SPOKEN = {
     "kernels": "trainer kernels and workspaces",
     "kv_cache": "KV cache",
     "loading": "the unit being wrapped",
+    "logged_excess": "beyond the forecast, as your logs showed",
     "reference_root": "the reference's embedding and head, left gathered",
     "sampler": "{}'s sampler",
     "sync_copies": "copies for the weight sync",

@@ -205,7 +205,7 @@ def open_search(
         candidates=candidates_of(reading, profile.constants, options.batches, options.utilizations),
         request_for=request_of,
         folder=folder,
-        earlier=profile.runs,
+        earlier=[run for run in profile.runs if run.logged is None],  # logs are in the constants already
         worst_case=options.worst_case or only_caps,
         confirm=options.confirm or bool(reading.unmodelled),
     )

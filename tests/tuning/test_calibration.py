@@ -10,7 +10,7 @@ from tests.jobs import PHI, QWEN_3B, jobs, level
 from tests.tuning.machine import a_run, truth
 from vrambench.fitting.calibration import calibrate
 from vrambench.fitting.fit import fit_constants
-from vrambench.memory.constants import shipped
+from vrambench.memory.constants import FieldFit, shipped
 from vrambench.memory.forecast import at_caps, forecast_once
 from vrambench.spec import Profile, Run, Stage, State, Versions
 
@@ -156,7 +156,7 @@ def test_another_version_inherits_the_correction_but_says_so_and_is_no_surer(ext
 
 def test_the_shipped_constants_name_their_stack_and_keep_the_case_that_they_measured():
     newer = on_stack(level())
-    (note,) = forecast_once(newer, shipped()).evidence_notes
+    (note,) = forecast_once(newer, replace(shipped(), logs=FieldFit())).evidence_notes
     assert note == "no run with verl 0.9 and vLLM 0.24: the constants are those of verl 0.10 and vLLM 0.18"
     assert seen(level(), calibrate([a_run(newer, 3000)], shipped())) == seen(level(), shipped())
     unknown = forecast_once(level(), calibrate([a_run(replace(newer, versions=Versions()), 3000)], shipped()))

@@ -72,7 +72,7 @@ def test_a_large_or_endless_file_is_refused(tmp_path):
 
 @pytest.mark.parametrize("library", [gzip, bz2, lzma])
 def test_a_log_may_unpack_to_only_so_many_times_its_size(cli, tmp_path, monkeypatch, library):
-    monkeypatch.setattr("vrambench.logs.stream._FREE_BYTES", 1000)
+    monkeypatch.setattr("vrambench.files.pieces._FREE_BYTES", 1000)
     (path := tmp_path / "log").write_bytes(library.compress(b"the same line\n" * 100_000))
     assert "unpacks to more than the limit" in cli("diagnose", path).err
     path.write_bytes(library.compress("".join(f"line {n}\n" for n in range(10_000)).encode()))

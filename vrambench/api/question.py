@@ -1,26 +1,36 @@
 """`vrambench.predict` and `vrambench.plan`, and the question that they share with the command line."""
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from vrambench.catalog.devices import resolve_device
 from vrambench.config.hydra_syntax import format_value
-from vrambench.errors import InputError
+from vrambench.errors import InputError, VrambenchError
 from vrambench.fitting.profiles import constants_for
 from vrambench.frameworks.refusals import refusals_of
-from vrambench.frameworks.request import JobRequest, read_job
+from vrambench.frameworks.request import JobRequest, opened, read_job
+from vrambench.frameworks.shown import cards_of_speed, device_of, inferred_note, model_of
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_reading
-from vrambench.spec import Forecast, Job, Reading
+from vrambench.spec import Device, Forecast, Job, Reading, Stage, State
 
 if TYPE_CHECKING:
     from vrambench.advice.plan import Plan
     from vrambench.frameworks.lengths import ObservedLengths
+    from vrambench.logs.run import RunLog
 
 Place = str | os.PathLike[str]
 Overrides = Iterable[str] | Mapping[str, object]
+# By the name in `Logged`. The reserved peak is left out, since the allocator's cache may grow at no risk.
+_COMPARED = {
+    "max_memory_allocated_gib": ("max_memory_allocated", "GiB"),
+    "kv_cache_gib": ("the KV cache", "GiB"),
+    "kv_cache_tokens": ("the KV cache", "tokens"),
+}
+_WIDE = 0.2  # of the measured figure
 
 
 class JobOptions(TypedDict, total=False):
@@ -52,6 +62,74 @@ class Question:
     reading: Reading
     constants: Constants
     observed: "ObservedLengths | None" = None
+    run: "RunLog | None" = None  # where the input is a log
+    as_logged: bool = False  # whether the job is that log's, with no setting changed
+
+    def forecast(self, *, worst_case: bool = False, allow_unmodelled: bool = False) -> Forecast:
+        """The forecast, beside what the log measured."""
+        how = {"worst_case": worst_case, "allow_unmodelled": allow_unmodelled}
+        return self._beside_log(forecast_reading(self.reading, self.constants, **how))
+
+    def plan(
+        self,
+        *,
+        worst_case: bool = False,
+        allow_unmodelled: bool = False,
+        min_gpus: bool = False,
+        devices: Sequence[Device] = (),
+        failed_stage: Stage | None = None,
+    ) -> "Plan":
+        """The plan. A job whose log shows it running out of memory is cut, whatever its forecast."""
+        from vrambench.advice.plan import plan  # which a forecast need not wait for
+
+        if failed_stage is None and self._ending == "memory_failure" and self.run:
+            failed_stage = self.run.diagnosis.stage or self.forecast(worst_case=worst_case).limiting_stage
+        result = plan(
+            self.reading,
+            self.constants,
+            worst_case=worst_case,
+            allow_unmodelled=allow_unmodelled,
+            min_gpus=min_gpus,
+            devices=devices,
+            failed_stage=failed_stage,
+        )
+        return replace(result, forecast=self._beside_log(result.forecast))
+
+    @property
+    def _ending(self) -> str | None:
+        return self.run.diagnosis.outcome.value if self.run and self.as_logged else None
+
+    def _beside_log(self, result: Forecast) -> Forecast:
+        if self.run is None:
+            return result
+        result = replace(result, measured=self.run.logged)
+        if not self.as_logged:
+            return result
+        found, stage = list(_disagreements(result)), self.run.diagnosis.stage
+        lacked = {"memory_failure": "GPU", "host_oom": "host"}.get(self._ending or "")
+        if lacked:
+            died = f"The log's run ran out of {lacked} memory{f' in {stage.value}' if stage else ''}."
+            result = replace(result, safe=False, unsafe_because=(*result.unsafe_because, died))
+            foreseen = result.state is State.MEMORY_FAILURE if lacked == "GPU" else not result.host_fits
+            found += [] if foreseen else [died]
+        elif result.state is State.MEMORY_FAILURE and result.lengths != "caps" and self.run.step_count:
+            found.append(f"The log's run did {self.run.step_count:,} step(s) without running out of memory.")
+        return replace(result, disagreements=tuple(found))
+
+
+def _disagreements(result: Forecast) -> Iterator[str]:
+    """At the caps, a forecast of the trainer's peak is only an upper bound."""
+    said = set()
+    for name, (title, unit) in _COMPARED.items():
+        expected, measured = getattr(result.logged, name), getattr(result.measured, name)
+        if expected is None or not measured or title in said:
+            continue
+        said.add(title)
+        bounds = result.lengths == "caps" and name == "max_memory_allocated_gib" and expected > measured
+        if abs(expected - measured) > _WIDE * measured and not bounds:
+            digits = int(unit == "GiB")
+            there, here = (f"{figure:,.{digits}f}" for figure in (measured, expected))
+            yield f"The log has {there} {unit} for {title}, and the forecast {here}."
 
 
 def subject_of(job: Job | Place | None, overrides: Overrides, options: JobOptions) -> JobRequest | Reading:
@@ -68,17 +146,71 @@ def subject_of(job: Job | Place | None, overrides: Overrides, options: JobOption
 
 
 def ask(subject: JobRequest | Reading, lengths: Place | None = None, profile: str | None = None) -> Question:
-    """Read the job, its lengths and the profile."""
-    reading = subject if isinstance(subject, Reading) else read_job(subject)
+    """Read the job, its lengths and the profile. A log gives its own lengths, unless others are named."""
     constants = constants_for(profile)
+    if isinstance(subject, Reading):
+        return _with_lengths(Question(subject, constants), lengths)
+    request = opened(subject)
+    if request.run is None:
+        return _with_lengths(Question(read_job(request), constants), lengths)
+    run, logged = request.run, _of_log(request, constants, lengths)
+    alike = cards_of_speed(run) if request.gpu is None and request.gpu_memory is None else ()
+    if len(alike) < 2 or not (peak := run.logged.max_memory_allocated_gib):
+        return logged
+    # Cards of one speed differ in size, which shows if the peak holds the engine's share or exceeds a card.
+    plain = replace(request, overrides=(), gpus=None, model=None, workload=None)
+    small, large = (_of_log(replace(plain, gpu=card), constants, None).forecast() for card in alike)
+    on_small, on_large = (each.logged.max_memory_allocated_gib or 0 for each in (small, large))
+    if on_large - on_small > 1:
+        is_large = peak > (on_small + on_large) / 2
+    else:
+        is_large = 1024 * (run.logged.max_memory_reserved_gib or peak) > small.job.device.capacity_mib
+    if not is_large:
+        return logged
+    logged = _of_log(replace(request, gpu=alike[1]), constants, lengths)
+    assumed = logged.reading.assumed | {"device": inferred_note(alike[1], alike)}
+    return replace(logged, reading=replace(logged.reading, assumed=assumed))
+
+
+def _of_log(request: JobRequest, constants: Constants, lengths: Place | None) -> Question:
+    from vrambench.advice.growth import with_lengths
+    from vrambench.frameworks.lengths.history import from_steps
+
+    run, reading = request.run, read_job(request)
+    assert run
+    job, own = reading.job, reading.job
+    if run.framework and (request.overrides or request.gpus):
+        with suppress(VrambenchError):
+            own = read_job(replace(request, overrides=(), gpus=None)).job
+    other_card = (request.gpu or request.gpu_memory) and (run.gpu_basis == "printed" or run.gpu_total_gib)
+    if other_card and not run.other_vendor:
+        with suppress(VrambenchError):
+            other_card = abs(device_of(run)[0].capacity_mib / job.device.capacity_mib - 1) > 0.03
+    printed = model_of(run) if request.model else None
+    other_model = printed and abs(printed[0].parameters / job.model.parameters - 1) > 0.1
+    question = Question(
+        reading, constants, run=run, as_logged=own == job and not other_card and not other_model
+    )
+    if lengths is not None or request.workload or not run.steps:
+        return _with_lengths(question, lengths)
+    if job.lengths.max_prompt > own.lengths.max_prompt or job.lengths.max_response > own.lengths.max_response:
+        note = {"lengths.profile": "The log's lengths are not used, since it ran under lower caps."}
+        return replace(question, reading=replace(reading, assumed=reading.assumed | note))
+    observed = from_steps(run.steps)
+    return replace(question, reading=with_lengths(reading, observed, constants), observed=observed)
+
+
+def _with_lengths(question: Question, lengths: Place | None) -> Question:
     if lengths is None:
-        return Question(reading, constants)
+        return question
 
     from vrambench.advice.growth import with_lengths
     from vrambench.frameworks.lengths import read_lengths
 
-    observed = read_lengths(lengths, model=reading.job.model.name)
-    return Question(with_lengths(reading, observed, constants), constants, observed)
+    observed = read_lengths(lengths, model=question.reading.job.model.name)
+    return replace(
+        question, reading=with_lengths(question.reading, observed, question.constants), observed=observed
+    )
 
 
 def predict(
@@ -93,7 +225,7 @@ def predict(
 ) -> Forecast:
     """Forecast a job's memory, as `vrambench predict` does; `.to_dict()` gives that command's JSON.
 
-    `job` is a `Job`, or a launch script or configuration, which is read and never run. Without it, `config`
+    `job` is a `Job`, a log, or a script or configuration, which is read and never run. Without it, `config`
     or `model` describes the job. `overrides` are `key=value` strings or a mapping. `lengths` is a trainer
     state, log or Parquet file with the real lengths, and `worst_case` uses the caps all the same. `profile`
     names a calibration. With `allow_unmodelled`, parts that are not counted do not make a job unsafe.
@@ -101,9 +233,7 @@ def predict(
     Raises `InputError` on bad input or an impossible job.
     """
     question = ask(subject_of(job, overrides, options), lengths, profile)
-    return forecast_reading(
-        question.reading, question.constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled
-    )
+    return question.forecast(worst_case=worst_case, allow_unmodelled=allow_unmodelled)
 
 
 def plan(
@@ -124,13 +254,9 @@ def plan(
     does so for each of the GPU types that it names. While some of the job's memory is not modelled, the
     options are `withheld` unless `allow_unmodelled`. Raises `InputError` on bad input or an impossible job.
     """
-    from vrambench.advice import plan as planning  # which a forecast need not wait for
-
     question = ask(subject_of(job, overrides, options), lengths, profile)
     devices = [resolve_device(name)[0] for name in ([compare] if isinstance(compare, str) else compare)]
-    return planning.plan(
-        question.reading,
-        question.constants,
+    return question.plan(
         worst_case=worst_case,
         allow_unmodelled=allow_unmodelled,
         min_gpus=min_gpus,

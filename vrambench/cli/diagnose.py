@@ -1,7 +1,6 @@
 """`vrambench diagnose`."""
 
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,7 +12,7 @@ from vrambench.errors import VrambenchError
 from vrambench.frameworks.inputs import JobRequest
 
 if TYPE_CHECKING:
-    from vrambench.logs import Diagnosis
+    from vrambench.logs.run import RunLog
 
 
 @with_job_options
@@ -32,31 +31,30 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Say why a run died and what to change. Give its launch script after the log for a plan."""
-    from vrambench.logs import Outcome, diagnose_file
+    from vrambench.frameworks.runs import read_run
+    from vrambench.logs import Outcome
     from vrambench.logs.refused import refusal_fix
 
-    diagnosis = diagnose_file(log)
+    run = read_run(log)
+    diagnosis = run.diagnosis
     out_of_memory = diagnosis.outcome is Outcome.MEMORY_FAILURE
     result, notes = None, list(diagnosis.notes)
     refused = refusal_fix(diagnosis.kind) is not None
-    if request.describes_job or ((out_of_memory or refused) and diagnosis.launch):
-        from vrambench.advice.plan import plan
+    if request.describes_job or ((out_of_memory or refused) and run.framework):
         from vrambench.api.question import ask
 
-        request, assumed = _completed(request, diagnosis, log)
         try:
+            request, assumed = _completed(request, run)
             question = ask(request, lengths, profile)
-            plan_for = partial(
-                plan,
-                question.reading,
-                question.constants,
+            stage = diagnosis.stage or question.forecast(worst_case=worst_case).limiting_stage
+            result = question.plan(
                 worst_case=worst_case,
                 allow_unmodelled=allow_unmodelled,
+                failed_stage=stage if out_of_memory else None,
             )
-            result = plan_for(failed_stage=diagnosis.stage if out_of_memory else None)
-            if out_of_memory and result.has_room:  # The log shows no stage, so the fullest is blamed.
-                result = plan_for(failed_stage=result.forecast.limiting_stage)
             notes += assumed
+            if request.run and request.gpu is None and request.gpu_memory is None:
+                notes.append(question.reading.assumed["device"])
         except VrambenchError as error:
             notes.append(f"No plan was made: {error}")
     elif out_of_memory:
@@ -78,25 +76,26 @@ def command(
         print_plan(result, sift(result.forecast, question.reading, question.constants))
 
 
-def _completed(request: JobRequest, diagnosis: "Diagnosis", log: str) -> tuple[JobRequest, list[str]]:
+def _completed(request: JobRequest, run: "RunLog") -> tuple[JobRequest, list[str]]:
     """The request with what the log says wherever the user says nothing, and sentences on that."""
-    from vrambench.catalog.devices import device_with_total
+    from vrambench.frameworks.request import opened
+    from vrambench.frameworks.shown import device_of
     from vrambench.logs import Owner
 
     notes = []
-    if diagnosis.launch and request.source is None and request.config is None:
-        request = replace(
-            request, source=f"the settings in {'the log' if log == '-' else log}", text=diagnosis.launch
-        )
+    if request.source is None and request.config is None and run.framework:
         notes.append("The plan starts from the settings that the log prints.")
-    if diagnosis.gpu_total_mib and request.gpu is None and request.gpu_memory is None:
-        device = device_with_total(diagnosis.gpu_total_mib)
-        request = replace(request, gpu=device.name, gpu_memory=device.capacity_mib)
-        notes.append(
-            f"The log's GPU has {diagnosis.gpu_total_mib / 1024:.2f} GiB, so the plan is for the "
-            f"{device.name}; name another with --gpu."
-        )
-    others = diagnosis.other_processes
+    request = opened(request)
+    if (
+        request.run is None
+        and request.config is None
+        and (request.text or request.overrides or run.framework)
+    ):
+        request = replace(request, run=run)
+    elif run.gpu_total_gib and request.gpu is None and request.gpu_memory is None:
+        device, said = device_of(run)
+        request, notes = replace(request, gpu=device.name, gpu_memory=device.capacity_mib), [*notes, *said]
+    others = run.diagnosis.other_processes
     if others and others.owner is Owner.OUTSIDE and request.already_used is None:
         request = replace(request, already_used=f"{others.held_mib}MiB")
         notes.append("The plan leaves room for that process; --already-used 0 plans for a card without it.")

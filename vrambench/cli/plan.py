@@ -36,16 +36,13 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Say what to change so that a job runs and fits, or to use the room that it leaves."""
-    from vrambench.advice.plan import plan
     from vrambench.api.question import ask
     from vrambench.catalog.devices import resolve_device
 
     question = ask(request, lengths, profile)
     named = [name.strip() for names in compare or () for name in names.split(",") if name.strip()]
     devices = [resolve_device(name)[0] for name in named or (_COMMON_GPUS if min_gpus else ())]
-    result = plan(
-        question.reading,
-        question.constants,
+    result = question.plan(
         worst_case=worst_case,
         allow_unmodelled=allow_unmodelled,
         min_gpus=min_gpus,

@@ -64,10 +64,9 @@ def _one(
     verbose: bool,
 ) -> bool:
     from vrambench.api.question import ask
-    from vrambench.memory.forecast import forecast_reading
 
     question = ask(request, lengths, profile)
-    result = forecast_reading(question.reading, question.constants, **how)
+    result = question.forecast(**how)
     growth = None
     if question.observed:
         from vrambench.advice.growth import growth_of

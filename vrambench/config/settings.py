@@ -62,6 +62,7 @@ class Source:
     entry: str = ""  # the module or script that it starts
     command: "Command | None" = None
     ran: bool = False  # it comes from a log, so the framework accepted every name in it
+    outlived: frozenset[str] = frozenset()  # refusals that its log shows the job getting past, as a fork may
     notes: tuple[str, ...] = ()
     unmodelled: tuple[str, ...] = ()  # as in `Job.unmodelled`
     environment: Mapping[str, str] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -55,6 +55,7 @@ class Framework(ABC, Generic[C]):
     option_names: Mapping[str, str] = {}  # for the `{names}` in fixes and in `logs.remedies`
     command_mark = ""  # a regular expression that finds its command among other text
     log_mark = ""  # one that finds its frames or settings in a log
+    config_files: tuple[str, ...] = ()  # in its package, with every option; the first that exists counts
     progress_bar = ""  # `titled` or `untitled`, as in `logs.progress`
     processes_per_gpu = 1  # at most
 
@@ -76,6 +77,10 @@ class Framework(ABC, Generic[C]):
 
     def read_text(self, text: str, name: str) -> Source | None:
         """The settings in a form of its own, such as what it prints in a log."""
+        return None
+
+    def version_of(self, keys: Collection[str]) -> str | None:
+        """The release that the keys of a whole configuration belong to, where they tell."""
         return None
 
     def read_command(self, source: Source) -> Source:

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vrambench.catalog.workloads import Workload
 from vrambench.config.settings import Setting, Source
 from vrambench.spec import Device, Job, ModelShape, Reading, Versions
+
+if TYPE_CHECKING:
+    from vrambench.logs.run import RunLog
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class JobRequest:
     framework: str | None = None
     generation_only: bool = False
     framework_version: str | None = None  # of whichever framework the job is
+    run: "RunLog | None" = None  # a log that has been read; it gives the settings too, unless `text` does
 
     @property
     def versions(self) -> Versions:
@@ -63,6 +67,7 @@ class Inputs:
     study: bool = False
     generation_only: bool = False
     named_model: str | None = None  # by --model, as it was typed
+    run: "RunLog | None" = None
 
     @property
     def settings(self) -> Source:
@@ -80,3 +85,8 @@ class SourcedReading(Reading):
     """A reading that keeps its inputs, so that changes can be written in the user's own terms."""
 
     inputs: Inputs | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def run(self) -> "RunLog | None":
+        """All that the log shows, where the input is one."""
+        return self.inputs.run if self.inputs else None

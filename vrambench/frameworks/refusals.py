@@ -133,7 +133,8 @@ def find_refusals(job: Job, config: Config | None = None, source: Source | None 
     for rule in rules:
         for fault in rule.find(case) if use or rule.library != engine else ():
             found.setdefault(fault.subject, Refusal(rule, fault, framework.name))
-    return list(found.values())
+    outlived = source.outlived if source else ()
+    return [refusal for refusal in found.values() if not outlived or refusal.sentence not in outlived]
 
 
 def refusals_of(job: Job, config: Config | None = None, source: Source | None = None) -> dict[str, str]:

@@ -1,8 +1,9 @@
 """From a user's file, flags and overrides to a job."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
+from itertools import chain
 from pathlib import Path
 
 from vrambench.catalog import study
@@ -13,33 +14,86 @@ from vrambench.catalog.workloads import resolve_workload
 from vrambench.config.documents import MAX_BYTES
 from vrambench.config.options import Config, Options
 from vrambench.config.settings import COMMAND_LINE, Setting, Source, setting_from
-from vrambench.errors import InputError
-from vrambench.files.text import display_name, read_text
+from vrambench.errors import InputError, VrambenchError
+from vrambench.files.pieces import raw_pieces, taken
+from vrambench.files.text import decode, display_name
+from vrambench.frameworks import shown
 from vrambench.frameworks.base import DEFAULT, detect, framework_named, hinted
 from vrambench.frameworks.fields import model_at
 from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
 from vrambench.frameworks.refusals import refusals_of
-from vrambench.frameworks.sources import read_source
+from vrambench.frameworks.sources import is_log, read_source, wandb_files
 from vrambench.frameworks.unsupported import note_variables
 from vrambench.memory.engines import ENGINES
 from vrambench.memory.forecast import unmodelled_of
-from vrambench.spec import Job, ModelShape, Reading, Versions
+from vrambench.spec import Job, ModelShape, Versions
 
-__all__ = ["JobRequest", "parse_overrides", "read_job", "resolve_versions"]
+__all__ = ["JobRequest", "opened", "parse_overrides", "read_job", "resolve_versions"]
 
 _MAX_GPUS = 1 << 20
 _VERSION = re.compile(r"v?(\d{1,4}(?:\.\d{1,4})+[\w.+-]{0,40})", re.ASCII)
 
 
-def read_job(request: JobRequest) -> Reading:
+def opened(request: JobRequest) -> JobRequest:
+    """The request with its file read, as a pipe allows only once: a log into `run`, else into `text`."""
+    if request.run or (request.source is None and request.text is None):
+        return request
+    file, path = _file(request), None
+    if request.text is None:
+        path = Path(request.source or "")
+        if str(path) != "-" and (path.is_dir() or wandb_files(path)):
+            pieces, head, logged = iter(list[bytes]()), b"", True
+        else:
+            pieces = raw_pieces(path)
+            head = taken(pieces, MAX_BYTES)
+            # Nothing else is that large, but a pipe that is no log might never end.
+            logged = (len(head) > MAX_BYTES and path.is_file()) or is_log(head)
+    else:
+        pieces, head = iter(()), request.text.encode(errors="replace")
+        logged = is_log(head)
+    if logged:
+        from vrambench.frameworks.runs import run_of
+
+        return replace(request, text=None, run=run_of(chain([head], pieces), file, path))
+    if len(head) > MAX_BYTES:
+        raise InputError(
+            f"{file.name} is larger than {MAX_BYTES / 1e6:.0f} MB, too large for this kind of file."
+        )
+    return request if path is None else replace(request, text=decode(head, file.name))
+
+
+def read_job(request: JobRequest) -> SourcedReading:
     """The job that a request describes, with what was assumed and what is left out."""
+    request = request if request.config else opened(request)
+    reading = _read(request)
+    run = request.run
+    if not (reading.refusals and run and run.step_count and run.framework and request.text is None):
+        return reading
+    if run.diagnosis.outcome == "other_failure":  # which may be that very refusal
+        return reading
+    try:
+        own = _read(JobRequest(run=run, model=request.model, gpu=request.gpu, gpu_memory=request.gpu_memory))
+    except VrambenchError:
+        return reading
+    # The other checks are made before the first step ends.
+    passed = frozenset(
+        each for each in own.refusals if run.diagnosis.outcome == "ran" or "checkpoint" not in each
+    )
+    if not passed:
+        return reading
+    note = "The run got past a check of its framework's, so it is a fork, whose use of memory may differ."
+    source = replace(run.source.extended(notes=[note]), outlived=passed)
+    return _read(replace(request, run=replace(run, source=source)))
+
+
+def _read(request: JobRequest) -> SourcedReading:
     inputs, assumed = _inputs(request)
     job, config = framework_named(inputs.source.framework or DEFAULT).read(inputs)
     job, limit_notes = _with_machine(_as_stored(job, inputs), request, inputs)
     reading = completed(job, config, inputs)
     assumed |= reading.assumed | limit_notes | _cut_short(job, config.options)
     notes = {f"source.{index}": note for index, note in enumerate(inputs.source.notes)}
-    return replace(reading, assumed=assumed | notes)
+    return replace(reading, assumed=assumed | notes, measured=inputs.run and inputs.run.logged)
 
 
 def completed(job: Job, config: Config, inputs: Inputs) -> SourcedReading:
@@ -63,15 +117,23 @@ def _once(sentences: Iterable[str]) -> tuple[str, ...]:
 
 
 def resolve_versions(
-    framework: str, named: Versions, fallback: Versions | None = None
+    framework: str,
+    named: Versions,
+    fallback: Versions | None = None,
+    seen: Mapping[str, shown.ShownVersion] | None = None,
 ) -> tuple[Versions, dict[str, str]]:
     """The versions of a framework and its engines, and by dotted path a sentence on where each came from.
 
-    Each is the one named, else the one installed, else the current one. A `fallback`, the stack that a
-    study ran on, takes the place of what is installed.
+    Each is the one named, else the one `seen` in a log or repository, else the one installed, else the
+    current one. A `fallback`, the stack that a study ran on, takes the place of what is installed.
     """
+    seen = seen or {}
     found: dict[str, str] = {}
     notes = {}
+
+    def runs_here() -> bool:
+        """This machine's engine says nothing about a job that ran with another release of the framework."""
+        return framework not in seen or found[framework] == installed_version(framework)
 
     def pick(library: str, title: str, version: str, why: str) -> str:
         flag = f"--{library if hasattr(named, library) else 'framework'}-version"
@@ -79,9 +141,11 @@ def resolve_versions(
             if (match := _VERSION.fullmatch(given.strip())) is None:
                 raise InputError(f"{flag} is {given!r:.60}, which is not a version; write it like {version}.")
             version, why = match[1], "as named"
+        elif library in seen:
+            version, why = seen[library]
         elif fallback is not None:
             version, why = fallback.of(library) or version, "on which the study ran"
-        elif installed := installed_version(library):
+        elif (installed := installed_version(library)) and runs_here():
             version, why = installed, "as installed here"
         notes[f"versions.{library}"] = f"{title} {version}, {why}" + (
             "." if given else f"; name another with {flag}."
@@ -137,20 +201,24 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     assumed: dict[str, str] = {}
     if request.config:
         request, assumed["config"] = _on_the_study(request)
+    run = request.run
     source = _source(request, overrides)
     framework, stored = source.framework or DEFAULT, source.stored
     named = dict(stored.versions.items() if stored else ()) | dict(request.versions.items())
     named |= {framework: request.framework_version} if request.framework_version else {}
-    versions, notes = resolve_versions(
-        framework, _versions(named), study.A100_STACK if request.config else None
-    )
+    seen = shown.versions_of(framework_named(framework), source, run, request.source)
+    fallback = study.A100_STACK if request.config else None
+    versions, notes = resolve_versions(framework, _versions(named), fallback, seen)
     config = framework_named(framework).configure(source.extended(overrides), versions.of(framework))
     model, model_notes = _model(request, config, stored)
     is_local = request.gpu is None and request.gpu_memory is None
     memory_mib = _mib("--gpu-memory", request.gpu_memory)
-    device, device_notes = (
-        (stored.device, ()) if stored and is_local else resolve_device(request.gpu, memory_mib)
-    )
+    if is_local and stored:
+        device, device_notes = stored.device, tuple[str, ...]()
+    elif is_local and run:
+        device, device_notes = shown.device_of(run)
+    else:
+        device, device_notes = resolve_device(request.gpu, memory_mib)
     workload = resolve_workload(request.workload) if request.workload else None
     if request.config and workload:
         from vrambench.frameworks.verl.writer import study_source
@@ -160,9 +228,9 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     assumed |= {
         key: " ".join(part) for key, part in (("model", model_notes), ("device", device_notes)) if part
     }
-    local = local_gpu_count() if is_local and not stored else 0
+    local = local_gpu_count() if is_local and not stored and not run else 0
     flags = (request.gpus, local, workload, bool(request.config), request.generation_only, request.model)
-    return Inputs(source, model, device, versions, overrides, *flags), assumed | notes
+    return Inputs(source, model, device, versions, overrides, *flags, run), assumed | notes
 
 
 def _on_the_study(request: JobRequest) -> tuple[JobRequest, str]:
@@ -175,21 +243,28 @@ def _on_the_study(request: JobRequest) -> tuple[JobRequest, str]:
     return replace(request, gpu=gpu, workload=workload), note
 
 
-def _source(request: JobRequest, overrides: tuple[Setting, ...]) -> Source:
-    """The file's settings and their framework. Without a file, the overrides or a version may tell it."""
+def _file(request: JobRequest) -> Source:
+    """What is known of the source before it is read."""
     named = request.framework.strip().lower() if request.framework else None
     if named:
         try:
             framework_named(named)
         except InputError as error:
             raise InputError(f"--framework: {error}") from None
-    source = Source(named, environment=request.env)
-    if request.text is not None or request.source is not None:
-        name = "the text" if request.source is None else display_name(request.source)
-        text = read_text(request.source or "", MAX_BYTES) if request.text is None else request.text
-        source = read_source(
-            text, replace(source, name=name, folder=Path(request.source or "-").parent), overrides
-        )
+    name = "the text" if request.source is None else display_name(request.source)
+    return Source(named, environment=request.env, name=name, folder=Path(request.source or "-").parent)
+
+
+def _source(request: JobRequest, overrides: tuple[Setting, ...]) -> Source:
+    """The file's settings and their framework. Without a file, the overrides or a version may tell it."""
+    source = _file(request)
+    named = source.framework
+    if request.text is not None:
+        source = read_source(request.text, source, overrides)
+    elif request.run and request.run.framework:
+        source = request.run.source
+    elif request.run and not overrides:
+        raise InputError(shown.no_settings(request.run))
     elif not request.describes_job:
         raise InputError("no job is given. Name a launch script or configuration, --config c2, or --model.")
     elif request.config:
@@ -209,6 +284,10 @@ def _model(request: JobRequest, config: Config, stored: Job | None) -> tuple[Mod
         return resolve_model(request.model)
     if stored and not config.options.overridden(config.model_key):
         return stored.model, ()
+    if request.run and (printed := shown.model_of(request.run)):
+        named = config.options.given.get(config.model_key)
+        if named is None or request.run.model in (None, str(named.value).strip("'\"")):
+            return printed
     if config.options.has(config.model_key):
         return model_at(config.options, config.model_key)
     if request.config:

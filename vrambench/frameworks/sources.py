@@ -6,6 +6,7 @@ Importing every reader would take longer than a forecast, so each is imported wh
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from vrambench.config.documents import MAX_BYTES, load_json, load_yaml, parse_python
@@ -26,6 +27,45 @@ _JSON_MEMBER = re.compile(r""""[^"]+"\s*:.*,\s*$""")
 _OVERRIDE_LINE = re.compile(r"[a-z_][\w.]*=\S*")
 _JOB_FIELDS = {"framework", "model", "device", "lengths", "rollout"}
 _TRACE = re.compile(r"(?m)^\+{1,9} .*")
+# What only a run prints: Ray's prefix, a step's metrics, settings, a traceback, a traced command.
+_LOG_MARK = re.compile(
+    rb"pid=\d+[,)]|step:\d+ - |job with overrides|\{'actor_rollout_ref':|Traceback \(most recent"
+    rb"|GRPOConfig\(\s+_n_gpu|(?:mean|'completion)_length': |(?<![^\n])\++ (?:python|ray job)"
+)
+_LOG_DOCUMENT = re.compile(
+    rb"""\{\s*"step": ?\d+,\s*"data"|\{(?=[^\[]{0,8192}"log_history")|\{(?=.*"output_type")""", re.DOTALL
+)
+WANDB_FILES = ("requirements.txt", "wandb-metadata.json", "output.log", "wandb-summary.json")
+
+
+def is_log(head: bytes) -> bool:
+    """Whether a file that begins so was written by a run. A script may quote a log in its comments."""
+    text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+    if text.startswith(b":W&B") or _LOG_DOCUMENT.match(text):
+        return True
+    if re.match(rb'\{\s*"', text):
+        return False
+    before = (text[max(0, found.start() - 500) : found.start()] for found in _LOG_MARK.finditer(text))
+    return any(not each.rpartition(b"\n")[2].lstrip().startswith(b"#") for each in before)
+
+
+def wandb_files(path: Path) -> Path | None:
+    """The `files` of the Weights & Biases run that a path is, or is one of wandb's own files in."""
+    if path.is_dir():
+        folders = [path / "files", path, path / "latest-run" / "files"]
+    elif path.suffix == ".wandb":
+        folders = [path.parent / "files"] if path == wandb_binary(path.parent / "files") else []
+    else:
+        folders = [path.parent] if path.name in ("config.yaml", *WANDB_FILES) and path.exists() else []
+    for folder in folders:
+        if any(folder.glob("wandb-*.json")) or (folder.absolute().name == "files" and wandb_binary(folder)):
+            return folder
+    return None
+
+
+def wandb_binary(files: Path) -> Path | None:
+    """The run's own record, which lies beside its `files`."""
+    return min((files.parent if files.name else Path("..")).glob("run-*.wandb"), default=None)
 
 
 def read_source(text: str, file: Source, overrides: tuple[Setting, ...] = ()) -> Source:
@@ -145,6 +185,11 @@ def _yaml_or_script(text: str, file: Source, mark: re.Pattern[str]) -> Source | 
     return source
 
 
+def source_of_document(document: Any, file: Source) -> Source:
+    """The settings of a configuration that is already parsed."""
+    return _document(document, {}, file)
+
+
 def _document(document: Any, lines: dict[str, int], file: Source) -> Source:
     name = file.name
     if isinstance(document, list):  # such as Hydra's `overrides.yaml`
@@ -155,8 +200,6 @@ def _document(document: Any, lines: dict[str, int], file: Source) -> Source:
             raise InputError(f"{name} describes a model, not a job; give it with --model.")
         if isinstance(job := document.get("job", document), dict) and job.keys() >= _JOB_FIELDS:
             return _stored(Job.from_dict(job, f"{name}: job"), document.get("unmodelled"), name)
-        if "log_history" in document:
-            raise InputError(f"{name} is a trainer's state, not a job; give it with --lengths.")
         settings = [placed(setting, lines) for setting in flatten(_unwrapped(document), name)]
     else:
         settings = []

@@ -5,15 +5,18 @@ from copy import copy
 from dataclasses import replace
 from itertools import chain
 from os import PathLike
+from typing import NamedTuple
 
+from vrambench.files.pieces import read_pieces
 from vrambench.files.text import display_name
 from vrambench.logs.account import CONTEXT_BYTES, Account, Sighting
 from vrambench.logs.diagnosis import Diagnosis
+from vrambench.logs.facts import DUMP
 from vrambench.logs.lines import parse_line
 from vrambench.logs.messages import LAST_WORDS, TRIGGERS, Message
 from vrambench.logs.recognise import ASSERTION, recognise
 from vrambench.logs.refused import refusal_fragments
-from vrambench.logs.stream import is_notebook, notebook_outputs, read_pieces
+from vrambench.logs.stream import is_notebook, notebook_outputs
 
 # One search per word is several times faster than one search for any of them.
 _TRIGGERS = [re.compile(trigger) for trigger in TRIGGERS]
@@ -22,14 +25,23 @@ _NEW_ATTEMPT = re.compile(
 )
 _OVERRIDES = b"Error executing job with overrides"
 # Best first: Hydra's list, the command under `set -x`, and the configuration that verl prints as it starts.
-_MARKS = (_OVERRIDES, b" -m verl.trainer.", b"{'actor_rollout_ref':")
+_MARKS = (_OVERRIDES, b" -m verl.trainer.", DUMP)
+_WHOLE = (DUMP, b"GRPOConfig(\n")  # the marks of a whole configuration
 _JOB_ENDED = re.compile(_OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for")
 _CODED = re.compile(rb"code|memory_saver|\bel\b")  # lines in which a number decides the meaning
 _FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrstuvwxyz")
 _REACH = 2048  # of a line, on either side of a trigger
 _HELD_BYTES = 4 * _REACH  # wait for this much of what follows, in case a message is wrapped or cut
-_LAUNCH_BYTES = 1 << 18  # verl's configuration takes about 90 KB behind Ray's prefixes
+_LAUNCH_BYTES = 1 << 19  # verl's configuration takes about 90 KB behind Ray's prefixes
 _REMEMBERED_LINES = 4096
+
+
+class Excerpt(NamedTuple):
+    """A log from the start of a line that prints settings."""
+
+    line: int
+    text: str
+    is_whole: bool  # a configuration, and not only the overrides
 
 
 class LogScanner:
@@ -40,7 +52,7 @@ class LogScanner:
         self._past = b""  # the end of what has been scanned
         self._held = b""
         self._line = 1  # the number of the first held line
-        self._launches: dict[bytes, bytes] = {}
+        self._launches: dict[bytes, tuple[int, bytes]] = {}  # by mark: its line, and the log from there
         # Logs repeat themselves but for the numbers, so most lines need to be recognised only once.
         self._known: dict[bytes, Message | None] = {}
 
@@ -65,9 +77,17 @@ class LogScanner:
     def diagnosis(self) -> Diagnosis:
         """The verdict, if the log were to end here."""
         scanner = self._caught_up()
-        found = (_launch_text(mark, scanner._launches[mark]) for mark in _MARKS if mark in scanner._launches)
+        found = (
+            _launch_text(mark, scanner._launches[mark][1]) for mark in _MARKS if mark in scanner._launches
+        )
         launch = next(filter(None, found), None)
         return replace(scanner._account.verdict(launch or ""), launch=launch)
+
+    def excerpts(self) -> tuple[Excerpt, ...]:
+        """The last configuration and the last list of overrides, in the log's order."""
+        kept = self._caught_up()._launches
+        marks = sorted(kept.keys() & {_OVERRIDES, *_WHOLE}, key=kept.__getitem__)
+        return tuple(Excerpt(kept[m][0], kept[m][1].decode(errors="replace"), m in _WHOLE) for m in marks)
 
     def _caught_up(self) -> "LogScanner":
         scanner = copy(self)
@@ -123,11 +143,14 @@ class LogScanner:
             self._account.add(Sighting(found[0], found[1][:1000], self._line, before, after))
 
     def _keep_launches(self, text: bytes, start: int, end: int) -> None:
-        for mark in _MARKS:
+        for mark in dict.fromkeys((*_MARKS, *_WHOLE)):
+            line, kept = self._launches.get(mark, (0, b""))
             if (at := text.rfind(mark, start, end + len(mark) - 1)) >= 0:
-                self._launches[mark] = text[at : min(end, at + _LAUNCH_BYTES)]
-            elif 0 < len(kept := self._launches.get(mark, b"")) < _LAUNCH_BYTES:
-                self._launches[mark] = kept + text[start : min(end, start + _LAUNCH_BYTES)]
+                left = max(text.rfind(b"\n", 0, at) + 1, text.rfind(b"\r", 0, at) + 1, at - _REACH)
+                line = self._line + text.count(b"\n", start, at)
+                self._launches[mark] = line, text[left : min(end, at + _LAUNCH_BYTES)]
+            elif 0 < len(kept) < _LAUNCH_BYTES:
+                self._launches[mark] = line, kept + text[start : min(end, start + _LAUNCH_BYTES)]
 
 
 def _candidates(folded: bytes, start: int, end: int) -> list[tuple[int, int]]:
@@ -163,8 +186,8 @@ def diagnose_file(path: str | PathLike[str]) -> Diagnosis:
 
 
 def _launch_text(mark: bytes, text: bytes) -> str | None:
-    """The settings in `text`, which begins at `mark`, in a form that the job reader takes."""
-    lines = [parse_line(line).text for line in text.splitlines()]
+    """The settings in `text`, from `mark` on, in a form that the job reader takes."""
+    lines = [parse_line(line).text for line in text[text.find(mark) :].splitlines()]
     if mark == _OVERRIDES:
         listed = re.search(r"overrides: \['.*?['\"]\]$", "\n".join(lines), re.DOTALL | re.MULTILINE)
         return listed[0].replace("\n", "") if listed else None

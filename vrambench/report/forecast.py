@@ -57,6 +57,10 @@ def print_forecast(forecast: Forecast, growth: Iterable[str] = (), brief: Assump
     for sentence in words.log_sentences(forecast):
         say(sentence)
     say(words.host_sentence(forecast), "" if forecast.host_fits else "red")
+    if rows := words.measured_rows(forecast):
+        say(f"\n{'':27}{'forecast':>10}{'in the log':>12}", "bold")
+        for title, expected, measured, off in rows:
+            say(f"  {title:25}{expected:>10}{measured:>12}{off:>7}")
     print_small_print(forecast, out, brief)
 
 

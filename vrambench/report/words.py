@@ -34,6 +34,12 @@ _OTHER_LENGTHS = {
     "typical": "At the real lengths",
     "half_of_caps": "If lengths average half of the caps",
 }
+_LOGGED = {
+    "max_memory_allocated_gib": "max_memory_allocated, GiB",
+    "max_memory_reserved_gib": "max_memory_reserved, GiB",
+    "kv_cache_gib": "KV cache, GiB",
+    "kv_cache_tokens": "KV cache, tokens",
+}
 
 
 def counted(number: int, noun: str, ending: str = "s") -> str:
@@ -112,8 +118,13 @@ def qualifications(forecast: Forecast) -> Iterator[tuple[str, str]]:
     yield from ((refusal, "red") for refusal in forecast.refusals)
     if forecast.state is State.WITHIN_MARGIN:
         for reason in forecast.unsafe_because:
-            if reason not in forecast.refusals and not reason.endswith(forecast.unmodelled):
+            if reason not in (*forecast.refusals, *forecast.disagreements) and not reason.endswith(
+                forecast.unmodelled
+            ):
                 yield reason, headline(forecast)[1]
+    if forecast.disagreements:
+        why = "Check the GPU and the versions; a fork or another process on the card can also explain it."
+        yield f"The forecast disagrees with the log. {' '.join(forecast.disagreements)} {why}", "yellow"
     if forecast.refusals and forecast.fits_while:
         yield f"Once it starts, it {_fits_while(forecast, forecast.fits_while)}.", ""
     if other := other_verdict(forecast):
@@ -151,7 +162,7 @@ def log_sentences(forecast: Forecast) -> list[str]:
         figures.append(f"max_memory_allocated {allocated:,.1f} GiB, max_memory_reserved {reserved:,.1f}")
     if logged.kv_cache_tokens:
         figures.append(f"a KV cache of {logged.kv_cache_gib:,.1f} GiB ({logged.kv_cache_tokens:,} tokens)")
-    if figures:
+    if figures and not measured_rows(forecast):
         when = "At the worst lengths its" if forecast.lengths == "caps" and forecast.job.trainer else "Its"
         sentences.append(f"{when} log should show {'; '.join(figures)}.")
     if (
@@ -163,6 +174,20 @@ def log_sentences(forecast: Forecast) -> list[str]:
             "that is given back before anything fails."
         )
     return sentences
+
+
+def measured_rows(forecast: Forecast) -> list[tuple[str, str, str, str]]:
+    """For each figure in the log: its name, the forecast, the log's, and how far the forecast is off."""
+    rows = []
+    for name, title in _LOGGED.items():
+        expected, measured = getattr(forecast.logged, name), getattr(forecast.measured, name, None)
+        if measured:
+            form = ",.1f" if name.endswith("_gib") else ",.0f"
+            shown, off = (
+                ("", "") if expected is None else (f"{expected:{form}}", f"{expected / measured - 1:+.0%}")
+            )
+            rows.append((title, shown, f"{measured:{form}}", off))
+    return rows
 
 
 def near_sentences(forecast: Forecast) -> list[str]:

@@ -135,6 +135,8 @@ class Forecast:
     logged: Logged = field(default_factory=Logged)
     long_run_peak_mib: float | None = None  # with the allocator's cache grown, which is no danger
     evidence_runs: tuple[PublicRun, ...] = ()  # the nearest first
+    measured: Logged | None = None  # where the input is a log: what it did print
+    disagreements: tuple[str, ...] = ()  # where that log, of this very job, is far from the forecast
 
     @property
     def host_fits(self) -> bool:
@@ -186,6 +188,9 @@ class Forecast:
             "evidence_notes": list(self.evidence_notes),
             "evidence_runs": [asdict(run) for run in self.evidence_runs],
             "logged": asdict(self.logged) | {"interval_gib": codec.encode(self.logged.interval_gib)},
+            "measured": self.measured
+            and {k: v for k, v in asdict(self.measured).items() if k != "interval_gib"},
+            "disagreements": list(self.disagreements),
             "long_run_peak_mib": self.long_run_peak_mib,
             "assumptions": list(self.assumptions),
             "unmodelled": list(self.unmodelled),

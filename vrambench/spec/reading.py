@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from vrambench.spec.forecast import Logged
 from vrambench.spec.job import Job
 
 REFUSED = "refused."  # before a path in `assumed`: the framework would stop at that setting
@@ -15,6 +16,7 @@ class Reading:
     assumed: dict[str, str] = field(default_factory=dict)  # path: a sentence on what was assumed, and why
     unmodelled: tuple[str, ...] = ()  # options that affect memory and that the job cannot express
     spelling: dict[str, str] = field(default_factory=dict)  # path: the user's own option name
+    measured: Logged | None = None  # where the input is a log
 
     @property
     def refusals(self) -> tuple[str, ...]:

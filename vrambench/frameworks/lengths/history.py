@@ -1,31 +1,16 @@
 """Lengths in tokens, step by step, from the metrics that verl and TRL log. `None` is what was not logged."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from statistics import fmean
 from typing import Any
 
 from vrambench.errors import InputError, first_few
+from vrambench.logs import metrics
 
-# verl's name, then TRL's; TRL before 0.17 logged only `completion_length`.
-_MEAN_RESPONSE = ("response_length/mean", "completions/mean_length", "completion_length")
-_LONGEST_RESPONSE = ("response_length/max", "completions/max_length")
-_MEAN_PROMPT = ("prompt_length/mean",)
-_LONGEST_PROMPT = ("prompt_length/max",)
-_STEP = ("step", "_step", "training/global_step", "train/global_step")
-_KEYS = "|".join((*_MEAN_RESPONSE, *_LONGEST_RESPONSE, *_MEAN_PROMPT, *_LONGEST_PROMPT, *_STEP))
-# The same in `key:1.5`, in JSON and in a printed dict. A colour code may end right before the key.
-_METRIC = re.compile(
-    rf"""(?:(?<![\w/])|(?<=\dm))({_KEYS})["']?: ?["']?(?:[\w.]+\()?"""
-    r"""(\d{1,12}(?:\.\d+)?(?:[eE][+-]?\d\d?)?)(?=[\s,)}"'\x1b])""",
-    re.ASCII,
-)
-_RESPONSE = re.compile(rb"_length(?:/mean|(?<=mean_length)|(?<=completion_length))")
 MAX_STEPS = 200_000
-_LONGEST_LINE_BYTES = 1 << 20
 _MOST_TOKENS = 10**9
 
 
@@ -79,47 +64,38 @@ def from_trainer_state(document: Any) -> ObservedLengths:
     """The `log_history` that transformers saves with each checkpoint, or such a list alone."""
     history = document.get("log_history") if isinstance(document, dict) else document
     entries = [entry for entry in history if isinstance(entry, dict)] if isinstance(history, list) else []
-    return _observed(
+    return from_steps(
         entry | entry["data"] if isinstance(entry.get("data"), dict) else entry for entry in entries
     )
 
 
 def from_log(pieces: Iterable[bytes], name: str = "the log") -> ObservedLengths:
     """A console log, or the JSON lines of verl's file logger."""
-    lines = (line.decode(errors="replace") for line in _lines(pieces, name))
-    # A line's first `step` is the logger's own.
-    return _observed({key: float(value) for key, value in reversed(_METRIC.findall(line))} for line in lines)
+    blocks = metrics.whole_lines(pieces)
+    found = chain.from_iterable(metrics.steps_in(block, metrics.LENGTH_KEYS) for block in blocks)
+    observed = from_steps(islice(found, MAX_STEPS))
+    if next(found, None) is not None:
+        raise InputError(f"{name} has more than {MAX_STEPS:,} lines of lengths. Give a part of it.")
+    return observed
 
 
-def _lines(pieces: Iterable[bytes], name: str) -> Iterator[bytes]:
-    """The lines that may hold lengths. The others are searched past, never split."""
-    rest, found = b"", 0
-    for piece in chain(pieces, [b"\n"]):
-        whole, _, rest = (rest[-_LONGEST_LINE_BYTES:] + piece).replace(b"\r", b"\n").rpartition(b"\n")
-        whole, end = whole + b"\n", 0
-        while hit := _RESPONSE.search(whole, end):
-            start, end = whole.rfind(b"\n", 0, hit.start()) + 1, whole.index(b"\n", hit.end()) + 1
-            if (found := found + 1) > MAX_STEPS:
-                raise InputError(f"{name} has more than {MAX_STEPS:,} lines of lengths. Give a part of it.")
-            yield whole[start:end]
-
-
-def _observed(entries: Iterable[Mapping[str, Any]]) -> ObservedLengths:
+def from_steps(entries: Iterable[Mapping[str, Any]]) -> ObservedLengths:
+    """Each step's metrics, by the logger's names."""
     steps: list[StepLengths] = []
     numbered, unreadable = True, 0
     for entry in entries:
-        if (mean_response := _value(entry, _MEAN_RESPONSE)) is None:
-            unreadable += any(key in entry for key in _MEAN_RESPONSE)
+        if (mean_response := _value(entry, metrics.MEAN_RESPONSE)) is None:
+            unreadable += any(key in entry for key in metrics.MEAN_RESPONSE)
             continue
-        step = _whole(_value(entry, _STEP))
+        step = _whole(_value(entry, metrics.NUMBER))
         numbered = numbered and step is not None
         steps.append(
             StepLengths(
                 len(steps) + 1 if step is None else step,
                 mean_response,
-                _whole(_value(entry, _LONGEST_RESPONSE)),
-                _value(entry, _MEAN_PROMPT),
-                _whole(_value(entry, _LONGEST_PROMPT)),
+                _whole(_value(entry, metrics.LONGEST_RESPONSE)),
+                _value(entry, metrics.MEAN_PROMPT),
+                _whole(_value(entry, metrics.LONGEST_PROMPT)),
             )
         )
     skipped = [f"{unreadable} step(s) whose mean length is no number are left out."] if unreadable else []

@@ -26,7 +26,7 @@ def read_lengths(path: str | PathLike[str], *, model: str | None = None) -> Obse
     `model` is a folder or Hub id whose tokenizer counts the prompts, if it is on this machine.
     """
     # The registry imports this package in its search for a framework, and need not wait for the scanner.
-    from vrambench.logs.stream import read_pieces
+    from vrambench.files.pieces import read_pieces
 
     if (state := Path(path) / "trainer_state.json").is_file():
         path = state

@@ -10,7 +10,7 @@ from vrambench.config.values import flag, word
 from vrambench.frameworks import vllm
 from vrambench.frameworks.base import Framework, Match
 from vrambench.frameworks.refusals import EngineUse
-from vrambench.frameworks.verl import batch_rules, reader, unsupported, worker_rules, writer
+from vrambench.frameworks.verl import batch_rules, reader, releases, unsupported, worker_rules, writer
 from vrambench.frameworks.verl.behaviour import verl_behaviour
 from vrambench.frameworks.verl.config import VerlConfig, config_of
 from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, REF, ROLLOUT, is_verls_own
@@ -63,6 +63,7 @@ class Verl(Framework[VerlConfig]):
     option_names = _OPTION_NAMES
     command_mark = r"actor_rollout_ref\.[\w.]{1,100}="
     log_mark = r"/verl/|verl\.trainer|actor_rollout_ref|WorkerDict|TaskRunner|HttpServer"
+    config_files = ("trainer/config/_generated_ppo_trainer.yaml", "trainer/config/ppo_trainer.yaml")
     progress_bar = "titled"
     processes_per_gpu = 2
 
@@ -70,6 +71,7 @@ class Verl(Framework[VerlConfig]):
     read = staticmethod(reader.read)
     note_unsupported = staticmethod(unsupported.note_unsupported)
     options_for = staticmethod(writer.options_for)
+    version_of = staticmethod(releases.release_of_keys)
     format_override = staticmethod(writer.format_override)
 
     def behaviour(self, versions: Versions) -> Behaviour:

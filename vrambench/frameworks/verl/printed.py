@@ -13,7 +13,8 @@ _LISTED = re.compile(rf"\s*({_STRING})\s*,?")
 _DUMP = re.compile(r"\{'actor_rollout_ref': ")
 _WORKER = re.compile(r"\([\w.:-]{1,80} pid=\d+[^)]{0,80}\) ?")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\[\]{}()]""")
-_CONTINUATION = re.compile(r"""\s*(?:['"\[{]|(?:-?[\d.]+|None|True|False)[,\]}]+$)""")
+_CONTINUATION = re.compile(r"""\s*(?:['"\[{]|(?:-?\d[\d.e+-]*|None|True|False|)[,\]})]+\s*$)""")
+_ENDED = re.compile(r"""(?:,|[^:\s{\[] ?['"])\s*$""")  # as `pprint` ends a line
 _REPEATED = re.compile(r" ?\[repeated \d+x across cluster\].*")
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _MAX_DUMP_LINES = 10_000
@@ -62,12 +63,17 @@ def _dump(text: str, name: str) -> tuple[list[Setting], bool]:
     ]
     kept: list[str] = []
     closers: list[str] = []
-    # Other workers write between the lines of the dump.
-    for line in [first, *(_after(line, worker[0].strip() if worker else "", before) for line in rest)]:
-        if not _CONTINUATION.match(line):
+    earlier: list[str] = []  # the closers before the last line
+    # Other workers write between the lines of the dump, and even at their ends.
+    for whole in [first, *(_after(line, worker[0].strip() if worker else "", before) for line in rest)]:
+        line = _WORKER.split(_REPEATED.sub("", whole))[0]
+        if worker and kept and not _ENDED.search(kept[-1]):  # Ray forwards a line that is half written.
+            line, closers = kept.pop() + line.removeprefix(" "), earlier
+        elif not _CONTINUATION.match(line):
             continue
-        kept.append(_REPEATED.sub("", line))
-        for token in _TOKEN.findall(kept[-1]):
+        kept.append(line)
+        earlier = closers.copy()
+        for token in _TOKEN.findall(line):
             if token in _CLOSERS:
                 closers.append(_CLOSERS[token])
             elif token in _CLOSERS.values() and closers:
@@ -75,6 +81,8 @@ def _dump(text: str, name: str) -> tuple[list[Setting], bool]:
         if not closers:
             break
     document = _evaluated("\n".join(kept) + "".join(reversed(closers)))
+    if document is None:  # cut within its last line
+        document, closers = _evaluated("\n".join(kept[:-1]) + "".join(reversed(earlier))), ["}"]
     settings = flatten(document, f"{name}, from line {number}") if isinstance(document, dict) else []
     return settings, bool(settings) and not closers
 

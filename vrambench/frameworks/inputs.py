@@ -39,6 +39,7 @@ class JobRequest:
     framework: str | None = None
     generation_only: bool = False
     framework_version: str | None = None  # of whichever framework the job is
+    runs_here: bool = False  # so installed versions win over those of its log or repository
     run: "RunLog | None" = None  # a log that has been read; it gives the settings too, unless `text` does
 
     @property

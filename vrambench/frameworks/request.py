@@ -131,7 +131,7 @@ def resolve_versions(
     found: dict[str, str] = {}
     notes = {}
 
-    def runs_here() -> bool:
+    def same_stack() -> bool:
         """This machine's engine says nothing about a job that ran with another release of the framework."""
         return framework not in seen or found[framework] == installed_version(framework)
 
@@ -145,7 +145,7 @@ def resolve_versions(
             version, why = seen[library]
         elif fallback is not None:
             version, why = fallback.of(library) or version, "on which the study ran"
-        elif (installed := installed_version(library)) and runs_here():
+        elif (installed := installed_version(library)) and same_stack():
             version, why = installed, "as installed here"
         notes[f"versions.{library}"] = f"{title} {version}, {why}" + (
             "." if given else f"; name another with {flag}."
@@ -207,6 +207,8 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     named = dict(stored.versions.items() if stored else ()) | dict(request.versions.items())
     named |= {framework: request.framework_version} if request.framework_version else {}
     seen = shown.versions_of(framework_named(framework), source, run, request.source)
+    if request.runs_here:
+        seen = {name: each for name, each in seen.items() if not installed_version(name)}
     fallback = study.A100_STACK if request.config else None
     versions, notes = resolve_versions(framework, _versions(named), fallback, seen)
     config = framework_named(framework).configure(source.extended(overrides), versions.of(framework))

@@ -97,11 +97,15 @@ class StepHistory:
         self._last: Step = {}
         self._group, self._room = 1, 0  # how many steps are merged into one, and how many more the last takes
 
+    @property
+    def last_number(self) -> float | None:
+        return _first(self._last, NUMBER)
+
     def add(self, step: Step) -> None:
         if _first(step, MEAN_RESPONSE) is None:
             return
         number = _first(step, NUMBER)
-        if number is not None and number == _first(self._last, NUMBER):  # A second logger repeats the step.
+        if number is not None and number == self.last_number:  # A second logger repeats the step.
             self.steps[-1] = _merged(self.steps[-1], step)
             return
         self.count, self._last, self._opening = self.count + 1, step, self._opening or step

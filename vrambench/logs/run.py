@@ -1,7 +1,7 @@
 """All that a log shows of its run, from one pass over it."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from vrambench.config.settings import Source
@@ -64,6 +64,8 @@ def scan_log(pieces: Iterable[bytes], name: str) -> RunLog:
     for block in whole_lines(scanned()):
         facts.feed(block)
     history, diagnosis = facts.history, scanner.diagnosis()
+    if diagnosis.last_step is None and history.last_number:  # A file of metrics has no lines of progress.
+        diagnosis = replace(diagnosis, last_step=round(history.last_number))
     total_gib = diagnosis.gpu_total_mib / 1024 if diagnosis.gpu_total_mib else None
     return RunLog(
         name,

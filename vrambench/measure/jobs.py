@@ -128,7 +128,7 @@ def read_for_measuring(asked: JobRequest, *, local: bool) -> tuple[Reading, str]
         asked = replace(asked, gpu=study.DEFAULT_GPU)
         asked = replace(asked, gpu=smallest.name, gpu_memory=smallest.capacity_mib) if smallest else asked
     if asked.source is not None:
-        reading = read_job(asked)
+        reading = read_job(replace(asked, runs_here=True))
         _require_installed(reading.job.framework, asked.framework_version, "framework")
         return reading, Path(asked.source).stem
     level = asked.config or DEFAULT_LEVEL

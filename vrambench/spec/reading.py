@@ -16,7 +16,7 @@ class Reading:
     assumed: dict[str, str] = field(default_factory=dict)  # path: a sentence on what was assumed, and why
     unmodelled: tuple[str, ...] = ()  # options that affect memory and that the job cannot express
     spelling: dict[str, str] = field(default_factory=dict)  # path: the user's own option name
-    measured: Logged | None = None  # where the input is a log
+    measured: Logged | None = field(default=None, kw_only=True)  # where the input is a log
 
     @property
     def refusals(self) -> tuple[str, ...]:

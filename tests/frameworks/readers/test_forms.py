@@ -118,7 +118,7 @@ def aliases(levels, pattern):
         pytest.param('{"a":' * 100_000, "levels deep", id="deep json"),
         pytest.param('{"a":' * 100 + "1" + "}" * 100, "levels deep", id="less deep json"),
         pytest.param("#" * 10_000_001, "larger than 10 MB", id="large"),
-        pytest.param("{'actor_rollout_ref': '" + '\\"' * 500_000, "not valid JSON", id="open string"),
+        pytest.param("{'actor_rollout_ref': '" + '\\"' * 500_000, "holds no settings", id="open string"),
         (" \n", "is empty"),
         ("hello world\n", "no verl or TRL settings"),
         ('{"num_generations": 4,\n "beta": ', "line 2: not valid JSON"),

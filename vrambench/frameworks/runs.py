@@ -26,6 +26,7 @@ from vrambench.frameworks.sources import (
     wandb_files,
 )
 from vrambench.logs import wandb
+from vrambench.logs.metrics import MEAN_RESPONSE
 from vrambench.logs.run import RunLog, scan_log
 from vrambench.logs.stream import is_notebook, notebook_outputs
 
@@ -70,7 +71,7 @@ def run_of(pieces: Iterator[bytes], file: Source, path: str | PathLike[str] | No
         run = scan_log(_one_step_a_line(whole) if _STATE_START.match(head) else _sliced(whole), file.name)
     source = _printed(run, file) or _in_text(head, file)
     if source is None and place and run.steps and head.lstrip().startswith(b"{"):
-        source = _beside(place, file)
+        source = _beside(place, file, "verl" if MEAN_RESPONSE[0] in run.steps[0] else "trl")
     return _with_settings(run, file, source)
 
 
@@ -162,7 +163,7 @@ def _in_text(head: bytes, file: Source) -> Source | None:
     return None
 
 
-def _beside(path: Path, file: Source) -> Source | None:
+def _beside(path: Path, file: Source, framework: str) -> Source | None:
     """The one configuration in the folder of a file of metrics, or above its checkpoint's."""
     from vrambench.frameworks.trl.checkpoint import saved_settings
 
@@ -179,7 +180,7 @@ def _beside(path: Path, file: Source) -> Source | None:
                 read_text(each, _PASTED_BYTES), replace(file, name=str(each), folder=each.parent)
             )
             config = framework_named(source.framework or "").configure(source, None)
-            if config.options.has(config.model_key) and not source.stored:
+            if config.options.has(config.model_key) and source.framework == framework and not source.stored:
                 found.setdefault(json.dumps(_values(source.settings), default=str), (each, source))
     if len(found) != 1 and (saved := saved_settings(path.parent)):
         found = {"": (path.parent / "training_args.bin", source_of_document(saved, file))}

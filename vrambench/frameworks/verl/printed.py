@@ -94,4 +94,4 @@ def _after(line: str, worker: str, before: str) -> str:
 
 def _evaluated(text: str) -> Any:
     tree = parse_python(text)
-    return literal(tree.body[0].value) if tree and isinstance(tree.body[0], ast.Expr) else None
+    return literal(tree.body[0].value) if tree and tree.body and isinstance(tree.body[0], ast.Expr) else None

@@ -53,7 +53,7 @@ def cells_of(job: Job) -> dict[str, str]:
 def job_from(cells: Mapping[str, str], base: Job | None = None) -> Job:
     """The job that filled cells describe, by path. The rest is as in `base`, else each field's default."""
     document: dict[str, Any] = base.to_dict() if base else {"versions": {}, "rollout": {}}
-    absent = []
+    absent: list[str] = []
     for path in sorted(cells, key=PATHS.index):
         *parts, name = path.split(".")
         if off := next((each for each in absent if path.startswith(f"{each}.")), None):

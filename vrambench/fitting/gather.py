@@ -102,7 +102,13 @@ def _found(place: Path, read_log: Callable[[Path], Run | LeftOut | None]) -> Ite
     elif place.is_file() and place.suffix.lower() == ".json" and place.name != RECORD:
         yield run_of(StoredRun(place.parent, Record.from_dict(read_json(place, "run"), str(place))))
     elif _is_dataset(place):
-        for run in load_dataset(place).runs:
+        try:
+            runs = load_dataset(place).runs
+        except InputError as error:
+            raise (
+                InputError(f"{error} It is no training log either.") if _may_be_log(place) else error
+            ) from None
+        for run in runs:
             counted_profile(run)  # refuses a count that is no number
             yield run
     elif stored := find_runs([place]):

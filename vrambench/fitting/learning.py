@@ -143,5 +143,7 @@ def _crash(run: Run, result: Forecast, start: Constants, *, sound: bool) -> Cras
     fullest = max(needs, key=needs.__getitem__)
     named = run.terminal_stage if run.terminal_stage and run.terminal_stage in needs else fullest
     near = [stage for stage in (named, fullest) if needs[stage] + reach > capacity + BEYOND_CAPACITY_MIB]
-    stage = fullest if needs[fullest] > capacity else next(iter(near), named)
+    if needs[fullest] > capacity:
+        return Crash(fullest, needs[fullest], general=False)
+    stage = next(iter(near), named)
     return Crash(stage, needs[stage], general=sound and bool(near))

@@ -97,6 +97,8 @@ def _print_logs(logs: list[dict[str, Any]], runs: list[dict[str, Any]]) -> None:
             f"{log['run_id']}{file}: {run['model']} on {run['gpu']}, {log['software']}{ended}; "
             f"teaches {log['teaches']}."
         )
+        for sentence in log.get("assumed", ()):
+            say(sentence, "yellow")
         for figure, title in _FIGURES.items():
             values = [log[part].get(figure) for part in ("measured", "before", "after")]
             if values[0] is not None:

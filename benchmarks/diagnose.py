@@ -1,6 +1,7 @@
 """Time and peak memory of the log scanner on large logs: `python benchmarks/diagnose.py [MEGABYTES]`.
 
-Each log is piped into a fresh process, and ends in an out-of-memory error that must be found.
+Each log is piped into a fresh process, which reads all that `predict` takes from it. It
+ends in an out-of-memory error that must be found.
 """
 
 import json
@@ -11,7 +12,15 @@ import time
 from collections.abc import Callable
 
 PREFIX = "\x1b[36m(TaskRunner pid=4711)\x1b[0m "
-METRICS = " - ".join(f"{name}:0.25" for name in ["perf/max_memory_allocated_gb", "actor/pg_loss"] * 20)
+NAMES = [
+    f"{section}/{name}" for section in ("actor", "critic", "rollout_corr") for name in "abcdefghijklmnopqrst"
+]
+NAMES = [f"{name}_of_the_batch" for name in NAMES] + ["perf/max_memory_allocated_gb", "perf/total_num_tokens"]
+NAMES += [
+    f"{side}_length/{name}" for side in ("response", "prompt") for name in ("mean", "max", "clip_ratio")
+]
+NAMES += [f"timing_s/{name}" for name in ("gen", "old_log_prob", "ref", "update_actor", "step")]
+METRICS = " - ".join(f"{name}:41.57827568054199" for name in NAMES)
 WARNING = "[W314 11:40:02 CUDACachingAllocator.cpp:3933] memory allocation failed with OOM on device 0"
 CRASH = b'\n  File "w.py", line 1, in update_actor\ntorch.OutOfMemoryError: CUDA out of memory.\n'
 LOGS: dict[str, Callable[[int], str]] = {
@@ -19,7 +28,10 @@ LOGS: dict[str, Callable[[int], str]] = {
     "allocator warnings": lambda number: f"{PREFIX}{WARNING} while trying to allocate {number} bytes\n",
     "one line": lambda number: f"token {number} of an answer that never ends, ",
 }
-SCAN = "import json, vrambench.logs as logs; print(json.dumps(logs.diagnose_file('-').to_dict()))"
+SCAN = (
+    "import json; from vrambench.frameworks.runs import read_run; "
+    "print(json.dumps(read_run('-').diagnosis.to_dict()))"
+)
 
 
 def scan(line: Callable[[int], str], megabytes: int) -> tuple[float, float]:
@@ -42,11 +54,11 @@ def scan(line: Callable[[int], str], megabytes: int) -> tuple[float, float]:
 
 def main() -> None:
     megabytes = int(sys.argv[1]) if len(sys.argv) > 1 else 1000
-    print(f"{megabytes} MB each{'CPU s':>20}{'wall s':>9}{'peak MiB':>10}")
+    print(f"{megabytes} MB each{'MB/CPU s':>20}{'wall s':>9}{'peak MiB':>10}")
     for name, line in LOGS.items():
         started = time.perf_counter()
         seconds, peak_mib = scan(line, megabytes)
-        print(f"{name:<24}{seconds:8.1f}{time.perf_counter() - started:9.1f}{peak_mib:10.0f}")
+        print(f"{name:<24}{megabytes / seconds:8.0f}{time.perf_counter() - started:9.1f}{peak_mib:10.0f}")
 
 
 if __name__ == "__main__":

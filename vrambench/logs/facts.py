@@ -141,10 +141,10 @@ class Facts:
 
     def model_config(self) -> dict[str, Any]:
         """The `config.json` that transformers printed. Other workers write between its lines."""
-        lines = [parse_line(line) for line in self._model.splitlines()]
-        text, depth = "{", 1
-        for line in lines[1:]:
-            if line.process == lines[0].process and _MEMBER.match(line.text):
+        lines = map(parse_line, self._model.splitlines())
+        text, depth, writer = "{", 1, next(lines, parse_line(b"")).process
+        for line in lines:
+            if line.process == writer and _MEMBER.match(line.text):
                 unquoted = re.sub(r'"(?:[^"\\]|\\.)*"', "", line.text)
                 text, depth = text + line.text, depth + unquoted.count("{") - unquoted.count("}")
                 if depth <= 0:

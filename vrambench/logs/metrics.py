@@ -60,18 +60,42 @@ def whole_lines(pieces: Iterable[bytes]) -> Iterator[bytes]:
 def steps_in(block: bytes, keys: Iterable[str] = _KEYS) -> Iterator[Step]:
     """The lines of a block that hold lengths. The others are searched past, never split."""
     end = 0
+    layouts: dict[bytes, list[tuple[str, int]]] = {}  # by a line without its numbers: each key's part of it
     while hit := _RESPONSE.search(block, end):
         start, end = block.rfind(b"\n", 0, hit.start()) + 1, block.index(b"\n", hit.end()) + 1
-        line, step = block[start:end], {}
-        for key in keys:
-            word = _ENCODED[key]
-            at = line.find(word)
-            while at >= 0:  # The first that has a value, since a line's first `step` is the logger's own.
-                if (value := _VALUE.match(line, at + len(word))) and _START.match(line, at):
-                    step[key] = float(value[1])
-                    break
-                at = line.find(word, at + 1)
+        line = block[start:end]
+        gap, shape = b" - " if b" - " in line else b",", line.translate(None, b"0123456789.e-")
+        if step := shape in layouts and _laid_out(line.split(gap), layouts[shape]):
+            yield step
+            continue
+        found = list(_searched(line, keys))
+        layouts[shape] = [(key, line.count(gap, 0, value.start())) for key, value in found]
+        step = {key: float(value[1]) for key, value in found}
+        if step != _laid_out(line.split(gap), layouts[shape]):
+            del layouts[shape]
         yield step
+
+
+def _searched(line: bytes, keys: Iterable[str]) -> Iterator[tuple[str, re.Match[bytes]]]:
+    """Each key's first value, since a line's first `step` is the logger's own."""
+    for key in keys:
+        word, at = _ENCODED[key], -1
+        while (at := line.find(word, at + 1)) >= 0:
+            if (value := _VALUE.match(line, at + len(word))) and _START.match(line, at):
+                yield key, value
+                break
+
+
+def _laid_out(parts: list[bytes], layout: list[tuple[str, int]]) -> Step:
+    """The values where an earlier line had them, which is much quicker; empty if one is not there."""
+    try:
+        step = {
+            key: float(parts[at].rpartition(b":")[2].rpartition(b"(")[2].rstrip(b")} \n"))
+            for key, at in layout
+        }
+    except (ValueError, IndexError):
+        return {}
+    return step if step and 0 <= min(step.values()) <= max(step.values()) < 1e12 else {}
 
 
 def _first(step: Mapping[str, float], keys: tuple[str, ...]) -> float | None:
@@ -83,8 +107,11 @@ def _first(step: Mapping[str, float], keys: tuple[str, ...]) -> float | None:
 
 def _merged(one: Step, other: Step) -> Step:
     """The step with the longer responses, with the largest lengths and peaks of both."""
-    shorter, longer = sorted((one, other), key=lambda step: _first(step, MEAN_RESPONSE) or 0)
-    return longer | {key: max(shorter[key], longer.get(key, 0)) for key in _MAXIMA & shorter.keys()}
+    is_longer = (_first(other, MEAN_RESPONSE) or 0) > (_first(one, MEAN_RESPONSE) or 0)
+    shorter, longer = (one, other) if is_longer else (other, one)
+    return longer | {
+        key: shorter[key] for key in _MAXIMA & shorter.keys() if shorter[key] > longer.get(key, -1)
+    }
 
 
 class StepHistory:

@@ -1,6 +1,7 @@
 """Reads a log piece by piece, in constant memory: its messages, and the settings that it prints."""
 
 import re
+from collections.abc import Iterable
 from copy import copy
 from dataclasses import replace
 from itertools import chain
@@ -20,6 +21,8 @@ from vrambench.logs.stream import is_notebook, notebook_outputs
 
 # One search per word is several times faster than one search for any of them.
 _TRIGGERS = [re.compile(trigger) for trigger in TRIGGERS]
+_WORDS = [re.split(rb"[^a-z_ ]", trigger)[0] for trigger in TRIGGERS]  # with which each begins
+_NUMERIC, _SAMPLE_BYTES = b"0123456789.-", 1 << 16
 _NEW_ATTEMPT = re.compile(
     rb"Started a local Ray instance|Connected to Ray cluster|Setting OMP_NUM_THREADS env"
 )
@@ -153,9 +156,18 @@ class LogScanner:
                 self._launches[mark] = line, kept + text[start : min(end, start + _LAUNCH_BYTES)]
 
 
+def _present(folded: bytes, start: int, end: int) -> list[re.Pattern[bytes]]:
+    """The triggers worth a search. Without their numbers, the lines of most logs are a few that repeat."""
+    sample = folded[start : min(end, start + _SAMPLE_BYTES)].translate(None, _NUMERIC).split(b"\n")
+    if end - start < 4 * _SAMPLE_BYTES or 2 * sum(map(len, set(sample))) > sum(map(len, sample)):
+        return _TRIGGERS
+    distinct = b"\n".join(set(folded[start:end].translate(None, _NUMERIC).split(b"\n")))
+    return [trigger for trigger, word in zip(_TRIGGERS, _WORDS, strict=True) if word in distinct]
+
+
 def _candidates(folded: bytes, start: int, end: int) -> list[tuple[int, int]]:
     """The spans of the lines that hold a trigger; of a very long line, the stretches around its triggers."""
-    hits = [hit.start() for trigger in _TRIGGERS for hit in trigger.finditer(folded, start, end)]
+    hits = [hit.start() for each in _present(folded, start, end) for hit in each.finditer(folded, start, end)]
     if end == len(folded):
         # Earlier in a log, a refusal is found as the exception that it nearly always is.
         words = (*LAST_WORDS, *refusal_fragments())
@@ -187,16 +199,16 @@ def diagnose_file(path: str | PathLike[str]) -> Diagnosis:
 
 def _launch_text(mark: bytes, text: bytes) -> str | None:
     """The settings in `text`, from `mark` on, in a form that the job reader takes."""
-    lines = [parse_line(line).text for line in text[text.find(mark) :].splitlines()]
+    lines = (parse_line(line).text for line in text[text.find(mark) :].splitlines())
     if mark == _OVERRIDES:
         listed = re.search(r"overrides: \['.*?['\"]\]$", "\n".join(lines), re.DOTALL | re.MULTILINE)
         return listed[0].replace("\n", "") if listed else None
     if mark.startswith(b" -m"):
-        return f"python3 {lines[0]}" if "=" in lines[0] else None
+        return f"python3 {command}" if "=" in (command := next(lines, "")) else None
     return _dictionary(lines)
 
 
-def _dictionary(lines: list[str]) -> str | None:
+def _dictionary(lines: Iterable[str]) -> str | None:
     kept, depth = [], 0
     for line in lines:
         if line.startswith(("{", "'", '"')):

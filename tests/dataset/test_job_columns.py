@@ -88,6 +88,14 @@ def test_a_field_changes_a_row_of_the_published_layout(read):
     assert "rollout.bucket_mib" in plain.assumed.keys() - reading.assumed.keys()
 
 
+def test_a_blank_in_a_whole_job_is_named_whatever_the_order_of_columns(read):
+    cells = cells_of(level()) | {"job.trainer.batch_size": ""}
+    reading = read(dict(reversed(cells.items())))
+    assert reading.assumed == {
+        "trainer.batch_size": "The table gives no job.trainer.batch_size; 1 is assumed."
+    }
+
+
 def test_a_row_of_another_framework_keeps_its_versions(path):
     job = level(changes={"framework": "trl", "versions": Versions(trl="0.29.0")})
     write_run_table([job], path)
@@ -100,6 +108,7 @@ def test_a_row_of_another_framework_keeps_its_versions(path):
     [
         ({"job.gpus": "two"}, "line 2: job.gpus is 'two'"),
         ({"job.gpus": ""}, "lacks the field 'gpus'"),
+        ({"job.trainer.micro_batch": "n/a"}, "job.trainer.micro_batch is blank"),
         ({"job.rollout.dtype": "int4"}, "job.rollout.dtype is 'int4'; it must be one of"),
         ({"job.rollout.graph_sizes": "1 2"}, "it must be JSON"),
         ({"job.trainer": "False"}, "is set, but job.trainer is False"),

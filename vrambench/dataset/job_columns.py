@@ -43,11 +43,24 @@ def _is_part(kind: Any) -> bool:
 
 _KINDS = {path: (kind, optional) for path, kind, optional in _paths(Job)}
 PATHS = tuple(_KINDS)
+_LISTS = ("unmodelled", "uncounted_savings")  # blank when empty
+_NEEDED = ("rollout.utilization", "trainer.micro_batch")
 
 
 def cells_of(job: Job) -> dict[str, str]:
     """The job by column. What is unset is blank."""
-    return {PREFIX + path: _cell(job.at(path)) for path in PATHS}
+    return {PREFIX + path: _cell(job.at(path) or None if path in _LISTS else job.at(path)) for path in PATHS}
+
+
+def defaults_in(job: Job, cells: Mapping[str, str]) -> dict[str, str]:
+    """By path, a sentence on each value of a whole job that its cells left blank."""
+    blank = [path for path, (_, optional) in _KINDS.items() if not optional and path not in (*cells, *_LISTS)]
+    assumed = {path: value for path in blank if (value := job.at(path)) is not None}
+    for path in assumed.keys() & _NEEDED:
+        raise InputError(f"{PREFIX}{path} is blank or absent, and no forecast can do without it. Fill it in.")
+    return {
+        path: f"The table gives no {PREFIX}{path}; {value} is assumed." for path, value in assumed.items()
+    }
 
 
 def job_from(cells: Mapping[str, str], base: Job | None = None) -> Job:

@@ -10,7 +10,7 @@ from typing import Any
 
 from vrambench.dataset import cells as parse
 from vrambench.dataset.columns import KNOWN_COLUMNS, SETTINGS, classify
-from vrambench.dataset.job_columns import job_from
+from vrambench.dataset.job_columns import defaults_in, job_from
 from vrambench.dataset.parts import PARTS, Cells
 from vrambench.dataset.verl_options import overrides_of, with_overrides
 from vrambench.errors import InputError, first_few
@@ -73,7 +73,8 @@ def job_reader(columns: Sequence[str]) -> Callable[[Sequence[str]], Reading]:
                 f"job.model is filled, so the job. columns give the whole job, and {setting} would be lost. "
                 "Blank it, or name the model in model_id."
             )
-        return job_from(own), always
+        job = job_from(own)
+        return job, defaults_in(job, own) | always
 
     def read(row: Sequence[str]) -> Reading:
         for at, meant in kinds.near_misses.items():

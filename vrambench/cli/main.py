@@ -27,6 +27,7 @@ COMMANDS = (
     "measure",
     "calibrate",
     "tune",
+    "contribute",
     "inputs",
     "baseline",
     "evaluate",

@@ -52,7 +52,7 @@ def why_no_job(record: FieldRecord) -> str | None:
 
 def model_of(record: FieldRecord) -> ModelShape | None:
     """The bundled model of the record's name, else one of its printed dimensions, else None."""
-    if known := _bundled_name(record.model or ""):
+    if known := bundled_name(record.model or ""):
         return registry.bundled_shape(known)
     try:
         return shape_from_config(record.model_config, record.model or "model", record.id)
@@ -111,7 +111,7 @@ def _reading(record: FieldRecord) -> Reading:
     return Reading(job.changed(changes), reading.assumed, reading.unmodelled)
 
 
-def _bundled_name(name: str) -> str | None:
+def bundled_name(name: str) -> str | None:
     return name if name in registry.entries() else registry.same_model(name) or registry.parent_model(name)
 
 
@@ -138,7 +138,7 @@ def _training(record: FieldRecord, model: ModelShape) -> Reading:
     )
     settings = dict(record.settings)
     for key in settings.keys() & _OTHER_MODELS:
-        if known := _bundled_name(str(name := settings.pop(key))):
+        if known := bundled_name(str(name := settings.pop(key))):
             settings[key] = known
         elif name != record.model:
             raise InputError(f"the model of {key} is not bundled.")

@@ -120,7 +120,7 @@ def _own_job(run: RunLog, model: str) -> Job | None:
 
 
 def _dimensions(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, value in config.items():
         if isinstance(value, dict):
             kept |= {key: _dimensions(value)} if key.endswith(("_config", "_scaling", "_parameters")) else {}

@@ -38,10 +38,15 @@ def replacing(path: str | PathLike[str]) -> Iterator[BinaryIO]:
         raise InputError(f"{given} cannot be written: {error.strerror or error}.") from error
 
 
+def write_bytes(path: str | PathLike[str], data: bytes) -> None:
+    """Write a file, whole or not at all."""
+    with replacing(path) as stream:
+        stream.write(data)
+
+
 def write_text(path: str | PathLike[str], text: str) -> None:
     """Write UTF-8 text, whole or not at all."""
-    with replacing(path) as stream:
-        stream.write(text.encode())
+    write_bytes(path, text.encode())
 
 
 def json_text(value: object) -> str:

@@ -17,7 +17,7 @@ from vrambench.spec import State
 # gave no label, or all.
 Redo = Literal["never", "interrupted", "unresolved", "always"]
 
-_CUT_SHORT = (TORN, "interrupted", "disk_full")
+CUT_SHORT = (TORN, "interrupted", "disk_full")
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +59,7 @@ def standing_attempt(request: Request, redo: Redo) -> StoredRun | None:
     for stored in attempts(request.output) if redo != "always" else ():
         record = stored.record
         again = {
-            "interrupted": record.failure_kind in _CUT_SHORT,
+            "interrupted": record.failure_kind in CUT_SHORT,
             "unresolved": record.state is State.UNRESOLVED,
         }
         if record.request_id == request.id and not stored.running and not again.get(redo):

@@ -3,13 +3,11 @@
 import os
 import select
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
 from vrambench.logs import LogScanner, Outcome
-from vrambench.measure.secrets import hide
 
 _CHUNK_BYTES = 1 << 16
 _DRAIN_S = 5.0
@@ -18,10 +16,8 @@ _DRAIN_S = 5.0
 class JobLog:
     """The job writes to `inlet`, a pipe, so that a full disk is ours to notice and not its."""
 
-    def __init__(self, descriptor: int, secrets: Callable[[str], str] | Sequence[str]) -> None:
-        """`secrets` is a `LogFilter`, or just the values to hide."""
-        self._descriptor = descriptor
-        self._clean = secrets if callable(secrets) else partial(hide, secrets=secrets)
+    def __init__(self, descriptor: int, clean: Callable[[str], str]) -> None:
+        self._descriptor, self._clean = descriptor, clean
         self._outlet, self.inlet = os.pipe()
         self._pending = b""
         self.scanner = LogScanner()
@@ -31,10 +27,7 @@ class JobLog:
     def pump(self, wait_s: float) -> bool:
         """Pass on what the job writes within a time; whether it wrote anything."""
         deadline_s, wrote = time.monotonic() + wait_s, False
-        while (left_s := deadline_s - time.monotonic()) > 0 and select.select([self._outlet], [], [], left_s)[
-            0
-        ]:
-            self._take(os.read(self._outlet, _CHUNK_BYTES))
+        while (left_s := deadline_s - time.monotonic()) > 0 and self._take(left_s):
             wrote = True
         if not wrote:
             self._store(len(self._pending))  # a message with no line end, from a job that has gone quiet
@@ -43,17 +36,20 @@ class JobLog:
     def finish(self) -> None:
         """Pass on the rest, once the job's processes have gone."""
         deadline_s = time.monotonic() + _DRAIN_S
-        while select.select([self._outlet], [], [], 0)[0] and time.monotonic() < deadline_s:
-            self._take(os.read(self._outlet, _CHUNK_BYTES))
+        while time.monotonic() < deadline_s and self._take(0):
+            pass
         self._store(len(self._pending))
 
-    def _take(self, chunk: bytes) -> None:
+    def _take(self, wait_s: float) -> bool:
+        if not select.select([self._outlet], [], [], wait_s)[0]:
+            return False
         # Whole lines, so that no secret is cut in two.
-        self._pending += chunk
+        self._pending += os.read(self._outlet, _CHUNK_BYTES)
         lines_end = max(self._pending.rfind(b"\n"), self._pending.rfind(b"\r")) + 1
         if not lines_end and len(self._pending) > _CHUNK_BYTES:  # at least whole entries of a dictionary
             lines_end = self._pending.rfind(b",") + 1 or self._pending.rfind(b" ") + 1 or len(self._pending)
         self._store(lines_end)
+        return True
 
     def _store(self, length: int) -> None:
         if not length:

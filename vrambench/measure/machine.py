@@ -49,15 +49,11 @@ class Machine:
         return resolve_device(gpu.name, gpu.capacity_mib)[0]
 
 
-def host_machine() -> Machine:
-    """The host's memory in the place of a GPU's."""
-    return Machine((Gpu("host", "CPU", 0, psutil.virtual_memory().total // MIB, "host"),), {})
-
-
 def find_machine(request: Request) -> Machine:
     """The first of the visible GPUs, as many as the request needs on one node."""
     if request.device == "cpu":
-        return host_machine()
+        # The host's memory in the place of a GPU's.
+        return Machine((Gpu("host", "CPU", 0, psutil.virtual_memory().total // MIB, "host"),), {})
     driver, job = find_driver(), request.job
     count = job.gpus // job.nodes if job else request.gpus
     return Machine(

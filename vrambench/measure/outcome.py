@@ -1,6 +1,7 @@
 """The rules that turn a run's raw evidence into its outcome. They are those of the RLVRAMBench study."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,12 @@ _LONGEST_GAP_S = 5.0  # or ten intervals; a whole stage can pass in a longer one
 _NOTABLE_GAP_S = 0.5  # or five intervals
 _OTHERS_MIB = 256  # less than a CUDA context: a desktop's windows come and go below it
 _UNEXPLAINED_IDLE_MIB = 1024  # no driver reserves more
+_STOPPED = {
+    "interrupted": "The run was interrupted",
+    "disk_full": "The evidence could not be written",
+    "sampler_failed": "Sampling failed",
+    "not_started": "The command could not be started",
+}
 
 
 class Failure(NamedTuple):
@@ -37,8 +44,12 @@ class _Evidence:
 
 def judge(folder: Path, asked: Record) -> RunOutcome:
     """The outcome of the evidence in a folder. Of `asked`, only the request's settings are read."""
-    evidence = _gather(folder)
-    ending, marks, peaks = evidence.ending, evidence.marks, evidence.peaks
+    marks, log, ending = read_marks(folder), folder / LOG, read_ending(folder)
+    peaks, diagnosis = read_peaks(folder, marks), None
+    with suppress(InputError):  # absent, or not text
+        diagnosis = logs.diagnose_file(log)
+    evidence = _Evidence(ending, marks, peaks, log.stat().st_size if log.is_file() else None, diagnosis)
+    timed = ending or (peaks if peaks.samples else None)
     highest = peaks.by_device()
     crowded = any(mib > peaks.gpus[device].capacity_mib - asked.margin_mib for device, mib in highest.items())
     outcome = RunOutcome(
@@ -50,7 +61,7 @@ def judge(folder: Path, asked: Record) -> RunOutcome:
         last_step=marks.last_step,
         lengths=marks.lengths(),
         exit_code=ending.exit_code if ending else None,
-        elapsed_seconds=_elapsed_s(evidence),
+        elapsed_seconds=round(max(0.0, timed.end_s - timed.start_s), 3) if timed else None,
         devices=peaks.gpus,
         samples=peaks.samples,
         longest_gap_ms=round(peaks.longest_gap_s * 1000, 1) if peaks.samples else None,
@@ -59,7 +70,7 @@ def judge(folder: Path, asked: Record) -> RunOutcome:
     outcome = replace(outcome, warnings=tuple(_warnings(evidence, asked, completed=failure is None)))
     if failure is None:
         return outcome
-    diagnosis = evidence.diagnosis if evidence.diagnosis and evidence.diagnosis.kind == failure.kind else None
+    diagnosis = diagnosis if diagnosis and diagnosis.kind == failure.kind else None
     # A log can only hint at the stage, so it is heard only where the job marked none.
     hinted = diagnosis.stage if diagnosis and len(marks.stages) == 1 else None
     return replace(
@@ -72,21 +83,6 @@ def judge(folder: Path, asked: Record) -> RunOutcome:
     )
 
 
-def _gather(folder: Path) -> _Evidence:
-    marks, log = read_marks(folder), folder / LOG
-    try:
-        diagnosis = logs.diagnose_file(log)
-    except InputError:  # absent, or not text
-        diagnosis = None
-    log_bytes = log.stat().st_size if log.is_file() else None
-    return _Evidence(read_ending(folder), marks, read_peaks(folder, marks), log_bytes, diagnosis)
-
-
-def _elapsed_s(evidence: _Evidence) -> float | None:
-    timed = evidence.ending or (evidence.peaks if evidence.peaks.samples else None)
-    return round(max(0.0, timed.end_s - timed.start_s), 3) if timed else None
-
-
 def _failures(evidence: _Evidence, asked: Record) -> Iterator[Failure]:
     """The first decides. With none, the run completed."""
     ending = evidence.ending
@@ -96,14 +92,8 @@ def _failures(evidence: _Evidence, asked: Record) -> Iterator[Failure]:
     for trace in evidence.peaks.traces:
         if trace.lost:
             yield Failure("gpu_lost", f"A GPU stopped answering: {trace.lost}.")
-    if ending.cause not in ("exited", "hung", "stalled", "timeout"):
-        stopped = {
-            "interrupted": "The run was interrupted",
-            "disk_full": "The evidence could not be written",
-            "sampler_failed": "Sampling failed",
-            "not_started": "The command could not be started",
-        }
-        yield Failure(ending.cause, stopped[ending.cause] + (f": {ending.detail}." if ending.detail else "."))
+    if stopped := _STOPPED.get(ending.cause):
+        yield Failure(ending.cause, stopped + (f": {ending.detail}." if ending.detail else "."))
     for damage in _damage(evidence, ending, asked):
         yield Failure("broken_evidence", damage)
     if evidence.peaks.others_changed(_OTHERS_MIB):

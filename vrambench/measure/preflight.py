@@ -86,7 +86,12 @@ def preflight(request: Request, sbatch: dict[str, str] | None = None) -> Preflig
         problems.append(
             Problem(f"{request.command[0]}: no such command, or it is not executable.", check="launch")
         )
-    problems += () if sbatch is None else _slurm_problems()
+    if sbatch is not None and find_spec("submitit") is None:
+        fix = "In vrambench's folder, run: pip install '.[slurm]'"
+        problems.append(Problem("Slurm needs submitit.", fix, check="slurm"))
+    if sbatch is not None and not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
+        fix = "Run this on a login node of the cluster."
+        problems.append(Problem("sbatch is not on the PATH.", fix, check="slurm"))
     return Preflight(folder, machine, job, launch, tuple(problems), error)
 
 
@@ -99,14 +104,6 @@ def _unskipped(skip: str, *checks: Mapping[str, Iterable[Problem]]) -> Iterator[
         )
     for name in (name for name in known if not skipped & {name, "all"}):
         yield from (replace(problem, check=name) for some in checks for problem in some.get(name, ()))
-
-
-def _slurm_problems() -> Iterator[Problem]:
-    if find_spec("submitit") is None:
-        fix = "In vrambench's folder, run: pip install '.[slurm]'"
-        yield Problem("Slurm needs submitit.", fix, check="slurm")
-    if not all(map(shutil.which, ("sbatch", "srun", "squeue"))):
-        yield Problem("sbatch is not on the PATH.", "Run this on a login node of the cluster.", check="slurm")
 
 
 def missing_requirements(request: Request) -> list[str]:

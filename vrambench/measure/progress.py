@@ -24,16 +24,12 @@ class Progress:
     ended: bool  # this is the last report
 
 
-def _ignore(_: object) -> None:
-    return None
-
-
 @dataclass(frozen=True, slots=True)
 class Observer:
     """Who is told what happens: in sentences, and a few times a second in figures."""
 
-    note: Callable[[str], object] = _ignore
-    progress: Callable[[Progress], object] = _ignore
+    note: Callable[[str], object] = lambda _: None
+    progress: Callable[[Progress], object] = lambda _: None
 
 
 SILENT = Observer()

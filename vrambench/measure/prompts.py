@@ -42,20 +42,15 @@ class Prompts:
         """Where `write_prompts` puts them. A user's file that changes gives a new path."""
         name, version = self.data, None
         if name != SYNTHETIC and name not in HUB_SOURCES:
-            file = _own_file(name)
+            if not (file := Path(name)).is_file():
+                known = [SYNTHETIC, *HUB_SOURCES]
+                raise InputError(
+                    f"--data {name}: no such file, and none of {', '.join(known)}.{suggest(name, known)}"
+                )
             name, version = "own", [str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns]
         asked = [self.data, self.rows, self.max_tokens, self.tokenizer, self.columns(0), version]
         key = sha256(json.dumps(asked).encode()).hexdigest()[:12]
         return cache_dir().resolve() / "prompts" / f"{name}-{key}.parquet"
-
-
-def _own_file(name: str) -> Path:
-    if not Path(name).is_file():
-        known = [SYNTHETIC, *HUB_SOURCES]
-        raise InputError(
-            f"--data {name}: no such file, and none of {', '.join(known)}.{suggest(name, known)}"
-        )
-    return Path(name)
 
 
 def write_prompts(prompts: Prompts, note: Callable[[str], object]) -> None:
@@ -109,9 +104,9 @@ def _counter(model: str | None) -> Counter:
     try:
         tokenizer = AutoTokenizer.from_pretrained(model)
     except (OSError, ValueError) as error:
-        why = str(error).strip().partition("\n")[0][:200]
         raise MissingRequirementError(
-            f"the tokenizer of {model} cannot be loaded ({why}). With --random-weights nothing is downloaded."
+            f"the tokenizer of {model} cannot be loaded ({_why(error)}). "
+            "With --random-weights nothing is downloaded."
         ) from None
     if tokenizer.chat_template is None:
         raise InputError(

@@ -101,7 +101,7 @@ class Record(RunOutcome):
     @property
     def outcome(self) -> RunOutcome:
         """The part that `rebuild_outcome` gives."""
-        return RunOutcome(**_outcome_fields(self))
+        return RunOutcome(**{item.name: getattr(self, item.name) for item in fields(RunOutcome)})
 
     @property
     def unmodelled(self) -> tuple[str, ...]:
@@ -126,10 +126,6 @@ class Record(RunOutcome):
         return [
             f"{'Left out of this run' if it in left_out else 'Not modelled'}: {it}" for it in self.unmodelled
         ]
-
-    def with_outcome(self, outcome: RunOutcome) -> "Record":
-        """A copy with another outcome."""
-        return replace(self, **_outcome_fields(outcome))
 
     def to_run(self) -> Run | None:
         """The run as the data sets hold it; None for a plain command. A rehearsal's device is a `cpu`."""
@@ -165,10 +161,6 @@ class Record(RunOutcome):
         typed = {item.name for item in fields(cls)} - {"provenance"}
         record = codec.decode(cls, {key: document[key] for key in typed & document.keys()}, place)
         return replace(record, provenance=document.get("provenance", {}))
-
-
-def _outcome_fields(outcome: RunOutcome) -> dict[str, Any]:
-    return {item.name: getattr(outcome, item.name) for item in fields(RunOutcome)}
 
 
 @dataclass(frozen=True, slots=True)

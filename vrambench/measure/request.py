@@ -62,12 +62,8 @@ class Request:
     @property
     def id(self) -> str:
         """Equal for requests that ask for the same run, wherever it is stored and however it is watched."""
-        asked: list[object] = [
-            self.job and self.job.id,
-            self.job and self.job.model.name,
-            self.command,
-            self.seed,
-        ]
+        asked: list[object] = [self.job and self.job.id, self.job and self.job.model.name]
+        asked += [self.command, self.seed]
         asked += [self.device, self.steps, self.data, self.random_weights, self.keep_model, self.gpus]
         asked += [self.margin_mib, sorted(self.variables.items())]
         return "request1-" + sha256(json.dumps(asked).encode()).hexdigest()[:16]

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -44,7 +44,12 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
     if job is not None:
         prepare(request, job, observer.note)
     with ExitStack() as stack:
-        locks = [held for lock in _gpu_locks(machine, observer) for held in stack.enter_context(lock)]
+        locks: list[int] = []
+        # In one order for all runners, so that none waits for another that waits for it.
+        for gpu in sorted(machine.gpus, key=lambda gpu: gpu.uuid):
+            if gpu.source != "host" and RUN_VARIABLE not in os.environ:  # an outer measurement holds them
+                waiting = partial(observer.note, f"Waiting for another measurement on GPU {gpu.index} to end")
+                locks += stack.enter_context(locked(gpu_lock_path(gpu), waiting))
         scratch, port = stack.enter_context(scratch_folder()), stack.enter_context(own_port())
         folder, attempt = new_attempt(request.output)
         run_id, absolute = f"run-{os.urandom(8).hex()}", folder.resolve()
@@ -77,36 +82,24 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
     return load_run(folder)
 
 
-def _gpu_locks(machine: Machine, observer: Observer) -> Iterator[AbstractContextManager[list[int]]]:
-    """In one order for all runners, so that none waits for another that waits for it."""
-    if RUN_VARIABLE in os.environ:  # inside another measurement, which holds them
-        return
-    for gpu in sorted(machine.gpus, key=lambda gpu: gpu.uuid):
-        if gpu.source != "host":
-            waiting = partial(observer.note, f"Waiting for another measurement on GPU {gpu.index} to end")
-            yield locked(gpu_lock_path(gpu), waiting)
-
-
 @contextmanager
 def _begun(folder: Path) -> Iterator[int]:
     """The log's descriptor, locked as a sign that the run is going on."""
-    with ExitStack() as stack:
-        stack.callback(_remove_if_unrecorded, folder)
+    try:
         try:
-            log = stack.enter_context((folder / LOG).open("xb"))
             (folder / MARKS).touch()
+            log = (folder / LOG).open("xb")
         except OSError as error:
             raise unwritable(folder.parent, error) from None
-        with suppress(OSError):
-            import fcntl
+        with log:
+            with suppress(OSError):
+                import fcntl
 
-            fcntl.flock(log, fcntl.LOCK_EX)
-        yield log.fileno()
-
-
-def _remove_if_unrecorded(folder: Path) -> None:
-    if not (folder / RECORD).exists():
-        shutil.rmtree(folder, ignore_errors=True)
+                fcntl.flock(log, fcntl.LOCK_EX)
+            yield log.fileno()
+    finally:
+        if not (folder / RECORD).exists():
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _job_variables(request: Request, port: int, ours: dict[str, str | None]) -> dict[str, str]:
@@ -132,6 +125,7 @@ def _first_record(
 ) -> Record:
     """What stands if everything is killed at once."""
     prompts, libraries = job and prompts_of(request, job), dict(job.versions.items() if job else ())
+    shown = hide_in_command(launch.command, variables)
     rebuilt = {"rebuilt": True} if job and job.unmodelled and not request.command else {}
     return Record(
         state=State.UNRESOLVED,
@@ -144,7 +138,8 @@ def _first_record(
         rehearsal=request.device == "cpu",
         job=job,
         planned_job_id=request.job.id if request.job else None,
-        command=tuple(map(_unicode, hide_in_command(launch.command, variables))),
+        # JSON needs valid Unicode, which a file name need not be.
+        command=tuple(word.encode(errors="backslashreplace").decode() for word in shown),
         seed=request.seed,
         steps=request.steps if job else None,
         data=Path(prompts.data).name if prompts else None,
@@ -157,11 +152,6 @@ def _first_record(
         environment=describe_environment(variables, machine.drivers, libraries),
         provenance=request.provenance | rebuilt,
     )
-
-
-def _unicode(word: str) -> str:
-    """An argument as valid Unicode, which JSON needs and a file name need not be."""
-    return word.encode(errors="backslashreplace").decode()
 
 
 def _supervise(options: SupervisorOptions, locks: list[int], follower: Follower, observer: Observer) -> None:

@@ -111,9 +111,8 @@ def sample(options: SamplerOptions, moments: Iterator[None], clock: Callable[[],
     survey.once()
     readers = [driver.reader(gpu) for gpu in options.gpus] if driver else [lambda: host_bytes(survey.job)]
     threading.Thread(target=survey.repeat, daemon=True).start()
-    with trace_path(Path(options.folder), options.gpus[0].node).open(
-        "x", encoding="utf-8", newline="\n"
-    ) as stream:
+    path = trace_path(Path(options.folder), options.gpus[0].node)
+    with path.open("x", encoding="utf-8", newline="\n") as stream:
         trace = TraceWriter(stream, options.gpus, options.interval_ms)
         try:
             for count, _ in enumerate(moments):

@@ -33,6 +33,7 @@ _ORDINARY_NAME = re.compile(
 _ORDINARY_VALUE = re.compile(r"\$?[<{\[(].*|\$\w+|-?\d{0,7}|-?\d*\.\d+(?:e-?\d+)?|(?i:true|false|none|null|)")
 _RANDOM = re.compile(r"[\w+=-]*(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{20}[\w+=-]*")
 _ISSUED = re.compile(
+    r"(?<![^\W_])"  # not inside a word
     r"(?:hf_[A-Za-z0-9]{30}|sk-[\w-]{0,60}?[A-Za-z0-9]{16}|gh[pousr]_[A-Za-z0-9]{30}|github_pat_\w{20}"
     r"|glpat-[\w-]{20}|wandb_v1_\w{20}|xox[abps]-[\w-]{20}|AKIA[A-Z0-9]{16}|AIza[\w-]{30}"
     r"|Bearer [\w.=+/-]{16,})[\w-]*"
@@ -107,7 +108,7 @@ def hide(text: str, secrets: Iterable[str]) -> str:
     for secret in secrets:
         text = text.replace(secret, HIDDEN)
     if any(prefix in text for prefix in _ISSUERS):
-        text = _ISSUED.sub(_unless_inside_a_word, text)
+        text = _ISSUED.sub(HIDDEN, text)
     if "@" in text:
         text = _URL_PASSWORD.sub(f"://{HIDDEN}@", text)
     if not _names_a_secret(text):
@@ -125,10 +126,6 @@ def hide_in_command(command: Sequence[str], variables: Mapping[str, str]) -> tup
         else _after_names(hide(word, secrets), names)
         for flag, word in pairwise(("", *command))
     )
-
-
-def _unless_inside_a_word(match: re.Match[str]) -> str:
-    return match[0] if match.string[max(0, match.start() - 1) : match.start()].isalnum() else HIDDEN
 
 
 def _names_a_secret(text: str) -> bool:

@@ -150,11 +150,8 @@ class Supervisor:
             )
         try:
             cause, end_s = self._watch(job), time.time()
-            while (
-                cause == "exited"
-                and time.time() - end_s < _LINGER_S
-                and any(map(is_alive, self._own_processes()))
-            ):
+            until_s = end_s + (_LINGER_S if cause == "exited" else 0)
+            while time.time() < until_s and any(map(is_alive, self._own_processes())):
                 self._log.pump(_TICK_S)
         finally:
             ended, survivors = end_processes(self._own_processes, self._log.pump)

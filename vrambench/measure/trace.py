@@ -141,9 +141,8 @@ def read_trace(folder: Path, node: int = 0, points: int | None = None) -> Iterat
     path = trace_path(Path(folder), node)
     if not path.is_file():
         raise InputError(f"{path}: no such file; this run has no trace.")
-    if points is None:
-        return TraceReader().read(path)
-    return iter(downsample(TraceReader().read(path), points))
+    samples = TraceReader().read(path)
+    return samples if points is None else iter(downsample(samples, points))
 
 
 def downsample(samples: Iterable[Sample], points: int) -> list[Sample]:

@@ -27,26 +27,22 @@ def print_run(stored: StoredRun) -> None:
     record, out = stored.record, console()
     verdict, style = RUN_VERDICTS[record.state]
     cause = f" ({record.failure_kind}, in {record.terminal_stage})" if record.failure_kind else ""
-    out.print(Text.assemble((verdict, style), printable(cause), _peak(record)), soft_wrap=True)
-    lines = [
-        _REHEARSAL if record.rehearsal else None,
-        record.reason,
-        record.evidence and f"  {record.evidence}",
-    ]
-    for line in filter(None, lines):
+    if record.observed_peak_mib is not None:
+        capacity_mib = min(gpu.capacity_mib for gpu in record.devices)
+        until = " before it ended" if record.failure_kind else ""
+        cause += f": peak {in_gib(record.observed_peak_mib)} of {in_gib(capacity_mib)} GiB{until}"
+    out.print(Text.assemble((verdict, style), printable(cause)), soft_wrap=True)
+    evidence = record.evidence and f"  {record.evidence}"
+    for line in filter(None, (_REHEARSAL if record.rehearsal else None, record.reason, evidence)):
         say(line)
     if record.stages:
         out.print(_stage_table(record))
-    for line in [*_facts(record), *(f"Warning: {warning}" for warning in _warnings(record)), *_files(stored)]:
-        say(line)
-
-
-def _peak(record: Record) -> str:
-    if record.observed_peak_mib is None:
-        return ""
-    capacity_mib = min(gpu.capacity_mib for gpu in record.devices)
-    until = " before it ended" if record.failure_kind else ""
-    return f": peak {in_gib(record.observed_peak_mib)} of {in_gib(capacity_mib)} GiB{until}"
+    say(_facts(record))
+    for warning in (*record.warnings, *record.caveats):
+        say(f"Warning: {warning}")
+    say(f"Record: {stored.folder / RECORD}")
+    if record.evidence:
+        say(f"For the cause: vrambench diagnose {shlex.quote(str(stored.folder / LOG))}")
 
 
 def _stage_table(record: Record) -> Table:
@@ -61,7 +57,7 @@ def _stage_table(record: Record) -> Table:
     return table
 
 
-def _facts(record: Record) -> list[str]:
+def _facts(record: Record) -> str:
     facts = [f"{record.samples:,} samples, one every {record.interval_ms:g} ms."]
     if record.steps:
         facts.append(f"{record.last_step or 0} of {record.steps} steps done.")
@@ -71,16 +67,7 @@ def _facts(record: Record) -> list[str]:
         facts.append(
             f"Mean tokens: prompt {lengths.mean_prompt:,.0f}, response {lengths.mean_response:,.0f}."
         )
-    return [" ".join(facts)]
-
-
-def _warnings(record: Record) -> list[str]:
-    return [*record.warnings, *record.caveats]
-
-
-def _files(stored: StoredRun) -> list[str]:
-    more = [f"For the cause: vrambench diagnose {shlex.quote(str(stored.folder / LOG))}"]
-    return [f"Record: {stored.folder / RECORD}", *(more if stored.record.evidence else ())]
+    return " ".join(facts)
 
 
 def print_runs(runs: Sequence[StoredRun]) -> None:

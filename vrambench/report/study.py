@@ -63,48 +63,29 @@ def _plan(status: Json) -> Iterator[str]:
 
 def amendment_line(row: Json) -> str:
     """When, why and what."""
-    when = (
-        "before any run"
-        if row["before_any_run"]
-        else f"after {counted(row['launches_before'], 'launch', 'es')}"
-    )
+    launches = counted(row["launches_before"], "launch", "es")
+    when = "before any run" if row["before_any_run"] else f"after {launches}"
     return f"Amended {when}: {row['reason']}" + "".join(f"\n  {change}" for change in row["changes"])
-
-
-def _slot_word(row: Json) -> str:
-    word: str = row["state"] if row["progress"] == "done" else row["progress"].replace("_", " ")
-    return word
 
 
 def print_status(status: Json, *, by_slot: bool = False) -> None:
     """The slots, by configuration unless `by_slot`, then the totals."""
     _heading(status)
-    _show(_slot_table(status["slots"]) if by_slot else _progress_table(status["slots"]))
+    rows, counts = [], defaultdict[str, Counter[str]](Counter)
+    for row in status["slots"]:
+        word = row["state"] if row["progress"] == "done" else row["progress"].replace("_", " ")
+        counts[row["configuration_id"]][word] += 1
+        state = Text(printable("\n".join(filter(None, (word, row["failure_kind"])))))
+        rows.append((row["slot_id"], state, in_gib(row["observed_peak_mib"]), str(row["attempts"])))
+    if by_slot:
+        _show(figure_table("", ("Slot", "State", "Peak GiB", "Tries"), rows))
+    else:
+        sums = ((key, "\n".join(f"{n} {word}" for word, n in counts[key].items())) for key in sorted(counts))
+        _show(figure_table("", ("Configuration", "Slots"), sums))
     _say(_plan(status))
     _say([f"Predictors: {', '.join(status['predictors'])}"] if status["predictors"] else [])
     _say([*map(amendment_line, status["amendments"]), *_hashes(status)])
     _say(status["notes"], "yellow")
-
-
-def _progress_table(slots: list[Json]) -> Table:
-    words: dict[str, Counter[str]] = defaultdict(Counter)
-    for row in slots:
-        words[row["configuration_id"]][_slot_word(row)] += 1
-    rows = ((key, "\n".join(f"{n} {word}" for word, n in words[key].items())) for key in sorted(words))
-    return figure_table("", ("Configuration", "Slots"), rows)
-
-
-def _slot_table(slots: list[Json]) -> Table:
-    rows = (
-        (
-            row["slot_id"],
-            Text(printable("\n".join(filter(None, (_slot_word(row), row["failure_kind"]))))),
-            in_gib(row["observed_peak_mib"]),
-            str(row["attempts"]),
-        )
-        for row in slots
-    )
-    return figure_table("", ("Slot", "State", "Peak GiB", "Tries"), rows)
 
 
 def print_seal(study: Study, status: Json) -> None:
@@ -132,20 +113,16 @@ def print_results(results: Json) -> None:
     _heading(results)
     if results["scores"]:
         _show(_score_table(results["scores"]))
-    rows = (
-        (row["configuration_id"], row["state"], f"{_eligible(row)}", in_gib(row["peak_mib"]))
-        for row in results["configurations"]
-    )
+    rows = []
+    for row in results["configurations"]:
+        eligible = sum(count for state, count in row["run_states"].items() if state != "unresolved")
+        rows.append((row["configuration_id"], row["state"], str(eligible), in_gib(row["peak_mib"])))
     console().print(figure_table("", ("Configuration", "Label", "Eligible\nruns", "Peak\nGiB"), rows))
     totals = {**results["counts"], "recorded_attempts": results["recorded_attempts"]}
     counts = [(name, f"{count:,}") for name, count in totals.items()]
     _show(figure_table("", ("Count", ""), [*counts, ("gpu_hours", f"{results['gpu_hours']:,.2f}")]))
     _say(map(amendment_line, results["amendments"]))
     _say(result_notes(results), "yellow")
-
-
-def _eligible(row: Json) -> int:
-    return sum(count for state, count in row["run_states"].items() if state != "unresolved")
 
 
 def _score_table(scores: Json) -> Table:

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 
 from vrambench.shell import variables
 from vrambench.shell.holes import HOLE, has_hole, only_holes
@@ -25,19 +26,13 @@ def _divide(left: int, right: int) -> int:
     return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
 
 
-def _power(base: int, exponent: int) -> int:
-    if exponent < 0:
-        raise ValueError
-    return pow(base, exponent, 1 << 64)
-
-
 OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
     "/": _divide,
     "%": lambda left, right: left - right * _divide(left, right),
-    "**": _power,
+    "**": lambda left, right: pow(left, right, 1 << 64),
     "<<": lambda left, right: left << (right & 63),
     ">>": lambda left, right: left >> (right & 63),
     "&": operator.and_,
@@ -166,10 +161,9 @@ class _Calculator:
             return 0
         if isinstance(left, str) or isinstance(right, str):
             return self.shell.holes.derived([str(left), str(right)])
-        try:
-            return (OPERATIONS[symbol](left, right) + (1 << 63)) % (1 << 64) - (1 << 63)
-        except (KeyError, ValueError):
-            raise SyntaxError from None
+        if symbol not in OPERATIONS or (symbol == "**" and right < 0):
+            raise SyntaxError
+        return _wrapped(OPERATIONS[symbol](left, right))
 
     def _operand(self) -> int | str:
         token = self.tokens.pop()
@@ -222,15 +216,13 @@ class _Calculator:
 
 
 def _number(token: str) -> int:
-    match = _NUMBER.fullmatch(token)
-    if not match:
-        raise SyntaxError
-    hexadecimal, octal, decimal, base, digits = match.groups()
-    try:
-        value = int(
-            hexadecimal or octal or decimal or digits,
-            int(base or (16 if hexadecimal else 8 if octal else 10)),
-        )
-    except ValueError:
-        raise SyntaxError from None
+    if match := _NUMBER.fullmatch(token):
+        hexadecimal, octal, decimal, base, digits = match.groups()
+        radix = int(base or (16 if hexadecimal else 8 if octal else 10))
+        with suppress(ValueError):
+            return _wrapped(int(hexadecimal or octal or decimal or digits, radix))
+    raise SyntaxError
+
+
+def _wrapped(value: int) -> int:
     return (value + (1 << 63)) % (1 << 64) - (1 << 63)

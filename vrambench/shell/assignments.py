@@ -10,6 +10,7 @@ from vrambench.shell.state import Shell, Variable
 from vrambench.shell.syntax import Assignment, RawWord
 
 _DECLARED = re.compile(r"([A-Za-z_]\w*)(?:(\+?)=(.*))?", re.ASCII | re.DOTALL)
+_Elements = list[tuple[str | None, str]]  # each after its subscript, if it gives one
 _IMPLIED_FLAGS = {"export": "x", "readonly": "r"}
 
 
@@ -44,8 +45,8 @@ def _assign_plain(shell: Shell, name: str, text: str, append: bool) -> None:
         variables.assign(shell, name, before + text)
 
 
-def _expand_elements(shell: Shell, elements: list[Assignment]) -> list[tuple[str | None, str]]:
-    expanded: list[tuple[str | None, str]] = []
+def _expand_elements(shell: Shell, elements: list[Assignment]) -> _Elements:
+    expanded: _Elements = []
     for element in elements:
         assert isinstance(element.value, RawWord)
         if element.subscript:
@@ -57,7 +58,7 @@ def _expand_elements(shell: Shell, elements: list[Assignment]) -> list[tuple[str
     return expanded
 
 
-def _assign_array(shell: Shell, name: str, values: list[tuple[str | None, str]], append: bool) -> None:
+def _assign_array(shell: Shell, name: str, values: _Elements, append: bool) -> None:
     variable = variables.lookup(shell, name)
     elements = dict(variable.elements) if append else {}
     if variable.doubt and not append:
@@ -80,7 +81,7 @@ def _assign_array(shell: Shell, name: str, values: list[tuple[str | None, str]],
 def declare(shell: Shell, command: str, words: Sequence[RawWord | Assignment]) -> None:
     """`declare`, `local`, `export` and `readonly`. Every value is expanded before any is assigned."""
     added, removed = _IMPLIED_FLAGS.get(command, ""), ""
-    targets: list[tuple[str, bool, str | list[tuple[str | None, str]] | None]] = []
+    targets: list[tuple[str, bool, str | _Elements | None]] = []
     for word in words:
         if not isinstance(word, Assignment):
             for field in expand_fields(shell, word):
@@ -107,12 +108,7 @@ def declare(shell: Shell, command: str, words: Sequence[RawWord | Assignment]) -
 
 
 def _declare_one(
-    shell: Shell,
-    name: str,
-    append: bool,
-    value: str | list[tuple[str | None, str]] | None,
-    added: str,
-    removed: str,
+    shell: Shell, name: str, append: bool, value: str | _Elements | None, added: str, removed: str
 ) -> None:
     if value is None and name not in shell.state.variables and set(added) & set("xr"):
         # `export X` gives X no value, so it is still a variable that nothing sets.

@@ -180,7 +180,8 @@ def _words(shell: Shell, first: Sequence[str], second: Sequence[str], hole: str)
     first, second = first[len(start) :], second[len(start) :]
     end = _common_start(first[::-1], second[::-1])[::-1]
     first, second = first[: len(first) - len(end)], second[: len(second) - len(end)]
-    if len(first) == len(second) and all(map(_same_slot, first, second)):
+    slots = [[known_part(blurred(word, "")) for word in side] for side in (first, second)]
+    if slots[0] == slots[1]:
         middle = [a if a == b else blurred(a, hole) for a, b in zip(first, second, strict=True)]
     else:
         # A setting that both sides have is certain; a bare value is not, since its option may differ.
@@ -188,10 +189,6 @@ def _words(shell: Shell, first: Sequence[str], second: Sequence[str], hole: str)
         words = [*first, *(word for word in second if word not in shared)]
         middle = [word if word in shared else blurred(word, hole) for word in words]
     return [*start, *middle, *end]
-
-
-def _same_slot(first: str, second: str) -> bool:
-    return known_part(blurred(first, "")) == known_part(blurred(second, ""))
 
 
 def _common_start(first: Sequence[str], second: Sequence[str]) -> list[str]:

@@ -3,7 +3,8 @@
 import re
 from collections.abc import Callable, Sequence
 
-from vrambench.shell import arithmetic, assignments, conditions, variables
+from vrambench.shell import arithmetic, assignments, variables
+from vrambench.shell.conditions import test_command
 from vrambench.shell.fields import Origin, gaps, split_fields
 from vrambench.shell.holes import has_hole, only_holes
 from vrambench.shell.state import Leave, Shell, Status
@@ -50,10 +51,6 @@ def _shift(shell: Shell, arguments: Sequence[str], source: str) -> Status:
     shell.budget.spend(len(shell.state.arguments) // 100)
     shell.state.arguments = shell.state.arguments[count:]
     return 0
-
-
-def _let(shell: Shell, arguments: Sequence[str], source: str) -> Status:
-    return [1, *(truth_of(shell, argument, source) for argument in arguments)][-1]
 
 
 def _options(arguments: Sequence[str], with_value: str) -> tuple[dict[str, str], list[str]]:
@@ -134,20 +131,16 @@ def _getopts(shell: Shell, arguments: Sequence[str], source: str) -> Status:
     return 0
 
 
-def _bracket(shell: Shell, arguments: Sequence[str], source: str) -> Status:
-    return conditions.test_command(shell, arguments[:-1], source) if "]" in arguments[-1:] else 2
-
-
 BUILTINS: dict[str, Builtin] = {
     **{keyword: _leave(keyword) for keyword in ("exit", "return", "break", "continue")},
     **dict.fromkeys((":", "true"), lambda *_: 0),
     "false": lambda *_: 1,
-    "[": _bracket,
-    "test": conditions.test_command,
+    "[": lambda shell, words, source: test_command(shell, words[:-1], source) if "]" in words[-1:] else 2,
+    "test": test_command,
     "set": _set,
     "shift": _shift,
     "unset": assignments.unset,
-    "let": _let,
+    "let": lambda shell, words, source: [1, *(truth_of(shell, word, source) for word in words)][-1],
     "read": _read,
     "mapfile": _mapfile,
     "readarray": _mapfile,

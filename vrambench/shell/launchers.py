@@ -9,6 +9,7 @@ from vrambench.shell.result import Command, Launcher, Word
 from vrambench.shell.syntax import word_set
 
 SHELLS = frozenset({"bash", "sh", "zsh", "dash"})
+_CONTAINERS = ("docker", "podman", "apptainer", "singularity")
 _PLAIN = (
     "srun salloc sbatch nohup env time timeout stdbuf exec sudo nice ionice setsid taskset numactl "
     "unbuffer mpirun mpiexec torchrun deepspeed uvx"
@@ -17,7 +18,7 @@ _PLAIN = (
 _LAUNCHERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_PLAIN.split(), ()),
     **dict.fromkeys(("uv", "conda", "mamba", "micromamba", "poetry", "pixi", "pdm", "pipenv"), ("run",)),
-    **dict.fromkeys(("docker", "podman", "apptainer", "singularity"), ("exec", "run")),
+    **dict.fromkeys(_CONTAINERS, ("exec", "run")),
     "ray": ("job",),
     "accelerate": ("launch",),
     "nsys": ("profile",),
@@ -29,7 +30,6 @@ _MODULES = {
 }
 # These take a Python file or module, with no interpreter in front of it.
 _RUN_PYTHON = frozenset({"torchrun", "accelerate", "deepspeed", "uv"})
-_CONTAINERS = frozenset({"docker", "podman", "apptainer", "singularity"})
 # Options whose value is a name of the user's choice, which may look like a program's.
 _NAMING = word_set(
     "-n -p -J -w --name --prefix --python --job-name --partition --with --from --extra --group --workdir "
@@ -62,8 +62,7 @@ def unwrap(command: Command) -> Command:
     becomes `python x.py`. `evaluate_script` has already replaced `bash -c "…"` by the commands inside.
     """
     for _ in range(MAX_DEPTH):
-        inner = _unwrap_one(command)
-        if inner is None:
+        if (inner := _unwrap_one(command)) is None:
             break
         command = inner
     return command
@@ -93,7 +92,8 @@ def _unwrap_one(command: Command) -> Command | None:
     own, inner = words[start:end], words[end:]
     if inner[0].text in ("-m", "--module"):
         # The flag only says what the first operand is; more of the launcher's options may come between.
-        module = next((i for i in range(1, len(inner)) if _is_module(inner, i)), 1)
+        names = (i for i in range(1, len(inner)) if re.fullmatch(r"[A-Za-z_][\w.]*", inner[i].text))
+        module = next((i for i in names if i == 1 or "." in inner[i].text), 1)
         own, inner = own + inner[1:module], (Word("-m", inner[0].line), *inner[module:])
     if name in _RUN_PYTHON and (inner[0].text == "-m" or inner[0].text.endswith(".py")):
         inner = (Word("python", inner[0].line), *inner)
@@ -118,14 +118,8 @@ def _is_python_operand(words: Sequence[Word], index: int) -> bool:
     return text == "-m" or text.endswith(".py")
 
 
-def _is_module(words: Sequence[Word], index: int) -> bool:
-    text = words[index].text
-    return bool(re.fullmatch(r"[A-Za-z_][\w.]*", text)) and (index == 1 or "." in text)
-
-
 def _is_launcher(words: Sequence[Word], index: int) -> bool:
-    subcommands = _LAUNCHERS.get(program_name(words[index]))
-    if subcommands is None:
+    if (subcommands := _LAUNCHERS.get(program_name(words[index]))) is None:
         return False
     return not subcommands or any(word.text in subcommands for word in words[index + 1 : index + 4])
 

@@ -15,6 +15,7 @@ _PROMPT = re.compile(
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 _CONTINUED = re.compile(r"(\\ *\n)> ")
 _LOGICAL_LINE = re.compile(r"(?:[^\n\\]++|\\[ \t]*+\n|\\.)*+")
+_LINE_END = re.compile(r"('[^']*+'|\\.|\\ *\n)|\n", re.DOTALL)  # the group is what stays as it is
 _TRACED = re.compile(r"\n[ \t]{0,20}\++ (?=\S)")
 _TRACED_COMMAND = re.compile(
     r"\n[ \t]{0,20}\++ (?:\w+=|export |set [-+]|"
@@ -69,17 +70,10 @@ def _marked_lines(text: str, mark: re.Pattern[str], line: re.Pattern[str], budge
         budget.spend(len(command[0]) // 16)
         kept.append("\n" * text.count("\n", position, found.end()))
         skipped = mark is _TRACED and _NOT_REPLAYED.match(command[0])
-        kept.append("\n" * command[0].count("\n") if skipped else _rejoined(command[0]))
+        rejoined = _LINE_END.sub(lambda match: match[1] or " \\\n", command[0])
+        kept.append("\n" * command[0].count("\n") if skipped else rejoined)
         position = command.end()
     return "".join(kept)[1:]
-
-
-def _rejoined(command: str) -> str:
-    return (
-        re.sub(r"('[^']*+'|\\.|\\ *\n)|\n", lambda m: m[1] or " \\\n", command, flags=re.DOTALL)
-        if "\n" in command
-        else command
-    )
 
 
 def join_fragments(commands: Sequence[Command]) -> list[Command]:
@@ -90,12 +84,7 @@ def join_fragments(commands: Sequence[Command]) -> list[Command]:
             groups[-1].append(command)
         else:
             groups.append([command])
-    return [
-        replace(group[0], words=tuple(word for each in group for word in each.words))
-        if group[1:]
-        else group[0]
-        for group in groups
-    ]
+    return [replace(group[0], words=tuple(word for each in group for word in each.words)) for group in groups]
 
 
 def _is_fragment(command: Command) -> bool:

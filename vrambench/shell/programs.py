@@ -107,7 +107,7 @@ def apply_directives(shell: Shell, text: str) -> None:
 def _finished(shell: Shell, command: Command) -> Command:
     def finish(word: Word) -> Word:
         shell.budget.spend(0, characters=len(word.text))
-        return word if word.text.isascii() else shell.holes.word(word.text, word.line)
+        return shell.holes.word(word.text, word.line)
 
     return replace(
         command,
@@ -139,11 +139,8 @@ def _run_inner_shell(shell: Shell, command: Command) -> bool:
 
     def run() -> None:
         outer, shell.state = shell.state, ShellState()
-        shell.state.output, shell.state.folder, shell.state.arguments = (
-            outer.output,
-            outer.folder,
-            tuple(rest),
-        )
+        shell.state.output, shell.state.folder = outer.output, outer.folder
+        shell.state.arguments = tuple(rest)
         if file:
             shell.budget.line = IncludedLine.of(1, file)
             shell.state.variables |= dict.fromkeys(("0", "BASH_SOURCE"), Variable({"0": file}))

@@ -33,7 +33,10 @@ def evaluate_script(
     budget, notes = Budget(name), Notes()
     text = pasted.visible(without_holes(text), budget)
     shell = Shell(budget, notes, {key: without_holes(value) for key, value in env.items()}, execute, folder)
-    _start(shell, arguments)
+    own = dict.fromkeys(("0", "BASH_SOURCE"), without_holes(name)) | {"OPTIND": "1", "IFS": " \t\n"}
+    shell.state.variables = {key: Variable({"0": value}) for key, value in own.items()}
+    shell.state.variables |= {key: Variable({"0": value}, frozenset("x")) for key, value in shell.env.items()}
+    shell.state.arguments = tuple(map(without_holes, arguments))
     programs.apply_directives(shell, text)
     try:
         shell.run(_parse_pasted(text, budget, notes))
@@ -44,15 +47,6 @@ def evaluate_script(
         raise budget.too_deep() from None
     commands = tuple(pasted.join_fragments(_without_repeats(shell.commands)))
     return Script(commands, notes.sentences(), shell.unread.sentences())
-
-
-def _start(shell: Shell, arguments: Sequence[str]) -> None:
-    name = without_holes(shell.budget.name)
-    for variable, value in {"0": name, "BASH_SOURCE": name, "OPTIND": "1", "IFS": " \t\n"}.items():
-        shell.state.variables[variable] = Variable({"0": value})
-    for variable, value in shell.env.items():
-        shell.state.variables[variable] = Variable({"0": value}, frozenset("x"))
-    shell.state.arguments = tuple(map(without_holes, arguments))
 
 
 def _parse_pasted(text: str, budget: Budget, notes: Notes) -> Statement:
@@ -73,12 +67,7 @@ def _without_repeats(commands: Sequence[Command]) -> list[Command]:
     """`a && b || c` reaches c on two paths, but would run it once."""
     kept: list[Command] = []
     for command in commands:
-        previous = kept[-1] if kept else None
-        if not (
-            previous
-            and previous.conditions
-            and command.conditions
-            and (previous.words, previous.environment) == (command.words, command.environment)
-        ):
+        in_doubt = kept and kept[-1].conditions and command.conditions
+        if not (in_doubt and (kept[-1].words, kept[-1].environment) == (command.words, command.environment)):
             kept.append(command)
     return kept

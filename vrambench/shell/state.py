@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -73,7 +74,7 @@ class Shell:
         self.running: tuple[str, ...] = (budget.name,)  # the scripts under way, outermost first
         self.followed: list[str] = []
         self.budget, self.notes, self.env = budget, notes, env
-        self._execute = execute
+        self.run = partial(execute, self)
         self.holes = Holes(budget)
         self.state = ShellState()
         self.commands: list[Command] = []
@@ -97,9 +98,6 @@ class Shell:
     @property
     def line(self) -> int:
         return self.budget.line
-
-    def run(self, statement: Statement) -> None:
-        self._execute(self, statement)
 
     def snapshot(self) -> ShellState:
         self.budget.spend(1 + len(self.state.variables) // 100)

@@ -156,11 +156,9 @@ def _cut(shell: Shell, arguments: Sequence[str], text: str) -> str | None:
 def _awk(shell: Shell, arguments: Sequence[str], text: str) -> str | None:
     """Only the count of fields, which is how scripts count CUDA_VISIBLE_DEVICES."""
     match = re.fullmatch(r"(?:-F([,:;]))?\{\s*print NF\s*\}", "".join(arguments))
-    return (
-        "".join(f"{len(line.split(match[1])) if line else 0}\n" for line in text.splitlines())
-        if match
-        else None
-    )
+    if not match:
+        return None
+    return "".join(f"{len(line.split(match[1])) if line else 0}\n" for line in text.splitlines())
 
 
 def _bc(shell: Shell, arguments: Sequence[str], text: str) -> str | None:

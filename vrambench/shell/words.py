@@ -24,6 +24,10 @@ BLANKS = " \t\u00a0"
 _BLANKS = re.compile(f"[{BLANKS}]*+(?:#[^\n]*+)?")
 _EMPTY_LINES = re.compile(f"(?:[{BLANKS}\n]++|#[^\n]*+)*+")
 _BROKEN_CONTINUATION = re.compile(f"\\\\[{BLANKS}]++(#[^\n]*+)?(?:\n|\\Z)|\\\\(#[{BLANKS}][^\n]*+)\n")
+_REPAIRED = (
+    " after a backslash (line {}) was read as the author meant it, with the command going on; "
+    "bash would end the command there."
+)
 _OPTION = re.compile(r"""["']?(?:--?[a-z]|[+~]*\w+\.[\w.]+=|\+\w+=|\$@|\$\{@)""")
 SEPARATORS = BLANKS + "\n;&|()<>"
 # Not `<in >out` or `</dev/null 2>&1`, which are redirections.
@@ -80,8 +84,7 @@ class Cursor:
         return pattern.match(self.text, self.position)
 
     def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        match = pattern.match(self.text, self.position)
-        if match:
+        if match := self.at(pattern):
             self.position = match.end()
         return match
 
@@ -116,22 +119,15 @@ class Cursor:
                 return
             line = self.line
             if broken := self.take(_BROKEN_CONTINUATION):
-                self._note_repair("A comment" if broken.lastindex else "A space", line)
+                self.notes.gather(("A comment" if broken.lastindex else "A space") + _REPAIRED, line)
             elif not self.skip("\\\n") and not (self.position + 1 == len(self.text) and self.skip("\\")):
                 return
             start = self.position
             self.skip_empty_lines()
             if "\n" in self.since(start) and self.at(_OPTION):
-                self._note_repair("A comment line or empty line", line)
+                self.notes.gather("A comment line or empty line" + _REPAIRED, line)
             else:
                 self.position = start
-
-    def _note_repair(self, what: str, line: int) -> None:
-        self.notes.gather(
-            f"{what} after a backslash (line {{}}) was read as the author meant it, with the command "
-            "going on; bash would end the command there.",
-            line,
-        )
 
 
 def read_word(cursor: Cursor, stops: str = SEPARATORS, quoted: bool = False, pair: str = "") -> RawWord:

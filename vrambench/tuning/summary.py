@@ -6,7 +6,6 @@ from typing import Any
 from vrambench.advice.options import brief
 from vrambench.catalog.workloads import profile_of
 from vrambench.fitting.gather import gather
-from vrambench.measure.store import StoredRun
 from vrambench.spec import Job, Run, codec
 from vrambench.spec.forecast import gib
 from vrambench.tuning.candidates import batch_name, batch_of, describe, size_of, uses_utilization
@@ -18,11 +17,12 @@ def summary_of(tuned: Tuned) -> dict[str, Any]:
     """`best` is null unless a setting is sure to fit. Candidates come largest first."""
     known, job = tuned.outlook, tuned.outlook.beliefs[0].job
     profile = profile_of(job.lengths)
+    measure = f"{batch_name(job)} times gpu_memory_utilization" if uses_utilization(job) else batch_name(job)
     return {
         "format_version": 1,
         "stop": tuned.stop.value,
         "budget": tuned.budget,
-        "largest_means": _meaning(job),
+        "largest_means": f"the greatest {measure} whose peak leaves {gib(job.margin_mib)} GiB free",
         "best": _setting(tuned, known.best),
         "best_at_caps": _setting(tuned, (tuned.at_caps or known).best),
         "next": _setting(tuned, tuned.next_trial),
@@ -30,7 +30,11 @@ def summary_of(tuned: Tuned) -> dict[str, Any]:
         "lengths": profile and codec.encode(profile),
         "folder": str(tuned.search.folder),
         "new_trials": tuned.fresh,
-        "trials": [_trial(stored) for stored in tuned.trials],
+        "trials": [
+            _run(run) | {"reason": stored.record.reason, "folder": str(stored.folder)}
+            for stored in tuned.trials
+            if (run := stored.run)
+        ],
         "left_out": [asdict(each) for each in gather(stored.folder for stored in tuned.trials)[1]],
         "candidates": [
             _sizes(belief.job)
@@ -43,11 +47,6 @@ def summary_of(tuned: Tuned) -> dict[str, Any]:
             for belief in sorted(known.beliefs, key=lambda belief: size_of(belief.job), reverse=True)
         ],
     }
-
-
-def _meaning(job: Job) -> str:
-    measure = f"{batch_name(job)} times gpu_memory_utilization" if uses_utilization(job) else batch_name(job)
-    return f"the greatest {measure} whose peak leaves {gib(job.margin_mib)} GiB free"
 
 
 def _sizes(job: Job) -> dict[str, Any]:
@@ -76,8 +75,3 @@ def _run(run: Run) -> dict[str, Any]:
         "observed_peak_mib": run.observed_peak_mib,
         "failure_kind": run.failure_kind,
     }
-
-
-def _trial(stored: StoredRun) -> dict[str, Any]:
-    assert stored.run is not None
-    return _run(stored.run) | {"reason": stored.record.reason, "folder": str(stored.folder)}

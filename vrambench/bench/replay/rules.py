@@ -28,11 +28,9 @@ class Policy(Protocol):
 
     def next_screen(self, options: Sequence[CandidateView], screens: Screens) -> str | None:
         """The id of a candidate that has not been screened, or `None` to stop."""
-        ...
 
     def decide(self, options: Sequence[CandidateView], screens: Screens) -> Mapping[str, Decision]:
         """A decision for each candidate id."""
-        ...
 
 
 def decision_for(state: State) -> Decision:
@@ -115,12 +113,7 @@ def walk(case: ReplayCase, rule: Policy, budget: int) -> Walk:
         if not attempts:
             break
     donors = {option.donor.id: option.donor for option in options if option.donor}
-    return Walk(_checked(rule.decide(options, screens), options), tuple(paid), tuple(donors.values()))
-
-
-def _checked(decisions: Mapping[str, Decision], options: Sequence[CandidateView]) -> dict[str, Decision]:
-    """A plug-in may answer in plain words."""
-    ids = [option.candidate_id for option in options]
-    if wrong := [key for key in ids if decisions.get(key) not in tuple(Decision)]:
+    said, ids = rule.decide(options, screens), [option.candidate_id for option in options]
+    if wrong := [key for key in ids if said.get(key) not in tuple(Decision)]:  # plain words will do
         raise InputError(f"the rule's decision on {first_few(wrong)} is not one of {', '.join(Decision)}.")
-    return {key: Decision(decisions[key]) for key in ids}
+    return Walk({key: Decision(said[key]) for key in ids}, tuple(paid), tuple(donors.values()))

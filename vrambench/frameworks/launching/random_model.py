@@ -72,10 +72,8 @@ def write_model(shape: ModelShape, note: Callable[[str], object], *, weights: bo
             done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
                 lines = [line for line in done.stderr.splitlines() if line.strip()]
-                why = (
-                    next((line for line in lines if "Error: " in line), "".join(lines[-1:]))
-                    or f"status {done.returncode}"
-                )
+                why = next((line for line in lines if "Error: " in line), "".join(lines[-1:]))
+                why = why or f"status {done.returncode}"
                 raise InputError(f"random weights cannot be made for {shape.name}: {why}")
         try:
             draft.rename(folder)

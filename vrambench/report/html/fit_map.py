@@ -9,7 +9,7 @@ from vrambench.advice.options import PlanContext
 from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.memory.forecast import at_caps, forecast_once
 from vrambench.report.html.text import TONES, gib
-from vrambench.spec import Forecast, Job, Reading, State
+from vrambench.spec import Forecast, Job, State
 
 _COLUMNS = 7  # as many as a phone can show
 _UTILIZATION = "rollout.utilization"
@@ -78,7 +78,13 @@ def fit_map(context: PlanContext) -> FitMap | None:
     if job.trainer and job.trainer.token_budget:
         path, own_size = "trainer.token_budget", job.trainer.token_budget
     sizes = _around(own_size, sorted(tried(path))) if own_size else [None]
-    columns = {size: sized for size in sizes if (sized := _sized(context.reading, path, size, own_size))}
+    columns: dict[float | None, Job] = {}
+    for size in sizes:
+        if size == own_size:
+            columns[size] = job
+        # As its framework would read the change, since it may derive the engine's batch from it.
+        elif (overrides := overrides_for(context.reading, {path: size})) is not None:
+            columns[size] = job_with(context.reading, overrides)
     own_share = job.rollout.utilization if tried(_UTILIZATION) else None
     shares = sorted({own_share, *tried(_UTILIZATION)}, reverse=True) if own_share else [None]
     if len(columns) * len(shares) == 1:
@@ -97,14 +103,6 @@ def fit_map(context: PlanContext) -> FitMap | None:
         Axis(_TITLES[_UTILIZATION], spelling.get(_UTILIZATION, ""), own_share, tuple(shares)),
         tuple(tuple(cell(size, share) for size in columns) for share in shares),
     )
-
-
-def _sized(reading: Reading, path: str, size: float | None, own: float | None) -> Job | None:
-    """The job as its framework would read the change, since it may derive the engine's batch from it."""
-    if size == own:
-        return reading.job
-    overrides = overrides_for(reading, {path: size})
-    return None if overrides is None else job_with(reading, overrides)
 
 
 def _around(own: float, values: Sequence[float]) -> list[float]:

@@ -1,5 +1,6 @@
 """What an input is, told by its content."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,10 +68,7 @@ def recognise(source: str) -> Input:
 
 def is_folder(source: str) -> bool:
     """False also for what cannot be a path."""
-    try:
-        return source not in ("", "-") and Path(source).is_dir()
-    except (OSError, ValueError):
-        return False
+    return source not in ("", "-") and os.path.isdir(source)  # noqa: PTH112
 
 
 def _kind_of(head: str, name: str) -> InputKind:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from vrambench._version import __version__
 from vrambench.errors import InputError
-from vrambench.files.atomic import replacing
+from vrambench.files.atomic import write_bytes
 from vrambench.report.html import drawing, text
 from vrambench.report.html.drawing import Chart
 
@@ -29,16 +29,12 @@ class Page:
     picture: Chart | None = None
 
 
-def _shown(value: object) -> object:
-    return Markup(text.plain(value)) if isinstance(value, Markup) else text.plain(str(value))
-
-
 @cache
 def _environment() -> Environment:
     environment = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
-        finalize=_shown,
+        finalize=lambda value: (Markup if isinstance(value, Markup) else str)(text.plain(str(value))),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -71,5 +67,4 @@ def write_page(page: Page, path: Path) -> None:
         raise InputError(
             f"only a forecast can be written as {suffix}; for a {page.kind}, name an .html file."
         )
-    with replacing(path) as stream:
-        stream.write(content)
+    write_bytes(path, content)

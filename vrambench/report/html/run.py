@@ -17,7 +17,7 @@ from vrambench.report.html.text import TONES, gib, label, settings_of
 from vrambench.report.html.trace_chart import Overlay, stage_keys, trace_chart
 from vrambench.report.html.traces import MOST_SPANS, read_views
 from vrambench.report.words import RUN_VERDICTS, describe_job
-from vrambench.spec import Forecast, State
+from vrambench.spec import State
 
 REHEARSAL = (
     "CPU rehearsal: this is no GPU measurement. The figures are host memory, and say nothing about a GPU."
@@ -69,6 +69,8 @@ def run_page(record: Record, stored: StoredRun | None, profile: str | None, noti
     words, tone = RUN_VERDICTS[record.state][0], TONES[record.state]
     if record.rehearsal:
         words, tone = f"The rehearsal {'completed' if completed else 'did not complete'}", "none"
+    fitted_to = load_profile(chosen).runs if expected and (chosen := chosen_name(profile)) is not None else ()
+    peaks = {stage.value: part.peak_mib for stage, part in expected.stages.items()} if expected else {}
     values = {
         "record": record,
         "completed": completed,
@@ -77,21 +79,20 @@ def run_page(record: Record, stored: StoredRun | None, profile: str | None, noti
         "notices": [*[REHEARSAL] * record.rehearsal, *notices],
         "sentences": list(_sentences(record, capacity_mib, completed)),
         "forecast": expected,
-        "fitted": bool(expected) and _was_fitted(record, profile),
+        "fitted": any(each.run_id == record.run_id for each in fitted_to),
         "overlay": overlay,
         "views": list(zip(views, charts, strict=True)),
         "most_spans": MOST_SPANS,
-        "stages": _stage_rows(record, expected),
+        "stages": [
+            StageRow(name, part.seconds, part.peak_mib, peaks.get(name), name == record.terminal_stage)
+            for name, part in record.stages.items()
+        ],
         "device_peaks": _device_peaks(record),
         "command": shlex.join(record.command),
         "settings": _environment(record) | (settings_of(record.job) if record.job else {}),
     }
-    return Page("run", _title(record), values)
-
-
-def _title(record: Record) -> str:
     subject = describe_job(record.job) if record.job else label(shlex.join(record.command), 90)
-    return f"CPU rehearsal of {subject}" if record.rehearsal else subject
+    return Page("run", f"CPU rehearsal of {subject}" if record.rehearsal else subject, values)
 
 
 def _sentences(record: Record, capacity_mib: int | None, completed: bool) -> Iterator[str]:
@@ -104,19 +105,6 @@ def _sentences(record: Record, capacity_mib: int | None, completed: bool) -> Ite
         peak = f"The peak was {gib(record.observed_peak_mib)} GiB of {gib(capacity_mib)}"
         where = f", in {stage}." if stage and len(record.stages) > 1 else "."
         yield peak + where + ("" if completed else " That is as far as it got, not what it needed.")
-
-
-def _was_fitted(record: Record, profile: str | None) -> bool:
-    name = chosen_name(profile)
-    return name is not None and any(run.run_id == record.run_id for run in load_profile(name).runs)
-
-
-def _stage_rows(record: Record, expected: Forecast | None) -> list[StageRow]:
-    peaks = {stage.value: part.peak_mib for stage, part in expected.stages.items()} if expected else {}
-    return [
-        StageRow(name, part.seconds, part.peak_mib, peaks.get(name), name == record.terminal_stage)
-        for name, part in record.stages.items()
-    ]
 
 
 def _device_peaks(record: Record) -> list[int | None]:

@@ -54,13 +54,8 @@ def _draw(points: list[Point], top_mib: float, width: float) -> Figure:
     axes.plot([0, top], [0, top], color=MUTED, linewidth=0.8)
 
     def mark(chosen: Iterable[Point], marker: str, colour: str, size: float, alpha: float) -> None:
-        cells = {
-            (
-                round(_GRID * point.measured_mib / top_mib),
-                round(_GRID * _within(point.predicted_mib / top_mib)),
-            )
-            for point in chosen
-        }
+        shares = ((point.measured_mib / top_mib, point.predicted_mib / top_mib) for point in chosen)
+        cells = {(round(_GRID * x), round(_GRID * min(1.0, max(0.0, y)))) for x, y in shares}
         if cells:
             xs, ys = ([cell[axis] * top / _GRID for cell in sorted(cells)] for axis in (0, 1))
             axes.plot(
@@ -75,7 +70,3 @@ def _draw(points: list[Point], top_mib: float, width: float) -> Figure:
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid()
     return figure
-
-
-def _within(share: float) -> float:
-    return min(1.0, max(0.0, share))

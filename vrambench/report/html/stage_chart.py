@@ -36,7 +36,11 @@ def _draw(forecast: Forecast, width: float) -> Figure:
             beside(0.01, row - 0.42, stage.value, bbox=_BACKDROP)
         else:
             beside(-0.012, row, stage.value, ha="right")
-    _interval(axes, forecast, 0.32 if narrow else 0.44)
+    # Under the longest bar, since the interval is that of the job's peak.
+    peaks = [stage.peak_mib for stage in forecast.stages.values()]
+    ends = [mib / MIB_PER_GIB for mib in forecast.interval_mib]
+    under = peaks.index(max(peaks)) + (0.32 if narrow else 0.44)
+    axes.plot(ends, [under, under], color=INK, linewidth=1.2, marker="|", markersize=5, zorder=4)
     _limits(axes, job, top_gib)
     axes.set(xlim=(0, top_gib * 1.015), ylim=(len(forecast.stages) - 0.35, -0.75), yticks=[])
     axes.set_xlabel("GiB on the fullest GPU")
@@ -50,19 +54,9 @@ def _bar(axes: Axes, row: int, sizes: dict[TermGroup, float], height: float, let
     for group, mib in sizes.items():
         size = mib / MIB_PER_GIB
         axes.barh(row, size, height, left, color=group.colour, edgecolor=PAPER, linewidth=0.6, zorder=2)
-        for words in [
-            words for words in (group.title, group.letter) if (len(words) + 1) * letter_gib <= size
-        ][:1]:
+        if words := next((w for w in (group.title, group.letter) if (len(w) + 1) * letter_gib <= size), None):
             axes.text(left + size / 2, row, words, ha="center", va="center", color=ink_on(group.colour))
         left += size
-
-
-def _interval(axes: Axes, forecast: Forecast, offset: float) -> None:
-    """Under the longest bar, since the interval is that of the job's peak."""
-    peaks = [stage.peak_mib for stage in forecast.stages.values()]
-    ends = [mib / MIB_PER_GIB for mib in forecast.interval_mib]
-    row = peaks.index(max(peaks)) + offset
-    axes.plot(ends, [row, row], color=INK, linewidth=1.2, marker="|", markersize=5, zorder=4)
 
 
 def _limits(axes: Axes, job: Job, top_gib: float) -> None:

@@ -1,7 +1,6 @@
 """The page for a study: its seal, what was predicted, and what the runs gave."""
 
 from dataclasses import replace
-from typing import Any
 
 from vrambench.report.html.drawing import Chart, pens_for
 from vrambench.report.html.page import Page
@@ -27,7 +26,13 @@ _KINDS = {
 def study_page(study: Study) -> Page:
     """A rehearsal's page has no measured peak: those are host memory."""
     tone, words, sentence = _KINDS[study.verification.kind]
-    results = _results(study)
+    # Stored results are never those of a mere design, but its account is the same: every slot is open.
+    as_sealed = replace(study, verification=replace(study.verification, kind="sealed"))
+    results = results_of(as_sealed if study.verification.kind == "unsealed" else study)
+    scores = sorted(
+        results["scores"].items(),
+        key=lambda item: (item[1]["approved_memory_failure"], -item[1]["correct_three_state"]),
+    )
     pens = pens_for(study.predictions)
     names = {each.id: each.id.removeprefix(f"{study.protocol.name}-") for each in study.configurations}
     shown = {
@@ -44,7 +49,7 @@ def study_page(study: Study) -> Page:
         "sentences": [sentence],
         "names": names,
         "pens": pens,
-        "scores": _ranked(results["scores"]),
+        "scores": scores,
         "chart": study_chart(shown, predicted) if anything else None,
         "charted": len(shown),
         "plots": {} if study.rehearsal else _plots(study),
@@ -53,22 +58,8 @@ def study_page(study: Study) -> Page:
         "seal": study.seal,
         "time_notes": list(time_notes(study.verification.stamps)) if study.seal else [],
     }
-    title = f"Study {study.protocol.name}"
     return Page(
-        "study", f"CPU rehearsal of study {study.protocol.name}" if study.rehearsal else title, values
-    )
-
-
-def _results(study: Study) -> dict[str, Any]:
-    """Stored results are never those of a mere design, but its account is the same: every slot is open."""
-    if study.verification.kind == "unsealed":
-        study = replace(study, verification=replace(study.verification, kind="sealed"))
-    return results_of(study)
-
-
-def _ranked(scores: dict[str, Any]) -> list[tuple[str, Any]]:
-    return sorted(
-        scores.items(), key=lambda item: (item[1]["approved_memory_failure"], -item[1]["correct_three_state"])
+        "study", f"{'CPU rehearsal of study' if study.rehearsal else 'Study'} {study.protocol.name}", values
     )
 
 

@@ -60,7 +60,10 @@ def trace_chart(name: str, view: View, overlay: Overlay) -> Chart:
 def _draw(view: View, overlay: Overlay, width: float) -> Figure:
     figure, axes = new_axes(width, 2.4 + width / 8)
     unit, unit_s = time_unit(view.end_s - view.start_s)
-    clock = partial(_since, view.origin_s, unit_s)
+
+    def clock(times_s: ArrayLike) -> Floats:
+        return (np.asarray(times_s, dtype=np.float64) - view.origin_s) / unit_s
+
     _memory(axes, view, clock)
     if len(view.spans) <= MOST_SPANS:
         _stages(axes, view, overlay, clock, width)
@@ -79,11 +82,6 @@ def _draw(view: View, overlay: Overlay, width: float) -> Figure:
     _peak(axes, view, float(clock([view.peak.time_s])[0]))
     axes.grid(axis="y")
     return figure
-
-
-def _since(start_s: float, unit_s: int, times_s: ArrayLike) -> Floats:
-    times: Floats = np.asarray(times_s, dtype=np.float64)
-    return (times - start_s) / unit_s
 
 
 def _steps(series: Series, values: tuple[int, ...]) -> tuple[Floats, Floats]:

@@ -97,10 +97,8 @@ def _fullest(devices: Iterable[Series]) -> tuple[Series, ...]:
 
 def _close_up(folder: Path, whole: View) -> list[View]:
     peak, spans = whole.peak, whole.spans
-    start_s, end_s = (
-        max(whole.start_s, peak.time_s - _CLOSE_UP_S),
-        min(whole.end_s, peak.time_s + _CLOSE_UP_S),
-    )
+    start_s = max(whole.start_s, peak.time_s - _CLOSE_UP_S)
+    end_s = min(whole.end_s, peak.time_s + _CLOSE_UP_S)
     if len(spans) > 2 * _SPANS_EACH_SIDE + 1:
         at = max((index for index, span in enumerate(spans) if span.start_s <= peak.time_s), default=0)
         near = spans[max(0, at - _SPANS_EACH_SIDE) : at + _SPANS_EACH_SIDE + 1]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _BUILD = "Make release.json, a manifest and a .tar.zst from the bundled data and any studies or runs."
 _EXPORT = "Write a folder for `hf upload`: Parquet tables, a data set card, credit and licence."
 _SOURCES = "What to add: sealed studies, runs, folders of either, run tables, or other releases."
+_IMPORTED = Path("rlvrambench-release")
+_COUNTS = ("configurations", "labelled_configurations", "runs", "stage_peaks", "tasks", "queries")
 Text = str | None
 Texts = list[str] | None
 _WORDS = {
@@ -34,13 +36,15 @@ _SOURCE_HELP = (
 )
 
 
+def _option(flag: str, metavar: str, text: str, *short: str) -> Any:
+    return typer.Option(flag, *short, metavar=metavar, help=text)
+
+
 def import_(
     folder: Annotated[
         Path, typer.Argument(metavar="DIR", help="The published benchmark/ folder, or the one above it.")
     ],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the release.")
-    ] = Path("rlvrambench-release"),
+    output: Annotated[Path, _option("--output", "DIR", "Where to write the release.", "-o")] = _IMPORTED,
     tasks: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write the tasks; by default, in the release.")
     ] = None,
@@ -51,15 +55,9 @@ def import_(
     from vrambench.release.describe import Contents, describe_import
 
     imported = import_published(folder, output, tasks)
-    dataset = imported.dataset
-    describe_import(output, Contents(dataset, imported.suite), tasks)
-    counts = {
-        "configurations": len(dataset.configurations),
-        "labelled_configurations": len(dataset.labelled),
-        "runs": len(dataset.runs),
-        "stage_peaks": sum(len(run.stage_peaks_mib) + len(run.other_peaks_mib) for run in dataset.runs),
-        "tasks": len(imported.suite.tasks),
-        "queries": sum(len(task.queries) for task in imported.suite.tasks),
+    document = describe_import(output, Contents(imported.dataset, imported.suite), tasks)
+    counts = {key: document[key] for key in _COUNTS}
+    counts |= {
         "confirmed_labels": imported.confirmed_labels,
         "unconfirmed_labels": imported.unconfirmed_labels,
     }
@@ -81,15 +79,12 @@ def pull(
         str, typer.Argument(metavar="[REPO]", help="A data set on the Hugging Face Hub, as OWNER/NAME.")
     ] = DEFAULT_REPOSITORY,
     revision: Annotated[
-        str | None,
-        typer.Option("--revision", metavar="REV", help="A branch, tag or commit; by default, main."),
+        Text, _option("--revision", "REV", "A branch, tag or commit; by default, main.")
     ] = None,
     archive: Annotated[
         bool, typer.Option("--archive", help="Also download the archives of raw evidence.")
     ] = False,
-    path: Annotated[
-        str | None, typer.Option("--path", metavar="DIR", help="The folder of the tables, if it has several.")
-    ] = None,
+    path: Annotated[Text, _option("--path", "DIR", "The folder of the tables, if it has several.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Download, verify and import a data set, so that --data takes its name."""
@@ -124,11 +119,6 @@ def pull(
         lines += ["The download lacks these, so they were taken from the bundled release:"]
         lines += [f"  {part}" for part in pulled.from_bundled]
     print(printable("\n".join([*lines, f"Use it with --data {repository}"])))
-
-
-def _option(flag: str, metavar: str, text: str, *short: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(flag, *short, metavar=metavar, help=text)
-    return option
 
 
 def _command(*, for_hub: bool) -> Callable[..., None]:
@@ -232,7 +222,7 @@ def extract(
     source: Annotated[
         str, typer.Argument(metavar="DIR", help="A release, or a repository pulled with --archive.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    output: Annotated[Path, _option("--output", "DIR", "A new or empty folder.", "-o")],
     as_json: JsonFlag = False,
 ) -> None:
     """Unpack a release's archive, checking every file against the manifest."""

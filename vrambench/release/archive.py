@@ -5,6 +5,7 @@ import io
 import os
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -134,22 +135,18 @@ class Reader:
                 if rest.strip(b"\0"):
                     raise tarfile.ReadError("data follows its last member")
         except (tarfile.TarError, zstandard.ZstdError, RecursionError, ValueError) as error:
-            raise _damaged(error) from None
+            raise ArchiveError(f"the archive is damaged: {error}.") from None
 
     def content(self, header: tarfile.TarInfo, write: Sink | None = None) -> FileHash:
         """Pass on the current member's bytes, and give their hash."""
         try:
             return _copy(self._unpacked.read, header.size, write)
         except (tarfile.TarError, zstandard.ZstdError) as error:
-            raise _damaged(error) from None
+            raise ArchiveError(f"the archive is damaged: {error}.") from None
 
     def entry(self) -> FileHash:
         """The hash and size of the archive itself, once its headers are exhausted."""
         return self._hashed.entry()
-
-
-def _damaged(error: Exception) -> ArchiveError:
-    return ArchiveError(f"the archive is damaged: {error}.")
 
 
 def unpacked_limit(size_bytes: int) -> int:
@@ -174,19 +171,15 @@ def read_archive(
         for header in reader.headers():
             if problem := _refusal(header, expected, left):
                 raise ArchiveError(f"the archive's member {header.name!r:.200} {problem}.")
-            if not _extract(reader, header, target(header.name)).matches(left.pop(header.name)):
+            if place := target(header.name):
+                place.parent.mkdir(parents=True, exist_ok=True)
+            with place.open("xb") if place else nullcontext() as copy:
+                entry = reader.content(header, copy.write if copy else None)
+            if not entry.matches(left.pop(header.name)):
                 raise ArchiveError(f"{header.name} in the archive does not match its SHA-256 in {MANIFEST}.")
         if left:
             raise ArchiveError(f"the archive lacks {first_few(left)}.")
         return reader.entry()
-
-
-def _extract(reader: Reader, header: tarfile.TarInfo, path: Path | None) -> FileHash:
-    if path is None:
-        return reader.content(header)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("xb") as stream:
-        return reader.content(header, stream.write)
 
 
 def _refusal(

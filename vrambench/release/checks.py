@@ -19,12 +19,15 @@ class ReleaseCheck:
     detail: str
 
 
+def skipped(name: str, why: str) -> ReleaseCheck:
+    """A check that lacks a file."""
+    return ReleaseCheck(name, "skipped", why)
+
+
 def judged(name: str, problems: Iterable[str], passed: str) -> ReleaseCheck:
     """A check that fails with any problem."""
-    listed = list(problems)
-    return (
-        ReleaseCheck(name, "failed", first_few(listed, 8)) if listed else ReleaseCheck(name, "passed", passed)
-    )
+    listed = first_few(problems, 8)
+    return ReleaseCheck(name, "failed" if listed else "passed", listed or passed)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +55,8 @@ class CheckedRelease:
 
     def to_dict(self) -> dict[str, Any]:
         """The verification as JSON values."""
-        skipped = [check.name for check in self.with_status("skipped")]
-        return {"status": "passed" if self.passed else "failed", **asdict(self), "not_checked": skipped}
+        unmade = [check.name for check in self.with_status("skipped")]
+        return {"status": "passed" if self.passed else "failed", **asdict(self), "not_checked": unmade}
 
 
 def differences(stated: Any, computed: Any, place: str = "") -> Iterator[str]:

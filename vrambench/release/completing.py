@@ -42,10 +42,8 @@ def completed(dataset: Dataset, suite: Suite) -> tuple[Dataset, Suite, list[str]
         taken.append("the decision design, which replay needs")
     if bundled_suite.figures and not suite.figures:
         taken.append("the scores that the study published for its estimators")
-    tasks = [
-        *(task for task in suite.tasks if task.track not in tracks),
-        *(t for t in harder if t.track in tracks),
-    ]
+    tasks = [task for task in suite.tasks if task.track not in tracks]
+    tasks += [task for task in harder if task.track in tracks]
     design, figures = suite.design or bundled_suite.design, suite.figures or bundled_suite.figures
     return whole, Suite(tuple(sorted(tasks, key=lambda task: task.task_id)), design, figures), taken
 
@@ -58,15 +56,10 @@ def _with_runs(dataset: Dataset, bundled: Dataset) -> tuple[Dataset, list[str]]:
     bare = {each.id for each in dataset.configurations if lacks_only_runs(each)}
     own = tuple(bundled.by_id[each.id] if each.id in bare else each for each in dataset.configurations)
     run_ids = {run.run_id for run in dataset.runs}
-    absent = Dataset(
-        tuple(
-            each
-            for each in bundled.configurations
-            if each.panel != BENCHMARK
-            and each.id not in dataset.by_id
-            and run_ids.isdisjoint(run.run_id for run in each.runs)
-        )
+    later = (
+        each for each in bundled.configurations if each.panel != BENCHMARK and each.id not in dataset.by_id
     )
+    absent = Dataset(tuple(each for each in later if run_ids.isdisjoint(run.run_id for run in each.runs)))
     taken = [f"the runs behind {len(bare):,} configurations, whose published outcomes agree"] * bool(bare)
     if panels := sorted({each.panel for each in absent.configurations}):
         counts = f"{len(absent.configurations):,} configurations ({len(absent.runs):,} runs)"

@@ -142,13 +142,8 @@ def from_table(path: Path, intake: Intake) -> Contribution:
         # A table without a study column is named after its file, and a file's name is not an input.
         named = replace(each, study="" if each.study == each.panel == path.stem else each.study, panel="")
         clean = _scrubbed(replace(named, runs=()), scrubber, path)
-        runs = [
-            _as_contributed(
-                _scrubbed(replace(run, study="", panel=""), scrubber, path), _outside(clean.study)
-            )
-            for run in each.runs
-        ]
-        (made,) = assemble(runs).configurations
+        runs = (_scrubbed(replace(run, study="", panel=""), scrubber, path) for run in each.runs)
+        (made,) = assemble([_as_contributed(run, _outside(clean.study)) for run in runs]).configurations
         configurations.append(
             replace(made, level=clean.level, assumed=clean.assumed, settings=clean.settings)
         )

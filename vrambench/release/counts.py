@@ -4,7 +4,7 @@ from typing import Any
 
 from vrambench.bench.suite import Suite
 from vrambench.bench.tasks import PUBLISHED_TRACKS
-from vrambench.dataset.model import BENCHMARK, Configuration, Dataset
+from vrambench.dataset.model import BENCHMARK, Dataset
 from vrambench.spec import State
 from vrambench.study.accounting import count, imported_slots, label_targets
 from vrambench.study.importing import imported_designs
@@ -33,13 +33,9 @@ def release_counts(dataset: Dataset, suite: Suite) -> dict[str, Any]:
     }
 
 
-def _panel(dataset: Dataset, name: str) -> list[Configuration]:
-    return [each for each in dataset.configurations if each.panel == name]
-
-
 def _benchmark_counts(dataset: Dataset, suite: Suite) -> dict[str, int]:
     tasks = [task for task in suite.tasks if task.track in PUBLISHED_TRACKS]
-    curated = _panel(dataset, BENCHMARK)
+    curated = [each for each in dataset.configurations if each.panel == BENCHMARK]
     principal = [each for each in curated if each.study != _REVIEW_CONTROL]
     control = [each for each in curated if each.study == _REVIEW_CONTROL]
     return {
@@ -59,7 +55,7 @@ def _decision_counts(dataset: Dataset, suite: Suite) -> dict[str, int]:
     if suite.design is None:
         return {}
     candidates = [candidate for case in suite.design.cases for candidate in case.candidates]
-    runs = [run for each in _panel(dataset, _DECISION) for run in each.runs]
+    runs = [run for each in dataset.configurations if each.panel == _DECISION for run in each.runs]
     return {
         "decision_cases": len(suite.design.cases),
         "decision_candidates": len(candidates),

@@ -12,7 +12,7 @@ from vrambench.dataset.hub import COMMIT
 from vrambench.dataset.model import Dataset
 from vrambench.dataset.stored import INDEX
 from vrambench.errors import InputError
-from vrambench.files.atomic import replacing
+from vrambench.files.atomic import write_bytes
 from vrambench.files.schema import check, parse_json, read_json
 from vrambench.release.archive import SUFFIX
 from vrambench.release.counts import release_counts
@@ -112,12 +112,13 @@ def task_files(suite: Suite) -> dict[str, bytes]:
     return {TASKS + name: data for name, data in suite_files(suite).items()}
 
 
-def describe_import(folder: Path, contents: Contents, tasks: Path | None = None) -> None:
-    """Add the two files to imported tables. With `tasks`, the tasks were written there and not here."""
+def describe_import(folder: Path, contents: Contents, tasks: Path | None = None) -> dict[str, Any]:
+    """Add the two files to imported tables, and give `release.json`. With `tasks`, the tasks went there."""
     names = (NOTICE_FILE, INDEX, *read_json(folder / INDEX)["files"])
     entries = {name: FileHash.of(folder / name) for name in names}
     entries |= {name: FileHash.of(data) for name, data in task_files(contents.suite).items()}
     included = tasks is None or tasks.resolve() == (folder / TASKS).resolve()
-    for name, data in release_files(contents, entries, None, tasks_included=included)[0].items():
-        with replacing(folder / name) as stream:
-            stream.write(data)
+    files, document = release_files(contents, entries, None, tasks_included=included)
+    for name, data in files.items():
+        write_bytes(folder / name, data)
+    return document

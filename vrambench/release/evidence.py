@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vrambench.errors import InputError
 from vrambench.files.atomic import json_text
@@ -29,7 +30,7 @@ def is_binary(path: Path) -> bool:
     return zeros and path.name != LOG and _document(path) is None  # JSON may have been saved as UTF-16
 
 
-def _document(path: Path) -> object:
+def _document(path: Path) -> Any:
     if path.suffix != ".json" or path.stat().st_size > _DOCUMENT_BYTES:
         return None
     try:
@@ -80,10 +81,8 @@ def _rewritten(path: Path, document: object, copy: Path) -> Member:
 def _with_log_size(path: Path, member: Member, copy: Path, old_bytes: int, new_bytes: int) -> Member:
     """`exit.json` states the log's length; with the old one, the run would be judged as damaged."""
     document = _document(copy if member.original_sha256 else path)
-    if not isinstance(document, dict) or old_bytes == new_bytes or "log_bytes" not in document:
-        return member
-    stated = document["log_bytes"]
-    if not isinstance(stated, int):
+    stated = document.get("log_bytes") if isinstance(document, dict) else None
+    if old_bytes == new_bytes or not isinstance(stated, int):
         return member
     # A log that was not as stated stays so.
     return _rewritten(path, document | {"log_bytes": max(0, stated + new_bytes - old_bytes)}, copy)

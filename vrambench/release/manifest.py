@@ -63,8 +63,15 @@ def manifest_bytes(entries: Mapping[str, FileHash]) -> bytes:
 def parse_manifest(data: bytes, place: str) -> dict[str, FileHash]:
     """The entries by name. `place` is for messages."""
     document = parse_json(data.decode(errors="replace"), place)
-    entries = _entries(document)
-    if entries is None:
+    try:
+        entries = {name: FileHash(**entry) for name, entry in document["files"].items()}
+        valid = document["format_version"] == FORMAT_VERSION and all(
+            _SHA256.fullmatch(entry.sha256) and type(entry.size_bytes) is int and entry.size_bytes >= 0
+            for entry in entries.values()
+        )
+    except (AttributeError, KeyError, TypeError):
+        valid = False
+    if not valid:
         # The schema takes seconds on a large manifest, so it only words the refusal.
         check(document, "manifest", place)
         raise InputError(f"{place} is not a valid manifest.")
@@ -72,20 +79,6 @@ def parse_manifest(data: bytes, place: str) -> dict[str, FileHash]:
         if not stays_inside(name):
             raise InputError(f"{place} names {name!r:.200}, which is not a path inside its folder.")
     return entries
-
-
-def _entries(document: object) -> dict[str, FileHash] | None:
-    if not isinstance(document, dict) or document.get("format_version") != FORMAT_VERSION:
-        return None
-    try:
-        entries = {name: FileHash(**entry) for name, entry in document["files"].items()}
-        valid = all(
-            _SHA256.fullmatch(entry.sha256) and type(entry.size_bytes) is int and entry.size_bytes >= 0
-            for entry in entries.values()
-        )
-    except (AttributeError, KeyError, TypeError):
-        return None
-    return entries if valid else None
 
 
 def release_bytes(content: dict[str, Any]) -> bytes:

@@ -113,9 +113,8 @@ def _goes_on(later: StudyFigures, files: dict[str, Member] | None, earlier: Stud
     """Whether one ledger holds the other's last hash. With no ledger at hand, the launches decide."""
     if files and LEDGER in files:
         content = files[LEDGER].content
-        return earlier.ledger_sha256.encode() in (
-            content if isinstance(content, bytes) else content.read_bytes()
-        )
+        ledger = content if isinstance(content, bytes) else content.read_bytes()
+        return earlier.ledger_sha256.encode() in ledger
     launched = "known_launched_processes"
     return not files and later.counts[launched] >= earlier.counts[launched]
 

@@ -77,17 +77,13 @@ def blocks(path: Path) -> Iterator[bytes]:
     with path.open("rb") as stream:
         while chunk := stream.read(_BLOCK_BYTES):
             pending += chunk
-            cut = len(pending) if len(chunk) < _BLOCK_BYTES else _last_break(pending)
+            start = max(0, len(pending) - _BLOCK_BYTES // 2)
+            breaks = (pending.rfind(mark, start) + 1 for mark in (b"\n", b"\r", b" ", b",", b"\0"))
+            cut = len(pending) if len(chunk) < _BLOCK_BYTES else next(filter(None, breaks), len(pending))
             yield pending[:cut]
             pending = pending[cut:]
     if pending:
         yield pending
-
-
-def _last_break(data: bytes) -> int:
-    start = max(0, len(data) - _BLOCK_BYTES // 2)
-    found = (data.rfind(mark, start) + 1 for mark in (b"\n", b"\r", b" ", b",", b"\0"))
-    return next(filter(None, found), len(data))
 
 
 def names_in_text(text: bytes) -> Names:

@@ -45,9 +45,8 @@ class Release:
             raise InputError(f"{self.archive}: no such file. Fetch it, as with `release pull --archive`.")
         stated = FileHash(self.document["archive"]["sha256"], self.document["archive"]["size_bytes"])
         try:
-            if not read_archive(self.archive, self.entries | {MANIFEST: self.manifest}, target).matches(
-                stated
-            ):
+            found = read_archive(self.archive, self.entries | {MANIFEST: self.manifest}, target)
+            if not found.matches(stated):
                 raise ArchiveError(f"it does not match its SHA-256 in {RELEASE}.")
         except ArchiveError as error:
             raise ArchiveError(f"{self.archive}: {error}") from None

@@ -12,12 +12,19 @@ from vrambench.dataset.published import Published
 from vrambench.errors import InputError, first_few
 from vrambench.files.schema import read_json
 from vrambench.release.archive import SUFFIX, Reader, unpacked_limit
-from vrambench.release.checks import CheckedRelease, ReleaseCheck, differences, judged
+from vrambench.release.checks import CheckedRelease, ReleaseCheck, differences, judged, skipped
 from vrambench.release.counts import release_counts
 from vrambench.release.manifest import RELEASE, FileHash, stays_inside
 from vrambench.release.scores import FIXED_RULES, SCORE_KEYS, baseline_scores, label_checks
 
 _BUNDLED = "submission-20260915-6a7606f"  # the release that the bundled tables were converted from
+_SUMMARY_KEYS = {  # those of summary.json, and what release.json calls them
+    "eligible_processes": "curated_eligible_processes",
+    "recorded_attempts": "curated_recorded_attempts",
+    "distinct_target_configurations": "distinct_benchmark_target_configurations",
+    "queries": "benchmark_queries",
+    "tasks": "benchmark_tasks",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,11 +64,11 @@ def _stated(key: str, entry: Any) -> StatedArchive:
 def verify_original(path: Path) -> CheckedRelease:
     """`path` is the `release.json`, its folder, the folder of the tables, or the one above either."""
     folder = path.parent if path.is_file() else path
-    near = [folder, *_inner(folder)]
+    near = [folder, folder / BENCHMARK, folder / "published"]
     named = [path] if path.is_file() else []
     file = next((each for each in (*named, *(one / RELEASE for one in near)) if each.is_file()), None)
     if file and file.parent == folder:
-        near += _inner(folder.resolve().parent, BENCHMARK)
+        near.append(folder.resolve().parent / BENCHMARK)
     tables = next((one for one in near if (one / "configurations.csv").is_file()), None)
     if file is None and tables is None:
         raise InputError(
@@ -72,9 +79,7 @@ def verify_original(path: Path) -> CheckedRelease:
     step = RELEASE
     try:
         if file is None:
-            checks.append(
-                ReleaseCheck(RELEASE, "skipped", "there is none here, nor the archive that it names")
-            )
+            checks.append(skipped(RELEASE, "there is none here, nor the archive that it names"))
         else:
             document = read_json(file, "original_release")
             checks.append(ReleaseCheck(RELEASE, "passed", "it fits the schema of the original study's"))
@@ -88,10 +93,6 @@ def verify_original(path: Path) -> CheckedRelease:
     return CheckedRelease(str(path), "published", document.get("release"), tuple(checks))
 
 
-def _inner(folder: Path, *names: str) -> list[Path]:
-    return [folder / name for name in names or (BENCHMARK, "published")]
-
-
 def _archive_checks(document: dict[str, Any], file: Path) -> Iterator[ReleaseCheck]:
     archives, held = stated_archives(document), set[str]()
     checks = [
@@ -100,20 +101,15 @@ def _archive_checks(document: dict[str, Any], file: Path) -> Iterator[ReleaseChe
     ]
     yield from checks
     hashes = {key: value for key, value in document.items() if key.endswith("_sha256")}
-    if not any(check.status == "passed" for check in checks):
-        if hashes and not any(check.status == "failed" for check in checks):
-            yield ReleaseCheck(
-                "protocol and seal hashes", "skipped", f"they need the archive: {', '.join(hashes)}"
-            )
+    name, statuses = "protocol and seal hashes", {check.status for check in checks}
+    if "passed" not in statuses:
+        if hashes and "failed" not in statuses:
+            yield skipped(name, f"they need the archive: {', '.join(hashes)}")
         return
     if found := [key for key, value in hashes.items() if value in held]:
-        yield ReleaseCheck(
-            "protocol and seal hashes", "passed", f"the archive has the files of {', '.join(found)}"
-        )
+        yield ReleaseCheck(name, "passed", f"the archive has the files of {', '.join(found)}")
     if others := [key for key in hashes if key not in found]:
-        yield ReleaseCheck(
-            "other hashes", "skipped", f"they are of no file in the archive: {', '.join(others)}"
-        )
+        yield skipped("other hashes", f"they are of no file in the archive: {', '.join(others)}")
 
 
 def _archive_check(label: str, stated: StatedArchive, file: Path, held: set[str]) -> ReleaseCheck:
@@ -124,9 +120,9 @@ def _archive_check(label: str, stated: StatedArchive, file: Path, held: set[str]
     if archive is None:
         size = f" ({stated.size_bytes / 1e6:,.0f} MB)" if stated.size_bytes else ""
         absent = f"the archive {name.name}{size} is not here"
-        return ReleaseCheck(label, "skipped", f"{absent}, so not checked: its SHA-256, size and members")
+        return skipped(label, f"{absent}, so not checked: its SHA-256, size and members")
     if stated.sha256 is None:
-        return ReleaseCheck(label, "skipped", f"{RELEASE} states no SHA-256 for {name.name}")
+        return skipped(label, f"{RELEASE} states no SHA-256 for {name.name}")
     entry = FileHash.of(archive)
     if entry.sha256 != stated.sha256.lower() or stated.size_bytes not in (None, entry.size_bytes):
         return ReleaseCheck(label, "failed", f"{archive} does not match its SHA-256 and size in {RELEASE}")
@@ -146,12 +142,10 @@ def _archive_check(label: str, stated: StatedArchive, file: Path, held: set[str]
 
 def _table_checks(document: dict[str, Any], file: Path | None, tables: Path | None) -> Iterator[ReleaseCheck]:
     if tables is None and document.get("release") != _BUNDLED:
-        yield ReleaseCheck("counts, labels and scores", "skipped", "the tables are not beside it")
+        yield skipped("counts, labels and scores", "the tables are not beside it")
         return
     if tables is None:
-        yield ReleaseCheck(
-            "file hashes", "skipped", "its tables are not beside it; the bundled copy stands in"
-        )
+        yield skipped("file hashes", "its tables are not beside it; the bundled copy stands in")
     elif published := Published.find(tables):
         hashed = list(_hash_checks(published))
         yield from hashed
@@ -174,11 +168,9 @@ def _hash_checks(published: Published) -> Iterator[ReleaseCheck]:
     )
     yield judged("file hashes", problems, f"{len(here)} files match {manifest.path.name}")
     if absent := [name for name in paths if name not in here]:
-        yield ReleaseCheck("absent files", "skipped", f"the manifest also lists {first_few(absent)}")
+        yield skipped("absent files", f"the manifest also lists {first_few(absent)}")
     if unlisted := [f"{name}/" for name in ("extracts", "panels") if (published.root / name).is_dir()]:
-        yield ReleaseCheck(
-            "unlisted files", "skipped", f"no manifest has hashes for {' and '.join(unlisted)}"
-        )
+        yield skipped("unlisted files", f"no manifest has hashes for {' and '.join(unlisted)}")
 
 
 def _count_checks(
@@ -192,61 +184,32 @@ def _count_checks(
     }
     stated = {key: value for key, value in counts.items() if key in computed}
     problems = list(differences(stated, computed))
-    summary = _summary_counts(tables)
-    problems += differences(summary, _summary_of(computed, dataset), "summary.json")
+    summed = {key: computed[name] for key, name in _SUMMARY_KEYS.items()}
+    summed["configurations"] = sum(each.panel == BENCHMARK for each in dataset.configurations)
+    read = read_json(tables / "summary.json") if tables and (tables / "summary.json").is_file() else {}
+    summary = {key: read[key] for key in summed if isinstance(read, dict) and key in read}
+    problems += differences(summary, summed, "summary.json")
     yield judged("counts", problems, f"{len(stated) + len(summary)} counts were computed again, and agree")
     if others := [key for key in counts if key not in computed and key != "archive_members"]:
         why = "they count files of the archive, or runs that these tables lack"
-        yield ReleaseCheck("other counts", "skipped", f"{why}: {', '.join(others)}")
-
-
-def _summary_of(computed: dict[str, Any], dataset: Dataset) -> dict[str, int]:
-    return {
-        "configurations": sum(each.panel == BENCHMARK for each in dataset.configurations),
-        "eligible_processes": computed["curated_eligible_processes"],
-        "recorded_attempts": computed["curated_recorded_attempts"],
-        "distinct_target_configurations": computed["distinct_benchmark_target_configurations"],
-        "queries": computed["benchmark_queries"],
-        "tasks": computed["benchmark_tasks"],
-    }
-
-
-def _summary_counts(tables: Path | None) -> dict[str, Any]:
-    summary = read_json(tables / "summary.json") if tables and (tables / "summary.json").is_file() else {}
-    keys = ("configurations", "eligible_processes", "recorded_attempts", "distinct_target_configurations")
-    return {
-        key: summary[key]
-        for key in (*keys, "queries", "tasks")
-        if isinstance(summary, dict) and key in summary
-    }
+        yield skipped("other counts", f"{why}: {', '.join(others)}")
 
 
 def _score_check(file: Path | None, dataset: Dataset, suite: Suite) -> ReleaseCheck:
-    computed = baseline_scores(dataset, suite)
+    def scored(block: dict[str, Any]) -> dict[str, Any]:
+        return {key: block[key] for key in SCORE_KEYS}
+
+    name, computed, stated = "baseline scores", baseline_scores(dataset, suite), {}
     path = file and file.with_name("scores.json")
     if path is None or not path.is_file():
         overall = computed["source_label"]["overall"]
         right = f"source_label gets {overall['correct_three_state']} of {overall['queries']} right"
-        return ReleaseCheck(
-            "baseline scores", "skipped", f"{right}; there is no scores.json to compare that with"
-        )
+        return skipped(name, f"{right}; there is no scores.json to compare that with")
     try:
         published = read_json(path)["reference_scores"]
-        stated = {
-            rule: {
-                "overall": _scored(published[rule]["overall"]),
-                "per_track": {track: _scored(part) for track, part in published[rule]["per_track"].items()},
-            }
-            for rule in FIXED_RULES
-        }
+        for rule in FIXED_RULES:
+            tracks = {track: scored(part) for track, part in published[rule]["per_track"].items()}
+            stated[rule] = {"overall": scored(published[rule]["overall"]), "per_track": tracks}
     except (AttributeError, KeyError, TypeError) as error:
-        return ReleaseCheck(
-            "baseline scores", "failed", f"{path} does not hold the reference scores ({error!r})"
-        )
-    return judged(
-        "baseline scores", differences(stated, computed), f"{', '.join(FIXED_RULES)} score as stated"
-    )
-
-
-def _scored(block: dict[str, Any]) -> dict[str, Any]:
-    return {key: block[key] for key in SCORE_KEYS}
+        return ReleaseCheck(name, "failed", f"{path} does not hold the reference scores ({error!r})")
+    return judged(name, differences(stated, computed), f"{', '.join(FIXED_RULES)} score as stated")

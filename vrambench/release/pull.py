@@ -70,9 +70,8 @@ def pull_release(
     verification = replace(verification, place=str(_as_downloaded(snapshot)))
     folder, archives = snapshot / "release", _archives(snapshot)
     taken = tuple(read_json(folder / RELEASE).get(FROM_BUNDLED, ()))
-    return Pulled(
-        repository, commit, folder, next(iter(archives), None), downloaded, verification, archives, taken
-    )
+    first = next(iter(archives), None)
+    return Pulled(repository, commit, folder, first, downloaded, verification, archives, taken)
 
 
 def _remote(repository: Repository) -> Remote:
@@ -138,11 +137,8 @@ class _Download:
 def _fill(download: _Download, archive: bool, within: str | None) -> CheckedRelease:
     remote, snapshot = download.remote, download.draft.folder
     folder = _tables_folder(download, within)
-    try:
-        fetch = _fetch_ours if download.has(folder / INDEX) else _fetch_published
-        stated, near = fetch(download, folder)
-    except _Unreadable as error:
-        raise _damaged(download, str(error)) from None
+    fetch = _fetch_ours if download.has(folder / INDEX) else _fetch_published
+    stated, near = fetch(download, folder)
     if archive:
         _fetch_archives(download, stated, near)
     verification = verify_release(_as_downloaded(snapshot))
@@ -183,17 +179,13 @@ def _tables_folder(download: _Download, within: str | None) -> PurePosixPath:
     return nearest[0]
 
 
-class _Unreadable(InputError):
-    """A manifest does not say which files to fetch."""
-
-
 def _fetch_ours(download: _Download, folder: PurePosixPath) -> tuple[Any, PurePosixPath]:
     for name in (RELEASE, MANIFEST):
         download.put(folder / name, f"release/{name}")
     try:
         release = open_release(download.draft.folder / "release")
     except InputError as error:
-        raise _Unreadable(error) from None
+        raise _damaged(download, str(error)) from None
     for name in sorted(release.loose.keys() - {CARD}):
         download.put(folder / name, f"release/{name}")
     return release.document, folder
@@ -206,7 +198,7 @@ def _fetch_published(download: _Download, folder: PurePosixPath) -> tuple[Any, P
     try:
         listed = Manifest.of(Path(folder / MANIFEST), read_json(source / BENCHMARK / MANIFEST)).hashes
     except InputError as error:
-        raise _Unreadable(error) from None
+        raise _damaged(download, str(error)) from None
     for name in sorted({*listed, *_TABLES}):
         if name.endswith((".csv", ".json")):
             download.put(folder / name, f"source/{BENCHMARK}/{name}")
@@ -219,7 +211,7 @@ def _fetch_published(download: _Download, folder: PurePosixPath) -> tuple[Any, P
             try:
                 return read_json(source / "published" / RELEASE, "original_release"), path.parent
             except InputError as error:
-                raise _Unreadable(error) from None
+                raise _damaged(download, str(error)) from None
     return {}, folder
 
 

@@ -15,7 +15,7 @@ from vrambench.bench.suite import Suite
 from vrambench.bench.tasks import EVERY, PUBLISHED_TRACKS
 from vrambench.dataset.model import Configuration, Dataset
 from vrambench.errors import InputError, first_few
-from vrambench.release.checks import ReleaseCheck, judged
+from vrambench.release.checks import ReleaseCheck, judged, skipped
 from vrambench.spec import State
 
 FIXED_RULES = ("source_label", "always_approve", "always_reject")
@@ -57,9 +57,7 @@ def label_checks(dataset: Dataset) -> Iterator[ReleaseCheck]:
             f"the labels of {len(with_runs):,} configurations follow from their {len(dataset.runs):,} runs",
         )
     if without := sum(not each.runs for each in dataset.labelled):
-        yield ReleaseCheck(
-            "labels without runs", "skipped", f"no table here has the runs of {without:,} labels"
-        )
+        yield skipped("labels without runs", f"no table here has the runs of {without:,} labels")
 
 
 def _label_problems(stated: Configuration) -> Iterator[str]:

@@ -3,7 +3,6 @@
 import getpass
 import platform
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -85,23 +84,22 @@ class Scrubber:
         text = self._secrets(text.decode(errors="surrogateescape")).encode(errors="surrogateescape")
         text = _without_homes(text)
         if b"@" in text:
-            text = _by_line(text, b"@", lambda line: ADDRESS.sub(self._address, line))
+            text = b"\n".join(
+                ADDRESS.sub(self._address, ln) if b"@" in ln else ln for ln in text.split(b"\n")
+            )
         for _, pattern, replacement in self._rules:
             text = _replaced(pattern, replacement, text)
         text = _NAMED_IP.sub(b"ip=" + _HOST, text)
         if b"10." in text or b"172." in text or b"192.168." in text:
             text = _replaced(_PRIVATE_IP, _HOST, text)
-        self._refuse_own_names(text, place)
-        return text
-
-    def _refuse_own_names(self, text: bytes, place: str) -> None:
-        """Removing them unasked would make the bytes depend on who builds."""
+        # Removing these unasked would make the bytes depend on who builds.
         for kind, name, pattern in self._own:
             if any(map(_starts_word, pattern.finditer(text))):
                 raise InputError(
                     f"{place} shows your {kind}, {name}, where nothing marks it as one. "
                     f"Add --scrub {name} to remove it, or --keep {name} if it means something else there."
                 )
+        return text
 
     def require_clean(self, identifier: str, place: str) -> None:
         """An id names folders and is sealed, so a name cannot be taken out of it."""
@@ -176,10 +174,6 @@ def _starts_word(match: re.Match[bytes]) -> bool:
 def _replaced(pattern: re.Pattern[bytes], replacement: bytes, text: bytes) -> bytes:
     # Looking behind in the pattern itself would cost it the quick search for its first letters.
     return pattern.sub(lambda match: replacement if _starts_word(match) else match[0], text)
-
-
-def _by_line(text: bytes, mark: bytes, change: Callable[[bytes], bytes]) -> bytes:
-    return b"\n".join(change(line) if mark in line else line for line in text.split(b"\n"))
 
 
 def _without_homes(text: bytes) -> bytes:

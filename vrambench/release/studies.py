@@ -12,7 +12,7 @@ from typing import Any
 
 from vrambench.dataset.model import Dataset
 from vrambench.errors import InputError, first_few
-from vrambench.release.checks import ReleaseCheck, differences, judged
+from vrambench.release.checks import ReleaseCheck, differences, judged, skipped
 from vrambench.release.counts import PROSPECTIVE
 from vrambench.release.manifest import RELEASE, STUDIES, FileHash, stays_inside
 from vrambench.release.opened import Release
@@ -118,7 +118,7 @@ def study_checks(release: Release, dataset: Dataset, unpacked: Path) -> Iterator
             yield ReleaseCheck(name, "noted", "the release holds its rows and counts, and none of its files")
             continue
         if not stays_inside(stated.place.rstrip("/")) or not (unpacked / stated.place).is_dir():
-            yield ReleaseCheck(name, "skipped", "its seal, ledger and counts need the archive")
+            yield skipped(name, "its seal, ledger and counts need the archive")
             continue
         try:
             yield from _checks(name, stated, unpacked / stated.place, entries, dataset)

@@ -16,7 +16,7 @@ from vrambench.files.locations import bundled
 from vrambench.files.schema import read_json
 from vrambench.measure.layout import RECORD
 from vrambench.release.archive import SUFFIX
-from vrambench.release.checks import CheckedRelease, ReleaseCheck, differences, judged
+from vrambench.release.checks import CheckedRelease, ReleaseCheck, differences, judged, skipped
 from vrambench.release.counts import CONTRIBUTED, release_counts
 from vrambench.release.describe import TASKS
 from vrambench.release.manifest import (
@@ -74,7 +74,7 @@ def _checks(release: Release) -> Iterator[ReleaseCheck]:
         whole = [*_file_checks(release, tasks), *_archive_checks(release, unpacked)]
         yield from whole
         if any(check.status == "failed" for check in whole):
-            yield ReleaseCheck("counts, labels and scores", "skipped", "they would be those of damaged files")
+            yield skipped("counts, labels and scores", "they would be those of damaged files")
             return
         dataset = read_stored(release.folder)
         yield from _data_checks(release, dataset, read_suite(tasks) if tasks else None)
@@ -94,16 +94,12 @@ def _tasks_folder(release: Release) -> Path | None:
 def _file_checks(release: Release, tasks: Path | None) -> Iterator[ReleaseCheck]:
     paths = {name: release.folder / name for name in release.loose if not name.startswith(TASKS)}
     if tasks is None:
-        yield ReleaseCheck(
-            "tasks", "skipped", "they were written to another folder, and are not the bundled ones"
-        )
+        yield skipped("tasks", "they were written to another folder, and are not the bundled ones")
     else:
         paths |= {name: tasks / name.removeprefix(TASKS) for name in release.loose if name.startswith(TASKS)}
     if CARD in paths and not paths[CARD].exists():
         del paths[CARD]
-        yield ReleaseCheck(
-            "card", "skipped", f"{CARD} is not here; `pull` leaves it out, since cards get edited"
-        )
+        yield skipped("card", f"{CARD} is not here; `pull` leaves it out, since cards get edited")
     problems = [
         f"{name} does not match its SHA-256" if path.is_file() else f"{name} is missing"
         for name, path in paths.items()
@@ -121,9 +117,7 @@ def _archive_checks(release: Release, unpacked: Path) -> Iterator[ReleaseCheck]:
     if not release.archive.exists():
         evidence = sum(name.startswith(EVIDENCE) for name in release.entries)
         lacking = f"its hash, its members and the {evidence:,} files of evidence in it"
-        yield ReleaseCheck(
-            "archive", "skipped", f"{release.archive.name} is not here, so not checked: {lacking}"
-        )
+        yield skipped("archive", f"{release.archive.name} is not here, so not checked: {lacking}")
         return
 
     def wanted(name: str) -> Path | None:
@@ -143,7 +137,8 @@ def _data_checks(release: Release, dataset: Dataset, suite: Suite | None) -> Ite
     document, entries = release.document, release.entries
     computed = release_counts(dataset, suite or Suite(()))
     if suite is None:
-        computed = {key: value for key, value in computed.items() if not _needs_tasks(key)}
+        of_tasks = ("tasks", "queries", "target_configurations")
+        computed = {key: value for key, value in computed.items() if not key.endswith(of_tasks)}
     computed |= {
         "manifest_entries": len(entries),
         "archive_members": release.archive and len(entries) + 1,
@@ -156,14 +151,10 @@ def _data_checks(release: Release, dataset: Dataset, suite: Suite | None) -> Ite
     yield judged("counts", problems, f"{len(stated)} counts were computed again, and agree")
     yield from label_checks(dataset)
     if suite is None:
-        yield ReleaseCheck("baseline scores", "skipped", "they need the tasks, and so do the counts of tasks")
+        yield skipped("baseline scores", "they need the tasks, and so do the counts of tasks")
     else:
         problems = list(differences(document["baseline_scores"], baseline_scores(dataset, suite)))
         yield judged("baseline scores", problems, f"{', '.join(FIXED_RULES)} score as stated")
-
-
-def _needs_tasks(key: str) -> bool:
-    return key.endswith(("tasks", "queries", "target_configurations"))
 
 
 def _record_checks(dataset: Dataset, unpacked: Path) -> Iterator[ReleaseCheck]:
@@ -178,10 +169,6 @@ def _record_checks(dataset: Dataset, unpacked: Path) -> Iterator[ReleaseCheck]:
         count += 1
         if record.get("rehearsal"):
             problems.append(f"{row.run_id} is a CPU rehearsal")
-        problems += differences(
-            {key: getattr(row, key) for key in _RECORDED},
-            {key: record.get(key) for key in _RECORDED},
-            row.run_id,
-        )
+        problems += differences({key: getattr(row, key) for key in _RECORDED}, record, row.run_id)
     if count:
         yield judged("run records", problems, f"each agrees with its row in the tables ({count:,})")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vrambench.dataset.model import Configuration, Dataset
 from vrambench.errors import InputError, first_few
-from vrambench.measure.outcome import TORN
+from vrambench.measure.campaign import CUT_SHORT
 from vrambench.measure.record import Record
 from vrambench.measure.store import StoredRun, attempts, concluded
 from vrambench.spec import Run, State
@@ -15,8 +15,6 @@ from vrambench.study.design import Protocol, Replacing, Stopping
 from vrambench.study.layout import RUNS
 from vrambench.study.ledger import Attempt, LedgerEntry, attempts_in, by_slot, open_launches
 from vrambench.study.matrix import Matrix, Slot
-
-CUT_SHORT = (TORN, "interrupted", "disk_full")
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,13 +99,13 @@ def label_targets(name: str, matrix: Matrix, results: Iterable[SlotResult]) -> t
     for result in results:
         if not result.slot.screen:
             own[result.slot.configuration_id].append(result)
-    return tuple(_labelled(Configuration(key, matrix.target[key].job, name), own[key]) for key in own)
-
-
-def _labelled(planned: Configuration, results: Sequence[SlotResult]) -> Configuration:
-    configuration = planned.with_runs(result.run for result in results if result.run)
-    whole = configuration.eligible_runs == len(results)
-    return configuration if whole else replace(configuration, state=State.UNRESOLVED)
+    labelled = []
+    for key, slots in own.items():
+        each = Configuration(key, matrix.target[key].job, name).with_runs(
+            slot.run for slot in slots if slot.run
+        )
+        labelled.append(each if each.eligible_runs == len(slots) else replace(each, state=State.UNRESOLVED))
+    return tuple(labelled)
 
 
 def count(matrix: Matrix, results: Sequence[SlotResult], labelled: Sequence[Configuration]) -> dict[str, int]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.errors import InputError, suggest
-from vrambench.files.atomic import replacing
+from vrambench.files.atomic import write_bytes
 from vrambench.study.checks import differences
 from vrambench.study.design import Protocol, Replacing, Stopping, read_protocol
 from vrambench.study.hashing import bytes_digest, from_document
@@ -81,8 +81,7 @@ def stamp_study(folder: Path, authority: Authority) -> Stamp:
     stamp = Stamp(sha256, authority.url, reply, hashes, certificate if authority.certificates else None)
     try:
         for file, data in files.items():
-            with replacing(folder / file) as stream:
-                stream.write(data)
+            write_bytes(folder / file, data)
         ledger.append(stamp)
     finally:
         if not any(entry.stamp == stamp for entry in ledger.entries()):

@@ -66,11 +66,8 @@ def audit_study(folder: Path, roots: str | None = None, expected: str | None = N
             findings.append(Discrepancy("unreadable", PROTOCOL, str(error)))
     hashes = {each.sha256 for each in (verification.seal, *verification.entries) if each}
     if expected and expected not in hashes:
-        findings.append(
-            Discrepancy(
-                "unexpected_hash", SEAL, f"Neither the seal nor a ledger entry has the hash {expected}."
-            )
-        )
+        message = f"Neither the seal nor a ledger entry has the hash {expected}."
+        findings.append(Discrepancy("unexpected_hash", SEAL, message))
     if verification.seal and not findings:
         notes += _limits(verification)
     return Audit(verification, tuple(findings), tuple(notes))
@@ -79,13 +76,11 @@ def audit_study(folder: Path, roots: str | None = None, expected: str | None = N
 def _read_again(verification: CheckedStudy, findings: list[Discrepancy]) -> Iterator[str]:
     study = read_study(verification)
     if imported := study.protocol.imported:
-        findings += (
-            Discrepancy(
-                "edited_protocol", PROTOCOL, f"{row['slot_id']} ran another job than the design's: {how}."
+        for row in results_of(study)["slots"]:
+            messages = (
+                f"{row['slot_id']} ran another job than the design's: {how}." for how in row["deviations"]
             )
-            for row in results_of(study)["slots"]
-            for how in row["deviations"]
-        )
+            findings += (Discrepancy("edited_protocol", PROTOCOL, message) for message in messages)
         yield imported.credit
         yield f"Each of its {len(study.slots)} slots has its run in the release. There is no seal to check."
     collections = [entry.collection for entry in verification.entries if entry.collection]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -13,7 +13,7 @@ from vrambench.files.text import read_text
 from vrambench.frameworks.launching.user_command import launch_of
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.measure.jobs import request_for
-from vrambench.spec import Reading, Versions
+from vrambench.spec import Versions
 from vrambench.study.design import Measuring, NamedJob
 from vrambench.study.exports import without_private_variables
 from vrambench.study.matrix import short_names, slug
@@ -38,7 +38,10 @@ def script_jobs(axes: Axes, measuring: Measuring, notes: list[str]) -> Iterator[
     """Each script, read as `measure` reads it, for every model, workload and GPU count. Adds to `notes`."""
     if axes.levels:
         raise InputError("--config names the RLVRAMBench launcher's settings; give either that or scripts.")
-    names, models = _script_names(axes.scripts), short_names(list(axes.models))
+    names = {script: slug(Path(script).stem)[:40] or "job" for script in axes.scripts}
+    if len(set(names.values())) < len(names):
+        names = {script: f"{name}-{number}" for number, (script, name) in enumerate(names.items(), 1)}
+    models = short_names(list(axes.models))
     texts = {script: read_text(script, MAX_BYTES) for script in names}
     base = JobRequest(
         overrides=axes.overrides,
@@ -56,31 +59,15 @@ def script_jobs(axes: Axes, measuring: Measuring, notes: list[str]) -> Iterator[
         notes += (f"Not modelled: {option}" for option in reading.unmodelled)
         notes += (why for key, why in reading.assumed.items() if key.startswith(("refused.", "versions.")))
         parts = (names[script], model and models[model], workload and reading.job.lengths.workload)
-        named = NamedJob("-".join(filter(None, parts)), reading.job, f"{gpus}gpu" if axes.gpus[1:] else None)
-        named = replace(_with_command(named, reading, measuring), variables=_exports(reading, text))
+        request = request_for(reading, Path(), data=measuring.data, random_weights=measuring.random_weights)
+        if unknown := "".join(f"\n  {line}" for line in request.unknown):
+            raise InputError(f"a design needs the whole command, and some of it is unknown:{unknown}")
+        exports = {  # what the script sets, without what it only inherits from this shell
+            name: value
+            for name, value in launch_of(reading).environment.items()
+            if os.environ.get(name) != value or re.search(rf"\b{re.escape(name)}=", text)
+        }
+        name, arm = "-".join(filter(None, parts)), f"{gpus}gpu" if axes.gpus[1:] else None
+        data = None if measuring.data else request.data
+        named = NamedJob(name, reading.job, arm, request.command[1:], exports, data)
         yield without_private_variables(named, notes)
-
-
-def _script_names(scripts: Sequence[str]) -> dict[str, str]:
-    names = {script: slug(Path(script).stem)[:40] or "job" for script in scripts}
-    if len(set(names.values())) == len(names):
-        return names
-    return {script: f"{name}-{number}" for number, (script, name) in enumerate(names.items(), 1)}
-
-
-def _with_command(named: NamedJob, reading: Reading, measuring: Measuring) -> NamedJob:
-    request = request_for(reading, Path(), data=measuring.data, random_weights=measuring.random_weights)
-    if request.unknown:
-        raise InputError(
-            "a design needs the whole command, and some of it is unknown:\n  " + "\n  ".join(request.unknown)
-        )
-    return replace(named, command=request.command[1:], data=None if measuring.data else request.data)
-
-
-def _exports(reading: Reading, script: str) -> dict[str, str]:
-    """What the script sets, without what it only inherits from this shell."""
-    return {
-        name: value
-        for name, value in launch_of(reading).environment.items()
-        if os.environ.get(name) != value or re.search(rf"\b{re.escape(name)}=", script)
-    }

@@ -17,7 +17,7 @@ from vrambench.dataset.model import Configuration, Dataset
 from vrambench.files.atomic import json_text, write_text
 from vrambench.files.schema import check
 from vrambench.measure.isolation import is_locked
-from vrambench.spec import Job, State, codec
+from vrambench.spec import State, codec
 from vrambench.study.accounting import SlotResult
 from vrambench.study.checks import differences
 from vrambench.study.hashing import FORMAT_VERSION, bytes_digest, file_digest
@@ -51,6 +51,9 @@ def collect_study(folder: Path) -> dict[str, Any]:
 def results_of(study: Study) -> dict[str, Any]:
     """The content of `results.json`. It follows from the seal, the ledger and the raw evidence alone."""
     protocol, entries, failed = study.protocol, study.verification.entries, known_failures(study)
+    seconds: dict[str, float] = defaultdict(float)
+    for result in study.slots:
+        seconds[result.state] += result.gpu_seconds
     results = {
         "format_version": FORMAT_VERSION,
         "name": protocol.name,
@@ -65,7 +68,7 @@ def results_of(study: Study) -> dict[str, Any]:
         "counts": study.counts,
         "recorded_attempts": sum(map(_attempts, study.slots)),
         "gpu_hours": round(study.gpu_hours, 6),
-        "gpu_hours_by_state": _hours_by_state(study),
+        "gpu_hours_by_state": {state: round(seconds[state] / 3600, 6) for state in sorted(seconds)},
         "scores": {name: score(study, predictions) for name, predictions in study.predictions.items()},
         "configurations": [_configuration(study, each, each.id in failed) for each in study.configurations],
         "pairs": list(_pairs(study)),
@@ -98,6 +101,7 @@ def amendment_row(entry: LedgerEntry) -> dict[str, Any]:
 def slot_row(study: Study, result: SlotResult) -> dict[str, Any]:
     """What became of a slot, as JSON values. A rehearsal gives no peak."""
     slot, run = result.slot, result.run
+    planned = study.matrix.target[slot.configuration_id].job
     measured = run if run and run.job.device.vendor != "cpu" else None
     return {
         "slot_id": slot.slot_id,
@@ -114,26 +118,12 @@ def slot_row(study: Study, result: SlotResult) -> dict[str, Any]:
         "attempts": _attempts(result),
         "gpu_seconds": round(result.gpu_seconds, 3),
         "run_id": run and run.run_id,
-        "deviations": _deviations(study.matrix.target[slot.configuration_id].job, measured.job)
-        if measured
-        else [],
+        "deviations": list(differences(planned.to_dict(), measured.job.to_dict())) if measured else [],
     }
 
 
 def _attempts(result: SlotResult) -> int:
     return len(result.attempts) or int(result.run is not None and result.launched is not False)
-
-
-def _deviations(planned: Job, ran: Job) -> list[str]:
-    """How the job that ran differs from the one that was predicted."""
-    return list(differences(planned.to_dict(), ran.to_dict()))
-
-
-def _hours_by_state(study: Study) -> dict[str, float]:
-    seconds: dict[str, float] = defaultdict(float)
-    for result in study.slots:
-        seconds[result.state] += result.gpu_seconds
-    return {state: round(seconds[state] / 3600, 6) for state in sorted(seconds)}
 
 
 def _configuration(study: Study, configuration: Configuration, failed: bool) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import rfc8785
 
 from vrambench.errors import InputError
 from vrambench.files.schema import check
+from vrambench.files.text import open_stored
 from vrambench.spec import codec
 
 T = TypeVar("T")
@@ -37,11 +38,9 @@ def bytes_digest(data: bytes) -> str:
 def file_digest(path: Path) -> str | None:
     """None for what is absent, unreadable or no plain file."""
     try:
-        if not path.is_file():
-            return None
-        with path.open("rb") as stream:
+        with open_stored(path) as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError:
+    except (OSError, ValueError):
         return None
 
 

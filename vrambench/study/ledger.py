@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from vrambench.errors import InputError
-from vrambench.files.atomic import replacing, write_json
+from vrambench.files.atomic import write_bytes, write_json
 from vrambench.files.text import is_special, read_bytes
 from vrambench.measure.isolation import locked
 from vrambench.spec import State
@@ -138,11 +138,6 @@ _FIELDS = {
 }
 
 
-def start_ledger(folder: Path, seal_sha256: str) -> None:
-    """The head of a ledger that is still empty."""
-    write_json(folder / HEAD, signed(Head(0, seal_sha256, "the seal")))
-
-
 def parse_entry(line: bytes, name: str) -> LedgerEntry:
     """One line; `name` is for messages."""
     return from_document(LedgerEntry, exact_json(line, name), "ledger", name)
@@ -174,8 +169,7 @@ class Ledger:
             document = signed(replace(entry, **{_FIELDS[type(event)]: event}))  # type: ignore[arg-type]
             line = canonical(document) + b"\n"
             entry = parse_entry(line, "the new entry")
-            with replacing(self.folder / LEDGER) as stream:
-                stream.writelines([*lines, line])
+            write_bytes(self.folder / LEDGER, b"".join([*lines, line]))
             write_json(self.folder / HEAD, signed(Head(entry.number, entry.sha256, str(entry))))
             self._entries.append(entry)
         return entry

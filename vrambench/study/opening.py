@@ -89,6 +89,11 @@ def open_study(place: Place, dataset: Dataset | None = None) -> Study:
     return read_study(check_study(locate(place)), dataset)
 
 
+def current_study(folder: Path) -> Study:
+    """For commands that do not read `results.json`, whatever has become of it."""
+    return read_study(check_study(folder).without_results())
+
+
 def read_study(verification: CheckedStudy, dataset: Dataset | None = None) -> Study:
     """The study that was verified."""
     folder, seal, entries = verification.folder, verification.require_intact().seal, verification.entries

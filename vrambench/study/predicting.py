@@ -73,7 +73,9 @@ def by_rule(rule: str, matrix: Matrix, sources: Dataset) -> Predicted:
         answers = {each.query_id: each for each in run_rule(rule, _as_benchmark(matrix, sources))}
         predictions, seen = [answers[name] for name in matrix.target], () if key in _BLIND else sources.runs
         models = _coefficients(sources) if key == "component_regression" else {}
-        models |= {} if key in RULES else _source_code(rule)
+        if key not in RULES:
+            with suppress(OSError, TypeError):
+                models["source.py.txt"] = Path(inspect.getfile(load_rule(rule))).read_bytes()
     settings = {_setting(job) for job in {run.job for run in seen}}
     marked = (
         replace(prediction, saw_targets=prediction.saw_targets or _setting(target.job) in settings)
@@ -142,9 +144,3 @@ def _coefficients(sources: Dataset) -> dict[str, bytes]:
         "scales": dict(zip(Proxies._fields, scales.tolist(), strict=True)),
     }
     return {"coefficients.json": json_text(model).encode()}
-
-
-def _source_code(rule: str) -> dict[str, bytes]:
-    with suppress(OSError, TypeError):
-        return {"source.py.txt": Path(inspect.getfile(load_rule(rule))).read_bytes()}
-    return {}

@@ -2,7 +2,6 @@
 
 import shutil
 from contextlib import suppress
-from pathlib import Path
 
 from vrambench import logs
 from vrambench.errors import InputError
@@ -28,18 +27,15 @@ def record_slot(ledger: Ledger, slot_id: str) -> bool:
     new = [each for each in attempts(output) if f"{RUNS}/{slot_id}/{each.folder.name}" not in known]
     if any(stored.running for stored in new):
         return True
-    _clear_stillborn(output)
-    for stored in new:
-        ledger.append(_attempt(slot_id, stored))
-    return False
-
-
-def _clear_stillborn(output: Path) -> None:
-    """A runner that is killed before its job starts leaves a folder of empty files."""
-    for folder in output.glob("attempt-*"):
+    for folder in output.glob(
+        "attempt-*"
+    ):  # a runner that is killed before its job starts leaves empty files
         empty = not any((folder / name).lstat().st_size for name in files_under(folder))
         if empty and not (folder / RECORD).exists() and not is_locked(folder / LOG):
             shutil.rmtree(folder, ignore_errors=True)
+    for stored in new:
+        ledger.append(_attempt(slot_id, stored))
+    return False
 
 
 def _attempt(slot_id: str, stored: StoredRun) -> Attempt:
@@ -48,20 +44,18 @@ def _attempt(slot_id: str, stored: StoredRun) -> Attempt:
         if (sha256 := file_digest(stored.folder / name)) is None:
             raise InputError(f"{stored.folder / name} cannot be read, so its run cannot be recorded.")
         hashes[name] = sha256
+    blames_memory = record.state is State.MEMORY_FAILURE
+    if record.state is State.UNRESOLVED:
+        with suppress(InputError):
+            blames_memory = logs.diagnose_file(stored.folder / LOG).outcome is logs.Outcome.MEMORY_FAILURE
     return Attempt(
         slot_id,
         record.attempt,
         record.run_id,
         record.started_at,
         record.state,
-        record.state is State.MEMORY_FAILURE or (record.state is State.UNRESOLVED and _blames_memory(stored)),
+        blames_memory,
         round(gpu_seconds(record), 3),
         hashes,
         record.failure_kind,
     )
-
-
-def _blames_memory(stored: StoredRun) -> bool:
-    with suppress(InputError):
-        return logs.diagnose_file(stored.folder / LOG).outcome is logs.Outcome.MEMORY_FAILURE
-    return False

@@ -1,21 +1,20 @@
 """Running a sealed study's slots, from wherever an earlier call stopped."""
 
 import os
-from collections.abc import Collection, Generator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from itertools import islice
 from pathlib import Path
 from typing import Literal
 
 from vrambench.errors import InputError, VrambenchError
-from vrambench.measure.campaign import Local, measure_all
+from vrambench.measure.campaign import CUT_SHORT, Local, measure_all
 from vrambench.measure.preflight import preflight
 from vrambench.measure.progress import SILENT, Observer
 from vrambench.measure.request import SYNTHETIC, Request
 from vrambench.measure.secrets import hide, secret_values
 from vrambench.measure.slurm import Slurm
-from vrambench.study.accounting import CUT_SHORT, due_slots, reason_to_stop
+from vrambench.study.accounting import due_slots, reason_to_stop
 from vrambench.study.design import Protocol, prompts_digest, read_protocol
 from vrambench.study.exports import unset_variables
 from vrambench.study.layout import LOCK, PROTOCOL, RUNS
@@ -73,14 +72,9 @@ def run_study(folder: Path, orders: StudyRunOptions, observer: Observer = SILENT
             latest = tuple(attempts[earlier:])
             # What was cut short in this call waits for the next, or a full disk would be tried without end.
             chosen -= {attempt.slot_id for attempt in latest if attempt.failure_kind in CUT_SHORT}
-            due = [
-                slot
-                for slot in due_slots(matrix.slots, attempts, protocol.replacing)
-                if slot.slot_id in chosen
-            ]
-            batch = due[: orders.at_once][
-                : None if orders.limit is None else max(0, orders.limit - len(latest))
-            ]
+            due = _due(matrix, protocol, attempts, chosen)
+            left = None if orders.limit is None else max(0, orders.limit - len(latest))
+            batch = due[: orders.at_once][:left]
             if not batch:
                 return Campaign(latest)
             if stopped := reason_to_stop(attempts, latest, protocol.stopping):
@@ -95,12 +89,12 @@ def next_requests(folder: Path, options: StudyRunOptions) -> list[Request]:
     ledger, design, matrix = _opened(folder, options)
     entries, chosen = ledger.entries(), _chosen(matrix, options.only)
     protocol = amended(design, entries)
-    due = (
-        slot
-        for slot in due_slots(matrix.slots, attempts_in(entries), protocol.replacing)
-        if slot.slot_id in chosen
-    )
-    return [_request(ledger, protocol, matrix, slot, options) for slot in islice(due, options.limit or 1)]
+    due = _due(matrix, protocol, attempts_in(entries), chosen)
+    return [_request(ledger, protocol, matrix, slot, options) for slot in due[: options.limit or 1]]
+
+
+def _due(matrix: Matrix, protocol: Protocol, attempts: Sequence[Attempt], chosen: set[str]) -> list[Slot]:
+    return [slot for slot in due_slots(matrix.slots, attempts, protocol.replacing) if slot.slot_id in chosen]
 
 
 def _opened(folder: Path, options: StudyRunOptions) -> tuple[Ledger, Protocol, Matrix]:
@@ -174,13 +168,8 @@ def _run_batch(
     finally:
         if isinstance(results, Generator):
             results.close()  # cancels the Slurm jobs that are left
-        unfinished = _close_launches(ledger, requests, why)
-    return unfinished
-
-
-def _close_launches(ledger: Ledger, slot_ids: Collection[str], why: str) -> set[str]:
-    running = {slot_id for slot_id in slot_ids if record_slot(ledger, slot_id)}
-    empty = open_launches(ledger.entries()).keys() & set(slot_ids) - running
-    for slot_id in sorted(empty):
-        ledger.append(NoRun(slot_id, True, why))
+        running = {slot_id for slot_id in requests if record_slot(ledger, slot_id)}
+        empty = open_launches(ledger.entries()).keys() & requests.keys() - running
+        for slot_id in sorted(empty):
+            ledger.append(NoRun(slot_id, True, why))
     return running | empty

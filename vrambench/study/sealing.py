@@ -12,7 +12,7 @@ from vrambench.catalog.versions import installed_version
 from vrambench.dataset.load import Source, load_dataset
 from vrambench.dataset.model import Dataset, with_margin
 from vrambench.errors import InputError, first_few
-from vrambench.files.atomic import json_text, replacing, write_json
+from vrambench.files.atomic import json_text, write_bytes, write_json
 from vrambench.files.text import read_bytes
 from vrambench.spec import DEFAULT_MARGIN_MIB
 from vrambench.study import layout
@@ -21,7 +21,7 @@ from vrambench.study.design import Protocol, parse_protocol, prompts_digest, rea
 from vrambench.study.exports import refuse_secrets
 from vrambench.study.hashing import bytes_digest, digest, document_of, from_document, signed
 from vrambench.study.layout import HEAD, LEDGER, LOCK, PROTOCOL, SEAL, SEALED
-from vrambench.study.ledger import holding, start_ledger
+from vrambench.study.ledger import Head, holding
 from vrambench.study.matrix import Matrix
 from vrambench.study.opening import planned_matrix
 from vrambench.study.predicting import Predicted, by_rule, check_predictors, from_file, predictor_name
@@ -46,20 +46,30 @@ def seal_study(folder: Path, predictions: Files = (), models: Files = (), data: 
     for name, path in models:
         _add_model(predicted, predictor_name(name), path)
     files = {layout.SEALED_PROTOCOL: design, layout.MATRIX: json_text(document_of(matrix)).encode()}
+    predictors = {}
     for name, own in predicted.items():
-        files[layout.predictions_file(name)] = predictions_text(own.predictions).encode()
-        files |= _model_files(name, own)
+        fitted = {f"{SEALED}/models/{name}/{file}": content for file, content in own.models.items()}
+        files |= {layout.predictions_file(name): predictions_text(own.predictions).encode(), **fitted}
+        rows = {each.query_id: digest(prediction_row(each)) for each in own.predictions}
+        hashes = {file: bytes_digest(content) for file, content in fitted.items()}
+        predictors[name] = SealedPredictor(own.origin, own.source, rows, hashes)
+    versions = {name: version for name in _LIBRARIES if (version := installed_version(name))}
+    given = sources and [[r.run_id, r.configuration_id, r.state, r.observed_peak_mib] for r in sources.runs]
     seal = Seal(
         frozen_at_utc=layout.now_utc(),
         protocol_sha256=digest(document),
         matrix_sha256=digest(document_of(matrix)),
         target_configurations=len(matrix.targets),
         planned_processes=len(matrix.slots),
-        predictors={name: _sealed(name, own) for name, own in predicted.items()},
+        predictors=predictors,
         files_sha256={name: bytes_digest(data) for name, data in ({layout.PROTOCOL: design} | files).items()},
         code=this_code(),
-        numerical_environment=_numerical_environment(),
-        sources_sha256=_sources_digest(sources) if sources else None,
+        numerical_environment={
+            "python": platform.python_version(),
+            "machine": platform.machine(),
+            **versions,
+        },
+        sources_sha256=digest(given) if sources else None,
         prompts_sha256=prompts_digest(protocol),
     )
     return _write(folder, seal, files)
@@ -94,9 +104,8 @@ def _predict(
     if protocol.margin_mib != DEFAULT_MARGIN_MIB:
         dataset = with_margin(dataset, protocol.margin_mib)
     sources = Dataset(dataset.labelled)
-    return {
-        predictor_name(rule): by_rule(rule, matrix, sources) for rule in protocol.predictors
-    } | given, sources
+    made = {predictor_name(rule): by_rule(rule, matrix, sources) for rule in protocol.predictors}
+    return made | given, sources
 
 
 def _add_model(predicted: dict[str, Predicted], name: str, path: Path) -> None:
@@ -108,30 +117,6 @@ def _add_model(predicted: dict[str, Predicted], name: str, path: Path) -> None:
     predicted[name] = replace(own, models=own.models | {file: read_bytes(path)})
 
 
-def _model_files(name: str, predicted: Predicted) -> dict[str, bytes]:
-    return {f"{layout.SEALED}/models/{name}/{file}": data for file, data in predicted.models.items()}
-
-
-def _sealed(name: str, predicted: Predicted) -> SealedPredictor:
-    return SealedPredictor(
-        predicted.origin,
-        predicted.source,
-        {each.query_id: digest(prediction_row(each)) for each in predicted.predictions},
-        {file: bytes_digest(data) for file, data in _model_files(name, predicted).items()},
-    )
-
-
-def _sources_digest(sources: Dataset) -> str:
-    return digest(
-        [[run.run_id, run.configuration_id, run.state, run.observed_peak_mib] for run in sources.runs]
-    )
-
-
-def _numerical_environment() -> dict[str, str]:
-    versions = {name: version for name in _LIBRARIES if (version := installed_version(name))}
-    return {"python": platform.python_version(), "machine": platform.machine(), **versions}
-
-
 def _write(folder: Path, seal: Seal, files: Mapping[str, bytes]) -> Seal:
     """`seal.json` comes last, so that a folder which has it is whole."""
     document = signed(seal)
@@ -140,9 +125,8 @@ def _write(folder: Path, seal: Seal, files: Mapping[str, bytes]) -> Seal:
         _refuse_if_begun(folder)
         try:
             for name, data in files.items():
-                with replacing(folder / name) as stream:
-                    stream.write(data)
-            start_ledger(folder, seal.sha256)
+                write_bytes(folder / name, data)
+            write_json(folder / HEAD, signed(Head(0, seal.sha256, "the seal")))
             write_json(folder / layout.SEAL, document)
         finally:
             if not (folder / layout.SEAL).exists():

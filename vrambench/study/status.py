@@ -54,9 +54,8 @@ def status_of(study: Study) -> dict[str, Any]:
 def _progress(study: Study, result: SlotResult, due: set[str], awaited: set[str]) -> str:
     slot_id = result.slot.slot_id
     if slot_id in awaited:
-        return (
-            "running" if any(each.running for each in attempts(study.folder / RUNS / slot_id)) else "launched"
-        )
+        running = any(each.running for each in attempts(study.folder / RUNS / slot_id))
+        return "running" if running else "launched"
     if slot_id in due:
         return "to_replace" if result.run else "pending"
     return "done"

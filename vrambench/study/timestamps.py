@@ -94,7 +94,9 @@ def _verified(reply: bytes, certificates: str | None, flag: str, expected: str |
 
         given = file("reply", reply)
         time = _time_in(given)
-        roots = ["-CAfile", file("roots", certificates.encode())] if certificates else _system_roots()
+        system = ssl.get_default_verify_paths()
+        ca_file = file("roots", certificates.encode()) if certificates else system.cafile
+        roots = ["-CAfile", ca_file] if ca_file else ["-CApath", system.capath or system.openssl_capath]
         subject = expected if isinstance(expected, str) else file("query", expected)
         # A stamp outlives its certificate, so that is judged as of the time of the stamp.
         _ts("-verify", "-in", given, flag, subject, *roots, "-attime", str(int(time.timestamp())))
@@ -110,11 +112,6 @@ def _time_in(file: str) -> datetime:
     if found is None:
         raise InputError(f"it holds no time ({' '.join(text.split())[:200]}).")
     return datetime.fromtimestamp(ssl.cert_time_to_seconds(f"{found[1]} {found[2]} GMT"), UTC)
-
-
-def _system_roots() -> list[str]:
-    paths = ssl.get_default_verify_paths()
-    return ["-CAfile", paths.cafile] if paths.cafile else ["-CApath", paths.capath or paths.openssl_capath]
 
 
 def _program() -> str:

@@ -1,6 +1,5 @@
 """Whether a study is as it was sealed and recorded, and if not, exactly what changed."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -80,14 +79,10 @@ def check_study(folder: Path, roots: str | None = None) -> CheckedStudy:
     # An entry that was edited would accuse files that were not.
     if not any(found.kind == "edited_ledger" for found in broken):
         stamps, unsound = check_stamps(folder, seal.sha256, entries, roots)
-        findings += [*check_evidence(folder, seal, entries, files), *unsound, *_results(folder, entries)]
+        findings += [*check_evidence(folder, seal, entries, files), *unsound]
+        if collections := [entry.collection for entry in entries if entry.collection]:
+            expected = {RESULTS: collections[-1].results_sha256}
+            findings += changed_files(folder, expected, "edited_results", "it was collected")
+        elif (folder / RESULTS).exists():
+            findings.append(Discrepancy("added_file", RESULTS, f"{RESULTS} is not in the ledger."))
     return CheckedStudy(folder, "sealed", tuple(findings), seal, tuple(entries), tuple(stamps))
-
-
-def _results(folder: Path, entries: Sequence[LedgerEntry]) -> Iterator[Discrepancy]:
-    collections = [entry.collection for entry in entries if entry.collection]
-    if collections:
-        expected = {RESULTS: collections[-1].results_sha256}
-        yield from changed_files(folder, expected, "edited_results", "it was collected")
-    elif (folder / RESULTS).exists():
-        yield Discrepancy("added_file", RESULTS, f"{RESULTS} is not in the ledger.")

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
+from os.path import isfile
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -86,7 +87,7 @@ def new(
     from vrambench.study.opening import open_study
     from vrambench.study.status import status_of
 
-    overrides = tuple(word for word in words or () if split_override(word) and not _is_file(word))
+    overrides = tuple(word for word in words or () if split_override(word) and not isfile(word))  # noqa: PTH113
     axes = Axes(
         _distinct([word for word in words or () if word not in overrides]) or (),
         overrides,
@@ -98,7 +99,7 @@ def new(
         gpu=gpu,
         versions=Versions(verl_version, trl_version, vllm_version),
     )
-    data = str(Path(prompts).resolve()) if prompts and _is_file(prompts) else prompts
+    data = str(Path(prompts).resolve()) if prompts and isfile(prompts) else prompts  # noqa: PTH113
     measuring = partial(_with, steps=steps, data=data, random_weights=random_weights or None)
     notes: list[str] = []
     if source:
@@ -124,13 +125,6 @@ def new(
         return
     print_status(status)
     next_step("seal", folder, f"Wrote {folder / 'protocol.json'}, which you may edit until it is sealed.")
-
-
-def _is_file(word: str) -> bool:
-    try:
-        return Path(word).is_file()
-    except (OSError, ValueError):
-        return False
 
 
 def _distinct(values: list[T] | None) -> tuple[T, ...] | None:

@@ -42,10 +42,9 @@ def run(
     from vrambench.report.run import live_progress
     from vrambench.report.study import print_status
     from vrambench.study.layout import own_study
-    from vrambench.study.opening import read_study
+    from vrambench.study.opening import current_study
     from vrambench.study.running import StudyRunOptions, run_study
     from vrambench.study.status import status_of
-    from vrambench.study.verifying import check_study
 
     on_slurm = executor is Where.SLURM
     if (slurm or at_once) and not on_slurm:
@@ -63,7 +62,7 @@ def run(
         return
     with live_progress(show_log=show_log) as observer:
         campaign = run_study(folder, options, observer)
-    status = status_of(read_study(check_study(folder).without_results()))
+    status = status_of(current_study(folder))
     if campaign.stopped and campaign.stopped not in status["notes"]:
         status["notes"].append(campaign.stopped)
     if as_json:
@@ -126,11 +125,10 @@ def status(
     """Show what has run, what is left, and what that will take."""
     from vrambench.report.study import print_status
     from vrambench.study.layout import locate
-    from vrambench.study.opening import read_study
+    from vrambench.study.opening import current_study
     from vrambench.study.status import status_of
-    from vrambench.study.verifying import check_study
 
-    status = status_of(read_study(check_study(locate(folder)).without_results()))
+    status = status_of(current_study(locate(folder)))
     if as_json:
         print_json(status)
     else:

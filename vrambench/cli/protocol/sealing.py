@@ -138,9 +138,6 @@ def verify(
     from vrambench.study.timestamps import read_certificates
 
     audit = audit_study(locate(folder), read_certificates(ca) if ca else None, expect).to_dict()
-    if as_json:
-        print_json(audit)
-    else:
-        print_audit(audit)
+    (print_json if as_json else print_audit)(audit)
     if not audit["ok"]:
         raise typer.Exit(1)

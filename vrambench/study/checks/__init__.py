@@ -51,8 +51,5 @@ def differences(old: Any, new: Any, place: str = "") -> Iterator[str]:
         for key in old | new:
             yield from differences(old.get(key), new.get(key), f"{place}.{key}" if place else str(key))
     elif old != new:
-        yield f"{place or 'all of it'} was {_shown(old)} and is {_shown(new)}"
-
-
-def _shown(value: Any) -> str:
-    return "unset" if value is None else f"{value!r:.80}"
+        was, now = ("unset" if value is None else f"{value!r:.80}" for value in (old, new))
+        yield f"{place or 'all of it'} was {was} and is {now}"

@@ -53,11 +53,8 @@ def _order(entries: list[LedgerEntry]) -> Iterator[Discrepancy]:
 
 
 def _dropped(first: int, last: int) -> str:
-    return (
-        f"Ledger entry {first} was dropped"
-        if first == last
-        else f"Ledger entries {first} to {last} were dropped"
-    )
+    which = f"entry {first} was" if first == last else f"entries {first} to {last} were"
+    return f"Ledger {which} dropped"
 
 
 def _links(entries: list[LedgerEntry], seal_sha256: str) -> Iterator[Discrepancy]:

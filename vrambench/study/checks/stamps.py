@@ -41,17 +41,15 @@ def check_stamps(
     for stamp in stamps:
         if changed := list(changed_files(folder, stamp.files_sha256, "bad_timestamp", "it was recorded")):
             findings += changed
-        elif stamp.stamped_sha256 not in covered:
-            findings.append(
-                Discrepancy("bad_timestamp", stamp.reply, f"{stamp.reply} is of another seal or ledger.")
-            )
-        else:
-            try:
+            continue
+        try:
+            if stamp.stamped_sha256 in covered:
                 stamped.append(_stamped(folder, stamp, covered[stamp.stamped_sha256], entries, roots))
-            except InputError as error:
-                findings.append(
-                    Discrepancy("bad_timestamp", stamp.reply, f"{stamp.reply} does not hold: {error}")
-                )
+                continue
+            fault = "is of another seal or ledger."
+        except InputError as error:
+            fault = f"does not hold: {error}"
+        findings.append(Discrepancy("bad_timestamp", stamp.reply, f"{stamp.reply} {fault}"))
     return stamped, findings
 
 

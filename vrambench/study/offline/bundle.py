@@ -90,8 +90,6 @@ def _libraries(installed: Path) -> bytes:
     with tarfile.open(fileobj=packed, mode="w:xz", preset=1) as archive:
         for prefix, root in roots.items():
             for name in files_under(root):
-                if not any(
-                    fnmatchcase(name, unused) or fnmatchcase(f"/{name}", unused) for unused in _UNUSED
-                ):
+                if not any(fnmatchcase(path, unused) for path in (name, f"/{name}") for unused in _UNUSED):
                     archive.add(root / name, prefix + name)
     return packed.getvalue()

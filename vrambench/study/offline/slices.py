@@ -16,19 +16,19 @@ from statistics import median
 from typing import Literal
 
 from vrambench.errors import InputError, MissingRequirementError
-from vrambench.files.atomic import replacing, write_json
+from vrambench.files.atomic import write_bytes, write_json
+from vrambench.measure.campaign import CUT_SHORT
 from vrambench.measure.layout import LOG
 from vrambench.measure.progress import Observer
 from vrambench.measure.store import read_record
 from vrambench.spec import Job, State, Trainer
-from vrambench.study.accounting import CUT_SHORT, due_slots, reason_to_stop
+from vrambench.study.accounting import due_slots, reason_to_stop
 from vrambench.study.layout import LOCK
 from vrambench.study.ledger import Attempt, attempts_in, holding, ledger_lines
 from vrambench.study.matrix import Slot
 from vrambench.study.offline.archive import SLICES, catch_up, pack_study, slice_seconds
-from vrambench.study.opening import Study, read_study
+from vrambench.study.opening import Study, current_study
 from vrambench.study.running import StudyRunOptions, run_study
-from vrambench.study.verifying import check_study
 
 STOPPING_S = 45.0  # the supervisor may need this long to end a job and its sampler
 _SIGNALS = (signal.SIGALRM, signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -63,7 +63,7 @@ def run_slice(packed: Path, folder: Path, options: SliceOptions, started_s: floa
     with holding(folder.parent / LOCK, f"a slice is already running in {folder}. Wait until it has ended."):
         for archive in filter(None, (packed, options.resume, results if results.exists() else None)):
             catch_up(folder, archive)
-        this = _Slice(read_study(check_study(folder).without_results()), options, results, started_s)
+        this = _Slice(current_study(folder), options, results, started_s)
         this.save()
         stopped = None
         try:
@@ -122,7 +122,8 @@ class _Slice:
 
     def _next(self, left_s: float, tried: set[str]) -> Slot | None:
         """The first that should end in time, by its estimate and by how far earlier runs were over theirs."""
-        over = [a.gpu_seconds - self._estimate_s(a.slot_id) for a in self._attempts() if _completed(a)]
+        completed = (a for a in self._attempts() if a.state in (State.WITHIN_MARGIN, State.ABOVE_MARGIN))
+        over = [a.gpu_seconds - self._estimate_s(a.slot_id) for a in completed]
         left_s -= max(0.0, median(over or [0.0]))
         fitting = (slot for slot in self._due() if self._estimate_s(slot.slot_id) <= left_s)
         return next((slot for slot in fitting if slot.slot_id not in tried), None)
@@ -140,13 +141,10 @@ class _Slice:
     def save(self, ahead_s: float = 0.0) -> None:
         """Write the results, whole or not at all."""
         folder, elapsed_s = self._study.folder, time.monotonic() - self._started_s
-        write_json(
-            folder / SLICES,
-            [*self._earlier, round(max(elapsed_s, min(elapsed_s + ahead_s, self._length_s)), 1)],
-        )
+        charged_s = max(elapsed_s, min(elapsed_s + ahead_s, self._length_s))
+        write_json(folder / SLICES, [*self._earlier, round(charged_s, 1)])
         self._entries_saved = len(ledger_lines(folder))
-        with replacing(self._results) as stream:
-            stream.write(pack_study(folder, folder.name))
+        write_bytes(self._results, pack_study(folder, folder.name))
 
     def _outcome(self, attempt: Attempt) -> str:
         folder = self._study.folder / attempt.place
@@ -180,10 +178,6 @@ class _Slice:
             yield f"The study has ended{why}."
             name = self._study.folder.name
             yield f"At home: tar -xzf {self._results.name} && vrambench protocol collect {name}"
-
-
-def _completed(attempt: Attempt) -> bool:
-    return attempt.state in (State.WITHIN_MARGIN, State.ABOVE_MARGIN)
 
 
 def _say(line: str) -> None:

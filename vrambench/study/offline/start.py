@@ -35,9 +35,7 @@ def _arguments() -> argparse.Namespace:
 
 
 def _problems(manifest: dict[str, str]) -> list[str]:
-    here = "{} on {} {}".format(
-        ".".join(platform.python_version_tuple()[:2]), sys.platform, platform.machine()
-    )
+    here = f"{sys.version_info.major}.{sys.version_info.minor} on {sys.platform} {platform.machine()}"
     wanted = f"{manifest['python']} on linux {manifest['machine']}"
     problems = [] if here == wanted else [f"this bundle is for Python {wanted}, and this is {here}."]
     if absent := [package for module, package in PROVIDED.items() if find_spec(module) is None]:

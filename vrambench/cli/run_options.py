@@ -3,6 +3,9 @@
 import re
 from collections.abc import Mapping
 from enum import StrEnum
+from typing import Any
+
+import typer
 
 # The options of a grid, and what a further value looks like after a space.
 GRID = {
@@ -28,18 +31,23 @@ class Where(StrEnum):
     SLURM = "slurm"
 
 
+def option(text: str, panel: str, *names: str, **more: Any) -> Any:
+    """An option under a heading of the help."""
+    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
+
+
 def spread_values(words: list[str], several: Mapping[str, str], aliases: Mapping[str, str]) -> list[str]:
     """`--seed 1,2` and `--seed 1 2` as `--seed=1 --seed=2`, since Typer reads only that."""
     spread: list[str] = []
-    option, awaited = "", False
+    flag, awaited = "", False
     for word in words:
         name, equals, value = word.partition("=")
         if (name := aliases.get(name, name)) in several and not awaited:
-            option, awaited = name, not equals
-        elif option and (awaited or re.fullmatch(several[option], word)):
+            flag, awaited = name, not equals
+        elif flag and (awaited or re.fullmatch(several[flag], word)):
             value, awaited = word, False
         else:
-            option, value = "", ""
+            flag, value = "", ""
             spread.append(word)
-        spread += [f"{option}={part.strip()}" for part in value.split(",") if part.strip()]
-    return [*spread, *([option] if awaited else [])]
+        spread += [f"{flag}={part.strip()}" for part in value.split(",") if part.strip()]
+    return [*spread, *([flag] if awaited else [])]

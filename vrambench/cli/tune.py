@@ -4,14 +4,14 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.forecast_options import LengthsOption, ProfileOption, WorstCaseFlag
 from vrambench.cli.job_options import with_job_options
-from vrambench.cli.run_options import RunDevice
+from vrambench.cli.run_options import RunDevice, option
 from vrambench.errors import InputError, MissingRequirementError
 from vrambench.frameworks.inputs import JobRequest
 from vrambench.measure.request import DEFAULT_STEPS
@@ -25,44 +25,36 @@ _SEARCH, _TRIALS = "The search", "The trials"
 _MOST_TOKENS = 10**9
 
 
-def _option(text: str, panel: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, **more)
-
-
 @with_job_options
 def command(
     request: JobRequest,
     lengths: LengthsOption = None,
     worst_case: WorstCaseFlag = False,
     profile: ProfileOption = None,
-    budget: Annotated[int, _option("The most trials, with those made earlier.", _SEARCH, min=0)] = 3,
+    budget: Annotated[int, option("The most trials, with those made earlier.", _SEARCH, min=0)] = 3,
     batches: Annotated[
-        str | None, _option("Only these micro-batches, or token budgets.", _SEARCH, metavar="N,N")
+        str | None, option("Only these micro-batches, or token budgets.", _SEARCH, metavar="N,N")
     ] = None,
     reservations: Annotated[
-        str | None, _option("Only these values of gpu_memory_utilization.", _SEARCH, metavar="X,X")
+        str | None, option("Only these values of gpu_memory_utilization.", _SEARCH, metavar="X,X")
     ] = None,
-    confirm: Annotated[
-        bool, _option("Let no forecast alone say that it fits.", _SEARCH, "--confirm")
-    ] = False,
-    dry_run: Annotated[bool, _option("Only say what would run next.", _SEARCH, "--dry-run")] = False,
-    save: Annotated[bool, _option("Fold the trials into the profile.", _SEARCH, "--save")] = False,
+    confirm: Annotated[bool, option("Let no forecast alone say that it fits.", _SEARCH, "--confirm")] = False,
+    dry_run: Annotated[bool, option("Only say what would run next.", _SEARCH, "--dry-run")] = False,
+    save: Annotated[bool, option("Fold the trials into the profile.", _SEARCH, "--save")] = False,
     check: Annotated[
-        bool, _option("Exit with 1 unless a setting is sure to fit.", _SEARCH, "--check")
+        bool, option("Exit with 1 unless a setting is sure to fit.", _SEARCH, "--check")
     ] = False,
-    output: Annotated[Path, _option("Where runs are stored, and found again.", _TRIALS)] = Path("runs"),
+    output: Annotated[Path, option("Where runs are stored, and found again.", _TRIALS)] = Path("runs"),
     device: Annotated[
-        RunDevice, _option("cpu rehearses the next trial, and learns nothing.", _TRIALS)
+        RunDevice, option("cpu rehearses the next trial, and learns nothing.", _TRIALS)
     ] = RunDevice.GPU,
-    steps: Annotated[int, _option("Training steps of a trial.", _TRIALS)] = DEFAULT_STEPS,
-    timeout: Annotated[float | None, _option("Seconds after which a trial is ended.", _TRIALS)] = None,
-    data: Annotated[
-        str | None, _option("Prompts: a Parquet file, a workload, or synthetic.", _TRIALS)
-    ] = None,
+    steps: Annotated[int, option("Training steps of a trial.", _TRIALS)] = DEFAULT_STEPS,
+    timeout: Annotated[float | None, option("Seconds after which a trial is ended.", _TRIALS)] = None,
+    data: Annotated[str | None, option("Prompts: a Parquet file, a workload, or synthetic.", _TRIALS)] = None,
     random_weights: Annotated[
-        bool, _option("Download nothing: random weights, synthetic prompts.", _TRIALS, "--random-weights")
+        bool, option("Download nothing: random weights, synthetic prompts.", _TRIALS, "--random-weights")
     ] = False,
-    show_log: Annotated[bool, _option("Show the job's output as it runs.", _TRIALS, "--show-log")] = False,
+    show_log: Annotated[bool, option("Show the job's output as it runs.", _TRIALS, "--show-log")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the largest micro-batch and gpu_memory_utilization that fit, in few trial runs."""

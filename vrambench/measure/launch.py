@@ -57,20 +57,16 @@ def job_to_run(request: Request, machine: Machine | None) -> Job | None:
             "only a job that trains and generates on the same GPUs can be launched for you. "
             f"Measure any other as a command: {AS_A_COMMAND}"
         )
+    planned = job.versions
+    now: dict[str, Any] = {name: installed_version(name) or version for name, version in planned.items()}
+    others = planned.others and tuple((name, now.pop(name, version)) for name, version in planned.others)
     return replace(
         job,
         device=device,
-        versions=_installed(job.versions),
+        versions=Versions(**now, others=others),
         schedule=replace(job.schedule, steps=request.steps),
         lengths=_lengths_with(data_of(request, job), job.lengths),
     )
-
-
-def _installed(planned: Versions) -> Versions:
-    now = {name: installed_version(name) or version for name, version in planned.items()}
-    others = planned.others and tuple((name, now.pop(name, version)) for name, version in planned.others)
-    named: dict[str, Any] = now
-    return Versions(**named, others=others)
 
 
 def _lengths_with(data: str | None, lengths: Lengths) -> Lengths:

@@ -56,9 +56,8 @@ def find_machine(request: Request) -> Machine:
         return Machine((Gpu("host", "CPU", 0, psutil.virtual_memory().total // MIB, "host"),), {})
     driver, job = find_driver(), request.job
     count = job.gpus // job.nodes if job else request.gpus
-    return Machine(
-        tuple(visible_gpus(driver.gpus(), os.environ | request.variables, count)), driver.versions()
-    )
+    gpus = visible_gpus(driver.gpus(), os.environ | request.variables, count)
+    return Machine(tuple(gpus), driver.versions())
 
 
 def _limits(controller: str, *names: str, root: Path) -> Iterator[list[int]]:
@@ -81,10 +80,8 @@ def _limits(controller: str, *names: str, root: Path) -> Iterator[list[int]]:
 def usable_cpus(root: Path = Path("/")) -> int:
     """The least of the process's affinity and its groups' quotas."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = [
-        *_limits("cpu", "cpu.max", root=root),
-        *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us", root=root),
-    ]
+    files = (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"])
+    quotas = [numbers for names in files for numbers in _limits("cpu", *names, root=root)]
     return min([cores, *(ceil(quota / period) for quota, period in quotas)])
 
 

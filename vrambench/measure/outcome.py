@@ -50,11 +50,11 @@ def judge(folder: Path, asked: Record) -> RunOutcome:
         diagnosis = logs.diagnose_file(log)
     evidence = _Evidence(ending, marks, peaks, log.stat().st_size if log.is_file() else None, diagnosis)
     timed = ending or (peaks if peaks.samples else None)
-    highest = peaks.by_device()
-    crowded = any(mib > peaks.gpus[device].capacity_mib - asked.margin_mib for device, mib in highest.items())
+    highest = [each for by_device in peaks.by_stage.values() for each in by_device.items()]
+    crowded = any(mib > peaks.gpus[device].capacity_mib - asked.margin_mib for device, mib in highest)
     outcome = RunOutcome(
         state=State.ABOVE_MARGIN if crowded else State.WITHIN_MARGIN,
-        observed_peak_mib=max(highest.values(), default=None),
+        observed_peak_mib=max((mib for _, mib in highest), default=None),
         stages=peaks.stages(marks),
         host_peak_mib=peaks.host_mib,
         already_used_mib=peaks.already_used_mib(),

@@ -30,13 +30,6 @@ class Peaks:
     def gpus(self) -> tuple[Gpu, ...]:
         return tuple(gpu for trace in self.traces for gpu in trace.gpus)
 
-    def by_device(self) -> dict[int, int]:
-        """The highest sample of each device."""
-        highest: dict[int, int] = {}
-        for peaks in self.by_stage.values():
-            highest |= {device: max(peak, highest.get(device, 0)) for device, peak in peaks.items()}
-        return highest
-
     def idle_mib(self) -> int:
         """The fullest device before the job started."""
         return max((mib for trace in self.traces for mib in trace.first_mib), default=0)

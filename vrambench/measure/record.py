@@ -185,10 +185,8 @@ def write_ending(folder: Path, ending: Ending) -> None:
 
 def read_ending(folder: Path) -> Ending | None:
     """None if the run has not ended, was torn, or the file is damaged."""
-    try:
+    with suppress(InputError):
         document = read_json(folder / ENDING)
-        if not isinstance(document, dict) or document.pop("format_version", None) != 1:
-            return None
-        return codec.decode(Ending, document, ENDING)
-    except InputError:
-        return None
+        if isinstance(document, dict) and document.pop("format_version", None) == 1:
+            return codec.decode(Ending, document, ENDING)
+    return None

@@ -3,16 +3,19 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from vrambench.frameworks.launching.launcher import Launch
+from vrambench.measure import preflight
 from vrambench.measure.layout import LOG, RECORD
-from vrambench.measure.preflight import Preview
 from vrambench.measure.progress import Observer, Progress
 from vrambench.measure.record import Record
+from vrambench.measure.request import Request
+from vrambench.measure.slurm import Slurm
 from vrambench.measure.store import StoredRun
 from vrambench.report.console import console, figure_table, in_gib, print_list, printable, say
 from vrambench.report.forecast import print_forecast
@@ -83,7 +86,15 @@ def print_runs(runs: Sequence[StoredRun]) -> None:
         console().print(_REHEARSAL)
 
 
-def print_preview(preview: Preview) -> None:
+def dry_runs(requests: Sequence[Request], slurm: Slurm | None, *, quiet: bool) -> list[dict[str, Any]]:
+    """Print what each request would run, unless `quiet`, and give the same as JSON values."""
+    previews = [preflight.preview(each, slurm.sbatch_options(each) if slurm else None) for each in requests]
+    for planned in () if quiet else previews:
+        print_preview(planned)
+    return [planned.to_dict() for planned in previews]
+
+
+def print_preview(preview: preflight.Preview) -> None:
     """What would run, what is forecast for it, and what it still needs."""
     out = console()
     say(f"Would measure into {preview.folder}:", "bold")

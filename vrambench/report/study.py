@@ -91,16 +91,11 @@ def print_status(status: Json, *, by_slot: bool = False) -> None:
 def print_seal(study: Study, status: Json) -> None:
     """What was predicted, and the hash to publish."""
     _heading(status)
-    rows = (
-        (
-            "" if place else key,
-            name,
-            own[key].state.value + ("*" if own[key].saw_targets else ""),
-            in_gib(own[key].peak_mib),
-        )
-        for key in study.matrix.target
-        for place, (name, own) in enumerate(study.predictions.items())
-    )
+    rows = []
+    for key in study.matrix.target:
+        for place, (name, own) in enumerate(study.predictions.items()):
+            state = own[key].state.value + "*" * own[key].saw_targets
+            rows.append(("" if place else key, name, state, in_gib(own[key].peak_mib)))
     _show(figure_table("", ("Configuration", "Predictor", "Predicted", "Peak GiB"), rows))
     if any(each.saw_targets for own in study.predictions.values() for each in own.values()):
         _say(["* The predictor was given runs of this very setting, so this is a repeat and no test of it."])

@@ -3,8 +3,6 @@
 import shlex
 from typing import Any
 
-from rich.table import Table
-
 from vrambench.report.console import console, figure_table, in_gib, print_list, say
 from vrambench.report.words import counted, pasteable
 
@@ -22,10 +20,15 @@ def print_tuning(report: dict[str, Any]) -> None:
     say(report["description"] + (f", with the profile {report['profile']}" if report["profile"] else ""))
     out.print()
     if report["trials"]:
-        out.print(_trials(report["trials"]))
+        table = figure_table("", ("Trial", "Setting", "Outcome", "Peak, GiB"), (), names_at=1)
+        for number, trial in enumerate(report["trials"], 1):
+            peak = in_gib(trial["observed_peak_mib"] if trial["state"].endswith("margin") else None)
+            table.add_row(str(number), trial["setting"], _OUTCOMES[trial["state"]], peak)
+        out.print(table)
         out.print()
     if report["stop"] == "dry_run":
-        _print_next(report["next"])
+        _print_setting("It would measure next", report["next"])
+        say(f"Forecast: {_forecast(report['next'])}.\n")
     if report["best"] or report["stop"] != "dry_run":
         _print_best(report)
     say(_ending(report), "yellow" if report["stop"] == "trial_without_outcome" else "")
@@ -36,29 +39,15 @@ def print_tuning(report: dict[str, Any]) -> None:
     elif any(
         trial["state"] != "unresolved" and trial["run_id"] not in left_out for trial in report["trials"]
     ):
-        say(
-            f"To let predict and plan learn from them: vrambench calibrate {shlex.quote(report['folder'])}",
-        )
+        say(f"To let predict and plan learn from them: vrambench calibrate {shlex.quote(report['folder'])}")
     print_list("Left out of the calibration", dict.fromkeys(left_out.values()), out)
     print_list("Missing here", report["missing"], out, "yellow")
     print_list("Not modelled, so only a measured setting is trusted", report["unmodelled"], out, "yellow")
     print_list("Assumptions", report["assumptions"], out, "dim")
 
 
-def _trials(trials: list[dict[str, Any]]) -> Table:
-    rows = (
-        (
-            str(number),
-            trial["setting"],
-            _OUTCOMES[trial["state"]],
-            in_gib(trial["observed_peak_mib"] if trial["state"].endswith("margin") else None),
-        )
-        for number, trial in enumerate(trials, 1)
-    )
-    return figure_table("", ("Trial", "Setting", "Outcome", "Peak, GiB"), rows, names_at=1)
-
-
-def _print_overrides(setting: dict[str, Any]) -> None:
+def _print_setting(title: str, setting: dict[str, Any]) -> None:
+    say(f"{title}: {setting['setting']}", "bold")
     say(pasteable(setting["overrides"], "    ") or "    (the job as it is)", "green")
 
 
@@ -68,20 +57,13 @@ def _forecast(setting: dict[str, Any]) -> str:
     return f"{in_gib(result['peak_mib'])} GiB ({low} to {high}); the limit is {in_gib(setting['limit_mib'])}"
 
 
-def _print_next(setting: dict[str, Any]) -> None:
-    say(f"It would measure next: {setting['setting']}", "bold")
-    _print_overrides(setting)
-    say(f"Forecast: {_forecast(setting)}.\n")
-
-
 def _print_best(report: dict[str, Any]) -> None:
     best, capped = report["best"], report["best_at_caps"]
     if best is None:
         say("No setting is sure to fit.", "bold red")
         return
     so_far = "" if report["stop"] == "sure" else " so far"
-    say(f"The largest setting that fits{so_far}: {best['setting']}", "bold")
-    _print_overrides(best)
+    _print_setting(f"The largest setting that fits{so_far}", best)
     if best["runs"]:
         run = max(best["runs"], key=lambda run: run["observed_peak_mib"])
         what = "Measured" if best["basis"] == "measured" else f"Not run itself; {run['setting']} was"

@@ -39,9 +39,8 @@ def probe_status(shell: Shell, words: Sequence[str], source: str) -> int | None:
         return None
     other, gpu = bool(_OTHER_PROBE.search(text)), bool(_GPU_PROBE.search(text))
     # Python that does more than import may turn the answer round, or ask something else as well.
-    if other == gpu or (
-        _is_inline_python(words) and re.search(r"\bnot\b|\b1 if\b|[<>]|==|count|except", text)
-    ):
+    unclear = _is_inline_python(words) and re.search(r"\bnot\b|\b1 if\b|[<>]|==|count|except", text)
+    if other == gpu or unclear:
         return None
     if other or shell.testing:
         _note(shell, source)

@@ -91,7 +91,9 @@ def _parameter(shell: Shell, part: Parameter) -> list[Piece]:
     elif not found.spread and not part.subscript and not any(found.values):
         found = _Found([variables.value_or_hole(shell, part.name)])
     if part.prefix == "#":
-        found = _Found([variables.lookup(shell, part.name).doubt or _length(shell, found)])
+        unsure = filter(only_holes, found.values) if found.spread else found.values
+        length = str(len(found.values if found.spread else "".join(found.values)))
+        found = _Found([variables.lookup(shell, part.name).doubt or shell.holes.derived(unsure) or length])
     elif part.operator == ":":
         found = _slice(shell, part, found)
     elif part.operator:
@@ -159,12 +161,6 @@ def _default(shell: Shell, part: Parameter, found: _Found) -> list[Piece]:
     if part.quoted and not operand.parts:
         return [("", Origin.QUOTED)]
     return [(text, Origin.EXPANDED if origin is Origin.LITERAL else origin) for text, origin in pieces]
-
-
-def _length(shell: Shell, found: _Found) -> str:
-    if found.spread:
-        return shell.holes.derived(filter(only_holes, found.values)) or str(len(found.values))
-    return shell.holes.derived(found.values) or str(len("".join(found.values)))
 
 
 def _slice(shell: Shell, part: Parameter, found: _Found) -> _Found:

@@ -77,7 +77,10 @@ def _unwrap_one(command: Command) -> Command | None:
     if not words:
         return None
     if words[0].unknown and not words[0].text and len(words) > 1:
-        return _past_unknown(command)
+        # `$PYTHON -m module` and `$LAUNCHER python …`, where the variable is unknown.
+        if _is_python_operand(words, 1):
+            return replace(command, words=(replace(words[0], text="python"), *words[1:]))
+        return replace(command, words=words[1:]) if _starts_program("", words, 1) else None
     name, start = program_name(words[0]), 1
     if _PYTHON.fullmatch(name):
         start = next((i + 2 for i, word in enumerate(words[:4]) if word.text == "-m"), len(words))
@@ -105,14 +108,6 @@ def _unwrap_one(command: Command) -> Command | None:
     )
 
 
-def _past_unknown(command: Command) -> Command | None:
-    """`$PYTHON -m module` and `$LAUNCHER python …`, where the variable is unknown."""
-    first, *rest = command.words
-    if _is_python_operand(command.words, 1):
-        return replace(command, words=(replace(first, text="python"), *rest))
-    return replace(command, words=tuple(rest)) if _starts_program("", command.words, 1) else None
-
-
 def _is_python_operand(words: Sequence[Word], index: int) -> bool:
     text = next((word.text for word in words[index : index + 2] if word.text != "-u"), "")
     return text == "-m" or text.endswith(".py")
@@ -137,17 +132,10 @@ def _starts_program(launcher: str, words: Sequence[Word], index: int) -> bool:
     if name == "trl":
         return any(following.text in _TRL_COMMANDS for following in words[index + 1 : index + 2])
     if word.unknown and not word.text:
-        return (
-            launcher not in _RUN_PYTHON
-            and not previous.startswith("-")
-            and _is_python_operand(words, index + 1)
-        )
-    return (
-        bool(_PYTHON.fullmatch(name))
-        or name in SHELLS
-        or name.endswith((".py", ".sh"))
-        or _is_launcher(words, index)
-    )
+        may_be_python = launcher not in _RUN_PYTHON and not previous.startswith("-")
+        return may_be_python and _is_python_operand(words, index + 1)
+    interprets = bool(_PYTHON.fullmatch(name)) or name in SHELLS
+    return interprets or name.endswith((".py", ".sh")) or _is_launcher(words, index)
 
 
 def _settings(launcher: str, arguments: Sequence[Word]) -> dict[str, Word]:

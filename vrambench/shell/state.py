@@ -13,6 +13,7 @@ from vrambench.shell.syntax import Statement
 
 # An exit status, or the condition that keeps it from being known.
 Status: TypeAlias = int | Unknown
+_Execute: TypeAlias = Callable[["Shell", Statement], None]
 
 
 class Variable(NamedTuple):
@@ -60,12 +61,7 @@ class Departure(NamedTuple):
 
 class Shell:
     def __init__(
-        self,
-        budget: Budget,
-        notes: Notes,
-        env: Mapping[str, str],
-        execute: Callable[["Shell", Statement], None],
-        folder: Path | None = None,
+        self, budget: Budget, notes: Notes, env: Mapping[str, str], execute: _Execute, folder: Path | None
     ) -> None:
         self.folder = folder  # the script's own; without it, no file is read
         self.unread = Notes()

@@ -327,12 +327,8 @@ def _run_redirected(shell: Shell, statement: syntax.Redirected) -> None:
 
 def _remember(shell: Shell, path: str, text: str, append: bool) -> None:
     before = shell.written_files.pop(path, None)
-    if (
-        shell.conditions
-        or path.startswith("/dev/")
-        or only_holes(text.strip())
-        or (append and before is None)
-    ):
+    unsure = shell.conditions or only_holes(text.strip()) or (append and before is None)
+    if unsure or path.startswith("/dev/"):
         return
     text = (before or "") + text if append else text
     shell.budget.spend(characters=len(text) // 16)

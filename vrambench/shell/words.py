@@ -42,6 +42,7 @@ _BACKQUOTED = re.compile(r"(?:[^`\\]++|\\.)*+", re.DOTALL)
 _TO_BRACE = re.compile(r"[^}\n]*+")
 _ESCAPE = re.compile(r"""\\(?:([abeEfnrtv\\'"])|(0?[0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4}))""")
 _LETTERS = dict(zip("abeEfnrtv", "\a\b\x1b\x1b\f\n\r\t\v", strict=True))
+_Reader = Callable[["Cursor", bool], Statement]
 
 
 class ShellSyntaxError(InputError):
@@ -49,14 +50,7 @@ class ShellSyntaxError(InputError):
 
 
 class Cursor:
-    def __init__(
-        self,
-        text: str,
-        line: int,
-        budget: Budget,
-        notes: Notes,
-        read_statements: Callable[["Cursor", bool], Statement],
-    ) -> None:
+    def __init__(self, text: str, line: int, budget: Budget, notes: Notes, read_statements: _Reader) -> None:
         self.text, self.budget, self.notes = text, budget, notes
         self.read_statements = read_statements
         self.position = 0

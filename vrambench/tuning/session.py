@@ -189,13 +189,8 @@ def open_search(
 
     def request_of(candidate: Candidate) -> Request:
         inputs = inputs_of(reading)
-        changed = SourcedReading(
-            candidate.job,
-            reading.assumed,
-            reading.unmodelled,
-            reading.spelling,
-            replace(inputs, overrides=(*inputs.overrides, *parse_overrides(candidate.overrides))),
-        )
+        inputs = replace(inputs, overrides=(*inputs.overrides, *parse_overrides(candidate.overrides)))
+        changed = SourcedReading(candidate.job, reading.assumed, reading.unmodelled, reading.spelling, inputs)
         batch, utilization = sizes_of(candidate.job)
         request = request_for(changed, folder / f"batch-{batch}-utilization-{utilization:g}", **settings)
         return replace(request, variables={**options.variables, **request.variables})

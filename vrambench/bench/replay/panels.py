@@ -38,12 +38,8 @@ def panel_cases(name: str, dataset: Dataset) -> tuple[ReplayCase, ...]:
 def ladder_rank(job: Job) -> tuple[float, bool, bool, int]:
     """From the setting that should need the least memory to the one that should need the most."""
     assert job.trainer is not None
-    return (
-        job.rollout.utilization,
-        not job.rollout.sleep,
-        not job.trainer.param_offload,
-        job.trainer.micro_batch,
-    )
+    rollout, trainer = job.rollout, job.trainer
+    return rollout.utilization, not rollout.sleep, not trainer.param_offload, trainer.micro_batch
 
 
 def _unsized(job: Job) -> Job:

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 
 from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.protocol.options import DataOption, StudyArgument, next_step, pairs, say
-from vrambench.cli.run_options import GRID, spread_values
+from vrambench.cli.run_options import GRID, option, spread_values
 from vrambench.errors import InputError
 
 T = TypeVar("T")
@@ -21,6 +21,7 @@ _SEVERAL = GRID | {"--screen-seed": GRID["--seed"], "--predictor": ","}
 _ALIASES = {"--seeds": "--seed", "--level": "--config", "--levels": "--config"} | {
     f"{name}s": name for name in ("--config", "--workload", "--model", "--predictor")
 }
+_option = partial(option, show_default=False)
 _JOBS, _RULES = "The jobs; several values as in --seed 1,2,3", "The rules"
 
 
@@ -29,10 +30,6 @@ class SeveralValues(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, spread_values(args, _SEVERAL, _ALIASES))
-
-
-def _option(text: str, panel: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
 def new(

@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +10,6 @@ from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.protocol.options import StudyArgument, next_step, pairs, say
 from vrambench.cli.run_options import RunDevice, Where
 from vrambench.errors import InputError
-
-if TYPE_CHECKING:
-    from vrambench.study.running import StudyRunOptions
 
 _SLURM_AT_ONCE = 8
 
@@ -39,11 +36,11 @@ def run(
 ) -> None:
     """Run a sealed study's slots, going on from where it stopped. Exits with 1 if a stopping rule ends it."""
     from vrambench.measure.slurm import Slurm
-    from vrambench.report.run import live_progress
+    from vrambench.report.run import dry_runs, live_progress
     from vrambench.report.study import print_status
     from vrambench.study.layout import own_study
     from vrambench.study.opening import current_study
-    from vrambench.study.running import StudyRunOptions, run_study
+    from vrambench.study.running import StudyRunOptions, next_requests, run_study
     from vrambench.study.status import status_of
 
     on_slurm = executor is Where.SLURM
@@ -58,7 +55,11 @@ def run(
     )
     folder = own_study(folder)
     if dry_run:
-        _preview(folder, options, as_json=as_json)
+        previews = dry_runs(next_requests(folder, options), options.slurm, quiet=as_json)
+        if as_json:
+            print_json({"runs": previews})
+        elif not previews:
+            say("No slot is due.")
         return
     with live_progress(show_log=show_log) as observer:
         campaign = run_study(folder, options, observer)
@@ -72,24 +73,6 @@ def run(
         next_step("collect" if status["progress"]["done"] == len(status["slots"]) else "run", folder)
     if campaign.stopped:
         raise typer.Exit(1)
-
-
-def _preview(folder: Path, options: "StudyRunOptions", *, as_json: bool) -> None:
-    from vrambench.measure.preflight import preview
-    from vrambench.report.run import print_preview
-    from vrambench.study.running import next_requests
-
-    requests = next_requests(folder, options)
-    previews = [
-        preview(each, options.slurm.sbatch_options(each) if options.slurm else None) for each in requests
-    ]
-    if as_json:
-        print_json({"runs": [planned.to_dict() for planned in previews]})
-        return
-    for planned in previews:
-        print_preview(planned)
-    if not previews:
-        say("No slot is due.")
 
 
 def bundle(

@@ -32,14 +32,9 @@ class AmdSmi:
 
     def _describe(self, handle: Any) -> Gpu:
         names = self._call("get_gpu_enumeration_info", handle)
-        return Gpu(
-            uuid=names["hip_uuid"],
-            name=self._call("get_gpu_asic_info", handle)["market_name"],
-            index=int(names["hip_id"]),
-            capacity_mib=self._call("get_gpu_memory_total", handle, self._library.AmdSmiMemoryType.VRAM)
-            // MIB,
-            source="amdsmi",
-        )
+        name = self._call("get_gpu_asic_info", handle)["market_name"]
+        total = self._call("get_gpu_memory_total", handle, self._library.AmdSmiMemoryType.VRAM)
+        return Gpu(names["hip_uuid"], name, int(names["hip_id"]), total // MIB, "amdsmi")
 
     def _handle(self, gpu: Gpu) -> Any:
         for known, handle in self._handles.items():

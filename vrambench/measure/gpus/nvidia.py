@@ -1,6 +1,7 @@
 """NVIDIA devices, through NVML."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pynvml
@@ -80,14 +81,10 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return function(*arguments)
     except pynvml.NVMLError as error:
-        raise DeviceError(_words(error)) from None
-
-
-def _words(error: Any) -> str:
-    try:
-        return str(error)
-    except pynvml.NVMLError:  # the binding asks the library for the text of a code that it does not know
-        return f"NVML error {error.value}"
+        words = f"NVML error {error.value}"
+        with suppress(pynvml.NVMLError):  # the binding asks the library for the text of an unknown code
+            words = str(error)
+        raise DeviceError(words) from None
 
 
 def _optional(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -98,14 +98,10 @@ def _by_method(boards: Sequence[Board]) -> list[dict[str, Row]]:
 
 def _plots(benchmark: Benchmark, entrants: Sequence[Entrant], rows: Sequence[Row]) -> list[Plot]:
     named = {(each.submission.name, each.origin): each.submission for each in entrants}
-    plotted, methods = [], []
-    for row in rows:
-        if row["peaks"]:
-            answers = match(named[row["method"], row["origin"]], benchmark)
-            plotted.append(row)
-            methods.append(
-                (row["method"], [p for each in answers if (p := point_of(each.target, each.prediction))])
-            )
+    plotted, methods = [row for row in rows if row["peaks"]], []
+    for row in plotted:
+        answers = match(named[row["method"], row["origin"]], benchmark)
+        methods.append((row["method"], [p for a in answers if (p := point_of(a.target, a.prediction))]))
     return list(map(Plot, plotted, scatters(benchmark.selection, methods)))
 
 

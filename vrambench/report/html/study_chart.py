@@ -1,6 +1,6 @@
 """Each configuration of a study: its runs' peaks beside the sealed predictions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 from matplotlib.axes import Axes
@@ -55,19 +55,16 @@ def _runs(axes: Axes, configuration: Configuration, row: int, height: float) -> 
     capacity, limit = job.device.capacity_mib / MIB_PER_GIB, max(0, job.limit_mib) / MIB_PER_GIB
     axes.fill_betweenx([row, row + 1], limit, capacity, color=AMBER, alpha=0.16, linewidth=0)
     axes.plot([capacity] * 2, [row, row + 1], color=RED, linewidth=1.2, solid_capstyle="butt")
-    peaks = _in_gib([run.observed_peak_mib for run in configuration.runs if run.completed])
+    measured = (run.observed_peak_mib for run in configuration.runs if run.completed)
+    peaks = [mib / MIB_PER_GIB for mib in measured if mib is not None]
     axes.plot(peaks, [height] * len(peaks), "o", color=BLUE, ms=6, mew=0, alpha=0.6)
     if any(run.state is State.MEMORY_FAILURE for run in configuration.runs):
         axes.plot(capacity, height, "x", color=RED, ms=7, mew=1.8)
 
 
 def _prediction(axes: Axes, prediction: Prediction, pen: Pen, height: float, top_mib: float) -> None:
-    ends = _in_gib([min(top_mib, mib) for mib in prediction.interval_mib or ()])
+    ends = [min(top_mib, mib) / MIB_PER_GIB for mib in prediction.interval_mib or ()]
     axes.plot(ends, [height] * len(ends), color=pen.colour, linewidth=1.2)
     if prediction.peak_mib is not None:
         peak = min(top_mib, prediction.peak_mib) / MIB_PER_GIB
         axes.plot(peak, height, pen.marker, color=pen.colour, ms=5, clip_on=False)
-
-
-def _in_gib(sizes_mib: Sequence[float | None]) -> list[float]:
-    return [mib / MIB_PER_GIB for mib in sizes_mib if mib is not None]

@@ -15,7 +15,6 @@ from vrambench.errors import InputError
 from vrambench.files.text import printable
 
 if TYPE_CHECKING:
-    from vrambench.release.build import Built
     from vrambench.release.checks import ReleaseCheck
 
 _BUILD = "Make release.json, a manifest and a .tar.zst from the bundled data and any studies or runs."
@@ -152,30 +151,25 @@ def _command(*, for_hub: bool) -> Callable[..., None]:
             figures = {"added_runs": built.added_runs, "duplicate_runs": built.duplicate_runs}
             print_json({"output": str(output), **figures, "notes": built.notes} | built.document)
             return
-        place = shlex.quote(str(output))
+        document, place = built.document, shlex.quote(str(output))
+        size = f"{document['runs']:,} runs of {document['configurations']:,} configurations"
+        lines = [f"Wrote {document['release']} to {output}: {size}."]
+        if built.added_runs or built.duplicate_runs:
+            lines.append(f"Runs added: {built.added_runs:,}. Duplicates dropped: {built.duplicate_runs:,}.")
+        if packed := document["archive"]:
+            size = f"{document['archive_members']:,} files, {packed['size_bytes'] / 1e6:,.1f} MB"
+            lines.append(f"Archive: {packed['path']} ({size}).")
+        if document["scrubbed_files"]:
+            lines.append(
+                f"Files that names were removed from: {document['scrubbed_files']:,}. "
+                "Look through them before you publish, with `vrambench release extract`."
+            )
         upload = f"Upload it with: hf upload {repo or 'OWNER/NAME'} {place} . --repo-type dataset"
         next_step = upload if for_hub else f"Check it with: vrambench release verify {place}"
-        print(printable("\n".join([*_summary(built, output), *built.notes, next_step])))
+        print(printable("\n".join([*lines, *built.notes, next_step])))
 
     command.__doc__ = _EXPORT if for_hub else _BUILD
     return command
-
-
-def _summary(built: "Built", output: Path) -> list[str]:
-    document = built.document
-    size = f"{document['runs']:,} runs of {document['configurations']:,} configurations"
-    lines = [f"Wrote {document['release']} to {output}: {size}."]
-    if built.added_runs or built.duplicate_runs:
-        lines.append(f"Runs added: {built.added_runs:,}. Duplicates dropped: {built.duplicate_runs:,}.")
-    if archive := document["archive"]:
-        size = f"{document['archive_members']:,} files, {archive['size_bytes'] / 1e6:,.1f} MB"
-        lines.append(f"Archive: {archive['path']} ({size}).")
-    if document["scrubbed_files"]:
-        lines.append(
-            f"Files that names were removed from: {document['scrubbed_files']:,}. "
-            "Look through them before you publish, with `vrambench release extract`."
-        )
-    return lines
 
 
 def verify(

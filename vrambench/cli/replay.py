@@ -50,7 +50,9 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Replay recorded runs: what does a rule approve after paying for a few trial runs?"""
+    from vrambench.bench.benchmark import open_suite
     from vrambench.bench.replay.curves import FILE, brief
+    from vrambench.bench.replay.scores import replay
     from vrambench.files.tables import csv_text
     from vrambench.report.replay import print_panels, print_replay
 
@@ -63,18 +65,14 @@ def command(
         store_or_check(stored, output_dir or bundled("baselines"), "replay", check=check, as_json=as_json)
         return
     chosen = bool(panels or rules or budgets)
-    report = (
-        _on_panels(panels or [_PUBLISHED], rules or [], budgets or [], data)
-        if chosen
-        else _as_published(data)
-    )
+    if chosen:
+        report = _on_panels(panels or [_PUBLISHED], rules or [], budgets or [], data)
+    else:
+        report = replay(*_published(*open_suite(data), data))
     if output is not None:
         rows = report["summary"]
         write_text(output, csv_text(rows[0], rows) if output.suffix.lower() == ".csv" else json_text(report))
-    if as_json:
-        print_json(report)
-    else:
-        (print_panels if chosen else print_replay)(report)
+    (print_json if as_json else print_panels if chosen else print_replay)(report)
 
 
 def _published(
@@ -88,13 +86,6 @@ def _published(
             "Leave out --data to use the bundled one."
         )
     return gather_cases(suite.design, dataset), suite.design.budgets
-
-
-def _as_published(data: str | None) -> dict[str, Any]:
-    from vrambench.bench.benchmark import open_suite
-    from vrambench.bench.replay.scores import replay
-
-    return replay(*_published(*open_suite(data), data))
 
 
 def _on_panels(names: list[str], rules: list[str], budgets: list[int], data: str | None) -> dict[str, Any]:

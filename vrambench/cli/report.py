@@ -68,7 +68,7 @@ def command(
     request = replace(request, overrides=overrides)
     kind = inputs[0].kind if inputs else "job" if request.describes_job else "predictions"
     others = {"--lengths": lengths, "--worst-case": worst_case, "--profile": profile, "--track": track}
-    _refuse_idle_options(kind, _job_flags(request) | others | {"--data": data})
+    _refuse_idle_options(kind, request, others | {"--data": data})
     refuse_overwrite(output, lengths, *(each.source for each in inputs))
     if kind == "job":
         page = _job_page(request, inputs, lengths, worst_case, allow_unmodelled, profile)
@@ -110,20 +110,12 @@ def _inputs(arguments: list[str]) -> tuple[list["Input"], tuple[str, ...]]:
     return inputs, tuple(each for each in arguments if each not in files)
 
 
-def _job_flags(request: JobRequest) -> dict[str, object]:
+def _refuse_idle_options(kind: str, request: JobRequest, others: dict[str, object]) -> None:
     flags = {f"--{field.name.replace('_', '-')}": getattr(request, field.name) for field in fields(request)}
     flags["KEY=VALUE"] = flags.pop("--overrides")
-    return flags
-
-
-def _refuse_idle_options(kind: str, options: dict[str, object]) -> None:
-    given = [flag for flag, value in options.items() if value]
-    idle = [
-        flag
-        for flag in given
-        if (flag in ("--track", "--data") if kind == "job" else flag not in _TAKES[kind])
-    ]
-    if idle:
+    given = [flag for flag, value in (flags | others).items() if value]
+    taken = set(given) - {"--track", "--data"} if kind == "job" else _TAKES[kind]
+    if idle := [flag for flag in given if flag not in taken]:
         hint = " For a forecast, name a launch script, --config or --model." if kind == "predictions" else ""
         raise InputError(f"{first_few(idle)} cannot apply to {_SUBJECTS[kind]}. Leave it out.{hint}")
 

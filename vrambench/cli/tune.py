@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
@@ -15,9 +15,6 @@ from vrambench.cli.run_options import RunDevice, option
 from vrambench.errors import InputError, MissingRequirementError
 from vrambench.frameworks.inputs import JobRequest
 from vrambench.measure.request import DEFAULT_STEPS
-
-if TYPE_CHECKING:
-    from vrambench.tuning.session import Tuned
 
 Number = TypeVar("Number", int, float)
 
@@ -59,6 +56,8 @@ def command(
 ) -> None:
     """Find the largest micro-batch and gpu_memory_utilization that fit, in few trial runs."""
     from vrambench.api.question import ask
+    from vrambench.fitting.folding import fold
+    from vrambench.fitting.gather import gather
     from vrambench.fitting.profiles import DEFAULT, LocalProfile, chosen_name, load_profile, profile_path
     from vrambench.measure.jobs import read_for_measuring
     from vrambench.memory.constants import shipped
@@ -95,11 +94,13 @@ def command(
                 rehearsal = rehearse(search, tuned.next_trial, observer)
             else:
                 tuned = tune(search, budget, observer)
+    if to_save := save and not dry_run and gather(stored.folder for stored in tuned.trials)[0]:
+        fold(target, to_save)
     report = summary_of(tuned) | {
         "rehearsal": rehearsal and {"folder": str(rehearsal.folder), "reason": rehearsal.record.reason},
         "description": describe_job(search.candidates[0].job),
         "profile": name,
-        "saved_to": target if save and not dry_run and _save(tuned, target) else None,
+        "saved_to": target if to_save else None,
         "missing": missing,
         "unmodelled": list(reading.unmodelled),
         "assumptions": list(dict.fromkeys(reading.assumed.values())),
@@ -122,13 +123,3 @@ def _numbers(flag: str, text: str | None, kind: Callable[[str], Number], most: f
             f"{flag} is {text!r:.60}; give numbers above 0 and up to {most:,}, such as {example}."
         )
     return numbers
-
-
-def _save(tuned: "Tuned", name: str) -> bool:
-    from vrambench.fitting.folding import fold
-    from vrambench.fitting.gather import gather
-
-    runs, _ = gather(stored.folder for stored in tuned.trials)
-    if runs:
-        fold(name, runs)
-    return bool(runs)

@@ -75,8 +75,11 @@ def _job_requests(grid: RunGrid, settings: dict[str, Any]) -> Iterator[Request]:
         if synthetic:
             own["data"] = settings.get("data") or SYNTHETIC
         parts = (Path(job.model.name).name, workload or job.lengths.workload, f"{job.gpus}gpu")
-        words = ("rehearsal", label, model and parts[0], workload, gpus) if on_cpu else (label, *parts)
-        name = folder_name(*words)
+        name = (
+            folder_name("rehearsal", label, model and parts[0], workload, gpus)
+            if on_cpu
+            else folder_name(label, *parts)
+        )
         request = request_for(reading, (grid.output or DEFAULT_OUTPUT) / name, **settings | own)
         yield replace(request, variables={**grid.job.env, **request.variables})
 
@@ -119,9 +122,7 @@ def read_for_measuring(asked: JobRequest, *, local: bool) -> tuple[Reading, str]
     and, if `local`, on the visible GPUs; where there are none, on the study's."""
     for package, named in asked.versions.items():
         _require_installed(package, named, package)
-    gpus: list[Gpu] = []
-    with suppress(DeviceError):  # said later, by whatever needs them
-        gpus = visible_gpus(find_driver().gpus(), {**os.environ, **asked.env}) if local else []
+    gpus = _gpus_here(asked) if local else []
     if not (asked.gpu or asked.gpu_memory):
         smallest = min(gpus, key=lambda gpu: gpu.capacity_mib, default=None)
         asked = replace(asked, gpu=study.DEFAULT_GPU)
@@ -141,6 +142,12 @@ def read_for_measuring(asked: JobRequest, *, local: bool) -> tuple[Reading, str]
 def _require_installed(package: str, named: str | None, flag: str) -> None:
     if named and (installed := installed_version(package)) and named != installed:
         raise InputError(f"a run uses the installed {package}, {installed}. Leave out --{flag}-version.")
+
+
+def _gpus_here(asked: JobRequest) -> list[Gpu]:
+    with suppress(DeviceError):  # said later, by whatever needs them
+        return visible_gpus(find_driver().gpus(), {**os.environ, **asked.env})
+    return []
 
 
 def request_for(reading: Reading, output: Path, **settings: Any) -> Request:

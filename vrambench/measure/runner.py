@@ -60,9 +60,18 @@ def measure(request: Request, observer: Observer = SILENT) -> StoredRun:
                 launch = (launcher := launcher_of(job.framework)).launch(context)
                 if job.nodes > 1 and launcher.cluster:
                     sampler = launcher.cluster.on_each_node(job.nodes, sampler)
-            ours = {"TMPDIR": str(scratch), **marking_variables(run_id, absolute)}
-            pinned = ours | pinning_variables(machine.gpus)
-            variables = _job_variables(request, port, pinned | launch.variables)
+            chosen = {
+                **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(port)),  # the second is torchrun's
+                **os.environ,
+                **request.variables,
+                "VRAMBENCH_SEED": None if request.seed is None else str(request.seed),
+                "PYTHONUNBUFFERED": "1",  # a job that hangs must still have printed why
+                "TMPDIR": str(scratch),
+                **marking_variables(run_id, absolute),
+                **pinning_variables(machine.gpus),
+                **launch.variables,
+            }
+            variables = {name: value for name, value in chosen.items() if value is not None}
             write_record(folder, _first_record(request, job, launch, variables, machine, run_id, attempt))
             options = SupervisorOptions(
                 run_id=run_id,
@@ -100,18 +109,6 @@ def _begun(folder: Path) -> Iterator[int]:
     finally:
         if not (folder / RECORD).exists():
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _job_variables(request: Request, port: int, ours: dict[str, str | None]) -> dict[str, str]:
-    chosen = {
-        **dict.fromkeys(("MASTER_PORT", "PET_MASTER_PORT"), str(port)),  # the second is torchrun's
-        **os.environ,
-        **request.variables,
-        "VRAMBENCH_SEED": None if request.seed is None else str(request.seed),
-        "PYTHONUNBUFFERED": "1",  # a job that hangs must still have printed why
-        **ours,
-    }
-    return {name: value for name, value in chosen.items() if value is not None}
 
 
 def _first_record(

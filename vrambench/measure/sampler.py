@@ -130,23 +130,19 @@ def sample(options: SamplerOptions, moments: Iterator[None], clock: Callable[[],
             trace.close()
 
 
-def _on_this_node(options: SamplerOptions) -> SamplerOptions:
-    """The nodes of a cluster write their traces into the run's folder, each for all its visible GPUs."""
-    if options.node is None:
-        return options
-    if not Path(options.folder, RECORD).is_file():
-        raise OSError(f"it does not see {options.folder}; put --output on a file system that all nodes share")
-    gpus = visible_gpus(find_driver().gpus(), os.environ)
-    return replace(options, gpus=tuple(replace(gpu, node=options.node) for gpu in gpus))
-
-
 def main() -> None:
     """A failure is one line on standard output, and exit status 1."""
     for number in STOP_SIGNALS:  # the trace should still reach the job's end
         signal.signal(number, signal.SIG_IGN)
     options = codec.decode(SamplerOptions, json.loads(sys.stdin.readline()), "options")
     try:
-        sample(_on_this_node(options), ticks(options.interval_ms / 1000, sys.stdin.fileno()))
+        if options.node is not None:  # each node of a cluster writes one trace, of all its visible GPUs
+            if not Path(options.folder, RECORD).is_file():
+                fix = "put --output on a file system that all nodes share"
+                raise OSError(f"it does not see {options.folder}; {fix}")
+            gpus = visible_gpus(find_driver().gpus(), os.environ)
+            options = replace(options, gpus=tuple(replace(gpu, node=options.node) for gpu in gpus))
+        sample(options, ticks(options.interval_ms / 1000, sys.stdin.fileno()))
     except (VrambenchError, OSError) as error:
         print(error, flush=True)
         sys.exit(1)

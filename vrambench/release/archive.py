@@ -119,9 +119,9 @@ class Reader:
     """One pass over an archive, through at most `limit_bytes` of unpacked data."""
 
     def __init__(self, file: BinaryIO, limit_bytes: int) -> None:
-        self._hashed = _Hashed(file)
+        self.hashed = _Hashed(file)  # the archive itself, whole once its headers are exhausted
         stream = zstandard.ZstdDecompressor().stream_reader(
-            cast(BinaryIO, self._hashed), read_across_frames=True, closefd=False
+            cast(BinaryIO, self.hashed), read_across_frames=True, closefd=False
         )
         self._unpacked = _Unpacked(stream, limit_bytes)
 
@@ -143,10 +143,6 @@ class Reader:
             return _copy(self._unpacked.read, header.size, write)
         except (tarfile.TarError, zstandard.ZstdError) as error:
             raise ArchiveError(f"the archive is damaged: {error}.") from None
-
-    def entry(self) -> FileHash:
-        """The hash and size of the archive itself, once its headers are exhausted."""
-        return self._hashed.entry()
 
 
 def unpacked_limit(size_bytes: int) -> int:
@@ -179,7 +175,7 @@ def read_archive(
                 raise ArchiveError(f"{header.name} in the archive does not match its SHA-256 in {MANIFEST}.")
         if left:
             raise ArchiveError(f"the archive lacks {first_few(left)}.")
-        return reader.entry()
+        return reader.hashed.entry()
 
 
 def _refusal(

@@ -146,7 +146,14 @@ def _checks(
         if originals.get(file) != sha256 and file not in stated.withheld_files
     ]
     if not problems:
-        problems += _figure_problems(stated, read_study(replace(verification, findings=())), dataset)
+        # A later version may read a log better, so the outcomes that the ledger recorded are accepted too.
+        study = read_study(replace(verification, findings=()))
+        slots = (
+            replace(each, run=each.run and replace(each.run, state=each.recorded_state or each.state))
+            for each in study.slots
+        )
+        readings = (study, replace(study, slots=tuple(slots)))
+        problems += min((list(_disagreements(stated, reading, dataset)) for reading in readings), key=len)
     yield judged(name, problems, "its seal, ledger, predictions, counts and rows agree")
     if scrubbed & {LEDGER, HEAD}:
         yield ReleaseCheck(
@@ -155,17 +162,6 @@ def _checks(
     if changed := sorted(excused - {LEDGER, HEAD}):
         why = "these were scrubbed or withheld, so their sealed hashes are the builder's word"
         yield ReleaseCheck(f"{name}, originals", "noted", f"{why}: {first_few(changed, 3)}")
-
-
-def _figure_problems(stated: StudyFigures, study: Study, dataset: Dataset) -> list[str]:
-    """A later version may read a log better, so the outcomes that the ledger recorded are accepted too."""
-    recorded = {attempt.run_id: attempt.state for attempt in attempts_in(study.verification.entries)}
-    slots = (
-        replace(slot, run=slot.run and replace(slot.run, state=recorded[slot.run.run_id]))
-        for slot in study.slots
-    )
-    readings = (study, replace(study, slots=tuple(slots)))
-    return min((list(_disagreements(stated, reading, dataset)) for reading in readings), key=len)
 
 
 def _disagreements(stated: StudyFigures, study: Study, dataset: Dataset) -> Iterator[str]:

@@ -231,7 +231,11 @@ def _run_simple(shell: Shell, command: syntax.Simple) -> None:
         assignments.declare(shell, first.source, command.words[1:])
         shell.state.status = 0
         return
-    words = [word for raw in command.words if isinstance(raw, RawWord) for word in _words(shell, raw)]
+    words = []
+    for raw in (raw for raw in command.words if isinstance(raw, RawWord)):
+        # An option that comes out of an array keeps the line on which it was written.
+        lines = {} if all(isinstance(part, syntax.Text) for part in raw.parts) else shell.element_lines
+        words += [Word(field, lines.get(field, raw.line)) for field in expand_fields(shell, raw)]
     if not words:
         for assignment in command.assignments:
             assignments.perform(shell, assignment)
@@ -249,12 +253,6 @@ def _run_simple(shell: Shell, command: syntax.Simple) -> None:
         _dispatch(shell, words, command)
     finally:
         variables.restore(shell, before)
-
-
-def _words(shell: Shell, raw: RawWord) -> list[Word]:
-    """An option that comes out of an array keeps the line on which it was written."""
-    lines = {} if all(isinstance(part, syntax.Text) for part in raw.parts) else shell.element_lines
-    return [Word(field, lines.get(field, raw.line)) for field in expand_fields(shell, raw)]
 
 
 def _dispatch(shell: Shell, words: list[Word], command: syntax.Simple) -> None:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from math import log
 from statistics import median
 
@@ -25,17 +24,6 @@ class Duration:
     high_s: float
     runs: tuple[Run, ...]
     far: bool
-
-
-@dataclass(frozen=True, slots=True)
-class Cost:
-    """An estimate, with a sentence on where it comes from."""
-
-    gpu_hours: float
-    low_gpu_hours: float
-    high_gpu_hours: float
-    hours_in_turn: float
-    basis: str
 
 
 class Timings:
@@ -61,12 +49,6 @@ class Timings:
         return Duration(median(times), min(times), max(times), runs, apart[nearest[0]] > _FAR)
 
 
-@cache
-def bundled_timings() -> Timings:
-    """Those of the bundled release."""
-    return Timings(load_dataset().runs)
-
-
 def _sizes(job: Job) -> tuple[float, ...]:
     lengths, profile = job.lengths, profile_of(job.lengths)
     response = lengths.forced_response or min(lengths.max_response, profile.mean_response if profile else 1e9)
@@ -75,9 +57,9 @@ def _sizes(job: Job) -> tuple[float, ...]:
     return (*map(log, sizes), float(job.device.vendor == "amd"))
 
 
-def estimate_cost(matrix: Matrix, slots: Sequence[Slot]) -> Cost:
-    """Of some slots, each run once."""
-    timings = bundled_timings()
+def estimate_cost(matrix: Matrix, slots: Sequence[Slot]) -> dict[str, object]:
+    """Of some slots, each run once, with a sentence on where it comes from."""
+    timings = Timings(load_dataset().runs)
     each = {
         key: timings.duration(matrix.target[key].job) for key in {slot.configuration_id for slot in slots}
     }
@@ -89,10 +71,10 @@ def estimate_cost(matrix: Matrix, slots: Sequence[Slot]) -> Cost:
     )
     if far := sum(duration.far for duration in each.values()):
         basis += f" None is close to {far} of the jobs, whose time may be many times off."
-    return Cost(
-        round(sum(gpus * duration.seconds for gpus, duration in planned) / 3600, 2),
-        round(sum(gpus * duration.low_s for gpus, duration in planned) / 3600, 2),
-        round(sum(gpus * duration.high_s for gpus, duration in planned) / 3600, 2),
-        round(sum(duration.seconds for _, duration in planned) / 3600, 2),
-        basis,
-    )
+    return {
+        "gpu_hours": round(sum(gpus * duration.seconds for gpus, duration in planned) / 3600, 2),
+        "low_gpu_hours": round(sum(gpus * duration.low_s for gpus, duration in planned) / 3600, 2),
+        "high_gpu_hours": round(sum(gpus * duration.high_s for gpus, duration in planned) / 3600, 2),
+        "hours_in_turn": round(sum(duration.seconds for _, duration in planned) / 3600, 2),
+        "basis": basis,
+    }

@@ -56,8 +56,7 @@ class Campaign:
 
 def run_study(folder: Path, orders: StudyRunOptions, observer: Observer = SILENT) -> Campaign:
     """Run every slot that is due. An unsealed or altered study is refused."""
-    ledger, design, matrix = _opened(folder, orders)
-    chosen = _chosen(matrix, orders.only)
+    ledger, design, matrix, chosen = _opened(folder, orders)
     with holding(folder / LOCK, f"{folder} is being run by another process. Wait until that has ended."):
         for slot_id in sorted(record_ended(ledger)):
             observer.note(f"{slot_id} is still running from an earlier call; the next call will record it.")
@@ -86,8 +85,8 @@ def run_study(folder: Path, orders: StudyRunOptions, observer: Observer = SILENT
 
 def next_requests(folder: Path, options: StudyRunOptions) -> list[Request]:
     """What `run_study` would start with. Nothing is written."""
-    ledger, design, matrix = _opened(folder, options)
-    entries, chosen = ledger.entries(), _chosen(matrix, options.only)
+    ledger, design, matrix, chosen = _opened(folder, options)
+    entries = ledger.entries()
     protocol = amended(design, entries)
     due = _due(matrix, protocol, attempts_in(entries), chosen)
     return [_request(ledger, protocol, matrix, slot, options) for slot in due[: options.limit or 1]]
@@ -97,21 +96,18 @@ def _due(matrix: Matrix, protocol: Protocol, attempts: Sequence[Attempt], chosen
     return [slot for slot in due_slots(matrix.slots, attempts, protocol.replacing) if slot.slot_id in chosen]
 
 
-def _opened(folder: Path, options: StudyRunOptions) -> tuple[Ledger, Protocol, Matrix]:
+def _opened(folder: Path, options: StudyRunOptions) -> tuple[Ledger, Protocol, Matrix, set[str]]:
+    """The last is the ids of the slots that `options.only` leaves."""
     verification = check_study(folder).without_results()
     seal, design = verification.sealed(), read_protocol(folder / PROTOCOL)
     if options.device == "gpu" and prompts_digest(design) != seal.prompts_sha256:
         raise InputError(f"the prompts in {design.measuring.data} were changed after the seal. Restore them.")
-    return verification.ledger(), design, sealed_matrix(folder)
-
-
-def _chosen(matrix: Matrix, patterns: Sequence[str]) -> set[str]:
-    chosen: set[str] = set()
-    for pattern in patterns or ("*",):
+    matrix, chosen = sealed_matrix(folder), set[str]()
+    for pattern in options.only or ("*",):
         if not (found := {key for key in matrix.slot if fnmatchcase(key, f"*{pattern}*")}):
             raise InputError(f"--only {pattern} matches no slot. They read like {matrix.slots[0].slot_id}.")
         chosen |= found
-    return chosen
+    return verification.ledger(), design, matrix, chosen
 
 
 def _refuse_mixing(ledger: Ledger, device: str) -> None:

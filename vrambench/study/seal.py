@@ -36,21 +36,17 @@ def this_code() -> Code:
     # An environment inside the user's own repository must not take that repository's commit.
     commit = _git("rev-parse", "HEAD") if (_PACKAGE.parent / ".git").exists() else None
     modified = bool(commit and _git("status", "--porcelain", "--", "."))
-    return Code(__version__, digest(sources), commit or _installed_commit(), modified)
+    if not commit:  # what pip recorded of `pip install git+URL` (PEP 610)
+        with suppress(metadata.PackageNotFoundError, ValueError, KeyError):
+            origin = json.loads(metadata.distribution("vrambench").read_text("direct_url.json") or "{}")
+            commit = str(origin["vcs_info"]["commit_id"])
+    return Code(__version__, digest(sources), commit or None, modified)
 
 
 def _git(*arguments: str) -> str | None:
     with suppress(OSError, subprocess.SubprocessError):
         command = ["git", "--no-optional-locks", "-C", str(_PACKAGE), *arguments]
         return subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout.strip()
-    return None
-
-
-def _installed_commit() -> str | None:
-    """What pip recorded of `pip install git+URL` (PEP 610)."""
-    with suppress(metadata.PackageNotFoundError, ValueError, KeyError):
-        origin = json.loads(metadata.distribution("vrambench").read_text("direct_url.json") or "{}")
-        return str(origin["vcs_info"]["commit_id"])
     return None
 
 

@@ -4,7 +4,6 @@ import platform
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from vrambench.bench.predictions import prediction_row, predictions_text
@@ -43,8 +42,12 @@ def seal_study(folder: Path, predictions: Files = (), models: Files = (), data: 
     refuse_secrets(protocol, folder)
     matrix = planned_matrix(folder, protocol)
     predicted, sources = _predict(protocol, matrix, predictions, data)
-    for name, path in models:
-        _add_model(predicted, predictor_name(name), path)
+    for rule, path in models:
+        if (name := predictor_name(rule)) not in predicted:
+            raise InputError(f"--model-file: there is no predictor {name}; they are {first_few(predicted)}.")
+        if (file := path.name.lstrip(".")) in predicted[name].models:
+            raise InputError(f"--model-file: {name} already has a file named {file}. Rename {path}.")
+        predicted[name].models[file] = read_bytes(path)
     files = {layout.SEALED_PROTOCOL: design, layout.MATRIX: json_text(document_of(matrix)).encode()}
     predictors = {}
     for name, own in predicted.items():
@@ -106,15 +109,6 @@ def _predict(
     sources = Dataset(dataset.labelled)
     made = {predictor_name(rule): by_rule(rule, matrix, sources) for rule in protocol.predictors}
     return made | given, sources
-
-
-def _add_model(predicted: dict[str, Predicted], name: str, path: Path) -> None:
-    if name not in predicted:
-        raise InputError(f"--model-file: there is no predictor {name}; they are {first_few(predicted)}.")
-    own, file = predicted[name], path.name.lstrip(".")
-    if file in own.models:
-        raise InputError(f"--model-file: {name} already has a file named {file}. Rename {path}.")
-    predicted[name] = replace(own, models=own.models | {file: read_bytes(path)})
 
 
 def _write(folder: Path, seal: Seal, files: Mapping[str, bytes]) -> Seal:

@@ -26,7 +26,6 @@ def status_of(study: Study) -> dict[str, Any]:
         slot_row(study, each) | {"progress": _progress(study, each, due_ids, awaited)} for each in study.slots
     ]
     progress = Counter(row["progress"] for row in slots)
-    estimate = estimate_cost(matrix, due) if due and not study.rehearsal else None
     notes = [protocol.imported.credit] if protocol.imported else []
     if len(protocol.seeds) < SEEDS_FOR_A_LABEL:
         notes.append(f"A label needs {SEEDS_FOR_A_LABEL} seeds: with fewer, no prediction can be scored.")
@@ -43,7 +42,7 @@ def status_of(study: Study) -> dict[str, Any]:
         "counts": study.counts,
         "progress": {name: progress[name] for name in PROGRESS},
         "gpu_hours": round(study.gpu_hours, 6),
-        "estimate": estimate and asdict(estimate),
+        "estimate": estimate_cost(matrix, due) if due and not study.rehearsal else None,
         "amendments": [amendment_row(entry) for entry in entries if entry.amendment],
         "timestamps": [asdict(stamp) for stamp in study.verification.stamps],
         "slots": slots,

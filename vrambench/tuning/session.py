@@ -189,8 +189,13 @@ def open_search(
 
     def request_of(candidate: Candidate) -> Request:
         inputs = inputs_of(reading)
-        inputs = replace(inputs, overrides=(*inputs.overrides, *parse_overrides(candidate.overrides)))
-        changed = SourcedReading(candidate.job, reading.assumed, reading.unmodelled, reading.spelling, inputs)
+        changed = SourcedReading(
+            candidate.job,
+            reading.assumed,
+            reading.unmodelled,
+            reading.spelling,
+            replace(inputs, overrides=(*inputs.overrides, *parse_overrides(candidate.overrides))),
+        )
         batch, utilization = sizes_of(candidate.job)
         request = request_for(changed, folder / f"batch-{batch}-utilization-{utilization:g}", **settings)
         return replace(request, variables={**options.variables, **request.variables})

@@ -11,9 +11,10 @@ import typer
 from typer.core import TyperCommand
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.protocol.options import DataOption, StudyArgument, next_step, pairs, say
+from vrambench.cli.protocol.options import DataOption, StudyArgument, next_step, pairs
 from vrambench.cli.run_options import GRID, option, spread_values
 from vrambench.errors import InputError
+from vrambench.report.console import say
 
 T = TypeVar("T")
 
@@ -163,4 +164,4 @@ def import_(
     if as_json:
         print_json({"designs": written})
     else:
-        say(*(f"Wrote {path}" for path in written))
+        say("\n".join(f"Wrote {path}" for path in written))

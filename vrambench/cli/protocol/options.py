@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from vrambench.errors import InputError
-from vrambench.report.console import console, printable
+from vrambench.report.console import say
 
 StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
 DataOption = Annotated[
@@ -17,12 +17,6 @@ CertificateOption = Annotated[
     Path | None,
     typer.Option("--ca", metavar="FILE", help="The timestamp authority's root certificate, as PEM."),
 ]
-
-
-def say(*lines: str) -> None:
-    """Lines on standard output, as text."""
-    for line in lines:
-        console().print(printable(line), soft_wrap=True)
 
 
 def pairs(flag: str, given: list[str] | None, *, bare: bool = False) -> list[tuple[str, str]]:

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.protocol.options import StudyArgument, next_step, pairs, say
+from vrambench.cli.protocol.options import StudyArgument, next_step, pairs
 from vrambench.cli.run_options import RunDevice, Where
 from vrambench.errors import InputError
+from vrambench.report.console import say
 
 _SLURM_AT_ONCE = 8
 
@@ -93,11 +94,9 @@ def bundle(
     if as_json:
         print_json(built)
         return
-    say(
-        f"Bundle: {output} ({built['size_mib']} MiB)",
-        f"Seal:   {built['seal_sha256']}",
-        f"Next, on the offline machine: python3 {shlex.quote(output.name)} --output results",
-    )
+    say(f"Bundle: {output} ({built['size_mib']} MiB)")
+    say(f"Seal:   {built['seal_sha256']}")
+    say(f"Next, on the offline machine: python3 {shlex.quote(output.name)} --output results")
 
 
 def status(

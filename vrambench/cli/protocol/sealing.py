@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.protocol.options import CertificateOption, DataOption, StudyArgument, next_step, pairs, say
+from vrambench.cli.protocol.options import CertificateOption, DataOption, StudyArgument, next_step, pairs
 from vrambench.errors import InputError
+from vrambench.report.console import say
 
 
 def seal(
@@ -96,7 +97,8 @@ def timestamp(
     if as_json:
         print_json(asdict(stamps[-1]) | {"stamped_sha256": stamp.stamped_sha256, "reply": stamp.reply})
     else:
-        say(f"Stamped {stamp.stamped_sha256}; the reply is {folder / stamp.reply}.", *time_notes(stamps))
+        say(f"Stamped {stamp.stamped_sha256}; the reply is {folder / stamp.reply}.")
+        say("\n".join(time_notes(stamps)))
 
 
 def amend(
@@ -120,7 +122,7 @@ def amend(
     if as_json:
         print_json(row)
     else:
-        say(amendment_line(row), f"Ledger: {row['sha256']}")
+        say(f"{amendment_line(row)}\nLedger: {row['sha256']}")
 
 
 def verify(

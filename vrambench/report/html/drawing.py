@@ -32,7 +32,7 @@ _COLOUR = re.compile("|".join(_VARIABLES))
 _REFERENCE = re.compile(r"^#([\w-]+)$|url\(#([\w-]+)\)")
 
 WIDE_INCHES, NARROW_INCHES = 8.6, 3.5
-_PNG_DPI = 200
+_PICTURE: dict[str, Any] = {"dpi": 200, "facecolor": PAPER, "bbox_inches": "tight", "pad_inches": 0.2}
 _STYLE: dict[str, Any] = {
     "text.parse_math": False,  # a name may hold dollar signs
     "svg.fonttype": "none",
@@ -88,15 +88,7 @@ def picture(chart: Chart, kind: str) -> bytes:
     metadata = {"Creator": None, "Date": None} if kind == "svg" else {"Software": None}
     with _styled(chart.name):
         figure = chart.draw(WIDE_INCHES)
-        figure.savefig(
-            stream,
-            format=kind,
-            dpi=_PNG_DPI,
-            facecolor=PAPER,
-            bbox_inches="tight",
-            pad_inches=0.2,
-            metadata=metadata,
-        )
+        figure.savefig(stream, format=kind, metadata=metadata, **_PICTURE)
     return stream.getvalue()
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vrambench.report.html.drawing import Chart, pens_for
+from vrambench.report.html.drawing import pens_for
 from vrambench.report.html.page import Page
 from vrambench.report.html.scatter import point_of, scatters
 from vrambench.report.html.study_chart import study_chart
@@ -41,6 +41,11 @@ def study_page(study: Study) -> Page:
     }
     anything = study.predictions or any(each.runs for each in shown.values())
     predicted = {pens[name]: own for name, own in study.predictions.items()}
+    plotted = {
+        name: points
+        for name, own in ({} if study.rehearsal else study.predictions).items()
+        if (points := [point for each in study.configurations if (point := point_of(each, own[each.id]))])
+    }
     values = {
         "results": results,
         "notices": [f"No GPU measurement. {REHEARSAL}"] * study.rehearsal,
@@ -52,7 +57,7 @@ def study_page(study: Study) -> Page:
         "scores": scores,
         "chart": study_chart(shown, predicted) if anything else None,
         "charted": len(shown),
-        "plots": {} if study.rehearsal else _plots(study),
+        "plots": dict(zip(plotted, scatters("study", list(plotted.items())), strict=True)),
         "notes": list(result_notes(results)),
         "amendments": [amendment_line(row) for row in results["amendments"]],
         "seal": study.seal,
@@ -61,12 +66,3 @@ def study_page(study: Study) -> Page:
     return Page(
         "study", f"{'CPU rehearsal of study' if study.rehearsal else 'Study'} {study.protocol.name}", values
     )
-
-
-def _plots(study: Study) -> dict[str, Chart]:
-    points = {
-        name: [point for each in study.configurations if (point := point_of(each, own[each.id]))]
-        for name, own in study.predictions.items()
-    }
-    plotted = {name: own for name, own in points.items() if own}
-    return dict(zip(plotted, scatters("study", list(plotted.items())), strict=True))

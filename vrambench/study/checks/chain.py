@@ -36,7 +36,13 @@ def read_chain(folder: Path, seal_sha256: str) -> tuple[list[LedgerEntry], list[
     # Numbers and links mean nothing on a line that was edited.
     if not findings and head:
         findings += list(_order(entries)) or _links(entries, seal_sha256)
-        findings += _end(entries, head, seal_sha256)
+        hashes = {0: seal_sha256} | {entry.number: entry.sha256 for entry in entries}
+        if head.entries > max(hashes):
+            message = f"{_dropped(max(hashes) + 1, head.entries)} from the end; the last was {head.last}."
+            findings.append(Discrepancy("dropped_entry", LEDGER, message))
+        elif hashes.get(head.entries, head.last_sha256) != head.last_sha256:
+            message = f"{HEAD} was written for another seal or ledger: {head.last} was replaced."
+            findings.append(Discrepancy("broken_chain", HEAD, message))
     return entries, findings
 
 
@@ -64,13 +70,3 @@ def _links(entries: list[LedgerEntry], seal_sha256: str) -> Iterator[Discrepancy
             message = f"Ledger entry {entry.number} ({entry}) does not follow from {name}: one was replaced."
             yield Discrepancy("broken_chain", LEDGER, message)
         previous, name = entry.sha256, f"entry {entry.number} ({entry})"
-
-
-def _end(entries: list[LedgerEntry], head: Head, seal_sha256: str) -> Iterator[Discrepancy]:
-    hashes = {0: seal_sha256} | {entry.number: entry.sha256 for entry in entries}
-    if head.entries > max(hashes):
-        message = f"{_dropped(max(hashes) + 1, head.entries)} from the end; the last was {head.last}."
-        yield Discrepancy("dropped_entry", LEDGER, message)
-    elif hashes.get(head.entries, head.last_sha256) != head.last_sha256:
-        message = f"{HEAD} was written for another seal or ledger: {head.last} was replaced."
-        yield Discrepancy("broken_chain", HEAD, message)

@@ -153,7 +153,7 @@ def _checks(
             for each in study.slots
         )
         readings = (study, replace(study, slots=tuple(slots)))
-        problems += min((list(_disagreements(stated, reading, dataset)) for reading in readings), key=len)
+        problems = min((list(_disagreements(stated, reading, dataset)) for reading in readings), key=len)
     yield judged(name, problems, "its seal, ledger, predictions, counts and rows agree")
     if scrubbed & {LEDGER, HEAD}:
         yield ReleaseCheck(

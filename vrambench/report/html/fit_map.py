@@ -9,14 +9,14 @@ from vrambench.advice.options import PlanContext
 from vrambench.frameworks.overrides import job_with, overrides_for
 from vrambench.memory.forecast import at_caps, forecast_once
 from vrambench.report.html.text import TONES, gib
-from vrambench.spec import Forecast, Job, State
-from vrambench.tuning.candidates import UTILIZATION, batch_path
+from vrambench.spec import Forecast, Job, Reading, State
 
 _COLUMNS = 7  # as many as a phone can show
+_UTILIZATION = "rollout.utilization"
 _TITLES = {
     "trainer.micro_batch": "Micro-batch",
     "trainer.token_budget": "Token budget",
-    UTILIZATION: "gpu_memory_utilization",
+    _UTILIZATION: "gpu_memory_utilization",
 }
 
 
@@ -74,22 +74,18 @@ def fit_map(context: PlanContext) -> FitMap | None:
     def tried(path: str) -> set[float]:
         return {step[path] for lever in levers for step in lever.steps if path in step}
 
-    own_size = job.at(path := batch_path(job))
+    path, own_size = "trainer.micro_batch", job.trainer.micro_batch if job.trainer else None
+    if job.trainer and job.trainer.token_budget:
+        path, own_size = "trainer.token_budget", job.trainer.token_budget
     sizes = _around(own_size, sorted(tried(path))) if own_size else [None]
-    columns: dict[float | None, Job] = {}
-    for size in sizes:
-        if size == own_size:
-            columns[size] = job
-        # As its framework would read the change, since it may derive the engine's batch from it.
-        elif (overrides := overrides_for(context.reading, {path: size})) is not None:
-            columns[size] = job_with(context.reading, overrides)
-    own_share = job.rollout.utilization if tried(UTILIZATION) else None
-    shares = sorted({own_share, *tried(UTILIZATION)}, reverse=True) if own_share else [None]
+    columns = {size: sized for size in sizes if (sized := _sized(context.reading, path, size, own_size))}
+    own_share = job.rollout.utilization if tried(_UTILIZATION) else None
+    shares = sorted({own_share, *tried(_UTILIZATION)}, reverse=True) if own_share else [None]
     if len(columns) * len(shares) == 1:
         return None
 
     def cell(size: float | None, share: float | None) -> Cell:
-        changed = columns[size].changed({UTILIZATION: share} if share else {})
+        changed = columns[size].changed({_UTILIZATION: share} if share else {})
         judged = at_caps(changed) if context.worst_case else changed
         result = forecast_once(
             judged, context.constants, context.reading.unmodelled, context.allow_unmodelled
@@ -98,9 +94,17 @@ def fit_map(context: PlanContext) -> FitMap | None:
 
     return FitMap(
         Axis(_TITLES[path], spelling.get(path, ""), own_size, tuple(columns)),
-        Axis(_TITLES[UTILIZATION], spelling.get(UTILIZATION, ""), own_share, tuple(shares)),
+        Axis(_TITLES[_UTILIZATION], spelling.get(_UTILIZATION, ""), own_share, tuple(shares)),
         tuple(tuple(cell(size, share) for size in columns) for share in shares),
     )
+
+
+def _sized(reading: Reading, path: str, size: float | None, own: float | None) -> Job | None:
+    """The job as its framework would read the change, since it may derive the engine's batch from it."""
+    if size == own:
+        return reading.job
+    overrides = overrides_for(reading, {path: size})
+    return None if overrides is None else job_with(reading, overrides)
 
 
 def _around(own: float, values: Sequence[float]) -> list[float]:

@@ -25,13 +25,17 @@ def software_checks(
 ) -> dict[str, Iterable[Problem]]:
     """`needed` are the framework's modules, and `install` is what pip takes to get them. `compiles`: it is
     sure to use Triton."""
-    fix = f"In vrambench's folder, run: pip install {install}"
-    with_vllm, compiled_here = context.job.rollout.engine == "vllm", launch.on_gpus and context.here
+    fix, with_vllm = (
+        f"In vrambench's folder, run: pip install {install}",
+        context.job.rollout.engine == "vllm",
+    )
     return {
         "packages": _packages(["torch", *needed, *["vllm"] * with_vllm], fix),
         "versions": _versions(context.job.framework, with_vllm, fix),
         "driver": _driver(context.job, context.drivers) if launch.on_gpus else (),
-        "compiler": _compiler(context.variables, compiles or with_vllm) if compiled_here else (),
+        "compiler": _compiler(context.variables, compiles or with_vllm)
+        if launch.on_gpus and context.here
+        else (),
     }
 
 
@@ -88,18 +92,21 @@ def _driver(job: Job, drivers: dict[str, str] | None) -> Iterator[Problem]:
             "Install the build for these GPUs, as pytorch.org/get-started says.",
         )
     drivers = drivers or {}
-    both = "cuda" in build and "cuda" in drivers
-    if both and release_of(drivers["cuda"])[0] < release_of(build["cuda"])[0]:
+    if (
+        "cuda" in build.keys() & drivers.keys()
+        and release_of(drivers["cuda"])[0] < release_of(build["cuda"])[0]
+    ):
         yield Problem(
             f"PyTorch was built for CUDA {build['cuda']}, and the driver runs up to CUDA {drivers['cuda']}.",
             "Upgrade the driver, or install the builds of PyTorch and vLLM for its CUDA.",
         )
     level = drivers.get("compute_capability")
     if level and release_of(level) < (8,) and job.rollout.engine == "vllm":
+        bf16 = job.rollout.dtype == "bf16"
         yield Problem(
             f"vLLM's bfloat16 and flash-attn need compute capability 8.0, and these GPUs have {level}.",
             "Use Ampere or later, or float16 with sdpa attention.",
-            stops=job.rollout.dtype == "bf16",
+            stops=bf16,
         )
 
 

@@ -57,10 +57,8 @@ def replacing_folder(given: Path) -> Iterator[Draft]:
             if fixed:
                 for path in list(draft.folder.iterdir()):
                     path.replace(target / path.name)
-            elif not (target.exists() and _exchange(draft.folder, target)):
-                if target.exists():
-                    target.rename(workspace / "old")
-                draft.folder.rename(target)
+            else:
+                _swap(draft.folder, target, workspace / "old")
     except OSError as error:
         culprit = f" ({error.filename})" if error.filename else ""
         raise InputError(f"{given} cannot be written: {error.strerror or error}{culprit}.") from error
@@ -100,6 +98,14 @@ def _flush(folder: Path) -> None:
         if path.is_file():
             with path.open("rb") as stream:
                 os.fsync(stream.fileno())
+
+
+def _swap(new: Path, target: Path, old: Path) -> None:
+    if target.exists():
+        if _exchange(new, target):
+            return
+        target.rename(old)
+    new.rename(target)
 
 
 def _exchange(one: Path, other: Path) -> bool:

@@ -101,7 +101,7 @@ class Record(RunOutcome):
     @property
     def outcome(self) -> RunOutcome:
         """The part that `rebuild_outcome` gives."""
-        return RunOutcome(**_outcome_fields(self))
+        return RunOutcome(**{item.name: getattr(self, item.name) for item in fields(RunOutcome)})
 
     @property
     def unmodelled(self) -> tuple[str, ...]:
@@ -126,10 +126,6 @@ class Record(RunOutcome):
         return [
             f"{'Left out of this run' if it in left_out else 'Not modelled'}: {it}" for it in self.unmodelled
         ]
-
-    def with_outcome(self, outcome: RunOutcome) -> "Record":
-        """A copy with another outcome."""
-        return replace(self, **_outcome_fields(outcome))
 
     def to_run(self) -> Run | None:
         """The run as the data sets hold it; None for a plain command. A rehearsal's device is a `cpu`."""
@@ -167,10 +163,6 @@ class Record(RunOutcome):
         return replace(record, provenance=document.get("provenance", {}))
 
 
-def _outcome_fields(outcome: RunOutcome) -> dict[str, Any]:
-    return {item.name: getattr(outcome, item.name) for item in fields(RunOutcome)}
-
-
 @dataclass(frozen=True, slots=True)
 class Ending:
     """`hung` means that the job outlived its grace after a fatal message, and `stalled` that it made no
@@ -193,10 +185,8 @@ def write_ending(folder: Path, ending: Ending) -> None:
 
 def read_ending(folder: Path) -> Ending | None:
     """None if the run has not ended, was torn, or the file is damaged."""
-    try:
+    with suppress(InputError):
         document = read_json(folder / ENDING)
-        if not isinstance(document, dict) or document.pop("format_version", None) != 1:
-            return None
-        return codec.decode(Ending, document, ENDING)
-    except InputError:
-        return None
+        if isinstance(document, dict) and document.pop("format_version", None) == 1:
+            return codec.decode(Ending, document, ENDING)
+    return None

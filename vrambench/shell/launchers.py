@@ -9,6 +9,7 @@ from vrambench.shell.result import Command, Launcher, Word
 from vrambench.shell.syntax import word_set
 
 SHELLS = frozenset({"bash", "sh", "zsh", "dash"})
+_CONTAINERS = ("docker", "podman", "apptainer", "singularity")
 _PLAIN = (
     "srun salloc sbatch nohup env time timeout stdbuf exec sudo nice ionice setsid taskset numactl "
     "unbuffer mpirun mpiexec torchrun deepspeed uvx"
@@ -17,7 +18,7 @@ _PLAIN = (
 _LAUNCHERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(_PLAIN.split(), ()),
     **dict.fromkeys(("uv", "conda", "mamba", "micromamba", "poetry", "pixi", "pdm", "pipenv"), ("run",)),
-    **dict.fromkeys(("docker", "podman", "apptainer", "singularity"), ("exec", "run")),
+    **dict.fromkeys(_CONTAINERS, ("exec", "run")),
     "ray": ("job",),
     "accelerate": ("launch",),
     "nsys": ("profile",),
@@ -29,7 +30,6 @@ _MODULES = {
 }
 # These take a Python file or module, with no interpreter in front of it.
 _RUN_PYTHON = frozenset({"torchrun", "accelerate", "deepspeed", "uv"})
-_CONTAINERS = frozenset({"docker", "podman", "apptainer", "singularity"})
 # Options whose value is a name of the user's choice, which may look like a program's.
 _NAMING = word_set(
     "-n -p -J -w --name --prefix --python --job-name --partition --with --from --extra --group --workdir "
@@ -62,8 +62,7 @@ def unwrap(command: Command) -> Command:
     becomes `python x.py`. `evaluate_script` has already replaced `bash -c "…"` by the commands inside.
     """
     for _ in range(MAX_DEPTH):
-        inner = _unwrap_one(command)
-        if inner is None:
+        if (inner := _unwrap_one(command)) is None:
             break
         command = inner
     return command
@@ -78,7 +77,10 @@ def _unwrap_one(command: Command) -> Command | None:
     if not words:
         return None
     if words[0].unknown and not words[0].text and len(words) > 1:
-        return _past_unknown(command)
+        # `$PYTHON -m module` and `$LAUNCHER python …`, where the variable is unknown.
+        if _is_python_operand(words, 1):
+            return replace(command, words=(replace(words[0], text="python"), *words[1:]))
+        return replace(command, words=words[1:]) if _starts_program("", words, 1) else None
     name, start = program_name(words[0]), 1
     if _PYTHON.fullmatch(name):
         start = next((i + 2 for i, word in enumerate(words[:4]) if word.text == "-m"), len(words))
@@ -93,7 +95,8 @@ def _unwrap_one(command: Command) -> Command | None:
     own, inner = words[start:end], words[end:]
     if inner[0].text in ("-m", "--module"):
         # The flag only says what the first operand is; more of the launcher's options may come between.
-        module = next((i for i in range(1, len(inner)) if _is_module(inner, i)), 1)
+        names = (i for i in range(1, len(inner)) if re.fullmatch(r"[A-Za-z_][\w.]*", inner[i].text))
+        module = next((i for i in names if i == 1 or "." in inner[i].text), 1)
         own, inner = own + inner[1:module], (Word("-m", inner[0].line), *inner[module:])
     if name in _RUN_PYTHON and (inner[0].text == "-m" or inner[0].text.endswith(".py")):
         inner = (Word("python", inner[0].line), *inner)
@@ -105,27 +108,13 @@ def _unwrap_one(command: Command) -> Command | None:
     )
 
 
-def _past_unknown(command: Command) -> Command | None:
-    """`$PYTHON -m module` and `$LAUNCHER python …`, where the variable is unknown."""
-    first, *rest = command.words
-    if _is_python_operand(command.words, 1):
-        return replace(command, words=(replace(first, text="python"), *rest))
-    return replace(command, words=tuple(rest)) if _starts_program("", command.words, 1) else None
-
-
 def _is_python_operand(words: Sequence[Word], index: int) -> bool:
     text = next((word.text for word in words[index : index + 2] if word.text != "-u"), "")
     return text == "-m" or text.endswith(".py")
 
 
-def _is_module(words: Sequence[Word], index: int) -> bool:
-    text = words[index].text
-    return bool(re.fullmatch(r"[A-Za-z_][\w.]*", text)) and (index == 1 or "." in text)
-
-
 def _is_launcher(words: Sequence[Word], index: int) -> bool:
-    subcommands = _LAUNCHERS.get(program_name(words[index]))
-    if subcommands is None:
+    if (subcommands := _LAUNCHERS.get(program_name(words[index]))) is None:
         return False
     return not subcommands or any(word.text in subcommands for word in words[index + 1 : index + 4])
 
@@ -143,17 +132,10 @@ def _starts_program(launcher: str, words: Sequence[Word], index: int) -> bool:
     if name == "trl":
         return any(following.text in _TRL_COMMANDS for following in words[index + 1 : index + 2])
     if word.unknown and not word.text:
-        return (
-            launcher not in _RUN_PYTHON
-            and not previous.startswith("-")
-            and _is_python_operand(words, index + 1)
-        )
-    return (
-        bool(_PYTHON.fullmatch(name))
-        or name in SHELLS
-        or name.endswith((".py", ".sh"))
-        or _is_launcher(words, index)
-    )
+        may_be_python = launcher not in _RUN_PYTHON and not previous.startswith("-")
+        return may_be_python and _is_python_operand(words, index + 1)
+    interprets = bool(_PYTHON.fullmatch(name)) or name in SHELLS
+    return interprets or name.endswith((".py", ".sh")) or _is_launcher(words, index)
 
 
 def _settings(launcher: str, arguments: Sequence[Word]) -> dict[str, Word]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +13,7 @@ from vrambench.shell.syntax import Statement
 
 # An exit status, or the condition that keeps it from being known.
 Status: TypeAlias = int | Unknown
+_Execute: TypeAlias = Callable[["Shell", Statement], None]
 
 
 class Variable(NamedTuple):
@@ -59,12 +61,7 @@ class Departure(NamedTuple):
 
 class Shell:
     def __init__(
-        self,
-        budget: Budget,
-        notes: Notes,
-        env: Mapping[str, str],
-        execute: Callable[["Shell", Statement], None],
-        folder: Path | None = None,
+        self, budget: Budget, notes: Notes, env: Mapping[str, str], execute: _Execute, folder: Path | None
     ) -> None:
         self.folder = folder  # the script's own; without it, no file is read
         self.unread = Notes()
@@ -73,7 +70,7 @@ class Shell:
         self.running: tuple[str, ...] = (budget.name,)  # the scripts under way, outermost first
         self.followed: list[str] = []
         self.budget, self.notes, self.env = budget, notes, env
-        self._execute = execute
+        self.run = partial(execute, self)
         self.holes = Holes(budget)
         self.state = ShellState()
         self.commands: list[Command] = []
@@ -97,9 +94,6 @@ class Shell:
     @property
     def line(self) -> int:
         return self.budget.line
-
-    def run(self, statement: Statement) -> None:
-        self._execute(self, statement)
 
     def snapshot(self) -> ShellState:
         self.budget.spend(1 + len(self.state.variables) // 100)

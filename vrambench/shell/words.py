@@ -24,6 +24,10 @@ BLANKS = " \t\u00a0"
 _BLANKS = re.compile(f"[{BLANKS}]*+(?:#[^\n]*+)?")
 _EMPTY_LINES = re.compile(f"(?:[{BLANKS}\n]++|#[^\n]*+)*+")
 _BROKEN_CONTINUATION = re.compile(f"\\\\[{BLANKS}]++(#[^\n]*+)?(?:\n|\\Z)|\\\\(#[{BLANKS}][^\n]*+)\n")
+_REPAIRED = (
+    " after a backslash (line {}) was read as the author meant it, with the command going on; "
+    "bash would end the command there."
+)
 _OPTION = re.compile(r"""["']?(?:--?[a-z]|[+~]*\w+\.[\w.]+=|\+\w+=|\$@|\$\{@)""")
 SEPARATORS = BLANKS + "\n;&|()<>"
 # Not `<in >out` or `</dev/null 2>&1`, which are redirections.
@@ -38,6 +42,7 @@ _BACKQUOTED = re.compile(r"(?:[^`\\]++|\\.)*+", re.DOTALL)
 _TO_BRACE = re.compile(r"[^}\n]*+")
 _ESCAPE = re.compile(r"""\\(?:([abeEfnrtv\\'"])|(0?[0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4}))""")
 _LETTERS = dict(zip("abeEfnrtv", "\a\b\x1b\x1b\f\n\r\t\v", strict=True))
+_Reader = Callable[["Cursor", bool], Statement]
 
 
 class ShellSyntaxError(InputError):
@@ -45,14 +50,7 @@ class ShellSyntaxError(InputError):
 
 
 class Cursor:
-    def __init__(
-        self,
-        text: str,
-        line: int,
-        budget: Budget,
-        notes: Notes,
-        read_statements: Callable[["Cursor", bool], Statement],
-    ) -> None:
+    def __init__(self, text: str, line: int, budget: Budget, notes: Notes, read_statements: _Reader) -> None:
         self.text, self.budget, self.notes = text, budget, notes
         self.read_statements = read_statements
         self.position = 0
@@ -80,8 +78,7 @@ class Cursor:
         return pattern.match(self.text, self.position)
 
     def take(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        match = pattern.match(self.text, self.position)
-        if match:
+        if match := self.at(pattern):
             self.position = match.end()
         return match
 
@@ -116,22 +113,15 @@ class Cursor:
                 return
             line = self.line
             if broken := self.take(_BROKEN_CONTINUATION):
-                self._note_repair("A comment" if broken.lastindex else "A space", line)
+                self.notes.gather(("A comment" if broken.lastindex else "A space") + _REPAIRED, line)
             elif not self.skip("\\\n") and not (self.position + 1 == len(self.text) and self.skip("\\")):
                 return
             start = self.position
             self.skip_empty_lines()
             if "\n" in self.since(start) and self.at(_OPTION):
-                self._note_repair("A comment line or empty line", line)
+                self.notes.gather("A comment line or empty line" + _REPAIRED, line)
             else:
                 self.position = start
-
-    def _note_repair(self, what: str, line: int) -> None:
-        self.notes.gather(
-            f"{what} after a backslash (line {{}}) was read as the author meant it, with the command "
-            "going on; bash would end the command there.",
-            line,
-        )
 
 
 def read_word(cursor: Cursor, stops: str = SEPARATORS, quoted: bool = False, pair: str = "") -> RawWord:

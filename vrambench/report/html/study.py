@@ -1,9 +1,8 @@
 """The page for a study: its seal, what was predicted, and what the runs gave."""
 
 from dataclasses import replace
-from typing import Any
 
-from vrambench.report.html.drawing import Chart, pens_for
+from vrambench.report.html.drawing import pens_for
 from vrambench.report.html.page import Page
 from vrambench.report.html.scatter import point_of, scatters
 from vrambench.report.html.study_chart import study_chart
@@ -27,7 +26,13 @@ _KINDS = {
 def study_page(study: Study) -> Page:
     """A rehearsal's page has no measured peak: those are host memory."""
     tone, words, sentence = _KINDS[study.verification.kind]
-    results = _results(study)
+    # Stored results are never those of a mere design, but its account is the same: every slot is open.
+    as_sealed = replace(study, verification=replace(study.verification, kind="sealed"))
+    results = results_of(as_sealed if study.verification.kind == "unsealed" else study)
+    scores = sorted(
+        results["scores"].items(),
+        key=lambda item: (item[1]["approved_memory_failure"], -item[1]["correct_three_state"]),
+    )
     pens = pens_for(study.predictions)
     names = {each.id: each.id.removeprefix(f"{study.protocol.name}-") for each in study.configurations}
     shown = {
@@ -36,6 +41,11 @@ def study_page(study: Study) -> Page:
     }
     anything = study.predictions or any(each.runs for each in shown.values())
     predicted = {pens[name]: own for name, own in study.predictions.items()}
+    plotted = {
+        name: points
+        for name, own in ({} if study.rehearsal else study.predictions).items()
+        if (points := [point for each in study.configurations if (point := point_of(each, own[each.id]))])
+    }
     values = {
         "results": results,
         "notices": [f"No GPU measurement. {REHEARSAL}"] * study.rehearsal,
@@ -44,38 +54,15 @@ def study_page(study: Study) -> Page:
         "sentences": [sentence],
         "names": names,
         "pens": pens,
-        "scores": _ranked(results["scores"]),
+        "scores": scores,
         "chart": study_chart(shown, predicted) if anything else None,
         "charted": len(shown),
-        "plots": {} if study.rehearsal else _plots(study),
+        "plots": dict(zip(plotted, scatters("study", list(plotted.items())), strict=True)),
         "notes": list(result_notes(results)),
         "amendments": [amendment_line(row) for row in results["amendments"]],
         "seal": study.seal,
         "time_notes": list(time_notes(study.verification.stamps)) if study.seal else [],
     }
-    title = f"Study {study.protocol.name}"
     return Page(
-        "study", f"CPU rehearsal of study {study.protocol.name}" if study.rehearsal else title, values
+        "study", f"{'CPU rehearsal of study' if study.rehearsal else 'Study'} {study.protocol.name}", values
     )
-
-
-def _results(study: Study) -> dict[str, Any]:
-    """Stored results are never those of a mere design, but its account is the same: every slot is open."""
-    if study.verification.kind == "unsealed":
-        study = replace(study, verification=replace(study.verification, kind="sealed"))
-    return results_of(study)
-
-
-def _ranked(scores: dict[str, Any]) -> list[tuple[str, Any]]:
-    return sorted(
-        scores.items(), key=lambda item: (item[1]["approved_memory_failure"], -item[1]["correct_three_state"])
-    )
-
-
-def _plots(study: Study) -> dict[str, Chart]:
-    points = {
-        name: [point for each in study.configurations if (point := point_of(each, own[each.id]))]
-        for name, own in study.predictions.items()
-    }
-    plotted = {name: own for name, own in points.items() if own}
-    return dict(zip(plotted, scatters("study", list(plotted.items())), strict=True))

@@ -159,6 +159,7 @@ GROWN = (
     "measure.request",
     "spec.forecast",
     "spec.job",
+    "spec.run",
     "study.design",
 )
 
@@ -232,4 +233,4 @@ class _AliasLoader(SourceFileLoader):
         _forward(module)
         for kind in vars(module).values() if old in GROWN else ():
             if isinstance(kind, type) and vars(kind).keys() >= {"__dataclass_fields__", "__setstate__"}:
-                kind.__setstate__ = _set_fields
+                kind.__setstate__ = _set_fields  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ from vrambench.errors import InputError
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
 from vrambench.memory.host import host_mib
+from vrambench.memory.lessons import with_lessons
 from vrambench.memory.levers import Changes, Lever
 from vrambench.memory.residents import served, shared_caches
 from vrambench.memory.timeline import timeline
@@ -50,7 +51,7 @@ class Overshoot:
         if not is_possible(job):
             return IMPOSSIBLE
         factors, capacity = self.constants.stack(job).factors, job.device.capacity_mib
-        line, excess = timeline(job), 0.0
+        line, excess = with_lessons(job, timeline(job), self.constants), 0.0
         lines = [line, *(timeline(each.job) for each in served(job) if not each.shares_gpus)]
         for stage, terms, only_asked in (moment for each in lines for moment in each.moments):
             total = 0.0

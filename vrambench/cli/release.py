@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,12 +15,13 @@ from vrambench.errors import InputError
 from vrambench.files.text import printable
 
 if TYPE_CHECKING:
-    from vrambench.release.build import Built
     from vrambench.release.checks import ReleaseCheck
 
 _BUILD = "Make release.json, a manifest and a .tar.zst from the bundled data and any studies or runs."
 _EXPORT = "Write a folder for `hf upload`: Parquet tables, a data set card, credit and licence."
 _SOURCES = "What to add: sealed studies, runs, folders of either, run tables, or other releases."
+_IMPORTED = Path("rlvrambench-release")
+_COUNTS = ("configurations", "labelled_configurations", "runs", "stage_peaks", "tasks", "queries")
 Text = str | None
 Texts = list[str] | None
 _WORDS = {
@@ -34,13 +35,15 @@ _SOURCE_HELP = (
 )
 
 
+def _option(flag: str, metavar: str, text: str, *short: str) -> Any:
+    return typer.Option(flag, *short, metavar=metavar, help=text)
+
+
 def import_(
     folder: Annotated[
         Path, typer.Argument(metavar="DIR", help="The published benchmark/ folder, or the one above it.")
     ],
-    output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="Where to write the release.")
-    ] = Path("rlvrambench-release"),
+    output: Annotated[Path, _option("--output", "DIR", "Where to write the release.", "-o")] = _IMPORTED,
     tasks: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write the tasks; by default, in the release.")
     ] = None,
@@ -51,15 +54,9 @@ def import_(
     from vrambench.release.describe import Contents, describe_import
 
     imported = import_published(folder, output, tasks)
-    dataset = imported.dataset
-    describe_import(output, Contents(dataset, imported.suite), tasks)
-    counts = {
-        "configurations": len(dataset.configurations),
-        "labelled_configurations": len(dataset.labelled),
-        "runs": len(dataset.runs),
-        "stage_peaks": sum(len(run.stage_peaks_mib) + len(run.other_peaks_mib) for run in dataset.runs),
-        "tasks": len(imported.suite.tasks),
-        "queries": sum(len(task.queries) for task in imported.suite.tasks),
+    document = describe_import(output, Contents(imported.dataset, imported.suite), tasks)
+    counts = {key: document[key] for key in _COUNTS}
+    counts |= {
         "confirmed_labels": imported.confirmed_labels,
         "unconfirmed_labels": imported.unconfirmed_labels,
     }
@@ -81,15 +78,12 @@ def pull(
         str, typer.Argument(metavar="[REPO]", help="A data set on the Hugging Face Hub, as OWNER/NAME.")
     ] = DEFAULT_REPOSITORY,
     revision: Annotated[
-        str | None,
-        typer.Option("--revision", metavar="REV", help="A branch, tag or commit; by default, main."),
+        Text, _option("--revision", "REV", "A branch, tag or commit; by default, main.")
     ] = None,
     archive: Annotated[
         bool, typer.Option("--archive", help="Also download the archives of raw evidence.")
     ] = False,
-    path: Annotated[
-        str | None, typer.Option("--path", metavar="DIR", help="The folder of the tables, if it has several.")
-    ] = None,
+    path: Annotated[Text, _option("--path", "DIR", "The folder of the tables, if it has several.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Download, verify and import a data set, so that --data takes its name."""
@@ -126,11 +120,6 @@ def pull(
     print(printable("\n".join([*lines, f"Use it with --data {repository}"])))
 
 
-def _option(flag: str, metavar: str, text: str, *short: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(flag, *short, metavar=metavar, help=text)
-    return option
-
-
 def _command(*, for_hub: bool) -> Callable[..., None]:
     def command(
         output: Annotated[Path, _option("--output", "DIR", "A new or empty folder, or a release.", "-o")],
@@ -162,30 +151,25 @@ def _command(*, for_hub: bool) -> Callable[..., None]:
             figures = {"added_runs": built.added_runs, "duplicate_runs": built.duplicate_runs}
             print_json({"output": str(output), **figures, "notes": built.notes} | built.document)
             return
-        place = shlex.quote(str(output))
+        document, place = built.document, shlex.quote(str(output))
+        size = f"{document['runs']:,} runs of {document['configurations']:,} configurations"
+        lines = [f"Wrote {document['release']} to {output}: {size}."]
+        if built.added_runs or built.duplicate_runs:
+            lines.append(f"Runs added: {built.added_runs:,}. Duplicates dropped: {built.duplicate_runs:,}.")
+        if packed := document["archive"]:
+            size = f"{document['archive_members']:,} files, {packed['size_bytes'] / 1e6:,.1f} MB"
+            lines.append(f"Archive: {packed['path']} ({size}).")
+        if document["scrubbed_files"]:
+            lines.append(
+                f"Files that names were removed from: {document['scrubbed_files']:,}. "
+                "Look through them before you publish, with `vrambench release extract`."
+            )
         upload = f"Upload it with: hf upload {repo or 'OWNER/NAME'} {place} . --repo-type dataset"
         next_step = upload if for_hub else f"Check it with: vrambench release verify {place}"
-        print(printable("\n".join([*_summary(built, output), *built.notes, next_step])))
+        print(printable("\n".join([*lines, *built.notes, next_step])))
 
     command.__doc__ = _EXPORT if for_hub else _BUILD
     return command
-
-
-def _summary(built: "Built", output: Path) -> list[str]:
-    document = built.document
-    size = f"{document['runs']:,} runs of {document['configurations']:,} configurations"
-    lines = [f"Wrote {document['release']} to {output}: {size}."]
-    if built.added_runs or built.duplicate_runs:
-        lines.append(f"Runs added: {built.added_runs:,}. Duplicates dropped: {built.duplicate_runs:,}.")
-    if archive := document["archive"]:
-        size = f"{document['archive_members']:,} files, {archive['size_bytes'] / 1e6:,.1f} MB"
-        lines.append(f"Archive: {archive['path']} ({size}).")
-    if document["scrubbed_files"]:
-        lines.append(
-            f"Files that names were removed from: {document['scrubbed_files']:,}. "
-            "Look through them before you publish, with `vrambench release extract`."
-        )
-    return lines
 
 
 def verify(
@@ -232,7 +216,7 @@ def extract(
     source: Annotated[
         str, typer.Argument(metavar="DIR", help="A release, or a repository pulled with --archive.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    output: Annotated[Path, _option("--output", "DIR", "A new or empty folder.", "-o")],
     as_json: JsonFlag = False,
 ) -> None:
     """Unpack a release's archive, checking every file against the manifest."""

@@ -119,7 +119,9 @@ def _read(path: Path, checked: bool) -> tuple[FieldRecord, ...]:
                 document = _parsed(line, place)
                 records.append(FieldRecord.from_dict(document, place) if checked else _record(document))
     if not records:
-        raise InputError(f"{path} holds no field records. They are lines of JSON, in files named *.jsonl.")
+        raise InputError(
+            f"{path} holds no field records, which are lines of JSON in files named *.jsonl. Name another."
+        )
     if repeated := [name for name, count in Counter(each.id for each in records).items() if count > 1]:
         raise InputError(f"{path}: each record needs an id of its own, and {first_few(repeated)} repeat.")
     return tuple(sorted(records, key=lambda record: record.id))
@@ -138,5 +140,7 @@ def _parsed(line: str, place: str) -> Any:
 
 def _record(document: dict[str, Any]) -> FieldRecord:
     fields = {name: value for name, value in document.items() if name != "format_version"}
+    fields |= {name: int(fields[name]) for name in fields.keys() & {"gpus", "nodes", "steps"}}  # 8.0 is whole
     settings = {each.key: each.value for each in flatten(fields.get("settings", {}), fields["id"])}
-    return FieldRecord(**fields | {"flags": tuple(fields.get("flags", ())), "settings": settings})
+    fields |= {"flags": tuple(fields.get("flags", ())), "settings": settings}
+    return FieldRecord(**fields)

@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vrambench.catalog.workloads import Workload
 from vrambench.config.settings import Setting, Source
 from vrambench.spec import Device, Job, ModelShape, Reading, Versions
+
+if TYPE_CHECKING:
+    from vrambench.logs.run import RunLog
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class JobRequest:
     framework: str | None = None
     generation_only: bool = False
     framework_version: str | None = None  # of whichever framework the job is
+    runs_here: bool = False  # so installed versions win over those of its log or repository
+    run: "RunLog | None" = None  # a log that has been read; it gives the settings too, unless `text` does
     sglang_version: str | None = None
 
     @property
@@ -65,6 +70,7 @@ class Inputs:
     study: bool = False
     generation_only: bool = False
     named_model: str | None = None  # by --model, as it was typed
+    run: "RunLog | None" = None
 
     @property
     def settings(self) -> Source:
@@ -82,3 +88,8 @@ class SourcedReading(Reading):
     """A reading that keeps its inputs, so that changes can be written in the user's own terms."""
 
     inputs: Inputs | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def run(self) -> "RunLog | None":
+        """All that the log shows, where the input is one."""
+        return self.inputs.run if self.inputs else None

@@ -9,6 +9,7 @@ from vrambench.memory.checks import admission_check, cache_room_check, gpu_reaso
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.evidence import nearest_runs, weigh_evidence
 from vrambench.memory.host import host_mib
+from vrambench.memory.lessons import logged_with_lessons, tensor_doubt, with_lessons
 from vrambench.memory.logged import logged_of, long_run_peak_mib
 from vrambench.memory.residents import served, shared_caches
 from vrambench.memory.timeline import stage_timeline, timeline
@@ -99,7 +100,8 @@ def forecast_once(
     A search has no use for what the log would print, so that comes only with `logged`.
     """
     stack, capacity = constants.stack(job), job.device.capacity_mib
-    line = timeline(job)
+    plain = timeline(job)
+    line = with_lessons(job, plain, constants)
     usages = usages_of(line.moments, stack.factors, capacity)
     state, peak, limiting = judge(job, usages, line.cache_has_room)
     checks = [admission_check(job, usage) for usage in usages if usage.moment.only_asked]
@@ -111,7 +113,9 @@ def forecast_once(
         checks.append(replace(check, name=f"{each.name}_{check.name}", message=message))
     unmodelled = tuple(dict.fromkeys((*left_out, *unmodelled_of(job))))
     evidence, beyond = weigh_evidence(job, constants, stack, unmodelled=bool(unmodelled))
-    low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, list(beyond.values()))
+    errors = list(beyond.values())
+    doubt = tensor_doubt(job, constants) if beyond else 1.0  # logs do not outweigh measured runs
+    low, high, risk = uncertainty_of(job, usages, peak, line.cache, stack, errors, doubt)
     result = Forecast(
         job=job,
         state=state,
@@ -131,7 +135,8 @@ def forecast_once(
         constants=constants.name,
     )
     if logged:
-        figures = logged_of(job, line, stack, constants.logs, list(beyond.values()))
+        figures = logged_of(job, plain, stack, constants.logs, errors)
+        figures = logged_with_lessons(job, plain, constants, figures)
         result = replace(result, logged=figures, long_run_peak_mib=long_run_peak_mib(result, line))
     reasons = tuple(unsafe_because(result, allow_unmodelled))
     result = replace(result, safe=False, unsafe_because=reasons) if reasons else result
@@ -189,7 +194,7 @@ def _other_verdict(job: Job, result: Forecast, constants: Constants) -> Verdict 
         name, job = "half_of_caps", replace(job, lengths=replace(lengths, profile=halves))
     else:
         name = "typical"
-    line = timeline(job)
+    line = with_lessons(job, timeline(job), constants)
     usages = usages_of(line.moments, constants.stack(job).factors, job.device.capacity_mib)
     verdict = Verdict(name, *judge(job, usages, line.cache_has_room))
     return verdict if verdict.state is not result.state else None

@@ -57,6 +57,7 @@ _SPOKEN = {
     "kernels": "trainer kernels and workspaces",
     "kv_cache": "KV cache",
     "loading": "the unit being wrapped",
+    "logged_excess": "beyond the forecast, as your logs showed",
     "reference_root": "the reference's embedding and head, left gathered",
     "reward_kv_cache": "the reward model's KV cache",
     "reward_weights": "the reward model's weights",

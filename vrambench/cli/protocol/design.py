@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import partial
+from os.path import isfile
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -10,9 +11,10 @@ import typer
 from typer.core import TyperCommand
 
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.protocol.options import DataOption, StudyArgument, next_step, pairs, say
-from vrambench.cli.run_options import GRID, spread_values
+from vrambench.cli.protocol.options import DataOption, StudyArgument, next_step, pairs
+from vrambench.cli.run_options import GRID, option, spread_values
 from vrambench.errors import InputError
+from vrambench.report.console import say
 
 T = TypeVar("T")
 
@@ -20,6 +22,7 @@ _SEVERAL = GRID | {"--screen-seed": GRID["--seed"], "--predictor": ","}
 _ALIASES = {"--seeds": "--seed", "--level": "--config", "--levels": "--config"} | {
     f"{name}s": name for name in ("--config", "--workload", "--model", "--predictor")
 }
+_option = partial(option, show_default=False)
 _JOBS, _RULES = "The jobs; several values as in --seed 1,2,3", "The rules"
 
 
@@ -28,10 +31,6 @@ class SeveralValues(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, spread_values(args, _SEVERAL, _ALIASES))
-
-
-def _option(text: str, panel: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
 def new(
@@ -86,7 +85,7 @@ def new(
     from vrambench.study.opening import open_study
     from vrambench.study.status import status_of
 
-    overrides = tuple(word for word in words or () if split_override(word) and not _is_file(word))
+    overrides = tuple(word for word in words or () if split_override(word) and not isfile(word))  # noqa: PTH113
     axes = Axes(
         _distinct([word for word in words or () if word not in overrides]) or (),
         overrides,
@@ -98,7 +97,7 @@ def new(
         gpu=gpu,
         versions=Versions(verl_version, trl_version, vllm_version),
     )
-    data = str(Path(prompts).resolve()) if prompts and _is_file(prompts) else prompts
+    data = str(Path(prompts).resolve()) if prompts and isfile(prompts) else prompts  # noqa: PTH113
     measuring = partial(_with, steps=steps, data=data, random_weights=random_weights or None)
     notes: list[str] = []
     if source:
@@ -124,13 +123,6 @@ def new(
         return
     print_status(status)
     next_step("seal", folder, f"Wrote {folder / 'protocol.json'}, which you may edit until it is sealed.")
-
-
-def _is_file(word: str) -> bool:
-    try:
-        return Path(word).is_file()
-    except (OSError, ValueError):
-        return False
 
 
 def _distinct(values: list[T] | None) -> tuple[T, ...] | None:
@@ -172,4 +164,4 @@ def import_(
     if as_json:
         print_json({"designs": written})
     else:
-        say(*(f"Wrote {path}" for path in written))
+        say("\n".join(f"Wrote {path}" for path in written))

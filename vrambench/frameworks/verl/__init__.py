@@ -14,6 +14,7 @@ from vrambench.frameworks.verl import (
     batch_rules,
     megatron_rules,
     reader,
+    releases,
     sglang,
     unsupported,
     worker_rules,
@@ -78,6 +79,7 @@ class Verl(Framework[VerlConfig]):
     option_names = _OPTION_NAMES
     command_mark = r"actor_rollout_ref\.[\w.]{1,100}="
     log_mark = r"/verl/|verl\.trainer|actor_rollout_ref|WorkerDict|TaskRunner|HttpServer"
+    config_files = ("trainer/config/_generated_ppo_trainer.yaml", "trainer/config/ppo_trainer.yaml")
     progress_bar = "titled"
     processes_per_gpu = 2
 
@@ -86,6 +88,7 @@ class Verl(Framework[VerlConfig]):
     fork_of = staticmethod(fork_of)
     note_unsupported = staticmethod(unsupported.note_unsupported)
     options_for = staticmethod(writer.options_for)
+    version_of = staticmethod(releases.release_of_keys)
     format_override = staticmethod(writer.format_override)
 
     def behaviour(self, versions: Versions) -> Behaviour:

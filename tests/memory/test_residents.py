@@ -153,6 +153,12 @@ def test_hybrid_engines_run_on_both_pools():
     assert "kv_cache" in result.stages[Stage.ROLLOUT].terms
 
 
+@pytest.mark.parametrize("gpu", ["RTX4090", "A100-40GB", "H100"])
+def test_a_server_that_is_not_described_is_assumed_to_have_room(gpu):
+    result = predicted(*SERVER, gpu=gpu)
+    assert result.pools[1].safe and any("server is taken" in each for each in result.assumptions)
+
+
 def test_the_server_is_read_from_the_script():
     text = (
         f"trl vllm-serve --model {QWEN} --tensor-parallel-size 2 --data_parallel_size 2"

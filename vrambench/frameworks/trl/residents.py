@@ -23,6 +23,7 @@ SERVER_OPTIONS = frozenset(
         "enable_prefix_caching",
     )
 )
+_OUTSIDE_BUDGET_MIB = 9 << 10  # graphs, the sampler, a synced tensor and the margin
 REWARD_KEY = re.compile(
     r"(?:.*\.)?reward(?:_funcs|[._]model(?:[._](?:name_or_path|name|path|id))?|\.(?:name_or_)?path"
     r"|\.model_(?:name|path|id)\w*)"
@@ -73,15 +74,18 @@ def _server(job: Job, options: Options, stored: Rollout | None) -> Rollout:
     if stored and stored.pool_gpus:
         rollout = replace(stored, samples=rollout.samples, temperature=rollout.temperature)
     elif not any(key.startswith(SERVER) for key in options.given):
-        sizes = [1, *wider(replace(job, gpus=8, nodes=1), 1)]
-        roomy = (
-            size for size in sizes if 2 * job.model.parameters / size / MIB < 0.7 * job.device.usable_mib
-        )
+        # Nothing says how it was started, so it is given the room that such a server needs.
+        total, sizes = job.device.usable_mib, [1, *wider(replace(job, gpus=8, nodes=1), 1)]
+        share = max(0.5, min(0.9, int(20 * (1 - _OUTSIDE_BUDGET_MIB / total)) / 20))
+        roomy = (size for size in sizes if 2 * job.model.parameters / size / MIB < 0.75 * share * total)
         ways, context = next(roomy, sizes[-1]), job.lengths.max_prompt + job.lengths.max_response
-        rollout = replace(rollout, tensor_parallel=ways, pool_gpus=ways, max_model_len=context)
+        rollout = replace(
+            rollout, utilization=share, tensor_parallel=ways, pool_gpus=ways, max_model_len=context
+        )
         options.assumed["rollout.server"] = (
-            f"vLLM's server is taken to have {ways} more GPU(s) of the same kind, gpu_memory_utilization 0.9 "
-            f"and max_model_len {context:,}; give its arguments as {SERVER}tensor_parallel_size=N and so on."
+            f"vLLM's server is taken to have {ways} more GPU(s) of the same kind, gpu_memory_utilization "
+            f"{share:g} and max_model_len {context:,}; give its own as {SERVER}tensor_parallel_size=N "
+            "and so on."
         )
     copies = (rollout.pool_gpus or 1) // rollout.tensor_parallel
     for field, name, convert in (

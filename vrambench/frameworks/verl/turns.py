@@ -7,7 +7,7 @@ from vrambench.config.options import Options
 from vrambench.config.settings import Source
 from vrambench.config.values import count, flag, word
 from vrambench.frameworks.verl.config import VerlConfig
-from vrambench.frameworks.verl.defaults import ROLLOUT
+from vrambench.frameworks.verl.defaults import ACTOR, ROLLOUT
 from vrambench.spec import Job, Trainer
 
 ENABLE, LOOP = ROLLOUT + "multi_turn.enable", ROLLOUT + "agent.default_agent_loop"
@@ -22,7 +22,8 @@ def fork_of(source: Source) -> tuple[str, str] | None:
     keys = {setting.key for setting in source.settings}
     if keys.intersection(_SEARCH_R1):
         return "Search-R1", "0.1"
-    return ("verl-agent", "0.3.1") if keys.intersection(_VERL_AGENT) else None
+    # It calls itself 0.3.1.dev, a build from shortly before 0.4.0, whose options it has.
+    return ("verl-agent", "0.4.0") if keys.intersection(_VERL_AGENT) else None
 
 
 def with_turns(job: Job, config: VerlConfig) -> Job:
@@ -81,6 +82,10 @@ def _search_r1(job: Job, trainer: Trainer, options: Options) -> Job:
         f"{response:,} more from {turns} turns. The retriever is taken to use none of these GPUs; if it "
         "does, give its share with --already-used."
     )
+    if job.rollout.samples > 1:
+        options.leave_out(
+            ROLLOUT + "n", "Search-R1 multiplies each micro-batch by it; it repeats by n_agent."
+        )
     lengths = replace(lengths, max_prompt=prompt, max_response=response)
     return replace(job, lengths=lengths, trainer=replace(trainer, batch_size=batch))
 
@@ -95,4 +100,5 @@ def _verl_agent(job: Job, trainer: Trainer, options: Options) -> Job:
         f"As in verl-agent, each of up to {steps} turns is a sample within the caps: about {batch:,} in a "
         "step. The environments are taken to use none of these GPUs."
     )
-    return replace(job, trainer=replace(trainer, batch_size=batch))
+    entropy = trainer.entropy_in_update or not options.has(ACTOR + "entropy_coeff")  # 0.001 by default there
+    return replace(job, trainer=replace(trainer, batch_size=batch, entropy_in_update=entropy))

@@ -12,7 +12,7 @@ from vrambench.memory.engines.base import ENGINES, CacheRoom, EngineMemory, Roll
 from vrambench.memory.engines.paging import pages_of
 from vrambench.memory.levers import Lever, divisors
 from vrambench.memory.routing import engine_share, vllm_buffers_mib
-from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
+from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import sequences_per_engine
 from vrambench.memory.vision import profile_encoding
 from vrambench.memory.weights import engine_weights_mib

@@ -115,6 +115,23 @@ def quantization_left_out(job: Job) -> Iterator[str]:
         yield f"Sending weights from a quantised base ({asked.method}) to an engine is not modelled."
 
 
+def largest_sent(job: Job) -> int:
+    """Elements of the largest weight of a layer, as the trainer sends it.
+
+    Megatron sends the checkpoint's tensors, and most checkpoints keep each expert apart.
+    """
+    shape = job.model
+    stacked = shape.model_type.startswith(("gpt_oss", "llama4", "qwen3_5_moe", "qwen3_vl_moe"))
+    if stacked or not job.at("trainer.megatron"):
+        return max(max(group.tensors) for group in shape.layer_groups)
+    linears = [
+        linear for group in shape.layer_groups for linear in (*group.mixer.linears, *group.mlp.linears)
+    ]
+    return max(
+        shape.expert_intermediate_size * shape.hidden_size, *(each.inputs * each.outputs for each in linears)
+    )
+
+
 def quantizing(job: Job) -> Terms:
     """The engine quantises each tensor as it arrives: a cast, an fp32 copy without Triton, and the result.
 
@@ -122,5 +139,4 @@ def quantizing(job: Job) -> Terms:
     """
     if not job.rollout.colocated or engine_quantization(job) is None:
         return []
-    largest = max(max(group.tensors) for group in job.model.layer_groups)
-    return [("sync_copies", largest * (2 + 4 + 1) / MIB, EXACT)]
+    return [("sync_copies", largest_sent(job) * (2 + 4 + 1) / MIB, EXACT)]

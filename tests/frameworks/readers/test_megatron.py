@@ -15,6 +15,7 @@ from vrambench.frameworks.overrides import job_with, overrides_for, refusals_in
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.frameworks.verl.megatron import chunk_layers
 from vrambench.memory.trainers.layouts import layout_changes, layouts
+from vrambench.memory.weights import largest_sent
 from vrambench.spec import Job, Stage
 
 ACTOR, REF = "actor_rollout_ref.actor.", "actor_rollout_ref.ref.megatron."
@@ -228,6 +229,11 @@ def test_the_critic_once_took_the_actors_recomputation():
     settings = f"algorithm.adv_estimator=gae {LAYERS}recompute_granularity=full"
     old, new = (read(settings, version).job.trainer.critic for version in ("0.5.0", "0.6.1"))
     assert old.gradient_checkpointing and not new.gradient_checkpointing
+
+
+def test_experts_are_sent_one_by_one():
+    assert largest_sent(read(model=EXPERTS).job) == 2048 * 4096
+    assert largest_sent(read(model=EXPERTS, engine="").job) == 128 * 2 * 768 * 2048
 
 
 def test_runs_calibrate_it(cli, tmp_path):

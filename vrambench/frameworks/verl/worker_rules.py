@@ -11,6 +11,7 @@ from vrambench.frameworks.verl.batch_rules import has_engine_workers
 from vrambench.frameworks.verl.config import ULYSSES
 from vrambench.frameworks.verl.defaults import ACTOR, FSDP, MODEL, NEVER, OPTIONS, ROLLOUT
 from vrambench.frameworks.vllm import extends_context
+from vrambench.memory.weights import largest_sent
 
 RULES = Rules("verl")
 
@@ -331,7 +332,7 @@ def sync_bucket(case: Setup) -> Iterator[Fault]:
     if job.trainer is None or not _on_vllm(case) or (keeps_base and _has_adapters(case)):
         return
     width = 4 if job.trainer.master_dtype == "fp32" else 2
-    largest_mib = math.ceil(job.model.largest_tensor_parameters * width / _MIB)
+    largest_mib = math.ceil(max(job.model.embedding_parameters, largest_sent(job)) * width / _MIB)
     if largest_mib > rollout.bucket_mib:
         reason = f"a weight of {largest_mib:,} MiB does not fit the sync's bucket of {rollout.bucket_mib:,}"
         yield Fault("rollout.bucket_mib", reason, {"rollout.bucket_mib": -(-largest_mib // 128) * 128})

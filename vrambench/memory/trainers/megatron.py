@@ -19,6 +19,7 @@ from vrambench.memory.trainers.pipeline import (
     vocabulary_share,
 )
 from vrambench.memory.vision import TowerPass, tower_pass
+from vrambench.memory.weights import largest_sent
 from vrambench.spec import Job, Trainer
 from vrambench.spec.parallel import Megatron
 
@@ -123,7 +124,8 @@ class MegatronBackend(TrainerBackend):
         """One weight at a time is gathered in pieces and joined; an expert's comes from every expert rank."""
         shape, dims = role.shape, _dims(role)
         experts = dims.expert * 2 * shape.expert_intermediate_size * shape.hidden_size
-        largest = max(shape.embedding_parameters, 2 * shape.intermediate_size * shape.hidden_size, experts)
+        joined = 2 * shape.intermediate_size * shape.hidden_size  # Megatron keeps gate and up as one
+        largest = max(shape.embedding_parameters, joined, experts, largest_sent(job))
         gathered = ("sync_gather", 2 * 2 * largest / MIB, "sync_gather")
         return [[*sync_bucket(job), gathered, *_gathered(role, 2)]]
 

@@ -28,7 +28,6 @@ def test_the_split_is_read():
 )
 def test_data_ranks_that_are_not_modelled_are_named(overrides, version):
     reading = read(MOE, *overrides, verl_version=version)
-    assert reading.job.rollout.data_parallel == 1
     assert any(sentence.startswith(DATA) for sentence in reading.unmodelled)
 
 

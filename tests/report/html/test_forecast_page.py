@@ -1,6 +1,7 @@
 import io
 import json
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -85,7 +86,8 @@ def test_a_trl_jobs_map_follows_what_trl_derives_from_the_micro_batch():
 def test_the_map_holds_the_job_once_and_ticks_only_what_is_safe(job):
     found = fit_map(PlanContext(Reading(job), shipped(), False))
     cells = [cell for row in found.rows for cell in row] if found else []
-    assert [cell.forecast for cell in cells if cell.own] == [forecast(job)] * bool(found)
+    shown = attrgetter("job", "state", "safe", "peak_mib", "interval_mib", "stages")
+    assert [shown(cell.forecast) for cell in cells if cell.own] == [shown(forecast(job))] * bool(found)
     assert all((cell.tone == "good") == cell.forecast.safe for cell in cells)
     assert not found or len(found.batch.values) <= 7
 

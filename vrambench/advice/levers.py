@@ -133,16 +133,6 @@ def _training_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     )
     effect = "the frozen base is quantised to 4 bits; slower, and needs bitsandbytes"
     yield lever("QLoRA", [{"trainer.base_format": "4bit"}] if quantizes else [], 4, effect)
-    tower = job.model.tower
-    videos = (
-        tower
-        and (tower.long_videos or tower.video_tokens > tower.image_tokens)
-        and job.rollout.video_limit != 0
-        and job.rollout.engine == "vllm"
-    )
-    yield lever(
-        "no videos", [{"rollout.video_limit": 0}] if videos else [], 1, "prompts with a video are refused"
-    )
     full_state = trainer.optimizer == "adamw" and not trainer.lora_rank
     eight_bit = [{"trainer.optimizer": "adamw_8bit"}] if full_state else []
     yield lever("8-bit Adam", eight_bit, 4, "the optimizer's state is quantised; needs bitsandbytes")

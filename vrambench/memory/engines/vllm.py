@@ -32,6 +32,14 @@ class Vllm(RolloutEngine):
     def levers(self, job: Job) -> Iterator[Lever]:
         """A server can spread a model's experts over more GPUs than its attention."""
         yield from super().levers(job)
+        tower = job.model.tower
+        if (
+            tower
+            and (tower.long_videos or tower.video_tokens > tower.image_tokens)
+            and job.rollout.video_limit != 0
+        ):
+            effect = "the profile needs less, but prompts with a video are refused"
+            yield Lever("no videos", ({"rollout.video_limit": 0},), 1, effect, changes_training=True)
         rollout, experts = job.rollout, job.model.experts
         if experts and behaviour_of(job).engine_in_own_process:
             steps = tuple(

@@ -127,12 +127,6 @@ def _training_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     half = [{"trainer.master_dtype": "bf16"}] if trainer.master_dtype == "fp32" else []
     effect = "weights are stored in bf16, which rounds small updates away"
     yield lever("bf16 weights", half, 2 if trainer.lora_rank else 8, effect)
-    # Experts stay unquantised, and only a base that each GPU holds whole is modelled.
-    quantizes = (
-        trainer.lora_rank and trainer.strategy == "ddp" and not (trainer.base_format or job.model.experts)
-    )
-    effect = "the frozen base is quantised to 4 bits; slower, and needs bitsandbytes"
-    yield lever("QLoRA", [{"trainer.base_format": "4bit"}] if quantizes else [], 4, effect)
     full_state = trainer.optimizer == "adamw" and not trainer.lora_rank
     eight_bit = [{"trainer.optimizer": "adamw_8bit"}] if full_state else []
     yield lever("8-bit Adam", eight_bit, 4, "the optimizer's state is quantised; needs bitsandbytes")

@@ -24,6 +24,9 @@ class Ddp(TrainerBackend):
 
     def levers(self, job: Job, trainer: Trainer) -> Iterator[Lever]:
         yield sharding_lever(job, "fsdp2")
+        if trainer.lora_rank and not (trainer.base_format or job.model.experts):  # experts stay unquantised
+            effect = "the frozen base is quantised to 4 bits; slower, and needs bitsandbytes"
+            yield Lever("QLoRA", ({"trainer.base_format": "4bit"},), 4, effect, changes_training=True)
 
 
 def sharding_lever(job: Job, strategy: str) -> Lever:

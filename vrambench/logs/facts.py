@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from vrambench.logs.lines import parse_line
+from vrambench.logs.lines import last_index, parse_line
 from vrambench.logs.metrics import StepHistory, steps_in
 
 DUMP = b"{'actor_rollout_ref':"
@@ -63,6 +63,7 @@ _MEMBER = re.compile(r"""["\]}]|-?\d[\d.e+-]*,?$|(?:true|false|null),?$""")
 _MODEL_BYTES = 1 << 17
 _MOST_LINES = 200  # for each word: facts are printed early, and a word may be on every line of a log
 _REACH = 1024
+_START_UP_BYTES = 30_000_000  # after the configuration, of a log without steps
 
 
 class Facts:
@@ -82,18 +83,21 @@ class Facts:
         self.environment: dict[str, str] = {}
         self._seen: dict[bytes, int] = {}
         self._model = b""
+        self._size = 0
 
     def feed(self, block: bytes) -> None:
-        if (at := block.rfind(DUMP)) > 0:
+        if (at := last_index(block, DUMP)) > 0:
             start = block.rfind(b"\n", 0, at) + 1
             self._read(block[:start])
             block = block[start:]
         if at >= 0 and self.history.count:
             self._begin_run()
+        self._size = 0 if at >= 0 else self._size + len(block)
         self._read(block)
 
     def _read(self, block: bytes) -> None:
-        if not self.history.count:  # An engine that starts after the first step is not the job's.
+        # An engine that starts after the first step is not the job's.
+        if not self.history.count and self._size < _START_UP_BYTES:
             first_step = block.find(b"_length/mean")
             self._read_start_up(block if first_step < 0 else block[:first_step])
         for step in steps_in(block):

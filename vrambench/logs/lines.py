@@ -37,6 +37,11 @@ class LogLine(NamedTuple):
         return tuple(_PROCESS.findall(self.prefix))
 
 
+def last_index(text: bytes, word: bytes, start: int = 0, end: int | None = None) -> int:
+    """As `rfind`, which is several times slower than `find` to tell that a word is absent."""
+    return -1 if text.find(word, start, end) < 0 else text.rfind(word, start, end)
+
+
 def parse_line(raw: bytes) -> LogLine:
     """A line without colours, split after its prefixes."""
     line = _SUFFIX.sub("", _COLOUR.sub("", raw.decode(errors="replace"))).replace("\xa0", " ")

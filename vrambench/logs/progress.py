@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from itertools import accumulate
 
-from vrambench.logs.lines import parse_line
+from vrambench.logs.lines import last_index, parse_line
 
 _STEP = re.compile(rb"step:(\d{1,9}) - ")
 _BAR = re.compile(
@@ -114,7 +114,7 @@ class LogProgress:
 
     def _look_for_finish(self, text: bytes) -> None:
         for mark in _FINISHED:
-            if (at := text.rfind(mark)) >= 0:
+            if (at := last_index(text, mark)) >= 0:
                 start = max(text.rfind(b"\n", 0, at), text.rfind(b"\r", 0, at), at - 200) + 1
                 self.finish = parse_line(text[start : at + 400].splitlines()[0]).text
         all_done = self.planned_steps and self.last_step == self.planned_steps

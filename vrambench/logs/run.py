@@ -59,7 +59,7 @@ def scan_log(pieces: Iterable[bytes], name: str) -> RunLog:
     def scanned() -> Iterator[bytes]:
         for piece in pieces:
             scanner.feed(piece)
-            yield piece.replace(b"\0", b"")
+            yield (piece.replace(b"\xc2\xa0", b" ") if b"\xa0" in piece else piece).replace(b"\0", b"")
 
     for block in whole_lines(scanned()):
         facts.feed(block)

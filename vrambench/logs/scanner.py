@@ -1,7 +1,7 @@
 """Reads a log piece by piece, in constant memory: its messages, and the settings that it prints."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import copy
 from dataclasses import replace
 from itertools import chain
@@ -13,7 +13,7 @@ from vrambench.files.text import display_name
 from vrambench.logs.account import CONTEXT_BYTES, Account, Sighting
 from vrambench.logs.diagnosis import Diagnosis
 from vrambench.logs.facts import DUMP
-from vrambench.logs.lines import parse_line
+from vrambench.logs.lines import last_index, parse_line
 from vrambench.logs.messages import LAST_WORDS, TRIGGERS, Message
 from vrambench.logs.recognise import ASSERTION, recognise
 from vrambench.logs.refused import refusal_fragments
@@ -22,7 +22,7 @@ from vrambench.logs.stream import is_notebook, notebook_outputs
 # One search per word is several times faster than one search for any of them.
 _TRIGGERS = [re.compile(trigger) for trigger in TRIGGERS]
 _WORDS = [re.split(rb"[^a-z_ ]", trigger)[0] for trigger in TRIGGERS]  # with which each begins
-_NUMERIC, _SAMPLE_BYTES = b"0123456789.-", 1 << 16
+_NUMERIC, _SAMPLE_BYTES = b"0123456789", 1 << 16
 _NEW_ATTEMPT = re.compile(
     rb"Started a local Ray instance|Connected to Ray cluster|Setting OMP_NUM_THREADS env"
 )
@@ -32,7 +32,6 @@ _MARKS = (_OVERRIDES, b" -m verl.trainer.", DUMP)
 _WHOLE = (DUMP, b"GRPOConfig(\n")  # the marks of a whole configuration
 _JOB_ENDED = re.compile(_OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for")
 _CODED = re.compile(rb"code|memory_saver|\bel\b")  # lines in which a number decides the meaning
-_FOLD = bytes.maketrans(b"\rABCDEFGHIJKLMNOPQRSTUVWXYZ", b"\nabcdefghijklmnopqrstuvwxyz")
 _REACH = 2048  # of a line, on either side of a trigger
 _HELD_BYTES = 4 * _REACH  # wait for this much of what follows, in case a message is wrapped or cut
 _LAUNCH_BYTES = 1 << 19  # verl's configuration takes about 90 KB behind Ray's prefixes
@@ -90,7 +89,8 @@ class LogScanner:
         """The last configuration and the last list of overrides, in the log's order."""
         kept = self._caught_up()._launches
         marks = sorted(kept.keys() & {_OVERRIDES, *_WHOLE}, key=kept.__getitem__)
-        return tuple(Excerpt(kept[m][0], kept[m][1].decode(errors="replace"), m in _WHOLE) for m in marks)
+        texts = (re.sub(r"\r\n?", "\n", kept[mark][1].decode(errors="replace")) for mark in marks)
+        return tuple(Excerpt(kept[m][0], text, m in _WHOLE) for m, text in zip(marks, texts, strict=True))
 
     def _caught_up(self) -> "LogScanner":
         scanner = copy(self)
@@ -106,13 +106,13 @@ class LogScanner:
         block = text[start:end]
         self._account.extend_contexts(block)
         self._keep_launches(text, start, end)
-        folded = text.translate(_FOLD)
+        folded = text.lower().replace(b"\r", b"\n")
         read = start
-        for left, right in _candidates(folded, start, end):
-            key = folded[left:right].translate(None, b"0123456789")
-            known = self._known.get(key)
-            if key in self._known and (known is None or self._account.is_repeat(known)):
+        for left, right in _candidates(folded, start, end, _present(folded, start, end, self._is_spent)):
+            key = folded[left:right].translate(None, _NUMERIC)
+            if self._is_spent(key):
                 continue
+            known = self._known.get(key)
             if left > read:
                 self._advance(text[read:left])
                 self._line += text.count(b"\n", read, left)
@@ -122,6 +122,10 @@ class LogScanner:
         self._advance(text[read:end])
         self._line += text.count(b"\n", read, end)
         self._past, self._held = text[max(0, end - CONTEXT_BYTES) : end], text[end:]
+
+    def _is_spent(self, key: bytes) -> bool:
+        """Whether a line like this was seen, and another would add nothing."""
+        return key in self._known and ((known := self._known[key]) is None or self._account.is_repeat(known))
 
     def _advance(self, text: bytes) -> None:
         if self._account.ended and (attempt := _NEW_ATTEMPT.search(text)):
@@ -148,7 +152,7 @@ class LogScanner:
     def _keep_launches(self, text: bytes, start: int, end: int) -> None:
         for mark in dict.fromkeys((*_MARKS, *_WHOLE)):
             line, kept = self._launches.get(mark, (0, b""))
-            if (at := text.rfind(mark, start, end + len(mark) - 1)) >= 0:
+            if (at := last_index(text, mark, start, end + len(mark) - 1)) >= 0:
                 left = max(text.rfind(b"\n", 0, at) + 1, text.rfind(b"\r", 0, at) + 1, at - _REACH)
                 line = self._line + text.count(b"\n", start, at)
                 self._launches[mark] = line, text[left : min(end, at + _LAUNCH_BYTES)]
@@ -156,18 +160,23 @@ class LogScanner:
                 self._launches[mark] = line, kept + text[start : min(end, start + _LAUNCH_BYTES)]
 
 
-def _present(folded: bytes, start: int, end: int) -> list[re.Pattern[bytes]]:
+def _present(
+    folded: bytes, start: int, end: int, is_spent: Callable[[bytes], bool]
+) -> list[re.Pattern[bytes]]:
     """The triggers worth a search. Without their numbers, the lines of most logs are a few that repeat."""
     sample = folded[start : min(end, start + _SAMPLE_BYTES)].translate(None, _NUMERIC).split(b"\n")
     if end - start < 4 * _SAMPLE_BYTES or 2 * sum(map(len, set(sample))) > sum(map(len, sample)):
         return _TRIGGERS
-    distinct = b"\n".join(set(folded[start:end].translate(None, _NUMERIC).split(b"\n")))
+    lines = set(folded[start:end].translate(None, _NUMERIC).split(b"\n"))
+    distinct = b"\n".join(line for line in lines if not is_spent(line))
     return [trigger for trigger, word in zip(_TRIGGERS, _WORDS, strict=True) if word in distinct]
 
 
-def _candidates(folded: bytes, start: int, end: int) -> list[tuple[int, int]]:
+def _candidates(
+    folded: bytes, start: int, end: int, triggers: list[re.Pattern[bytes]]
+) -> list[tuple[int, int]]:
     """The spans of the lines that hold a trigger; of a very long line, the stretches around its triggers."""
-    hits = [hit.start() for each in _present(folded, start, end) for hit in each.finditer(folded, start, end)]
+    hits = [hit.start() for each in triggers for hit in each.finditer(folded, start, end)]
     if end == len(folded):
         # Earlier in a log, a refusal is found as the exception that it nearly always is.
         words = (*LAST_WORDS, *refusal_fragments())

@@ -213,7 +213,7 @@ def test_two_columns_for_one_setting_may_agree_or_be_blank(read):
 
 
 @pytest.mark.parametrize(
-    "name", ["quantization", "reward_model.enable", "seq_len", "batch_size", "tp", "dtype"]
+    "name", ["offload_ratio", "reward_model.enable", "seq_len", "batch_size", "tp", "dtype"]
 )
 def test_an_unknown_setting_about_memory_is_never_safe(cli, table, name):
     path = table(**{name: "4"})

@@ -207,8 +207,8 @@ def _with_settings(run: RunLog, file: Source, source: Source | None) -> RunLog:
     if source is None or source.framework is None:
         return run
     environment = {**run.source.environment, **file.environment, **source.environment}
-    source = replace(source, name=file.name, folder=file.folder, environment=environment)
     framework, settings = framework_named(source.framework), _values(source.settings)
+    source = replace(source, name=file.name, folder=file.folder, environment=environment)
     told = framework.version_of(settings)
     config = framework.configure(source, told)
     model = config.options.given.get(config.model_key)

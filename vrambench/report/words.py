@@ -143,8 +143,8 @@ def qualifications(forecast: Forecast) -> Iterator[tuple[str, str]]:
             colour,
         )
     if forecast.disagreements:
-        why = "Check the GPU and the versions; a fork or another process on the card can also explain it."
-        yield f"The forecast disagrees with the log. {' '.join(forecast.disagreements)} {why}", "yellow"
+        hint = "Check the GPU and the versions; a fork or another process on the card can also explain it."
+        yield f"The forecast disagrees with the log. {' '.join(forecast.disagreements)} {hint}", "yellow"
     if forecast.refusals and forecast.fits_while:
         yield f"Once it starts, it {_fits_while(forecast, forecast.fits_while)}.", ""
     if other := other_verdict(forecast):

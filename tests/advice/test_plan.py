@@ -90,7 +90,7 @@ def test_when_nothing_fits_it_names_the_fewest_gpus():
 
 
 def test_offloading_is_not_recommended_to_a_host_without_room():
-    flags = {"model": "Qwen/Qwen2.5-7B-Instruct", "gpu": "A100-80GB", "gpus": 4}
+    flags = {"model": "Qwen/Qwen2.5-7B-Instruct", "gpu": "A100-80GB", "gpus": 2}
     assert any(
         "offload" in " ".join(option.overrides) for option in vrambench.plan(None, GRPO, **flags).options
     )

@@ -93,7 +93,7 @@ def _read(request: JobRequest) -> SourcedReading:
     reading = completed(job, config, inputs)
     assumed |= reading.assumed | limit_notes | _cut_short(job, config.options)
     notes = {f"source.{index}": note for index, note in enumerate(inputs.source.notes)}
-    return replace(reading, assumed=assumed | notes, measured=inputs.run and inputs.run.logged)
+    return replace(reading, assumed=assumed | notes, measured=inputs.run.logged if inputs.run else None)
 
 
 def completed(job: Job, config: Config, inputs: Inputs) -> SourcedReading:

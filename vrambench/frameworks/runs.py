@@ -31,7 +31,7 @@ from vrambench.logs.run import RunLog, scan_log
 from vrambench.logs.stream import is_notebook, notebook_outputs
 
 _STATE = "trainer_state.json"
-_STATE_START = re.compile(rb'\s*\{(?=[^\[]{0,8192}"log_history")')
+_STATE_START = re.compile(rb'\s*\{(?=[^\[]{0,8192}"log_history")|\s*\[\s*\{\s*"')
 _PASTED_BYTES = 1_000_000
 _MOST_NEIGHBOURS = 30
 
@@ -207,8 +207,8 @@ def _with_settings(run: RunLog, file: Source, source: Source | None) -> RunLog:
     if source is None or source.framework is None:
         return run
     environment = {**run.source.environment, **file.environment, **source.environment}
-    source = replace(source, name=file.name, folder=file.folder, environment=environment)
     framework, settings = framework_named(source.framework), _values(source.settings)
+    source = replace(source, name=file.name, folder=file.folder, environment=environment)
     told = framework.version_of(settings)
     config = framework.configure(source, told)
     model = config.options.given.get(config.model_key)

@@ -43,6 +43,8 @@ def is_log(head: bytes) -> bool:
     text = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
     if text.startswith(b":W&B") or _LOG_DOCUMENT.match(text):
         return True
+    if re.search(rb'"(?:response_length/mean|completions/mean_length)": ?["\d]', text):
+        return True
     if re.match(rb'\{\s*"', text):
         return False
     before = (text[max(0, found.start() - 500) : found.start()] for found in _LOG_MARK.finditer(text))

@@ -102,7 +102,7 @@ class Facts:
             self._read_start_up(block if first_step < 0 else block[:first_step])
         for step in steps_in(block):
             self.history.add(step)
-        for word, pattern in _TOTALS.items() if self.gpu_total_gib is None else ():
+        for word, pattern in _TOTALS.items() if self.gpu_total_gib is None and b"G" in block else ():
             for found in self._found(block, word, pattern):
                 self.gpu_total_gib = self.gpu_total_gib or (float(found[1]) if float(found[1]) >= 1 else None)
 

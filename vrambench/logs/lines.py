@@ -38,8 +38,10 @@ class LogLine(NamedTuple):
 
 
 def last_index(text: bytes, word: bytes, start: int = 0, end: int | None = None) -> int:
-    """As `rfind`, which is several times slower than `find` to tell that a word is absent."""
-    return -1 if text.find(word, start, end) < 0 else text.rfind(word, start, end)
+    """As `rfind`, but quick where the word is absent: `find` is faster, and for one byte by far."""
+    if text.find(word[:1], start, end) < 0 or text.find(word, start, end) < 0:
+        return -1
+    return text.rfind(word, start, end)
 
 
 def parse_line(raw: bytes) -> LogLine:

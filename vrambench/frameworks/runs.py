@@ -31,7 +31,7 @@ from vrambench.logs.run import RunLog, scan_log
 from vrambench.logs.stream import is_notebook, notebook_outputs
 
 _STATE = "trainer_state.json"
-_STATE_START = re.compile(rb'\s*\{(?=[^\[]{0,8192}"log_history")')
+_STATE_START = re.compile(rb'\s*\{(?=[^\[]{0,8192}"log_history")|\s*\[\s*\{\s*"')
 _PASTED_BYTES = 1_000_000
 _MOST_NEIGHBOURS = 30
 

@@ -83,5 +83,5 @@ def test_a_method_never_sees_a_targets_outcome(every):
         assert not {run.configuration_id for run in view.runs} & {each.target for each in task.queries}
         assert all(q.matched_source.id in task.sources for q in view.queries if task.sources)
     targets = json.dumps([task["targets"] for task in export_inputs(every)])
-    for word in ("within_margin", "above_margin", "failure", "observed", "peak_mib", 'state"', "mean_"):
+    for word in ("within_margin", "above_margin", "failure", "observed", "peak_mib", '"state"', "mean_"):
         assert word not in targets

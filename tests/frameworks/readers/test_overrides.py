@@ -189,6 +189,8 @@ def test_verl_s_launch_arguments_read_back(job):
     assume(job.framework == "verl" and job.versions.verl >= "0.7")
     if job.trainer is None:
         job = job.changed({"schedule": level().schedule, "schedule.steps": None})
+    elif not job.rollout.colocated:  # a launch always gives the pool a size
+        job = job.changed({"rollout.pool_gpus": job.rollout.pool_gpus or 8})
     assert option_fields(explicit(relaunched(job).job)) == option_fields(explicit(job))
 
 

@@ -127,6 +127,10 @@ class Record(RunOutcome):
             f"{'Left out of this run' if it in left_out else 'Not modelled'}: {it}" for it in self.unmodelled
         ]
 
+    def with_outcome(self, outcome: RunOutcome) -> "Record":
+        """A copy with another outcome."""
+        return replace(self, **{item.name: getattr(outcome, item.name) for item in fields(RunOutcome)})
+
     def to_run(self) -> Run | None:
         """The run as the data sets hold it; None for a plain command. A rehearsal's device is a `cpu`."""
         if self.job is None:

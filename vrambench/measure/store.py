@@ -109,7 +109,7 @@ def concluded(folder: Path) -> Record:
     """The record with the outcome and end time that the evidence gives."""
     record, ending = read_record(folder), read_ending(folder)
     ended_at = timestamp(ending.end_s) if ending else None
-    return replace(record, **vars(judge(folder, record)), ended_at=ended_at)
+    return replace(record.with_outcome(judge(folder, record)), ended_at=ended_at)
 
 
 def load_run(place: Place) -> StoredRun:

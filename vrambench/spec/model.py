@@ -63,7 +63,8 @@ class ModelShape:
     delta_value_size: int = 0
     delta_value_heads: int = 0
     delta_vectors: int = 0
-    # Mamba-2 layers, likewise.
+    unmodelled: tuple[str, ...] = field(default=(), metadata=NOT_IN_ID)
+    # Mamba-2 layers, which keep no KV cache either.
     mamba_layers: int = 0
     mamba_size: int = 0
     mamba_heads: int = 0
@@ -77,7 +78,6 @@ class ModelShape:
     expert_latent_size: int = 0  # the width that routed experts read and write; 0: the hidden size
     sliding_layers: int = 0  # attention layers that read only the last `sliding_window` tokens
     sliding_window: int = 0
-    unmodelled: tuple[str, ...] = field(default=(), metadata=NOT_IN_ID)
     tower: Tower | None = None
     quantization: Quantization | None = None  # of the checkpoint
 

@@ -35,8 +35,9 @@ def test_a_command_reads_the_old_files_and_gives_the_old_keys(cli, stored, line)
     today = keys(result.json)
     if line.startswith("tune") and result.json["best"] is None:  # it has the same keys as `next`
         today |= keys(dict.fromkeys(("best", "best_at_caps"), result.json["next"]))
-    # These are names of terms and of variables, which depend on the memory model and on the machine.
-    assert not {key for key in keys(ANSWERS[line]) - today if not re.search(r"\.(terms|variables)\.", key)}
+    # These are names of terms, variables and changed settings, which depend on the model or the machine.
+    gone = keys(ANSWERS[line]) - today
+    assert not {key for key in gone if not re.search(r"\.(terms|variables|changes)\.", key)}
     for key in ("ok", "status", "seal_sha256", "counts", "progress", "scores", "slots", "outcome", "kind"):
         if key in ANSWERS[line] and not line.startswith(("protocol seal", "protocol new")):
             assert result.json[key] == ANSWERS[line][key], key

@@ -17,6 +17,7 @@ from vrambench.spec import Job, Logged
 _ERROR_SHARES = [step / 200 for step in range(4, 61)]
 _GROWTHS = [step / 20 for step in range(21)]
 _COVERED = 0.9
+_ENOUGH_SOURCES = 9  # fewer cannot show that nine in ten are covered, so they only ever widen the prior
 
 Pair = tuple[FieldRecord, Job]
 
@@ -42,7 +43,9 @@ def fit_to_field(records: Iterable[FieldRecord], start: Constants) -> Constants:
     def covers(share: float) -> bool:
         return fmean(by_source(replace(fit, error_share=share), peaks, _is_covered)) >= _COVERED
 
-    fit = replace(fit, error_share=next(filter(covers, _ERROR_SHARES), _ERROR_SHARES[-1]))
+    least = fit.error_share if len({record.source for record, _ in peaks}) < _ENOUGH_SOURCES else 0
+    shares = (share for share in _ERROR_SHARES if share >= least)
+    fit = replace(fit, error_share=next(filter(covers, shares), _ERROR_SHARES[-1]))
 
     def growth(expandable: bool) -> float:
         among = [

@@ -12,7 +12,7 @@ from vrambench.fitting.realised import SHORTEST, as_it_ran, has_known_lengths, w
 from vrambench.memory.constants import Constants
 from vrambench.memory.forecast import forecast_once
 from vrambench.memory.uncertainty import Z_90, probability_above
-from vrambench.spec import Evidence, Forecast, Job, Run, State
+from vrambench.spec import Forecast, Job, Run, State
 from vrambench.tuning.candidates import at_most, family_of, size_of, sizes_of
 
 _HOPELESS = 0.05  # the chance below which the 90% interval lies wholly above the limit
@@ -72,7 +72,8 @@ def belief_about(job: Job, family: Sequence[Run], constants: Constants, *, confi
             return belief(standing, basis, tuple(runs))
     confirm = confirm or bool(job.uncounted_savings)  # its trials do not correct the forecast
     # A trial that gave no outcome may have died of memory in a way that its log does not show.
-    trusted = not confirm and result.evidence is not Evidence.EXTRAPOLATED and all(r.completed for r in own)
+    # Public logs do not show the whole card's peak, so they are no ground to skip a trial.
+    trusted = not confirm and not result.evidence_notes and all(r.completed for r in own)
     if trusted and result.safe and result.interval_mib[1] <= job.limit_mib:
         return belief(Standing.FITS, Basis.FORECAST)
     hopeless = not result.host_fits or _chance(result) < _HOPELESS

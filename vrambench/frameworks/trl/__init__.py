@@ -112,7 +112,7 @@ class Trl(Framework[TrlConfig]):
         return read_command(source)
 
     def read_companions(self, source: Source, commands: Sequence["Command"]) -> Source:
-        from vrambench.frameworks.trl.arguments import flag_settings
+        from vrambench.config.flags import flag_settings
 
         for command in commands:
             if any(word.text.endswith(_SERVERS) for word in command.words[:4]):

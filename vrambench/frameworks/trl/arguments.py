@@ -1,20 +1,16 @@
 """TRL's settings in a command's flags, and in Python source."""
 
 import ast
-import json
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from operator import add, floordiv, mul, sub
 from typing import Any
 
 from vrambench.config.documents import literal, load_mapping, parse_python
+from vrambench.config.flags import flag_settings
 from vrambench.config.settings import Setting, Source, flatten
 from vrambench.errors import InputError
 from vrambench.files.locations import nearby_file
-from vrambench.shell import Word
 
-_FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _CALLS = {"GRPOConfig": "", "ModelConfig": "", "GRPOTrainer": "", "LoraConfig": "peft_config."}
 _CALLS["BitsAndBytesConfig"] = "quantization_config."
 _POLICY_CLASS = re.compile("CausalLM|LanguageModel|ImageTextToText|ConditionalGeneration")
@@ -62,34 +58,6 @@ def read_python(text: str, name: str) -> Source | None:
         [f"{name} is read, not run: only the plain arguments of GRPOConfig and its companions count."],
         (f"arguments=unknown: {each.place}: the arguments behind ** are not read." for each in unpacked),
     )
-
-
-def flag_settings(words: Sequence[Word], name: str) -> list[Setting]:
-    """`--key value`, `--key=value`, `--key a b`, and `--key` or `--no_key` alone."""
-    groups: list[tuple[re.Match[str], Word, list[Word]]] = []
-    for word in words:
-        if found := _FLAG.fullmatch(word.text):
-            groups.append(
-                (found, word, [] if found[2] is None else [Word(found[2], word.line, word.unknown)])
-            )
-        elif groups:
-            groups[-1][2].append(word)
-    settings = []
-    for found, word, operands in groups:
-        key, values = found[1].replace("-", "_"), [_flag_value(operand.text) for operand in operands]
-        if not values:
-            key, values = key.removeprefix("no_"), [not key.startswith("no_")]
-        unknown = next((cause.describe() for operand in operands for cause in operand.unknown), "")
-        value = values[0] if len(values) == 1 else values
-        settings.append(Setting(key, value, f"{name}, line {word.line}", unknown=unknown))
-    return settings
-
-
-def _flag_value(text: str) -> Any:
-    if text.startswith(("{", "[")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(text)
-    return text
 
 
 def python_settings(text: str, name: str) -> list[Setting]:

@@ -12,13 +12,12 @@ from vrambench.config.settings import HostLimit, Source
 from vrambench.config.values import canonical
 from vrambench.errors import InputError, first_few
 from vrambench.files.locations import nearby_file
-from vrambench.frameworks.base import detect, framework_named, frameworks, hinted
+from vrambench.frameworks.base import detect, framework_named, hinted
+from vrambench.frameworks.foreign import foreign_to, refusal
 from vrambench.shell import Command, Launcher, Script, ShellSyntaxError, Word, evaluate_script, unwrap
 from vrambench.shell.launchers import size_mib, slurm_variables
 
-_OTHER_TRAINER = re.compile(
-    r"sft_trainer|openrlhf|^swift$|^axolotl|^llamafactory|^trl (?:sft|dpo|kto|reward|ppo|rloo)$"
-)
+_WITH_SUBCOMMANDS = ("trl", "swift", "megatron", "tune", "axolotl", "llamafactory-cli", "lmf")
 _UTILITIES = ("echo", "printf", "sed", "grep", "cat", "tee", "mkdir")
 _SLURM = ("sbatch", "salloc", "srun")
 _MEMORY = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU")
@@ -44,7 +43,7 @@ def _first_job(text: str, file: Source) -> Source | None:
     commands = [unwrap(command) for command in script.commands if command.words]
     jobs = [(command, job) for command in commands if (job := _as_job(command, file))]
     if not jobs:
-        _explain(commands, script, file.name)
+        _explain(commands, script, file)
         return None
     training = [job for job in jobs if "main_generation" not in job[1].entry] or jobs
     command, source = training[0]
@@ -98,10 +97,8 @@ def _split(command: Command) -> tuple[str, Sequence[Word]]:
     """The module, script or framework's subcommand that is started, and its arguments."""
     words = command.words
     program = words[0].text.rpartition("/")[2]
-    if hinted(program) == [program] and len(words) > 1:
+    if (program in _WITH_SUBCOMMANDS or hinted(program) == [program]) and len(words) > 1:
         return f"{program} {words[1].text}", words[2:]
-    if _OTHER_TRAINER.search(program):
-        return program, words[1:]
     for index, word in enumerate(words[:6]):
         if word.text.endswith((".py", ".sh")) or (index and words[index - 1].text == "-m"):
             return word.text, words[index + 1 :]
@@ -110,27 +107,30 @@ def _split(command: Command) -> tuple[str, Sequence[Word]]:
     return "", words
 
 
-def _as_job(command: Command, file: Source) -> Source | None:
-    """The command as a source, if it starts a framework's job."""
+def _started(command: Command, file: Source) -> Source | None:
+    """The command as a source, if it may start a program with options."""
     entry, arguments = _split(command)
     has_options = any("=" in word.text or word.text.startswith("--") for word in arguments)
     if command.words[0].text.rpartition("/")[2] in _UTILITIES or not (entry or has_options):
         return None
-    source = replace(file, entry=entry, command=command, arguments=tuple(arguments))
-    framework = detect(source, file.framework)
-    # A plugin may model one of the others.
-    if framework is None or (_OTHER_TRAINER.search(entry) and not _OTHER_TRAINER.search(framework)):
+    return replace(file, entry=entry, command=command, arguments=tuple(arguments))
+
+
+def _as_job(command: Command, file: Source) -> Source | None:
+    """The command as a source, if it starts a framework's job."""
+    source = _started(command, file)
+    if source is None or (framework := detect(source, file.framework)) is None or foreign_to(source):
         return None
     return replace(source, framework=framework)
 
 
-def _explain(commands: list[Command], script: Script, name: str) -> None:
+def _explain(commands: list[Command], script: Script, file: Source) -> None:
+    name = file.name
     for command in commands:
-        entry = _split(command)[0]
-        place = f"{name}, line {command.line}"
-        if _OTHER_TRAINER.search(entry):
-            known = " and ".join(framework.title for framework in frameworks())
-            raise InputError(f"{place}: {entry} is not modelled; the RL trainers of {known} are.")
+        if (source := _started(command, file)) and (title := foreign_to(source)):
+            raise refusal(f"{name}, line {command.line}", title)
+    for command in commands:
+        entry, place = _split(command)[0], f"{name}, line {command.line}"
         if entry.endswith(".sh"):
             raise InputError(f"{place} starts {entry}. Give that script, and its variables with --env.")
     if stopped := [note for note in script.notes if "stops" in note]:

@@ -14,6 +14,7 @@ from vrambench.config.pasted import plain_texts
 from vrambench.config.settings import MAX_SETTINGS, Setting, Source, flatten, placed, setting_from
 from vrambench.errors import InputError
 from vrambench.frameworks.base import DEFAULT, detect, framework_named, frameworks, hinted
+from vrambench.frameworks.foreign import check_is_ours, foreign_to, refusal
 from vrambench.memory.engines import ENGINES
 from vrambench.memory.forecast import unmodelled_of
 from vrambench.memory.trainers import TRAINERS
@@ -86,6 +87,8 @@ def read_source(text: str, file: Source, overrides: tuple[Setting, ...] = ()) ->
             source = _read_plain(plain, file)
             if source and source.base:
                 source = _composed(source, file.framework, overrides)
+            if source:
+                check_is_ours(source, file)
         except InputError as error:
             errors.append(error)
             continue
@@ -176,6 +179,8 @@ def _yaml_or_script(text: str, file: Source, mark: re.Pattern[str]) -> Source | 
     if isinstance(document, dict) and isinstance(document.get("defaults"), list):
         from vrambench.config.hydra_defaults import ConfigFile, document_of
 
+        if title := foreign_to(_document(document, numbers, file)):
+            raise refusal(file.name, title)
         primary = document_of(text, file.name, document, numbers)
         # A file of a group, such as `experiment/big.yaml`, names its parents from the folder above.
         folders = [file.folder, *file.folder.absolute().parents[: 1 if primary.package else 0]]

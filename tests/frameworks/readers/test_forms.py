@@ -125,8 +125,6 @@ def aliases(levels, pattern):
         ("num_generations: 4\n\tbeta: [", "line 2: not valid YAML"),
         ('{"hidden_size": 8, "model_type": "llama"}', "--model"),
         ('{"log_history": []}', "--lengths"),
-        ("python -m openrlhf.cli.train_ppo_ray --vllm_num_engines 2", "not modelled"),
-        ("swift rlhf --num_generations 8", "not modelled"),
         (script(*FIXED, "worker.actor.global_batch_size=8"), "a fork of verl"),
         (f"N=8\nit (is\n{script(*FIXED, ROLLOUT + 'n=${N:-1}')}", "not valid bash"),
         ("bash examples/other.sh\n", "Give that script"),

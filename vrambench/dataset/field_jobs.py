@@ -150,6 +150,7 @@ def _training(record: FieldRecord, model: ModelShape) -> Reading:
         verl_version=versions.get("verl"),
         trl_version=versions.get("trl"),
         vllm_version=versions["vllm"],
+        framework_version=versions[record.framework],
         sglang_version=versions["sglang"] if record.engine == "sglang" else None,
     )
     if model.name in registry.entries():

@@ -59,6 +59,10 @@ class Framework(ABC, Generic[C]):
     config_files: tuple[str, ...] = ()  # in its package, with every option; the first that exists counts
     progress_bar = ""  # `titled` or `untitled`, as in `logs.progress`
     processes_per_gpu = 1  # at most
+    built_on = ""  # the framework whose frames and names its logs hold too
+    package = ""  # the folder of its source, and
+    distribution = ""  # what pip calls it, where those are not `name`
+    removed_options: Mapping[str, str] = {}  # the last release that has each, which dates a file that uses it
 
     @abstractmethod
     def detect(self, source: Source) -> Match:

@@ -55,7 +55,9 @@ def vendored(script: Path, framework: Framework[Any]) -> Copy | None:
     """The nearest copy of the framework that states its version."""
     for folder in _folders(script):
         for package in (
-            each for place in _PLACES for each in sorted(folder.glob(place.format(framework.name)))
+            each
+            for place in _PLACES
+            for each in sorted(folder.glob(place.format(framework.package or framework.name)))
         ):
             stated = _text(package / "version" / "version") or _text(package / "__init__.py")
             if package.joinpath("trainer").is_dir() and (

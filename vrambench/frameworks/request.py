@@ -131,10 +131,12 @@ def resolve_versions(
     seen = seen or {}
     found: dict[str, str] = {}
     notes = {}
+    own = framework_named(framework)
+    on_pypi = {framework: own.distribution or framework}
 
     def same_stack() -> bool:
         """This machine's engine says nothing about a job that ran with another release of the framework."""
-        return framework not in seen or found[framework] == installed_version(framework)
+        return framework not in seen or found[framework] == installed_version(on_pypi[framework])
 
     def pick(library: str, title: str, version: str, why: str) -> str:
         flag = f"--{library if library in TITLES else 'framework'}-version"
@@ -146,7 +148,7 @@ def resolve_versions(
             version, why = seen[library]
         elif fallback is not None and (studied := fallback.of(library)):
             version, why = studied, "on which the study ran"
-        elif (installed := installed_version(library)) and same_stack():
+        elif (installed := installed_version(on_pypi.get(library, library))) and same_stack():
             version, why = installed, "as installed here"
         notes[f"versions.{library}"] = f"{title} {version}, {why}" + (
             "." if given else f"; name another with {flag}."
@@ -154,7 +156,6 @@ def resolve_versions(
         found[library] = version
         return version
 
-    own = framework_named(framework)
     version = pick(framework, own.title, own.current, "the current release")
     if engine := engine or next(iter(own.engine_versions), None):
         pick(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from vrambench.catalog import registry
 from vrambench.catalog.devices import device_with_total, resolve_device
 from vrambench.catalog.model_config import shape_from_config
-from vrambench.catalog.versions import release_of
+from vrambench.catalog.versions import installed_version, release_of
 from vrambench.config.settings import Source
 from vrambench.errors import InputError, MissingRequirementError
 from vrambench.frameworks.base import Framework
@@ -42,7 +42,9 @@ def versions_of(
     elif source.ran:
         told = framework.version_of({setting.key for setting in source.settings})
     elif path is not None and not source.stored and Path(path).is_file():
-        pins = pinned_versions(Path(path), (framework.name, *framework.engine_versions))
+        pinned = framework.distribution or framework.name
+        pins = pinned_versions(Path(path), (pinned, *framework.engine_versions))
+        pins = {framework.name if name == pinned else name: pin for name, pin in pins.items()}
         seen = {name: ShownVersion(version, f"as {file} pins it") for name, (version, file) in pins.items()}
         if copy := vendored(Path(path), framework):
             seen[framework.name] = ShownVersion(copy.version, f"the copy in {copy.folder}")
@@ -53,7 +55,21 @@ def versions_of(
     if told and not newer and (own is None or release_of(own.version)[:2] != release_of(told)[:2]):
         numbered = f" (it is numbered {own.version})" if own else ""
         seen[framework.name] = ShownVersion(told, f"told from {whose} keys{numbered}")
+    if framework.name not in seen and (dated := _dated(framework, source)):
+        seen[framework.name] = dated
     return seen
+
+
+def _dated(framework: Framework[Any], source: Source) -> ShownVersion | None:
+    """The last release with all of a file's options, unless the one that is installed has them."""
+    removed = framework.removed_options
+    keys = [setting.key for setting in source.settings if setting.key in removed]
+    if not keys:
+        return None
+    key = min(keys, key=lambda key: release_of(removed[key]))
+    if release_of(installed_version(framework.distribution or framework.name)) <= release_of(removed[key]):
+        return None
+    return ShownVersion(removed[key], f"the last release that has {key}")
 
 
 def model_of(run: "RunLog") -> tuple[ModelShape, tuple[str, ...]] | None:

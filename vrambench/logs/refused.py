@@ -16,6 +16,7 @@ class Logging(Protocol):
     """The part of a framework that reading a log needs. `frameworks.base.Framework` is the whole."""
 
     name: str
+    built_on: str
     log_mark: str
     progress_bar: str
     processes_per_gpu: int
@@ -42,15 +43,16 @@ class Printed(NamedTuple):
 
 
 def known_frameworks() -> list[Logging]:
-    """Those that name the most options come first: one framework may run inside a larger one."""
+    """Those that stand by themselves come first, and of those the ones that name the most options."""
     known = (cast(Logging, FRAMEWORKS[name]) for name in FRAMEWORKS.names())
-    return sorted(known, key=lambda framework: -len(framework.option_names))
+    return sorted(known, key=lambda framework: (bool(framework.built_on), -len(framework.option_names)))
 
 
 def framework_in(text: str, progress_bar: str) -> Logging | None:
     """By the frames and settings in a piece of a log, else by the log's progress bar."""
     known = known_frameworks()
     marked = [each for each in known if each.log_mark and re.search(each.log_mark, text)]
+    marked.sort(key=lambda each: not each.built_on)
     return next(iter(marked or [each for each in known if each.progress_bar == progress_bar != ""]), None)
 
 

@@ -9,6 +9,7 @@ from vrambench.spec import Stage
 # Names from verl 0.1 to 0.9, TRL, transformers and the engines. Stages nest (a wake-up inside generation,
 # generation inside TRL's training step), so the first entry that a traceback matches wins.
 _MARKS = (
+    (Stage.ROLLOUT, r"(?s)in _fast_infer.*in offload_context"),  # ms-swift's `load_model` ends a rollout
     (
         Stage.INITIALIZING,
         r"init_model|init_workers|on_init_end|_build_rollout|_build_model|load_checkpoint|from_pretrained"
@@ -16,7 +17,8 @@ _MARKS = (
         r"|_dummy_(?:sampler_)?run|warm_up_model|initialize_kv_cache|\bload_model\b|launch_server|_init_vllm"
         r"|from_engine_args|from_vllm_config|\bLLM\(|Trainer\(|accelerator\.prepare\(|failed to start"
         r"|core initialization failed|init_memory_pool|init_(?:cuda|device)_graphs|(?i:capture cuda graph)"
-        r"|init_torch_distributed|\bScheduler\(|create_py_executor|(?:LLM|Trainer)\.__init__",
+        r"|init_torch_distributed|\bScheduler\(|create_py_executor|(?:LLM|Trainer)\.__init__"
+        r"|prepare_vllm",
     ),
     (Stage.CHECKPOINT, r"save_checkpoint|\bsave_model\b|save_pretrained"),
     (
@@ -25,7 +27,7 @@ _MARKS = (
         r"|\binit_cache_engine|update_weights|weight_update|reload_weights|update_named_param|update_params"
         r"|sync_(?:model_|rollout_|hybrid_)?weights|_move_model_to_vllm|rollout_mode|_lora_params"
         r"|per_tensor_(?:param|generator)|receive_weights|send_weights|load_dtensor_weights"
-        r"|sharding_manager\S*, line \d+, in __enter__",
+        r"|sharding_manager\S*, line \d+, in __enter__|prepare_rollout_engine",
     ),
     (Stage.VALIDATION, r"\b_validate\b|evaluation_loop|prediction_step"),
     (Stage.REFERENCE_LOGPROB, r"ref_log_prob|ref_per_token_logps|ref_policy"),
@@ -37,7 +39,8 @@ _MARKS = (
         Stage.ROLLOUT,
         r"generate_sequences|execute_model|sample_tokens|run_busy_loop|sleep_replicas|engine\.sleep\("
         r"|\.generate\(|\bin _?generate|release_memory_occupation|trainer_mode|event_loop_(?:normal|overlap)"
-        r"|forward_batch_generation|_executor_loop|/generation/utils\.py",
+        r"|forward_batch_generation|_executor_loop|/generation/utils\.py"
+        r"|release_rollout_engine|in _fast_infer",
     ),
     (
         Stage.ACTOR_UPDATE,

@@ -68,6 +68,13 @@ class Behaviour:
     lists_bucket: bool = False  # of the tensors themselves, so the last one is held while the next fills
     layered_summon_falls_back: bool = False  # it finds no adapter, and clones the layers' shards instead
 
+    loads_tied_once: bool = False  # as `loads_untied_once`
+    half_frozen_weights: bool = False  # an adapter's base and a reference are in 16 bits, whatever is trained
+    stages_adapters_by_layer: bool = False  # for their sync, offloaded shards return one layer at a time
+    logs_without_pool: bool = False  # it subtracts what the engine's sleep freed from PyTorch's counters
+    offloads_around_rollout: bool = False  # it has `Rollout.offloads_model` and `offloads_optimizer`
+    syncs_in_groups: bool = False  # as `Rollout.sync_groups` says
+
     # By engine, the fields that are otherwise with it.
     with_engine: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
 

@@ -71,8 +71,17 @@ _TRAITS = {
     "full": _Trait("full fine-tuning", lambda job, part: job.trainer and not part.lora_rank, 300, 0.03),
     "critic": _Trait("a critic", lambda _, part: part.critic, 300, 0.03),
     "half_masters": _Trait("half-precision master weights", lambda _, part: part.master_dtype != "fp32"),
+    "kahan_optimizer": _Trait("Adam's state in bf16", lambda _, part: part.kahan_optimizer),
+    "rollout_offload": _Trait(
+        "offloading around the rollout",
+        lambda job, _: job.rollout.offloads_model or job.rollout.offloads_optimizer,
+        300,
+        0.03,
+    ),
     "adam_8bit": _Trait("8-bit Adam", lambda _, part: part.optimizer != "adamw"),
-    "token_budget": _Trait("dynamic batching", lambda _, part: part.token_budget, 100, 0.02),
+    "token_budget": _Trait(
+        "dynamic batching", lambda _, part: part.token_budget or part.dynamic_batching, 100, 0.02
+    ),
     "no_checkpointing": _Trait("saved activations", lambda _, part: not part.gradient_checkpointing, 0, 0.03),
     "padding": _Trait("padded batches", lambda _, part: not part.remove_padding, 100, 0.04),
     "fused_head": _Trait("a fused head", lambda _, part: part.fused_head, 200, 0.02),

@@ -1,6 +1,7 @@
 """Host RAM of the fullest node. Offloading moves the crash there."""
 
 from vrambench.memory.behaviour import behaviour_of
+from vrambench.memory.handover import offloaded_for_rollout
 from vrambench.memory.residents import residents_host_mib
 from vrambench.memory.routing import replayed_host_mib
 from vrambench.memory.states import ModelStates, model_states
@@ -24,7 +25,8 @@ def host_mib(job: Job, states: ModelStates | None = None) -> float:
     whole = job.model.parameters * ELEMENT_BYTES[trainer.master_dtype] / MIB
     whole *= states.backend.loads_whole_model
     groups = max(1, ranks // (trainer.shard_group_size or job.gpus))
-    loading = whole * (groups if behaviour.loads_untied_once and not job.model.tied_embeddings else ranks)
+    once = behaviour.loads_tied_once if job.model.tied_embeddings else behaviour.loads_untied_once
+    loading = whole * (groups if once else ranks)
     working = ranks * _working_mib(job, trainer, states, whole) + replayed_host_mib(job)
     return processes + ranks * offloaded + max(loading, working)
 
@@ -32,7 +34,7 @@ def host_mib(job: Job, states: ModelStates | None = None) -> float:
 def _working_mib(job: Job, trainer: Trainer, states: ModelStates, whole_mib: float) -> float:
     """What one rank adds while it trains."""
     rollout, shape, behaviour = job.rollout, job.model, behaviour_of(job)
-    pinned = 0.0
+    pinned = -MIB * sum(mib for _, mib, _ in offloaded_for_rollout(job, states))
     if trainer.activation_offload:
         prompts, size = (
             trainer.mini_batch_size or trainer.batch_size,

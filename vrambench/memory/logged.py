@@ -29,6 +29,8 @@ def allocated_moments(job: Job, line: Timeline) -> Iterator[Moment]:
         left_out |= _ENGINE
     elif engine and engine.unmaps_pool:
         left_out, pool = left_out | _POOL, [term for term in engine.awake if term[0] in _POOL]
+    if behaviour_of(job).logs_without_pool:
+        pool = []
     if any(each.shares_gpus for each in served(job)):  # in processes of its own
         left_out |= {term[0] for each in line.moments for term in each.terms if term[0].startswith("reward_")}
     for stage, terms, only_asked in line.moments:

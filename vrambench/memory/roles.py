@@ -33,6 +33,7 @@ class Role(NamedTuple):
     paged_optimizer: bool = False
     frozen_tower: bool = False
     base: Quantization | None = None  # of the frozen weights under the adapters
+    kahan_optimizer: bool = False
 
     @property
     def stream_bytes(self) -> int:

@@ -43,7 +43,7 @@ class ModelStates:
 def model_states(job: Job, trainer: Trainer, stage: int = 0) -> ModelStates:
     """The trainer's roles, as its backend lays them out on the GPUs of a pipeline stage."""
     backend, loaded = TRAINERS[trainer.strategy], _role(job, trainer, trainer, stage)
-    actor = _states(backend, backend.prepare(job, loaded), trainer, "")
+    actor = _states(backend, backend.prepare(job, _as_frozen(job, loaded)), trainer, "")
     at_start, optimizers = [*actor.weights], [*actor.optimizer]
     critic = reference = None
     if part := trainer.critic:
@@ -56,9 +56,8 @@ def model_states(job: Job, trainer: Trainer, stage: int = 0) -> ModelStates:
     gathered: Terms = []
     on_host = backend.reference_on_host(job, trainer)
     if trainer.reference and not trainer.lora_rank:
-        reference = backend.prepare(
-            job, loaded._replace(shape=trainer.reference_model or job.model, trained=False)
-        )
+        frozen = loaded._replace(shape=trainer.reference_model or job.model, trained=False)
+        reference = backend.prepare(job, _as_frozen(job, frozen))
         if not on_host:
             at_start.append(("reference_weights", backend.footprint(reference).weights_mib, EXACT))
         gathered = [("reference_root", backend.left_gathered_mib(job, trainer, reference), EXACT)]
@@ -68,7 +67,14 @@ def model_states(job: Job, trainer: Trainer, stage: int = 0) -> ModelStates:
 
 def actor_of(job: Job, trainer: Trainer) -> Role:
     """The policy."""
-    return TRAINERS[trainer.strategy].prepare(job, _role(job, trainer, trainer))
+    return TRAINERS[trainer.strategy].prepare(job, _as_frozen(job, _role(job, trainer, trainer)))
+
+
+def _as_frozen(job: Job, role: Role) -> Role:
+    """With its frozen weights in 16 bits, where the framework casts them. Adapters keep their dtype."""
+    if behaviour_of(job).half_frozen_weights and (role.lora_rank or not role.trained):
+        return role._replace(master_bytes=2, upcast=role.trained and role.master_bytes == 4)
+    return role
 
 
 def _role(job: Job, trainer: Trainer, part: Trainer | Critic, stage: int = 0) -> Role:
@@ -95,6 +101,7 @@ def _role(job: Job, trainer: Trainer, part: Trainer | Critic, stage: int = 0) ->
         paged_optimizer=trainer.paged_optimizer,
         frozen_tower=trainer.frozen_tower and part is trainer,
         base=base,
+        kahan_optimizer=trainer.kahan_optimizer,
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import prior_mib
 from vrambench.memory.engines import ENGINES, CacheRoom, EngineMemory
+from vrambench.memory.handover import exports, offloaded_for_rollout, reloaded_copies, staged_for_sync
 from vrambench.memory.residents import (
     lasting_terms,
     pool_moments,
@@ -127,29 +128,31 @@ def _trainer_alone(job: Job, trainer: Trainer, floor: Terms, states: ModelStates
     moments += [Moment(stage, working + terms) for stage, terms in step.moments]
     if not job.rollout.colocated:
         sending = [*working, *states.after_update, *actor.offloaded]
-        exports = backend.export(job, trainer, actor.role, first=False)
-        moments += [Moment(Stage.WEIGHT_SYNC, sending + terms) for terms in exports]
+        sent = exports(job, trainer, states, first=False)
+        moments += [Moment(Stage.WEIGHT_SYNC, sending + terms) for terms in sent]
     return Timeline(moments, None, states, step.cached_mib)
 
 
 def _colocated(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) -> Timeline:
-    backend, actor, at_start, behaviour = states.backend, states.actor, states.at_start, behaviour_of(job)
-    beside = [*floor, *at_start, *([] if behaviour.offloads_at_start else actor.offloaded)]
+    actor, at_start, behaviour = states.actor, states.at_start, behaviour_of(job)
+    away = offloaded_for_rollout(job, states, first=True)
+    beside = [*floor, *at_start, *away, *([] if behaviour.offloads_at_start else actor.offloaded)]
     engine, step = ENGINES[job.rollout.engine].memory(job, beside), training_step(job, trainer, states)
     awake = receiving = [*floor, *engine.awake]
     working = [*floor, *engine.asleep] if job.rollout.sleep else awake
     if job.rollout.sleep and engine.weights is not None:
         receiving = [*working, *engine.weights]
-    staged = actor.offloaded if backend.stages_for_sync(job, actor.role) else []
+    staged = staged_for_sync(job, states)
     generating = [*engine.generating, *([] if behaviour.offloads_for_rollout else actor.offloaded)]
 
     moments = [*_loading(floor, states), *_start(engine, beside)]
     moments += [
         Moment(Stage.INITIALIZING, [*receiving, *at_start, *staged, *terms])
-        for terms in backend.export(job, trainer, actor.role, first=True)
+        for terms in exports(job, trainer, states, first=True)
     ]
-    moments.append(Moment(Stage.ROLLOUT, [*awake, *at_start, *generating]))
-    moments += [Moment(stage, [*working, _KERNELS, *terms]) for stage, terms in step.moments]
+    moments.append(Moment(Stage.ROLLOUT, [*awake, *at_start, *away, *generating]))
+    training = [*working, _KERNELS, *reloaded_copies(job, states)]
+    moments += [Moment(stage, [*training, *terms]) for stage, terms in step.moments]
 
     # From here on the optimizer's state exists, so a wake-up can fail although the start passed.
     if job.rollout.sleep and not behaviour.empties_cache_before_waking and not trainer.param_offload:
@@ -162,10 +165,9 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) ->
     not_returned = [("trainer_cache", mib, "shards_kept") for _, mib, _ in actor.offloaded]
     sending = [*receiving, *trained, *as_cache(not_returned), *staged]
     moments += [
-        Moment(Stage.WEIGHT_SYNC, sending + terms)
-        for terms in backend.export(job, trainer, actor.role, first=False)
+        Moment(Stage.WEIGHT_SYNC, sending + terms) for terms in exports(job, trainer, states, first=False)
     ]
-    woken = [*awake, *trained, *not_returned]
+    woken = [*awake, *trained, *not_returned, *offloaded_for_rollout(job, states)]
     moments.append(Moment(Stage.WEIGHT_SYNC, woken))
     if job.schedule.steps != 1:
         moments.append(Moment(Stage.ROLLOUT, woken + generating))

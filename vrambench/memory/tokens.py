@@ -36,6 +36,8 @@ def fullest_batch(
     lengths, profile = job.lengths, profile_of(job.lengths)
     sharing = sequence_parallel * (job.trainer.model_parallel if job.trainer else 1)
     sequences = math.ceil(prompts * job.rollout.samples * sharing / job.gpus)
+    if job.trainer and job.trainer.dynamic_batching and not budget:
+        budget = math.ceil(micro_batch * (lengths.max_prompt + lengths.max_response) / sequence_parallel)
     # The longer a job runs, the further into the tail its fullest micro-batch reaches.
     reach = min(job.schedule.steps or MANY_STEPS, MANY_STEPS) ** -_STEP_EXPONENT
     taken = sequences if budget else min(micro_batch, sequences)
@@ -106,7 +108,7 @@ def shortest_is_worst(job: Job) -> bool:
     if trainer is None or trainer.remove_padding:
         return False
     budgets = ("token_budget", "logprob_token_budget", "reference_token_budget", "critic.token_budget")
-    return any(job.at(f"trainer.{budget}") for budget in budgets)
+    return trainer.dynamic_batching or any(job.at(f"trainer.{budget}") for budget in budgets)
 
 
 def _drawn_lengths(lengths: Lengths, profile: Profile | None, share: float, size: int) -> tuple[float, float]:

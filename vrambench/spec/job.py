@@ -94,6 +94,8 @@ class Trainer:
     sum_pi_squared: bool = False  # with the old log-probabilities, for the optimal token baseline
     topk_distillation: bool = False  # the loss takes the log-softmax of all the student's logits
     megatron: Megatron | None = None  # with that strategy
+    dynamic_batching: bool = False  # each micro-batch stands for a budget: the tokens of so many at the caps
+    kahan_optimizer: bool = False  # AdamW with both moments and a compensation buffer, all in bf16
 
     @property
     def model_parallel(self) -> int:
@@ -145,6 +147,10 @@ class Rollout:
     attention_backend: str | None = None
     kv_cache_tokens: int | None = None  # max_total_tokens, a cap on the pool
     draft_tokens: int = 0  # verified in each step, where the model's own draft layer speculates
+    # The trainer's weights, and Adam's moments, are on the host only while the engine starts and generates.
+    offloads_model: bool = False
+    offloads_optimizer: bool = False
+    sync_groups: int = 1  # of layers, where the weight sync gathers a whole group at a time
 
 
 @dataclass(frozen=True, slots=True)

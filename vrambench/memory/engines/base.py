@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from vrambench.memory.behaviour import UNMEASURED, ExtrapolationError
+from vrambench.memory.handover import handover_levers
 from vrambench.memory.levers import Lever, halvings, ladder, switch, wider
 from vrambench.memory.terms import CACHE, EXACT, Terms
 from vrambench.memory.tokens import longest_sequence, mean_lengths
@@ -99,6 +100,7 @@ class RolloutEngine(ABC):
         yield switch("eager", not rollout.enforce_eager, {"rollout.enforce_eager": True}, 4, effect)
         effect = f"{self.title} sleeps and wakes at every step"
         yield switch("sleep", job.trainer and not rollout.sleep, {"rollout.sleep": True}, 1, effect)
+        yield from handover_levers(job)
 
     def spending_levers(self, job: Job) -> Iterator[Lever]:
         """Those that turn spare memory into speed."""

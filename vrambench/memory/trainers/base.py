@@ -233,6 +233,11 @@ def adam_footprint(role: Role, shards: int, trained_bytes: int) -> Footprint:
     eight_bit, gradients = role.optimizer == "adamw_8bit", trained * trained_bytes
     stored = base_bytes(role, role.master_bytes) if role.base else frozen * role.master_bytes
     states = 8 * trained if role.paged_optimizer else 2 * gradients
+    if role.kahan_optimizer:  # it steps one tensor at a time, with a root, its quotient and a clone
+        unit = min(trained, max(role.root_parameters, role.shape.layer_parameters) / shards / MIB)
+        return Footprint(
+            stored / shards / MIB + gradients, gradients, 6 * trained, (4 + trained_bytes) * unit
+        )
     return Footprint(
         weights_mib=stored / shards / MIB + gradients,
         gradients_mib=gradients,

@@ -1,7 +1,7 @@
 """`vrambench diagnose`."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -10,9 +10,6 @@ from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, Profi
 from vrambench.cli.job_options import with_job_options
 from vrambench.errors import VrambenchError
 from vrambench.frameworks.inputs import JobRequest
-
-if TYPE_CHECKING:
-    from vrambench.logs.run import RunLog
 
 
 @with_job_options
@@ -41,10 +38,11 @@ def command(
     result, notes = None, list(diagnosis.notes)
     refused = refusal_fix(diagnosis.kind) is not None
     if request.describes_job or ((out_of_memory or refused) and run.framework):
+        from vrambench.api.diagnosis import completed_by_log
         from vrambench.api.question import ask
 
         try:
-            request, assumed = _completed(request, run)
+            request, assumed = completed_by_log(request, run)
             question = ask(request, lengths, profile)
             stage = diagnosis.stage or question.forecast(worst_case=worst_case).limiting_stage
             result = question.plan(
@@ -74,29 +72,3 @@ def command(
 
         print()
         print_plan(result, sift(result.forecast, question.reading, question.constants))
-
-
-def _completed(request: JobRequest, run: "RunLog") -> tuple[JobRequest, list[str]]:
-    """The request with what the log says wherever the user says nothing, and sentences on that."""
-    from vrambench.frameworks.request import opened
-    from vrambench.frameworks.shown import device_of
-    from vrambench.logs import Owner
-
-    notes = []
-    if request.source is None and request.config is None and run.framework:
-        notes.append("The plan starts from the settings that the log prints.")
-    request = opened(request)
-    if (
-        request.run is None
-        and request.config is None
-        and (request.text or request.overrides or run.framework)
-    ):
-        request = replace(request, run=run)
-    elif run.gpu_total_gib and request.gpu is None and request.gpu_memory is None:
-        device, said = device_of(run)
-        request, notes = replace(request, gpu=device.name, gpu_memory=device.capacity_mib), [*notes, *said]
-    others = run.diagnosis.other_processes
-    if others and others.owner is Owner.OUTSIDE and request.already_used is None:
-        request = replace(request, already_used=f"{others.held_mib}MiB")
-        notes.append("The plan leaves room for that process; --already-used 0 plans for a card without it.")
-    return request, notes

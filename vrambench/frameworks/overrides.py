@@ -35,6 +35,11 @@ def search_overrides(reading: Reading, changes: dict[str, Any]) -> list[str] | N
     return None if added else overrides
 
 
+def overrides_even_if_refused(reading: Reading, changes: dict[str, Any]) -> list[str] | None:
+    """For a change that the user asks for, who should then be told of the refusal that it brings."""
+    return _written(reading, changes)[0]
+
+
 def job_with(reading: Reading, overrides: Sequence[str]) -> Job:
     """The reading's job once these overrides are appended to its input."""
     return reading_with(reading, overrides).job

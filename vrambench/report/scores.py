@@ -1,5 +1,6 @@
 """A score in the terminal, approved failures first."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from rich.table import Table
@@ -168,25 +169,34 @@ def print_leaderboard(board: dict[str, Any]) -> None:
     out = console()
     for track, rows in board["tracks"].items():
         if rows:
-            title, headers = f"{track}: {rows[0]['queries']} queries", list(_HEADERS)
-            if track in field.SCORES:
-                title += f"; the score is {field.SCORES[track]}"
-                headers[2:] = "Score", *field.headers(rows[0])
-            out.print(figure_table(title, headers, map(_cells, rows), 1))
+            out.print(figure_table(*leaderboard_table(track, rows), 1))
             out.print()
+    for note in leaderboard_notes(board):
+        out.print(note)
+
+
+def leaderboard_table(
+    track: str, rows: list[dict[str, Any]]
+) -> tuple[str, list[str], list[tuple[str | Text, ...]]]:
+    """One track's title, headers and cells."""
+    title, headers = f"{track}: {rows[0]['queries']} queries", list(_HEADERS)
+    if track in field.SCORES:
+        title += f"; the score is {field.SCORES[track]}"
+        headers[2:] = "Score", *field.headers(rows[0])
+    return title, headers, list(map(_cells, rows))
+
+
+def leaderboard_notes(board: dict[str, Any]) -> Iterator[str]:
+    """How the tracks are ranked, and what the marks mean."""
     if board["tracks"].keys() - field.SCORES:
-        out.print(
-            "Ranked by fewest approved failures, then by accuracy. Error is the peak's mean absolute error."
-        )
+        yield "Ranked by fewest approved failures, then by accuracy. Error is the peak's mean absolute error."
     if board["tracks"].keys() & field.SCORES:
-        out.print(f"The field tracks are ranked by score. {field.NOTE}")
-    out.print("Entries that saw the targets, and trivial ones, are set apart without a rank.")
+        yield f"The field tracks are ranked by score. {field.NOTE}"
+    yield "Entries that saw the targets, and trivial ones, are set apart without a rank."
     if board["margin_mib"] is not None:
-        out.print(f"The targets are relabelled for a margin of {in_gib(board['margin_mib'])} GiB.")
+        yield f"The targets are relabelled for a margin of {in_gib(board['margin_mib'])} GiB."
     used = {mark for rows in board["tracks"].values() for row in rows for mark in _marks(row)}
-    for mark, meaning in _MARKS.items():
-        if mark in used:
-            out.print(f"({mark}) {meaning}")
+    yield from (f"({mark}) {meaning}" for mark, meaning in _MARKS.items() if mark in used)
 
 
 def _marks(row: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ class NamedTerm(NamedTuple):
     group: TermGroup
     name: str
     mib: float
+    key: str = ""  # its name, with `engine_` in the place of the engine's own
 
 
 _OVERHEAD = TermGroup("overhead", "o", "#8a8a8a", "")
@@ -85,7 +86,7 @@ def _named(name: str, mib: float, job: Job) -> NamedTerm:
     parts = key.split("_")
     endings = ("_".join(parts[start:]) for start in range(len(parts)))
     group = next((_GROUP_OF[ending] for ending in endings if ending in _GROUP_OF), _OVERHEAD)
-    return NamedTerm(group, _SPOKEN[key].format(title) if key in _SPOKEN else words, mib)
+    return NamedTerm(group, _SPOKEN[key].format(title) if key in _SPOKEN else words, mib, key)
 
 
 def stacked(forecast: Forecast, stage: Stage) -> dict[TermGroup, float]:

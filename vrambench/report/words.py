@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from vrambench.advice.options import Option
     from vrambench.advice.plan import Plan
     from vrambench.advice.sizing import Sizing
+    from vrambench.logs import Diagnosis
 
 VERDICTS = {
     State.WITHIN_MARGIN: ("Fits", "green"),
@@ -28,6 +29,13 @@ RUN_VERDICTS = {
     State.ABOVE_MARGIN: ("Completed, but above the margin", "bold yellow"),
     State.MEMORY_FAILURE: ("Ran out of GPU memory", "bold red"),
     State.UNRESOLVED: ("Unresolved", "bold yellow"),
+}
+_OUTCOMES = {
+    "ran": ("The run completed", "green"),
+    "memory_failure": ("Out of GPU memory", "red"),
+    "host_oom": ("Out of host memory", "red"),
+    "other_failure": ("Failed, but not for lack of memory", "yellow"),
+    "undetermined": ("Undetermined: the log states no cause", "yellow"),
 }
 UNSAFE_COUNTS = "These counts are not safe until what blocks the plan is dealt with."
 _OTHER_LENGTHS = {
@@ -87,6 +95,16 @@ def headline(forecast: Forecast) -> tuple[str, str]:
         words = "Fits, as far as it is modelled" if forecast.safe else "Not safe: part of it is not modelled"
         return words, "yellow"
     return VERDICTS[forecast.state] if forecast.safe else ("Probably fits, but not safely", "yellow")
+
+
+def diagnosis_headline(diagnosis: "Diagnosis") -> tuple[str, str, str]:
+    """How a run ended, the colour of that, and what follows it: where, when, and of which kind."""
+    details = f", in {diagnosis.stage.value}" if diagnosis.stage else ""
+    if diagnosis.last_step is not None:
+        details += f", after step {diagnosis.last_step:,}"
+    if diagnosis.outcome.value != "ran":
+        details += f" ({diagnosis.kind})"
+    return *_OUTCOMES[diagnosis.outcome.value], details
 
 
 def _fits_while(forecast: Forecast, means: FittingLengths) -> str:

@@ -18,7 +18,7 @@ from vrambench.report.html.page import Page
 from vrambench.report.html.scatter import point_of, scatters
 
 Row = Mapping[str, Any]  # of a replay's summary
-_TRACKS = {
+TRACKS = {
     ALL: "The study's 400 queries: its four tracks together.",
     "model_transfer": "From one model to another.",
     "workload_transfer": "From one workload to another.",
@@ -72,7 +72,7 @@ def benchmark_page(benchmark: Benchmark, entrants: Sequence[Entrant], replay: Se
     for track, rows in tracks.items():
         part = ALL in tracks and track in PUBLISHED_TRACKS
         plots = [] if part else _plots(benchmark.narrowed(track), entrants, rows)
-        boards.append(Board(track, _TRACKS.get(track, ""), rows, plots, part))
+        boards.append(Board(track, TRACKS.get(track, ""), rows, plots, part))
     pens = pens_for(row["rule"] for row in replay)
     panels = sorted(dict.fromkeys(row["panel"] for row in replay), key=lambda name: name != POOLED)
     values = {

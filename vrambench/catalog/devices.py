@@ -4,12 +4,14 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from vrambench.catalog.local_gpus import visible_cards
 from vrambench.errors import InputError, MissingRequirementError, suggest
 from vrambench.spec import Device
+from vrambench.spec.device import Speed
 
 Resolved = tuple[Device, tuple[str, ...]]
 
@@ -23,6 +25,8 @@ class _Gpu(NamedTuple):
     usable_mib: int = 0
     vendor: Literal["nvidia", "amd"] = "nvidia"
     memory_of: str | None = None  # the card whose totals stand in for its own
+    speed: Sequence[float] = ()
+    recalled: bool = False
 
 
 _GPUS = [_Gpu(**gpu) for gpu in json.loads(Path(__file__).with_suffix(".json").read_bytes())["gpus"]]
@@ -31,14 +35,16 @@ DEVICES = {
     for gpu in _GPUS
     if gpu.usable_mib
 }
+_SPEEDS = {gpu.name: Speed._make((*gpu.speed, gpu.recalled)) for gpu in _GPUS if gpu.speed}
 _PRODUCTS: dict[str, list[_Gpu]] = {}
 for _gpu in _GPUS:
     _PRODUCTS.setdefault(_gpu.name.partition("-")[0], []).append(_gpu)
 _SIZE = re.compile(r"(?<![a-z0-9.])(\d{1,3}) ?g(?:i?b)?(?![a-z0-9])")
 _FILLER = re.compile(
     r"nvidia|geforce|tesla|amd|instinct|rtx|generation|blackwell|server|workstation|edition|tensor ?core"
-    r"|gpu|sxm\d?|pci-?e|hbm\de?|oam|[^a-z0-9]"
+    r"|gpu|sxm\d?|hbm\de?|oam|[^a-z0-9]"
 )
+_PCIE = re.compile(r"pci-?e")
 _AMD = re.compile(r"amd|radeon|instinct|gfx\d|(?<![a-wyz])mi[-_ ]?\d\d", re.IGNORECASE)  # 8xMI355X too
 _MEMORY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(?:i?b?))?", re.IGNORECASE | re.ASCII)
 _MIB_PER_UNIT = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
@@ -93,6 +99,14 @@ def resolve_device(name: str | None, memory_mib: int | None = None) -> Resolved:
     return device, (*notes, *(f"{taken}; the other is --gpu {product}-{gpu.gb[0]}GB." for gpu in others))
 
 
+@lru_cache(maxsize=256)
+def speed_of(device: Device) -> Speed | None:
+    """The rates of the card that a device is named for; None if it is known by its memory alone."""
+    if device.name not in _SPEEDS and device.capacity_mib in _CAPACITY_RANGE_MIB:
+        device = resolve_device(device.name, device.capacity_mib)[0]  # as a driver spells it
+    return _SPEEDS.get(device.name)
+
+
 def device_with_total(usable_mib: int) -> Device:
     """The known card for which torch prints about this total, or else a card made to measure."""
     nearest = min(DEVICES.values(), key=lambda device: abs(device.usable_mib - usable_mib))
@@ -114,10 +128,16 @@ def _parse_name(name: str) -> tuple[str | None, int | None]:
     """The product in a name such as `NVIDIA A100-SXM4-40GB`, and the gigabytes that it states."""
     products = {_key(product): product for product in _PRODUCTS}
     text = name.lower().replace("_", "-")
-    if _key(text) in products:
-        return products[_key(text)], None
+
+    def product(text: str) -> str | None:
+        """A PCIe board is the usual product, unless it has an entry of its own."""
+        plain = _key(_PCIE.sub("", text))
+        return products.get(plain + "pcie" * bool(_PCIE.search(text))) or products.get(plain)
+
+    if found := product(text):
+        return found, None
     if size := _SIZE.search(text) or re.search(r"(?:[- ]|(?<=00))([1-9]\d\d?)(?:gb?)?$", text):
-        return products.get(_key(text[: size.start()] + text[size.end() :])), int(size[1]) or None
+        return product(text[: size.start()] + text[size.end() :]), int(size[1]) or None
     return None, None
 
 

@@ -88,9 +88,9 @@ def _table(source: str, named: Versions, how: dict[str, bool], profile: str | No
     from vrambench.dataset.run_table import read_run_table, with_versions
     from vrambench.files.text import display_name
     from vrambench.fitting.profiles import constants_for
-    from vrambench.memory.forecast import forecast_each
     from vrambench.memory.validate import validate
     from vrambench.report.forecast import write_rows
+    from vrambench.timing.forecast import forecast_each
 
     constants, rows = constants_for(profile), with_versions(read_run_table(source), named)
     for run_id, reading in rows:

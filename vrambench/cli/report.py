@@ -131,9 +131,9 @@ def _job_page(
     from vrambench.advice.growth import growth_of
     from vrambench.advice.options import PlanContext
     from vrambench.api.question import ask
-    from vrambench.memory.forecast import forecast_reading
     from vrambench.report.html.forecast import forecast_page
     from vrambench.report.words import growth_sentences
+    from vrambench.timing.forecast import forecast_reading
 
     if inputs:
         request = replace(request, source=inputs[0].source, text=inputs[0].text)

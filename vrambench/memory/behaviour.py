@@ -75,6 +75,8 @@ class Behaviour:
     offloads_around_rollout: bool = False  # it has `Rollout.offloads_model` and `offloads_optimizer`
     syncs_in_groups: bool = False  # as `Rollout.sync_groups` says
 
+    overlaps_rollout: bool = False  # an engine on other GPUs generates the next batch while this one trains
+
     # By engine, the fields that are otherwise with it.
     with_engine: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
 

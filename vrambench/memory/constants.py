@@ -154,6 +154,16 @@ class FieldFit:
 
 
 @dataclass(frozen=True)
+class TimeFit:
+    """The constants of `timing`, fitted to some runs' stage times. One not listed has its prior."""
+
+    values: dict[str, float] = field(default_factory=dict, hash=False)
+    spread: float = 0.5  # of the logarithm of a step's time, on runs that were left out
+    runs: int = 0
+    traits: tuple[str, ...] = ()  # what those runs used
+
+
+@dataclass(frozen=True)
 class Constants:
     """Everything that a forecast takes from measurements."""
 
@@ -162,6 +172,7 @@ class Constants:
     coverage: dict[str, Coverage] = field(default_factory=dict)  # by GPU name
     logs: FieldFit = FieldFit()
     lessons: tuple[Lesson, ...] | None = None  # of a local profile
+    time: dict[str, TimeFit] | None = None  # under "any", and by GPU name
 
     def stack(self, job: Job) -> Stack:
         """The nearest constants: of the job's GPU, else its vendor's, else NVIDIA's, else the priors.
@@ -194,7 +205,7 @@ class Constants:
     @classmethod
     def from_dict(cls, document: dict[str, Any], place: str) -> "Constants":
         """The constants that `to_dict` wrote. `place` names them in messages."""
-        own = ("name", "stacks", "coverage", "logs", "lessons")
+        own = ("name", "stacks", "coverage", "logs", "lessons", "time")
         return codec.decode(cls, {key: document[key] for key in own if key in document}, place)
 
 

@@ -1,7 +1,7 @@
 """From a job to its forecast."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from vrambench.catalog.workloads import profile_of
@@ -67,6 +67,7 @@ def forecast_each(
     *,
     worst_case: bool = False,
     allow_unmodelled: bool = False,
+    using: Callable[..., Forecast] = forecast_reading,
 ) -> Iterator[Forecast]:
     """The forecasts of many readings. A table repeats each job for its seeds, so recent ones are reused."""
     recent: dict[Job, tuple[Reading, Forecast]] = {}
@@ -75,9 +76,7 @@ def forecast_each(
         if known is None or known[0] != reading:
             if len(recent) >= _REUSED:
                 recent.clear()
-            result = forecast_reading(
-                reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled
-            )
+            result = using(reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled)
             known = recent[reading.job] = reading, result
         yield known[1]
 

@@ -1,6 +1,7 @@
 """What a trainer holds between its passes."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.roles import Role
@@ -40,24 +41,41 @@ class ModelStates:
     after_update: Terms
 
 
-def model_states(job: Job, trainer: Trainer, stage: int = 0) -> ModelStates:
-    """The trainer's roles, as its backend lays them out on the GPUs of a pipeline stage."""
+class Roles(NamedTuple):
+    """A job's networks, in the dtypes that its backend gives them."""
+
+    actor: Role
+    critic: Role | None
+    reference: Role | None  # a separate one
+
+
+def roles_of(job: Job, trainer: Trainer, stage: int = 0) -> Roles:
+    """The roles on the GPUs of a pipeline stage."""
     backend, loaded = TRAINERS[trainer.strategy], _role(job, trainer, trainer, stage)
-    actor = _states(backend, backend.prepare(job, _as_frozen(job, loaded)), trainer, "")
-    at_start, optimizers = [*actor.weights], [*actor.optimizer]
     critic = reference = None
     if part := trainer.critic:
         value_model = _role(job, trainer, part, stage)._replace(
             shape=part.model or job.model, value_head=True
         )
-        critic = _states(backend, backend.prepare(job, value_model), part, "critic_")
+        critic = backend.prepare(job, value_model)
+    if trainer.reference and not trainer.lora_rank:
+        frozen = loaded._replace(shape=trainer.reference_model or job.model, trained=False)
+        reference = backend.prepare(job, _as_frozen(job, frozen))
+    return Roles(backend.prepare(job, _as_frozen(job, loaded)), critic, reference)
+
+
+def model_states(job: Job, trainer: Trainer, stage: int = 0) -> ModelStates:
+    """The trainer's roles, as its backend lays them out on the GPUs of a pipeline stage."""
+    backend, roles = TRAINERS[trainer.strategy], roles_of(job, trainer, stage)
+    actor, critic = _states(backend, roles.actor, trainer, ""), None
+    at_start, optimizers = [*actor.weights], [*actor.optimizer]
+    if roles.critic and trainer.critic:
+        critic = _states(backend, roles.critic, trainer.critic, "critic_")
         at_start += critic.weights
         optimizers += critic.optimizer
     gathered: Terms = []
     on_host = backend.reference_on_host(job, trainer)
-    if trainer.reference and not trainer.lora_rank:
-        frozen = loaded._replace(shape=trainer.reference_model or job.model, trained=False)
-        reference = backend.prepare(job, _as_frozen(job, frozen))
+    if reference := roles.reference:
         if not on_host:
             at_start.append(("reference_weights", backend.footprint(reference).weights_mib, EXACT))
         gathered = [("reference_root", backend.left_gathered_mib(job, trainer, reference), EXACT)]

@@ -1,7 +1,17 @@
 """One GPU."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+
+class Speed(NamedTuple):
+    """A card's peak rates, each in one direction. They are no part of a job: `catalog.devices.speed_of`."""
+
+    tflops: float  # dense bf16
+    memory_gb_s: float
+    link_gb_s: float  # to the node's other GPUs; 0: they are reached over PCIe
+    host_gb_s: float
+    recalled: bool = False  # not checked against a source
 
 
 @dataclass(frozen=True, slots=True)

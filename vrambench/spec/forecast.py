@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 from vrambench.spec import codec
 from vrambench.spec.job import Job
@@ -19,6 +19,19 @@ def gib(mib: float, beside: float | None = None) -> str:
         ):
             break
     return text
+
+
+def figure(value: float) -> str:
+    """Two significant digits, which is as many as a time, or what follows from one, is known to."""
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"
+
+
+def duration(seconds: float, beside: float | None = None) -> str:
+    """Such as `45 s`, `7.5 min` or `3.2 h`; with `beside`, in the unit that suits that time."""
+    scale = beside or seconds
+    unit, size = ("s", 1) if scale < 120 else ("min", 60) if scale < 7200 else ("h", 3600)
+    return f"{figure(seconds / size)} {unit}"
 
 
 class Evidence(StrEnum):
@@ -134,6 +147,47 @@ class PublicRun:
 
 
 @dataclass(frozen=True, slots=True)
+class AmpleCache:
+    """What a KV cache that held every sequence would give, where the job's own starves the rollout."""
+
+    cache_mib: float  # on each GPU
+    concurrent_sequences: int
+    step_s: float
+    own_cache_mib: float
+    doubled_step_s: float  # with twice the job's own cache
+
+
+@dataclass(frozen=True, slots=True)
+class StepTime:
+    """One training step, without reward functions, tools, validation and checkpoints."""
+
+    step_s: float
+    interval_s: tuple[float, float]  # 90%
+    stages: dict[Stage, float]  # they add up to the step
+    tokens_per_gpu_s: float  # prompts and responses, as verl's `perf/throughput`
+    concurrent_sequences: int  # in one engine
+    gpu_hours: float | None = None  # where the number of steps is known
+    gpus: int = 1  # of every pool
+    lengths: Literal["known", "assumed", "caps"] = "known"
+    # A search has no use for these, so they come only with a forecast.
+    ample_cache: AmpleCache | None = None
+    assumptions: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The time as JSON values. Their four digits serve to compare jobs; see the interval for the rest."""
+        document: dict[str, Any] = _rounded(codec.encode(self))
+        return document
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_rounded(item) for item in value]
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
+@dataclass(frozen=True, slots=True)
 class Forecast:
     """Memory is per device, as NVML counts it. For a failure, the peak is what the job would have needed."""
 
@@ -165,6 +219,7 @@ class Forecast:
     # If several, the trainer's first. `state` is the worst of theirs; the peak is the trainer's.
     pools: tuple[Pool, ...] = ()
     pipeline_stages: tuple[PipelineStage, ...] = ()  # first to last; empty without a pipeline
+    time: StepTime | None = None  # from `timing`; None if the card's speed is unknown
 
     @property
     def host_fits(self) -> bool:
@@ -209,6 +264,7 @@ class Forecast:
                 for check in self.checks
             ],
             "pools": codec.encode(self.pools),
+            "time": self.time and self.time.to_dict(),
             "host_mib": self.host_mib,
             "host_fits": self.host_fits,
             "lengths": self.lengths,

@@ -59,6 +59,10 @@ class RolloutEngine(ABC):
     def memory(self, job: Job, beside: Terms) -> EngineMemory:
         """`beside` is what the GPU holds already when the engine starts."""
 
+    def most_sequences(self, job: Job) -> int:
+        """How many it runs at once, if its cache holds them."""
+        return job.rollout.max_num_seqs
+
     def problems(self, job: Job) -> Iterator[str]:
         """Why no machine could start this engine."""
         utilization, ways, model = job.rollout.utilization, job.rollout.tensor_parallel, job.model

@@ -57,6 +57,9 @@ class Sglang(RolloutEngine):
     # Public logs end at start-up. None shows it generating beside a trainer, or what it keeps asleep.
     extrapolation_error = ExtrapolationError(900, 0.04)
 
+    def most_sequences(self, job: Job) -> int:
+        return _asked_requests(job)
+
     def memory(self, job: Job, beside: Terms) -> EngineMemory:
         rollout, shape, trainer, framework = job.rollout, job.model, job.trainer, behaviour_of(job)
         ways, element = rollout.tensor_parallel, ELEMENT_BYTES[rollout.dtype]

@@ -49,6 +49,10 @@ class Vllm(RolloutEngine):
             )
             yield Lever("experts in the rollout", steps, 3, "fewer engines, and more traffic in generation")
 
+    def most_sequences(self, job: Job) -> int:
+        passed = behaviour_of(job).passes_max_num_seqs
+        return job.rollout.max_num_seqs if passed else _default_max_num_seqs(job)
+
     def memory(self, job: Job, beside: Terms) -> EngineMemory:
         if not behaviour_of(job).passes_max_num_seqs:
             job = job.changed({"rollout.max_num_seqs": _default_max_num_seqs(job)})

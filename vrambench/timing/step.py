@@ -1,0 +1,73 @@
+"""From a job to the time of its step, and how sure that is."""
+
+import math
+
+from vrambench.catalog.devices import speed_of
+from vrambench.memory.constants import Constants, TimeFit, shipped
+from vrambench.memory.uncertainty import Z_90
+from vrambench.spec import Forecast, Job
+from vrambench.spec.forecast import StepTime
+from vrambench.timing.constants import fit_for, values_of
+from vrambench.timing.lengths import are_assumed
+from vrambench.timing.stages import cache_room_mib, pool_gpus, timed_stages
+
+# Standard deviations of the time's logarithm, beside a fit's own.
+_ASSUMED_LENGTHS = 0.45
+_UNTIMED_TRAIT = 0.2
+
+
+def step_time(
+    job: Job, constants: Constants | None = None, cache_mib: float | None = None
+) -> StepTime | None:
+    """The time of a valid job's step; None if its card's speed is unknown.
+
+    `cache_mib` is the KV cache on one GPU, from `cache_mib_of` or a timeline. Without it a timeline is made.
+    """
+    if (speed := speed_of(job.device)) is None:
+        return None
+    fit = fit_for(constants or shipped(), job.device.name)
+    timed = timed_stages(job, speed, cache_room_mib(job) if cache_mib is None else cache_mib, values_of(fit))
+    step_s, assumed = sum(timed.stages.values()), are_assumed(job.lengths)
+    doubts = len(untimed_traits(job, fit)) + speed.recalled
+    width = math.exp(Z_90 * math.hypot(fit.spread, assumed * _ASSUMED_LENGTHS, _UNTIMED_TRAIT * doubts**0.5))
+    gpus = job.gpus + pool_gpus(job)
+    gpus += sum(each.serving.pool_gpus or 0 for each in job.residents or () if each.serving)
+    return StepTime(
+        step_s=step_s,
+        interval_s=(step_s / width, step_s * width),
+        stages=timed.stages,
+        tokens_per_gpu_s=timed.tokens / gpus / step_s,
+        concurrent_sequences=int(timed.generation.concurrent),
+        gpu_hours=job.schedule.steps * step_s * gpus / 3600 if job.schedule.steps else None,
+        gpus=gpus,
+        lengths="assumed" if assumed else "known",
+    )
+
+
+def cache_mib_of(result: Forecast) -> float | None:
+    """The KV cache that a forecast found for the engine on the job's own GPUs."""
+    return next((check.available_mib for check in result.checks if check.name == "kv_cache_room"), None)
+
+
+def traits_of(job: Job) -> list[str]:
+    """What a job uses that a fit's runs may not have."""
+    trainer, rollout = job.trainer, job.rollout
+    traits = [job.device.name, job.framework, rollout.engine]
+    if trainer:
+        traits.append(trainer.strategy)
+        uses = {
+            "a rollout on other GPUs": not rollout.colocated,
+            "several nodes": job.nodes > 1,
+            "an optimizer on the host": trainer.cpu_offload,
+            "experts": job.model.experts,
+            "recurrent layers": job.model.recurrent_layers,
+            "reward models or teachers": job.residents,
+            "several turns": rollout.multi_turn,
+        }
+        traits += [name for name, used in uses.items() if used]
+    return traits
+
+
+def untimed_traits(job: Job, fit: TimeFit) -> list[str]:
+    """Those that none of its runs had."""
+    return [trait for trait in traits_of(job) if trait not in fit.traits]

@@ -23,6 +23,7 @@ _SUFFIXES: dict[str, dict[str, Any]] = {
     r"awq(?:[-_]int4)?": {"quant_method": "awq"},
     r"gptq(?:[-_]int4)?|(?:quantized\.)?w4a16": {"quant_method": "gptq"},
     r"gptq[-_]int8": {"quant_method": "gptq", "bits": 8},
+    "unsloth-bnb-4bit": {"quant_method": "bitsandbytes", "base_format": "4bit_dynamic"},
     "bnb-4bit": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_use_double_quant": True},
 }
 
@@ -52,6 +53,8 @@ def _format(method: str, values: Mapping[str, Any]) -> Quantization | None:
     if method == "mxfp4":  # an 8-bit exponent for each 32 weights, in the routed experts alone
         return Quantization(method, 4 + 8 / 32, ("attention", "mlp", "shared_experts", "tower"))
     if method == "bitsandbytes":
+        if values.get("base_format") == "4bit_dynamic":  # told by the name alone
+            return BITSANDBYTES["4bit_dynamic"]
         four = "4bit_nested" if values.get("bnb_4bit_use_double_quant") else "4bit"
         return BITSANDBYTES[four if values.get("load_in_4bit") else "8bit"]  # type: ignore[index]
     schemes: list[Any] = []

@@ -77,6 +77,9 @@ class Behaviour:
 
     overlaps_rollout: bool = False  # an engine on other GPUs generates the next batch while this one trains
 
+    engine_variant: str = ""  # the one in `ENGINES` that stands for the job's engine as the framework runs it
+    bare_on_one_gpu: bool = False  # it then has one process, and starts no communicator
+
     # By engine, the fields that are otherwise with it.
     with_engine: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)
 

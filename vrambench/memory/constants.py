@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from vrambench.catalog.versions import TITLES, release_of
 from vrambench.files.locations import bundled
 from vrambench.memory.terms import EXACT, Terms
-from vrambench.spec import Job, Logged, PublicRun, Stage, Versions, codec
+from vrambench.spec import Device, Job, Logged, PublicRun, Stage, Versions, codec
 
 SHIPPED_FILE = ("baselines", "constants.json")
 
@@ -210,6 +210,11 @@ class Constants:
 
 
 _UNFITTED = Stack()
+
+
+def bare_context_mib(device: Device) -> float:
+    """One CUDA context with no communicator. Public start-ups show 100 to 230 MiB on a T4 or L4, else 450."""
+    return min(0.011 * device.usable_mib, 500)
 
 
 def prior_mib(terms: Terms) -> float:

@@ -34,6 +34,8 @@ class Role(NamedTuple):
     frozen_tower: bool = False
     base: Quantization | None = None  # of the frozen weights under the adapters
     kahan_optimizer: bool = False
+    fused_layers: bool = False
+    embedding_offload: bool = False
 
     @property
     def stream_bytes(self) -> int:

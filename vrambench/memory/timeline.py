@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from vrambench.memory.behaviour import behaviour_of
-from vrambench.memory.constants import prior_mib
-from vrambench.memory.engines import ENGINES, CacheRoom, EngineMemory
+from vrambench.memory.constants import bare_context_mib, prior_mib
+from vrambench.memory.engines.base import CacheRoom, EngineMemory, engine_of
 from vrambench.memory.handover import exports, offloaded_for_rollout, reloaded_copies, staged_for_sync
 from vrambench.memory.residents import (
     lasting_terms,
@@ -64,7 +64,7 @@ def _weights_mib(states: ModelStates) -> float:
 
 def stage_timeline(job: Job, pipeline_stage: int) -> Timeline:
     """The moments on the GPUs of one pipeline stage."""
-    floor, engine = _floor(job) + lasting_terms(job), ENGINES[job.rollout.engine]
+    floor, engine = _floor(job) + lasting_terms(job), engine_of(job)
     if job.trainer is None:
         memory = engine.memory(job, floor)
         generating = Moment(Stage.ROLLOUT, [*floor, *memory.awake, *memory.generating])
@@ -93,7 +93,9 @@ def _floor(job: Job) -> Terms:
     return [
         ("driver", job.device.capacity_mib - job.device.usable_mib, EXACT),
         ("other_processes", job.already_used_mib, EXACT),
-        ("contexts", 1 if both else 2 / 3, "contexts"),
+        ("contexts", bare_context_mib(job.device), EXACT)
+        if behaviour_of(job).bare_on_one_gpu and job.gpus == 1
+        else ("contexts", 1 if both else 2 / 3, "contexts"),
     ]
 
 
@@ -124,7 +126,7 @@ def _trainer_alone(job: Job, trainer: Trainer, floor: Terms, states: ModelStates
         whole = backend.layer_mib(actor.role) * job.model.layers + backend.root_mib(actor.role)
         held = [*working, *(states.at_start if job.schedule.steps == 1 else states.after_update)]
         held += [*actor.offloaded, ("gathered_weights", whole, EXACT)]
-        moments.append(Moment(Stage.ROLLOUT, held + ENGINES[job.rollout.engine].memory(job, held).generating))
+        moments.append(Moment(Stage.ROLLOUT, held + engine_of(job).memory(job, held).generating))
     moments += [Moment(stage, working + terms) for stage, terms in step.moments]
     if not job.rollout.colocated:
         sending = [*working, *states.after_update, *actor.offloaded]
@@ -137,7 +139,7 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) ->
     actor, at_start, behaviour = states.actor, states.at_start, behaviour_of(job)
     away = offloaded_for_rollout(job, states, first=True)
     beside = [*floor, *at_start, *away, *([] if behaviour.offloads_at_start else actor.offloaded)]
-    engine, step = ENGINES[job.rollout.engine].memory(job, beside), training_step(job, trainer, states)
+    engine, step = engine_of(job).memory(job, beside), training_step(job, trainer, states)
     awake = receiving = [*floor, *engine.awake]
     working = [*floor, *engine.asleep] if job.rollout.sleep else awake
     if job.rollout.sleep and engine.weights is not None:

@@ -14,7 +14,7 @@ from vrambench.spec.layers import Experts
 from vrambench.spec.quantization import BITSANDBYTES, FP8, Part, Quantization
 
 _TRAINED_DEQUANTIZED = ("fp8", "mxfp4")
-_WHOLE_ON_EACH_GPU = ("ddp", "zero1", "zero2")
+_WHOLE_ON_EACH_GPU = ("ddp", "zero1", "zero2", "unsloth")
 
 
 class Loaded(NamedTuple):

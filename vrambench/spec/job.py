@@ -96,6 +96,8 @@ class Trainer:
     megatron: Megatron | None = None  # with that strategy
     dynamic_batching: bool = False  # each micro-batch stands for a budget: the tokens of so many at the caps
     kahan_optimizer: bool = False  # AdamW with both moments and a compensation buffer, all in bf16
+    fused_layers: bool = False  # Unsloth's hand-written layers, which save less for the backward pass
+    embedding_offload: bool = False  # an untied embedding stays on the host
 
     @property
     def model_parallel(self) -> int:
@@ -151,6 +153,8 @@ class Rollout:
     offloads_model: bool = False
     offloads_optimizer: bool = False
     sync_groups: int = 1  # of layers, where the weight sync gathers a whole group at a time
+    max_lora_rank: int | None = None  # of the engine's adapter slot; None: the adapter's own
+    keeps_utilization: bool = False  # where sleeping would make the framework choose its own
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Part = Literal["attention", "mlp", "shared_experts", "experts", "tower"]
-BaseFormat = Literal["4bit", "4bit_nested", "8bit"]
+BaseFormat = Literal["4bit", "4bit_nested", "8bit", "4bit_dynamic"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,4 +23,6 @@ BITSANDBYTES: dict[BaseFormat, Quantization] = {
     "4bit": Quantization("bitsandbytes", 4 + 32 / 64, ("experts",)),
     "4bit_nested": Quantization("bitsandbytes", 4 + (8 + 32 / 256) / 64, ("experts",)),
     "8bit": Quantization("bitsandbytes", 8, ("experts",)),
+    # Unsloth's dynamic copies keep some modules in 16 bits. `approximate_vllm_memory_usage` allows 5 in all.
+    "4bit_dynamic": Quantization("bitsandbytes", 5, ("experts", "tower")),
 }

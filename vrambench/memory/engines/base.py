@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from vrambench.memory.behaviour import UNMEASURED, ExtrapolationError
+from vrambench.memory.behaviour import UNMEASURED, ExtrapolationError, behaviour_of
 from vrambench.memory.handover import handover_levers
 from vrambench.memory.levers import Lever, halvings, ladder, switch, wider
 from vrambench.memory.terms import CACHE, EXACT, Terms
@@ -137,7 +137,12 @@ def generating_terms(job: Job, sequences: float, mib_per_token: float, logits_mi
 ENGINES: Registry[RolloutEngine] = Registry("engine", "vrambench.memory.engines")
 
 
+def engine_of(job: Job) -> RolloutEngine:
+    """The job's engine, as its framework runs it."""
+    return ENGINES[behaviour_of(job).engine_variant or job.rollout.engine]
+
+
 def serving_engine(job: Job) -> RolloutEngine | None:
     """The engine, if it runs on the job's GPUs with weights and a cache of its own."""
-    engine = ENGINES[job.rollout.engine]
+    engine = engine_of(job)
     return engine if job.rollout.colocated and not engine.shares_weights else None

@@ -84,7 +84,7 @@ class Vllm(RolloutEngine):
         logits = shape.vocab_size * 4 / MIB
         profiled = rollout.max_batched_tokens * per_token
         warm_up = min(rollout.max_num_seqs, rollout.max_batched_tokens) * logits
-        copies = _profiled_copies(job)
+        copies = profiled_copies(job)
         growth, communicators = _non_torch_mib(job)
         kept = communicators + vllm_buffers_mib(job)
         budget = rollout.utilization * job.device.usable_mib
@@ -163,7 +163,7 @@ def _default_max_num_seqs(job: Job) -> int:
     return 1024 if _is_v1(job) and (large or release < (0, 8, 3)) else 256
 
 
-def _profiled_copies(job: Job) -> float:
+def profiled_copies(job: Job) -> float:
     """Copies of the fp32 logits as the profile samples with top-k and top-p.
 
     Triton's kernel came in 0.17. Before it the logits are sorted, which adds the sorted ones, their int64

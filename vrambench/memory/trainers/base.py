@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from vrambench.memory.behaviour import UNMEASURED, ExtrapolationError, behaviour_of
-from vrambench.memory.layers import token_bytes
+from vrambench.memory.layers import TokenBytes, token_bytes
 from vrambench.memory.levers import Lever
 from vrambench.memory.roles import Batch, Role
 from vrambench.memory.terms import CACHE, EXACT, MIB, PINNED_ROUNDING, Term, Terms, as_cache
@@ -72,6 +72,10 @@ class TrainerBackend(ABC):
         """What a trained role holds from the start beside its weights, wherever those are."""
         return []
 
+    def per_token(self, role: Role) -> TokenBytes:
+        """What one token takes in the layers, as the library computes them."""
+        return token_bytes(role)
+
     def loading(self, role: Role) -> Terms:
         """What building a role takes beside its resident or offloaded shards."""
         return []
@@ -81,7 +85,7 @@ class TrainerBackend(ABC):
     ) -> Terms:
         """A pass without gradients: a layer or the head, whichever takes more."""
         head = _head_mib(job, trainer, role, batch, training=False, entropy=entropy)
-        layer = batch.tokens * token_bytes(role).layer_forward / MIB + _mask_mib(trainer, batch)
+        layer = batch.tokens * self.per_token(role).layer_forward / MIB + _mask_mib(trainer, batch)
         tower = tower_pass(job, trainer, role, batch)
         layer = max(layer + _dequantizing_mib(role, batch), tower.forward)
         return [
@@ -97,7 +101,7 @@ class TrainerBackend(ABC):
 
         `warm`: the optimizer's state exists before the update begins.
         """
-        size, per_token, tokens = self.on_gpu_in_update(role), token_bytes(role), batch.tokens / MIB
+        size, per_token, tokens = self.on_gpu_in_update(role), self.per_token(role), batch.tokens / MIB
         checkpointing, layers = role.gradient_checkpointing, role.shape.layers
         layers = min(layers, _LAYERS_NOT_OFFLOADED) if trainer.activation_offload else layers
         saved = tokens * layers * (per_token.boundary if checkpointing else per_token.layer_saved)

@@ -27,6 +27,7 @@ Written = dict[str, Values]  # by the path of a job's field
 DEFAULT = "verl"  # where nothing tells
 # Words for which a framework is asked first, which saves importing the others. None needs a row here.
 _HINTS = {"verl": ("verl", "actor_rollout_ref", "overrides:"), "trl": ("trl", "GRPOConfig")}
+_HINTS["easyr1"] = ("worker.actor", "verl.trainer.main ", "(Runner pid=")
 
 
 class Match(IntEnum):

@@ -29,7 +29,7 @@ _NEW_ATTEMPT = re.compile(
 _OVERRIDES = b"Error executing job with overrides"
 # Best first: Hydra's list, the command under `set -x`, and the configuration that verl prints as it starts.
 _MARKS = (_OVERRIDES, b" -m verl.trainer.", DUMP)
-_WHOLE = (DUMP, b"GRPOConfig(\n")  # the marks of a whole configuration
+_WHOLE = (DUMP, b"GRPOConfig(\n", b'   "data": {')  # the marks of a whole configuration
 _JOB_ENDED = re.compile(_OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for")
 _CODED = re.compile(rb"code|memory_saver|\bel\b")  # lines in which a number decides the meaning
 _REACH = 2048  # of a line, on either side of a trigger

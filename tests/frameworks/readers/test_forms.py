@@ -120,7 +120,7 @@ def aliases(levels, pattern):
         pytest.param("#" * 10_000_001, "larger than 10 MB", id="large"),
         pytest.param("{'actor_rollout_ref': '" + '\\"' * 500_000, "holds no settings", id="open string"),
         (" \n", "is empty"),
-        ("hello world\n", "no verl or TRL settings"),
+        ("hello world\n", "no verl or .*TRL.* settings"),
         ('{"num_generations": 4,\n "beta": ', "line 2: not valid JSON"),
         ("num_generations: 4\n\tbeta: [", "line 2: not valid YAML"),
         ('{"hidden_size": 8, "model_type": "llama"}', "--model"),

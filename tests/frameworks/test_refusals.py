@@ -103,6 +103,7 @@ VERL_CASES = [
     ("hybrid_engine", "actor_rollout_ref.hybrid_engine=False", "0.8.0", None),
     ("engines_among_gpus", "trainer.n_gpus_per_node=1", "0.9.1", None),
     ("routing_replay", f"{R}.enable_rollout_routing_replay=True", "0.9.1/0.20.0", "0.9.1/0.24.0"),
+    ("expert_slices", f"+{R}.moe_tensor_parallel_size=2", "0.7.1", None),
     ("rollout_parallelism", f"{R}.expert_parallel_size=4", "0.9.1", None),
     ("graphs_with_free_cache", f"{R}.enforce_eager=False", "0.4.1", "0.5.0"),
     (

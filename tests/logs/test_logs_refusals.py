@@ -68,6 +68,7 @@ RAISED = {
     "rollout_dtype": "ValueError: The model type 'gemma2' does not support float16. Reason:",
     "rollout_name": "AssertionError: Rollout hf with mode async not found",
     "routing_replay": "RuntimeError: rollout.enable_rollout_routing_replay=True requires vLLM >= 0.22.0",
+    "expert_slices": "AssertionError: moe_tensor_parallel_size is only supported for trtllm",
     "rollout_parallelism": "AssertionError: expert_parallel_size must be equal to tensor_model_parallel_size",
     "sampling_correction": "ValueError: `top_p < 1.0`, `min_p > 0.0` or structured outputs need `top_k > 0`:",
     "sequence_parallel_heads": (

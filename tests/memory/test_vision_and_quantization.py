@@ -79,10 +79,6 @@ def test_text_keeps_the_towers_weights_and_profile_but_not_its_activations():
     assert saved == pytest.approx(2 * images.model.tower.parameters / MIB)
 
 
-def test_the_server_chunks_prefills_whatever_it_is_told():
-    assert job_of(None, *VL, f"{ROLLOUT}enable_chunked_prefill=False").rollout.max_batched_tokens == 8192
-
-
 def test_a_checkpointed_tower_saves_each_layers_input():
     job = job_of(None, *VL)
     found = tower_pass(job, job.trainer, actor_of(job, job.trainer), Batch(3000, 2000, 4))

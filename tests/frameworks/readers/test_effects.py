@@ -31,7 +31,6 @@ LORA, FSDP2, ZERO2 = "use_peft=true", "accelerate_config=fsdp2", "accelerate_con
         (FIXED, f"{REF}fsdp_config.reshard_after_forward=False"),
         (FIXED, f"{FSDP}use_torch_compile=False"),
         (FIXED, f"{ACTOR}entropy_from_logits_with_chunking=True {ACTOR}entropy_from_logits_chunk_size=8192"),
-        (FIXED, f"+{MODEL}override_config.max_position_embeddings=131072"),
         (FIXED, f"+{ROLLOUT}engine_kwargs.vllm.max_logprobs=1000"),
         (PPO, "critic.fsdp.use_no_sync_for_gradient_accumulation=True"),
         (PPO, "+critic.model.override_config.num_hidden_layers=99"),

@@ -154,7 +154,6 @@ def test_generation_alone_and_a_rollout_elsewhere():
         f"{ROLLOUT}name=trtllm",
         f"{ROLLOUT}agent.default_agent_loop=my_agent",
         f"{ROLLOUT}quantization=torchao",
-        f"{ROLLOUT}moe_tensor_parallel_size=2",
         "reward_model.enable=True",
         f"{ACTOR}optim.optimizer=Muon",
         f"{VLLM}cpu_offload_gb=4",

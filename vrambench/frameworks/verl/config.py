@@ -18,9 +18,11 @@ from vrambench.frameworks.verl.defaults import (
     OLD_CRITIC_FSDP,
     REF,
     ROLLOUT,
+    VERL_ENTRY,
     VLLM,
     defaults_of,
 )
+from vrambench.frameworks.verl.forks import Fork, fork_beside
 
 ULYSSES = "ulysses_sequence_parallel_size"
 _ESTIMATOR = "algorithm.adv_estimator"
@@ -72,6 +74,8 @@ class VerlConfig(Config):
 
     generation_file: bool = False
     megatron: bool = False
+    fork: Fork | None = None
+    own_keys: frozenset[str] = frozenset()  # those that the job's own code declares in its configuration
 
     @property
     def rollout(self) -> str:
@@ -91,8 +95,15 @@ class VerlConfig(Config):
 
     def engine_key(self, name: str, in_vllm: str | None = None) -> str:
         """A rollout option, or the engine argument that wins over it."""
-        passed = f"{self.rollout}{VLLM}{in_vllm or name}"
-        return passed if self.options.has(passed) and not self.names_sglang else self.rollout + name
+        # They become flags, and of the two spellings, that with hyphens comes last.
+        spellings = ((in_vllm or name).replace("_", "-"), in_vllm or name)
+        passed = next(filter(self.options.has, (self.rollout + VLLM + each for each in spellings)), None)
+        return passed if passed and not self.names_sglang else self.rollout + name
+
+    @property
+    def drops_false_flags(self) -> bool:
+        """Whether vLLM's server keeps its own default for them (`build_cli_args_from_config`)."""
+        return (0, 7) <= self.release < (0, 9, 1)
 
     @property
     def names_sglang(self) -> bool:
@@ -144,9 +155,15 @@ def config_of(source: Source, version: str | None) -> VerlConfig:
     defaults = defaults_of(release, generation_file, megatron)
     if "fully_async" in source.entry or any(key.startswith("async_training.") for key in given):
         given |= _streamed_batch(Options(given, defaults, "verl"))
+    fork = None if generation_file else fork_beside(source, release, megatron)
+    if fork:
+        given, defaults = fork.completed(given, release), defaults | fork.changed(defaults)
     options = Options(given, defaults, f"verl {version}", _NOTED, source.environment)
     options.environment = {**source.environment, **_ray_variables(options)}
-    return VerlConfig(options, release, generation_file, megatron)
+    own_keys = set(fork.settings if fork else ())
+    if source.entry and not VERL_ENTRY.search(source.entry):
+        own_keys |= {setting.key for setting in source.settings if not isinstance(setting.value, Unparsed)}
+    return VerlConfig(options, release, generation_file, megatron, fork, frozenset(own_keys))
 
 
 def _uses_megatron(options: Options) -> bool:

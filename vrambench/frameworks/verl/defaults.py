@@ -35,6 +35,7 @@ _VERL_PART = re.compile(
     r"|reward_model/dp_reward_loop|(rollout|reward|distillation|transfer_queue|profiler|npu_profile)/\2"
     r"|model/hf_model|(?:engine|optim)/(?:fsdp|megatron)|algorithm/rollout_correction"
 )
+VERL_ENTRY = re.compile(r"(?:^|/)verl[./](?:trainer|experimental)[./]")
 _OTHER_ENGINE = re.compile(r"veomni|torchtitan|mindspeed|automodel")
 
 
@@ -305,6 +306,15 @@ MEGATRON_OPTIONS: dict[str, Default] = {
     "critic.model.lora.rank": Default(0, (0, 7)),
 }
 
+# Where `ppo_megatron_trainer.yaml` has other defaults: from a release, and before another.
+_MEGATRON_SPELLS: tuple[tuple[Release, Release, dict[str, Any]], ...] = (
+    ((), (0, 4), {role + MEGATRON + "tensor_model_parallel_size": 4 for role in (ACTOR, "critic.")}),
+    ((), (0, 6), {ROLLOUT + "enable_chunked_prefill": False, ROLLOUT + "load_format": "dummy_megatron"}),
+    ((), NEVER, {ACTOR + "strategy": "megatron"}),
+    ((0, 4), (0, 6), {ROLLOUT + "tensor_model_parallel_size": 1}),
+    ((0, 6), (0, 6, 1), {role + MEGATRON + "expert_tensor_parallel_size": 1 for role in (ACTOR, "critic.")}),
+)
+
 # `main_generation`, which verl had until 0.6, takes its own configuration (`generation.yaml`).
 GENERATION_OPTIONS: dict[str, Default] = {
     **_CLUSTER,
@@ -330,10 +340,13 @@ GENERATION_OPTIONS: dict[str, Default] = {
 def defaults_of(release: Release, generation_file: bool = False, megatron: bool = False) -> dict[str, Any]:
     """Each option's default in a release."""
     trained = OPTIONS | MEGATRON_OPTIONS if megatron else OPTIONS
-    return {
+    defaults = {
         key: option.earlier[1] if option.earlier and release < option.earlier[0] else option.default
         for key, option in (GENERATION_OPTIONS if generation_file else trained).items()
     }
+    for since, before, values in _MEGATRON_SPELLS if megatron else ():
+        defaults |= values if since <= release < before else {}
+    return defaults
 
 
 def is_listed(key: str, release: Release) -> bool:

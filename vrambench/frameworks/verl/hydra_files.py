@@ -12,10 +12,8 @@ from vrambench.config.values import canonical
 from vrambench.errors import InputError
 from vrambench.files.locations import nearby_file
 from vrambench.files.text import read_text
-from vrambench.frameworks.verl.defaults import implied_by, is_verls_own
+from vrambench.frameworks.verl.defaults import VERL_ENTRY, implied_by, is_verls_own
 from vrambench.shell import Launcher, Word
-
-_VERL_ENTRY = re.compile(r"(?:^|/)verl[./](?:trainer|experimental)[./]")
 
 
 def with_config_file(source: Source) -> Source:
@@ -39,13 +37,13 @@ def with_config_file(source: Source) -> Source:
     if stated and (stated.unknown or stated.text.startswith("/")) and not _is_packaged(stated.text):
         why = f"{stem}.yaml is not here, in {stated.text:.80}, so verl's own is taken."
         return source.extended(unmodelled=[f"{canonical('--config-path', stated.text)}: {why}"])
-    if source.entry and not _VERL_ENTRY.search(source.entry):
+    if source.entry and not VERL_ENTRY.search(source.entry):
         return source.extended(notes=[f"{source.entry} is read with the defaults of verl.trainer.main_ppo."])
     return source
 
 
 def _entry_file(source: Source) -> Path | None:
-    if not source.entry or source.entry.endswith(".sh") or _VERL_ENTRY.search(source.entry):
+    if not source.entry or source.entry.endswith(".sh") or VERL_ENTRY.search(source.entry):
         return None
     file = source.entry if source.entry.endswith(".py") else source.entry.replace(".", "/") + ".py"
     return nearby_file(file, source.folder) or nearby_file(file.lstrip("/"), source.folder)
@@ -68,7 +66,7 @@ def _folders(flags: Launcher, declared: str | None, source: Source) -> list[Path
     path = stated or Word(declared or "config", 0)
     is_relative = not (path.unknown or path.text.startswith("/"))
     folders = [entry.parent / path.text] if entry and is_relative else []
-    if is_relative and _VERL_ENTRY.search(source.entry):
+    if is_relative and VERL_ENTRY.search(source.entry):
         folders += _named(Word(f"verl/trainer/{path.text}", 0), source.folder)
     # A file under one of verl's own names is the job's only if the command leads to it.
     if named and not named.text.startswith("ppo_"):

@@ -34,7 +34,7 @@ _LAYERS, _MODULES = TRANSFORMER + "recompute_num_layers", TRANSFORMER + "recompu
 _LAYOUT = TRANSFORMER + "pipeline_model_parallel_layout"
 _CPU, _FRACTION = OPTIMIZER + "optimizer_cpu_offload", OPTIMIZER + "optimizer_offload_fraction"
 _FP32_GRADIENTS = MEGATRON + "override_ddp_config.grad_reduce_in_fp32"
-_FSDP_ONLY = re.compile(
+FSDP_ONLY = re.compile(
     r"fsdp|ulysses|enable_(?:gradient_ch|activation_o)|model\.(?:lora_rank|target_m)|attn_impl|optim\."
 )
 # The fields that are one option each, within a role's section, and how to read them.
@@ -67,7 +67,7 @@ def with_megatron(config: VerlConfig, trainer: Trainer, gpus: int) -> Trainer:
     """A trainer that was read as FSDP's, with Megatron's options in the place of those."""
     options = config.options
     for path, key in list(options.spelling.items()):
-        if _FSDP_ONLY.search(key) or path == "trainer.strategy":
+        if FSDP_ONLY.search(key) or path == "trainer.strategy":
             options.assumed.pop(path, None)
     options.assumed["trainer.megatron"] = _UNMEASURED
     trainer = _with_role(options, trainer, ACTOR, "trainer.")
@@ -77,6 +77,13 @@ def with_megatron(config: VerlConfig, trainer: Trainer, gpus: int) -> Trainer:
     )
     if critic:
         critic = _with_role(options, critic, "critic.", "trainer.critic.")
+        if config.release < ENGINE_WORKERS:  # The actor's worker comes first, and makes the groups.
+            cuts = {name: getattr(dims, name) for name in CUTS}
+            critic = replace(
+                critic,
+                megatron=replace(critic.megatron or dims, **cuts),
+                sequence_parallel=trainer.sequence_parallel,
+            )
         critic = replace(
             critic, lora_rank=options.take("trainer.critic.lora_rank", "critic.model.lora.rank", whole)
         )
@@ -203,7 +210,7 @@ def chunk_layers(value: Any) -> tuple[int, ...]:
 def written_for_megatron(written: Written, trainer: Trainer, config: VerlConfig) -> Written:
     """The options of a job, with Megatron's in the place of FSDP's."""
     written = {
-        path: {key: value for key, value in values.items() if not _FSDP_ONLY.search(key)}
+        path: {key: value for key, value in values.items() if not FSDP_ONLY.search(key)}
         for path, values in written.items()
     }
     engine = {"model_engine": "megatron"} if config.release >= ENGINE_WORKERS else {}

@@ -72,6 +72,8 @@ def megatron_effect(key: str, options: Options) -> Effect | None:
         return _LORA.get(key.removeprefix(MODEL + "lora."), _HARMLESS) if adapted else _HARMLESS
     if key.endswith((".override_config.model_config", ".moe_config.freeze_moe_router")):
         return _HARMLESS
+    if key.endswith("gradient_checkpointing_kwargs.activations_checkpoint_granularity"):  # of 0.4
+        return SAVING
     if key == MODEL + "mtp.enable_rollout":
         return Effect("gpu", "the engine's draft layers and their cache are not counted.")
     if not (found := _OWN.fullmatch(key)):
@@ -109,8 +111,8 @@ def note_megatron(trainer: Trainer, config: VerlConfig) -> None:
             if own == actors or (section == REF and not options.has(section + key)):
                 continue
             # A process has one set of groups. The older workers make the actor's; an engine, its own.
-            if section == REF and config.release < ENGINE_WORKERS:
-                options.assume(section + key, "the reference shares the actor's parallel groups.")
+            if config.release < ENGINE_WORKERS:
+                options.assume(section + key, "this model shares the actor's parallel groups.")
             else:
                 what = f"the first model built fixes all parallel groups, and the actor asks for {actors}."
                 options.leave_out(section + key, what)

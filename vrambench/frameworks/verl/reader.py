@@ -9,13 +9,14 @@ from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.verl import sglang
 from vrambench.frameworks.verl.actor import read_trainer
 from vrambench.frameworks.verl.config import VerlConfig, config_of
-from vrambench.frameworks.verl.defaults import VLLM
+from vrambench.frameworks.verl.defaults import MODEL, VLLM
 from vrambench.frameworks.verl.megatron import with_megatron
 from vrambench.frameworks.verl.multimodal import with_inputs
 from vrambench.frameworks.verl.residents import with_residents
 from vrambench.frameworks.verl.routing import read_routing
 from vrambench.frameworks.verl.turns import with_turns
 from vrambench.frameworks.vllm import with_engine_choice
+from vrambench.memory.behaviour import behaviour_of
 from vrambench.spec import Job, Lengths, Rollout, Schedule
 
 PER_NODE, NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
@@ -41,6 +42,8 @@ PLAIN: dict[str, tuple[str, str | None, Any]] = {
     "kv_cache_bytes": (VLLM + "kv_cache_memory_bytes", None, optional(count)),
     "temperature": ("temperature", None, number),
 }
+# Megatron's workers nest it.
+POSITIONS = tuple(f"{MODEL}override_config.{part}max_position_embeddings" for part in ("", "model_config."))
 _SEPARATE_ENTRIES = ("fully_async", "one_step_off")
 
 
@@ -65,8 +68,19 @@ def read(inputs: Inputs) -> tuple[Job, VerlConfig]:
     if config.megatron and job.trainer:
         job = job.changed({"trainer": with_megatron(config, job.trainer, job.gpus)})
     job = with_inputs(job, config)
+    _note_deferred_sync(job, config)
     job = with_residents(with_turns(job, config), config, inputs.source.entry)
     return with_engine_choice(job, config.options.environment, inputs.source.stored), config
+
+
+def _note_deferred_sync(job: Job, config: VerlConfig) -> None:
+    """No option of 0.9.0 turns it off, so no plan can."""
+    trainer, defers = job.trainer, job.gpus > 1 and behaviour_of(job).defers_gradient_sync
+    if trainer and not (trainer.megatron or trainer.lora_rank) and defers:
+        config.options.assumed["option.deferred_sync"] = (
+            f"Between micro-batches, {config.options.owner} keeps every gradient whole on each GPU: "
+            f"up to {4 * job.model.parameters / 2**30:,.0f} GiB. verl 0.9.1 does not."
+        )
 
 
 def _cluster(options: Options, inputs: Inputs) -> tuple[int, int]:
@@ -147,12 +161,11 @@ def _read_rollout(config: VerlConfig, inputs: Inputs, lengths: Lengths, gpus: in
     values["max_model_len"] = _max_model_len(config, inputs, lengths, values["max_model_len"])
     if engine == "sglang" and values["max_model_len"] is None:  # it needs no room for a whole context
         del options.assumed["rollout.max_model_len"]
-    # From 0.7 verl's server drops a false flag (`build_cli_args_from_config`), so vLLM chunks all the same.
-    # A tower's profile grows several times as fast as a decoder's, so there the difference decides.
-    chunks = engine == "sglang" or (inputs.model.tower is not None and config.release >= (0, 7))
-    if not chunks and not options.get(config.engine_key("enable_chunked_prefill"), flag):
+    if engine != "sglang" and not options.get(key := config.engine_key("enable_chunked_prefill"), flag):
         whole_context = values["max_model_len"] or inputs.model.max_positions
-        if values["max_batched_tokens"] < whole_context:
+        if config.drops_false_flags:
+            options.assume(key, f"{options.owner} does not pass this on, so vLLM chunks all the same.")
+        elif values["max_batched_tokens"] < whole_context:
             values["max_batched_tokens"] = whole_context
             options.assumed["rollout.max_batched_tokens"] = (
                 f"Without chunked prefill, vLLM batches a whole context of {whole_context:,} tokens."
@@ -189,11 +202,12 @@ def _max_model_len(config: VerlConfig, inputs: Inputs, lengths: Lengths, given: 
             f"{key} is not set, so it is the sum of the caps, {caps:,}."
         )
         return caps
+    stated = options.get(positions, count) if (positions := options.latest(*POSITIONS)) else None
     options.assumed["rollout.max_model_len"] = (
         f"{key} is {'not set' if given is None else 'ignored'}, so {options.owner} needs KV cache for the "
-        f"model's full {inputs.model.max_positions:,} positions."
+        f"model's full {stated or inputs.model.max_positions:,} positions."
     )
-    return None
+    return stated
 
 
 def _colocated(config: VerlConfig, entry: str) -> bool:

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 _OLD, _NEW = "reward_model.", "reward.reward_model."
 _TEACHERS, _LOSS = "distillation.teacher_models.", "distillation.distillation_loss."
+_TRAINED_REWARD = (_OLD + "model.optim.", _OLD + "optim.", _OLD + "model.ref_path")  # in recipes and forks
 _ONLY_TEACHER = "teacher_model"
 _ESTIMATORS = ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3")  # these need one log-probability a token
 _REFERENCE = REF + "model.path"
@@ -102,6 +103,8 @@ def _reward(job: Job, trainer: Trainer, config: VerlConfig) -> Iterator[Resident
     path = _reward_path(config)
     if (model := _shape(options, path, switch, REWARD_MODEL.what)) is None:
         return
+    if trained := [key for key in options.given if key.startswith(_TRAINED_REWARD) and options.has(key)]:
+        options.leave_out(trained[0], "the reward model is counted as frozen, and without a reference.")
     own_pool = _get(options, sections, "enable_resource_pool", flag, False)
     if _serves_reward(config):
         gpus = _pool_gpus(options, sections, 0) if own_pool else None
@@ -180,7 +183,7 @@ def _serving(job: Job, config: VerlConfig, sections: Sequence[str], gpus: int | 
             else option.startswith(_OTHER_SERVING) and _is_on(options, key)
         ):
             options.leave_out(key, "this is not modelled for a reward model or a teacher.")
-    if not _get(options, sections, "enable_chunked_prefill", flag, True):
+    if not (config.drops_false_flags or _get(options, sections, "enable_chunked_prefill", flag, True)):
         options.leave_out(
             _key(options, sections, "enable_chunked_prefill"), "prefills are counted as chunked."
         )

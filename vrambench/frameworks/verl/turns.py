@@ -11,6 +11,7 @@ from vrambench.frameworks.verl.defaults import ACTOR, ROLLOUT
 from vrambench.spec import Job, Trainer
 
 ENABLE, LOOP = ROLLOUT + "multi_turn.enable", ROLLOUT + "agent.default_agent_loop"
+LOOP_FILE = ROLLOUT + "agent.agent_loop_config_path"
 OWN_LOOPS = ("single_turn_agent", "tool_agent", "partial_single_turn_agent", "async_partial_tool_agent")
 _SEARCH_R1 = ("data.max_obs_length", "data.max_start_length")
 _VERL_AGENT = ("env.env_name", "env.max_steps", "env.rollout.n")
@@ -33,8 +34,10 @@ def with_turns(job: Job, config: VerlConfig) -> Job:
         job = _search_r1(job, job.trainer, options)
     elif job.trainer and any(map(options.has, _VERL_AGENT)):
         job = _verl_agent(job, job.trainer, options)
-    elif (options.has(ENABLE) and options.peek(ENABLE, flag, True)) or "tool" in options.value(
-        LOOP, word, ""
+    elif (
+        (options.has(ENABLE) and options.peek(ENABLE, flag, True))
+        or "single_turn" not in options.value(LOOP, word, "single_turn")
+        or options.has(LOOP_FILE)
     ):
         job = _agent_loop(job, config)
     else:

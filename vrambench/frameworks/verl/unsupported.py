@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from vrambench.config.options import Options
 from vrambench.config.settings import COMMAND_LINE, Setting
-from vrambench.config.values import count, dtype, flag, is_set, whole
+from vrambench.config.values import canonical, count, dtype, flag, is_set, whole
 from vrambench.errors import first_few
 from vrambench.frameworks.unsupported import (
     MULTI_TURN,
@@ -31,17 +31,25 @@ from vrambench.frameworks.verl.defaults import (
     REF,
     ROLLOUT,
     VLLM,
+    defaults_of,
     has_effect,
 )
+from vrambench.frameworks.verl.forks import Fork, is_plain
+from vrambench.frameworks.verl.megatron import FSDP_ONLY
 from vrambench.frameworks.verl.megatron_effects import megatron_effect, note_megatron
 from vrambench.frameworks.verl.multimodal import ENGINE_ARGUMENTS
-from vrambench.frameworks.verl.reader import PLAIN
+from vrambench.frameworks.verl.reader import PLAIN, POSITIONS
 from vrambench.frameworks.verl.routing import DATA, EXPERT, models_parallel_sizes
-from vrambench.frameworks.verl.turns import FORK_OPTIONS, OWN_LOOPS
+from vrambench.frameworks.verl.turns import FORK_OPTIONS, LOOP, LOOP_FILE, OWN_LOOPS
 from vrambench.spec import Job, Trainer
 
 _ABOUT_MEMORY = re.compile(
     r"offload|micro_batch|token_len|memory|parallel_size|fp8|quantiz|lora_rank|max_num_(?:seq|batched)|checkpointing|dynamic_bsz"
+)
+# The same, but only where the option is switched on or above 0.
+_ABOUT_SIZES = re.compile(
+    r"n(?:um)?_gpus|nnodes|model_path|ref_path|(?:teacher|reward|ref|reference|draft|value)_model$|dtype$|recompute"
+    r"|^(?!min_).*(?:_length|_len|batch_size)$|max_\w*(?:tokens|turns|pixels)$|n(?:um)?_(?:samples|generations)$"
 )
 _SECTIONS = re.compile(
     r"(?:actor_rollout_ref|algorithm|async_training|critic|custom_reward_function|data|distillation|hydra|skip"
@@ -61,7 +69,7 @@ _GENUINE = re.compile(
     r"|fsdp_config\.(?:strategy|dtype|entropy_from_logits_chunk_size))"
     r"|actor_rollout_ref\.rollout\.(?:nnodes|n_gpus_per_node|update_weights_bucket_megabytes"
     r"|standalone_gpu_memory_utilization|enable_(?:rollout_routing_replay|prefix_caching)"
-    r"|(?:data|expert)_parallel_size)|data\.(?:val|gen)_batch_size|.*\.use_torch_compile"
+    r"|(?:data|expert|moe_tensor)_parallel_size)|data\.(?:val|gen)_batch_size|.*\.(?:use_torch_compile|buffer_dtype)"
     r"|trainer\.use_legacy_worker_impl|actor_rollout_ref\.ref\.model\.path|env\..*"
 )
 
@@ -74,6 +82,7 @@ _COPIED_LOGITS = Effect("gpu", "the copy of the logits without flash-attn's cros
 _SHARED_MEMORY = Effect("host", "the copy in shared memory is not counted.")
 _RESHARDED = Effect("gpu", "this model is counted as resharded after each layer.", is_off)
 _FP32 = Effect("gpu", "this model is counted as computing in 16 bits.", lambda name: dtype(name) == "fp32")
+_POSITIONS = Effect("nothing", "the model's config.json, which the engine reads, is taken to allow as many.")
 _WHOLE_MODEL = Effect(
     "host",
     "the whole model that one process gathers to save is not counted.",
@@ -97,7 +106,6 @@ _EFFECTS: dict[str, Effect] = {
             "agent.agent_loop_config_path": MULTI_TURN,
             "agent.agent_loop_manager_class": MULTI_TURN,
             "pipeline_model_parallel_size": _PARALLEL,
-            "moe_tensor_parallel_size": _PARALLEL,
             "disaggregation.enabled": Effect("gpu", "separate prefill and decode engines are not modelled."),
         },
     ),
@@ -175,7 +183,9 @@ def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     if config.megatron and (effect := megatron_effect(key, config.options)):
         return effect
     if key.startswith(config.rollout + VLLM):
-        return _engine_argument(key.removeprefix(config.rollout + VLLM), config)
+        return _engine_argument(key.removeprefix(config.rollout + VLLM).replace("-", "_"), config)
+    if key in POSITIONS and config.release >= (0, 7):
+        return _POSITIONS
     for section in (MODEL, _CRITIC_MODEL):
         if key.startswith(section + "override_config."):
             name = key.removeprefix(section + "override_config.")
@@ -203,6 +213,12 @@ def _of_trainer(key: str, trainer: Trainer, config: VerlConfig) -> Effect | None
         return Effect("gpu", "the older workers are forecast.", lambda use: use == "disable")
     if key == ACTOR + "calculate_sum_pi_squared" and trainer.sum_pi_squared:
         return Effect("nothing", "", lambda _: False)
+    if key in (LOOP, LOOP_FILE) and not config.options.value("trainer.use_v1", flag, False):
+        # `AgentLoopWorker` has no GPU, and joins what the loops return as rows of the caps' width.
+        what = f"this agent loop's code is not read, but {config.options.owner} takes no more than the caps."
+        return _EFFECTS[key]._replace(takes="nothing", what=what)
+    if key == MODEL + "lora_adapter_path" and engine_workers and not trainer.lora_rank:
+        return Effect("nothing", "without lora_rank, verl loads no adapter and trains the whole model.")
     served_apart = trainer.lora_rank and not (trainer.lora_merge or trainer.lora_targets)
     if key == MODEL + "lora_adapter_path" and served_apart:
         return Effect(
@@ -252,11 +268,10 @@ def _engine_argument(name: str, config: VerlConfig) -> Effect | None:
 
 
 def _model_change(name: str, job: Job) -> Effect | None:
-    """The position limit has no weights. It is vLLM's context where `max_model_len` is not set."""
+    """The position limit has no weights."""
     what = "the model is taken as its own config.json describes it."
     if name == "max_position_embeddings":
-        takes_more = job.rollout.max_model_len is None
-        return Effect("gpu" if takes_more else "nothing", what, above(job.model.max_positions))
+        return Effect("nothing", what, above(job.model.max_positions))
     return None if _HARMLESS_MODEL_CHANGES.fullmatch(name) else Effect("gpu", what, lambda _: True)
 
 
@@ -276,6 +291,8 @@ def note_unsupported(job: Job, config: VerlConfig, ran: bool) -> None:
             ignored += [key] if setting.place == COMMAND_LINE else []
     if ignored:
         options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
+    if config.fork:
+        _note_fork(job, config, config.fork)
     if job.trainer and config.megatron:
         note_megatron(job.trainer, config)
     elif job.trainer:
@@ -290,7 +307,8 @@ def _unknown(config: VerlConfig, setting: Setting, ran: bool) -> bool:
     options, key = config.options, setting.key
     typed = setting.place == COMMAND_LINE
     in_section = _SECTIONS.match(key) is not None
-    if (typed or not ran) and (meant := near_miss(key, options.defaults)):
+    declared = key in config.own_keys
+    if (typed or not ran) and not declared and (meant := near_miss(key, options.defaults)):
         # A recipe may reuse one of verl's names in a section of its own, or add it with a `+`.
         reused = meant.rpartition(".")[2] == key.rpartition(".")[2]
         if not (reused and (setting.prefix or not (typed or in_section or key.startswith("act")))):
@@ -298,12 +316,40 @@ def _unknown(config: VerlConfig, setting: Setting, ran: bool) -> bool:
                 "" if typed else f" If your fork of verl has it, leave it out with the override '~{key}'."
             )
             raise options.error(key, f"is not an option of verl. Did you mean {meant}?{remedy}")
-    elif typed and not (setting.prefix or in_section or config.generation_file):
+    elif typed and not (declared or setting.prefix or in_section or config.generation_file):
         raise options.error(key, "is not an option of verl. To add a key of your own, write + before it.")
-    if options.has(key) and _ABOUT_MEMORY.search(key.rpartition(".")[2]):
+    if options.has(key) and _bears_on_memory(key, options.peek(key, is_set, True)):
         options.leave_out(key, UNKNOWN)
         return True
     return False
+
+
+def _bears_on_memory(key: str, is_on: bool) -> bool:
+    name = key.rpartition(".")[2]
+    return bool(_ABOUT_MEMORY.search(name) or (is_on and _ABOUT_SIZES.search(name)))
+
+
+def _note_fork(job: Job, config: VerlConfig, fork: Fork) -> None:
+    """What the repository's own copy of verl sets by default, and verl does not."""
+    options = config.options
+    changed = (
+        fork.changed(defaults_of(config.release, megatron=config.megatron)).keys() - options.given.keys()
+    )
+    used = [
+        key
+        for key in options.spelling.values()
+        if key in changed and not (config.megatron and FSDP_ONLY.search(key))
+    ]
+    if used:
+        stated = first_few([options.stated(key) for key in dict.fromkeys(used)])
+        options.assumed["defaults"] = f"The copy of verl in {fork.folder} has defaults of its own: {stated}."
+    for key, setting in fork.settings.items():
+        known = key in options.given or key in options.defaults or key in FORK_OPTIONS or key in _EFFECTS
+        if known or _GENUINE.fullmatch(key) or not (is_plain(setting.value) and is_set(setting.value)):
+            continue
+        if _bears_on_memory(key, is_on=True) and _is_in_use(key, job):
+            what = "this default of the repository's copy of verl is not known here, so it is ignored."
+            options.unmodelled.append(f"{canonical(key, setting.value)}: {what}")
 
 
 def _differences(trainer: Trainer, config: VerlConfig, gpus: int) -> None:

@@ -139,6 +139,16 @@ def rollout_parallelism(case: Setup) -> Iterator[Fault]:
 
 
 @RULES.add(
+    (0, 7, 1),
+    fix=f"Leave {ROLLOUT}moe_tensor_parallel_size at 1; it is TensorRT-LLM's.",
+    prints="moe_tensor_parallel_size is only supported for trtllm",
+)
+def expert_slices(case: Setup) -> Iterator[Fault]:
+    if case.engine_runs and case.options.value(key := ROLLOUT + "moe_tensor_parallel_size", count, 1) > 1:
+        yield Fault(key, "only TensorRT-LLM takes moe_tensor_parallel_size", settings={key: 1})
+
+
+@RULES.add(
     (0, 9),
     fix=f"Use vLLM 0.22 or later, or turn {ROLLOUT}enable_rollout_routing_replay off.",
     prints="enable_rollout_routing_replay=true requires vllm",

@@ -14,7 +14,7 @@ from vrambench.errors import InputError
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.unsupported import UNKNOWN
 from vrambench.memory.behaviour import FRAMEWORKS, UNMEASURED, Behaviour, ExtrapolationError
-from vrambench.spec import Job, Reading, Versions
+from vrambench.spec import Job, ModelShape, Reading, Versions
 
 if TYPE_CHECKING:
     from vrambench.frameworks.refusals import EngineUse, Rule
@@ -127,6 +127,14 @@ class Framework(ABC, Generic[C]):
     def format_override(self, key: str, value: Any, config: C) -> str | None:
         """One override; None if the release has no such option."""
         return f"{key}={format_value(value)}"
+
+    def as_argument(self, override: str) -> str:
+        """An override as it is appended to the framework's own command."""
+        return override
+
+    def model_in(self, config: C) -> tuple[ModelShape, tuple[str, ...]] | None:
+        """The model and notes on it, where options give its dimensions."""
+        return None
 
     def overrides(self, reading: Reading, changes: dict[str, Any]) -> list[str] | None:
         """What to append to the reading's input for these changes; None if it cannot run that job."""

@@ -1,5 +1,6 @@
 """The fields of a job by dotted path, and those that verl's and TRL's readers fill in the same way."""
 
+import re
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -68,8 +69,11 @@ def explicit(job: Job) -> Job:
     return replace(job, trainer=trainer)
 
 
-def model_at(options: Options, key: str) -> tuple[ModelShape, tuple[str, ...]]:
-    """The model that an option names. A path may end in a known name though its folder is not known."""
+def model_at(options: Options, key: str, remedy: str = "") -> tuple[ModelShape, tuple[str, ...]]:
+    """The model that an option names. A path may end in a known name though its folder is not known.
+
+    `remedy` says how to name a model that `--model` does not.
+    """
     setting = options.given[key]
     try:
         name = str(setting.value).strip("'\"") if setting.unknown else _model_name(options, key)
@@ -78,11 +82,15 @@ def model_at(options: Options, key: str) -> tuple[ModelShape, tuple[str, ...]]:
         return resolve_model(name)
     except VrambenchError as error:
         if setting.unknown:
-            raise options.error(key, f"depends on {setting.unknown}, or give --model.") from None
+            raise options.error(
+                key, f"depends on {setting.unknown}, or {remedy or 'give --model'}."
+            ) from None
         if str(error).startswith(setting.place) or isinstance(error, MissingRequirementError):
             raise
-        remedy = "" if "--model" in str(error) else " Or name the model with --model."
-        raise type(error)(f"{setting.place}: {key}: {error}{remedy}") from None
+        problem = str(error) + ("" if "--model" in str(error) else " Or name the model with --model.")
+        if remedy:
+            problem = re.sub(r"(?:Give|Or name the model with) --model.*", f"Otherwise {remedy}.", problem)
+        raise type(error)(f"{setting.place}: {key}: {problem}") from None
 
 
 def _model_name(options: Options, key: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from vrambench.catalog import study
 from vrambench.catalog.devices import local_gpu_count, parse_memory_mib, resolve_device
@@ -18,7 +19,7 @@ from vrambench.errors import InputError, VrambenchError
 from vrambench.files.pieces import raw_pieces, taken
 from vrambench.files.text import decode, display_name
 from vrambench.frameworks import shown
-from vrambench.frameworks.base import DEFAULT, detect, framework_named, hinted
+from vrambench.frameworks.base import DEFAULT, Framework, detect, framework_named, hinted
 from vrambench.frameworks.fields import model_at
 from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
 from vrambench.frameworks.refusals import refusals_of
@@ -223,7 +224,7 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     config = framework_named(framework).configure(source.extended(overrides), versions.of(framework))
     if engine := framework_named(framework).engine_in(config):
         versions, notes = resolve_versions(framework, _versions(named), fallback, seen, engine)
-    model, model_notes = _model(request, config, stored)
+    model, model_notes = _model(request, framework_named(framework), config, stored)
     is_local = request.gpu is None and request.gpu_memory is None
     memory_mib = _mib("--gpu-memory", request.gpu_memory)
     if is_local and stored:
@@ -292,7 +293,9 @@ def _source(request: JobRequest, overrides: tuple[Setting, ...]) -> Source:
     return source
 
 
-def _model(request: JobRequest, config: Config, stored: Job | None) -> tuple[ModelShape, tuple[str, ...]]:
+def _model(
+    request: JobRequest, framework: Framework[Any], config: Config, stored: Job | None
+) -> tuple[ModelShape, tuple[str, ...]]:
     if request.model:
         return resolve_model(request.model)
     if stored and not config.options.overridden(config.model_key):
@@ -301,6 +304,8 @@ def _model(request: JobRequest, config: Config, stored: Job | None) -> tuple[Mod
         named = config.options.given.get(config.model_key)
         if named is None or request.run.model in (None, str(named.value).strip("'\"")):
             return printed
+    if described := framework.model_in(config):
+        return described
     if config.options.has(config.model_key):
         return model_at(config.options, config.model_key)
     if request.config:

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from vrambench.logs.lines import LogLine, parse_line
 from vrambench.spec import Stage
 
-# Names from verl 0.1 to 0.9, TRL, transformers and the engines. Stages nest (a wake-up inside generation,
+# Names from verl 0.1 to 0.9, the other frameworks, transformers and the engines.
+# Stages nest (a wake-up inside generation,
 # generation inside TRL's training step), so the first entry that a traceback matches wins.
 _MARKS = (
     (Stage.ROLLOUT, r"(?s)in _fast_infer.*in offload_context"),  # ms-swift's `load_model` ends a rollout
@@ -18,11 +19,12 @@ _MARKS = (
         r"|from_engine_args|from_vllm_config|\bLLM\(|Trainer\(|accelerator\.prepare\(|failed to start"
         r"|core initialization failed|init_memory_pool|init_(?:cuda|device)_graphs|(?i:capture cuda graph)"
         r"|init_torch_distributed|\bScheduler\(|create_py_executor|(?:LLM|Trainer)\.__init__"
-        r"|prepare_vllm",
+        r"|prepare_vllm|initialize_model_and_optimizer",
     ),
     (Stage.CHECKPOINT, r"save_checkpoint|\bsave_model\b|save_pretrained"),
     (
         Stage.WEIGHT_SYNC,
+        r"broadcast_to_vllm|\bupdate_weight(?:_cuda_ipc)?\b|onload_(?:weights|kv)|"
         r"wake_up|in wakeup\b|resume_(?:memory_occupation|kv_cache)|\bin resume\b|rollout\.resume\("
         r"|\binit_cache_engine|update_weights|weight_update|reload_weights|update_named_param|update_params"
         r"|sync_(?:model_|rollout_|hybrid_)?weights|_move_model_to_vllm|rollout_mode|_lora_params"
@@ -30,7 +32,11 @@ _MARKS = (
         r"|sharding_manager\S*, line \d+, in __enter__|prepare_rollout_engine",
     ),
     (Stage.VALIDATION, r"\b_validate\b|evaluation_loop|prediction_step"),
-    (Stage.REFERENCE_LOGPROB, r"ref_log_prob|ref_per_token_logps|ref_policy"),
+    (Stage.REFERENCE_LOGPROB, r"ref_log_prob|ref_per_token_logps|ref_policy|ReferenceModel\w*Actor"),
+    (Stage.CRITIC_UPDATE, r'(?s)ppo_critic\.py", line \d+, in fit|in train_critic.*in train_one_step'),
+    (Stage.CRITIC_VALUES, r'ppo_critic\.py", line \d+, in forward|in train_critic'),
+    (Stage.OLD_LOGPROB, r'ppo_actor\.py", line \d+, in forward'),
+    (Stage.ROLLOUT, r"RewardModel\w*Actor\."),
     (Stage.CRITIC_UPDATE, r"update_critic|critic\w*[._]train_(?:mini_)?batch"),
     (Stage.CRITIC_VALUES, r"compute_values|critic\w*[._]infer_batch"),
     (Stage.ACTOR_UPDATE, r"update_actor|update_policy|compute_loss|compute_liger_loss|grpo_accumulated_loss"),
@@ -44,7 +50,8 @@ _MARKS = (
     ),
     (
         Stage.ACTOR_UPDATE,
-        r"(?:\b|run_)backward\b|optimizer[._]step|train_(?:mini_)?batch\b|training_step|/optim/",
+        r"(?:\b|run_)backward\b|optimizer[._]step|train_(?:mini_)?batch\b|training_step|/optim/"
+        r"|train_one_step",
     ),
 )
 # A worker does not know why it was called; the driver's traceback, printed later, does.

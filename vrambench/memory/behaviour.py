@@ -21,6 +21,18 @@ UNMEASURED = ExtrapolationError(500, 0.04)  # of a library that no run has used
 
 
 @dataclass(frozen=True, slots=True)
+class Processes:
+    """How a framework works that gives each model a process of its own."""
+
+    sync_copies: int = 2  # of the bucket, or of a weight that is larger, while it is sent
+    syncs_at_start: bool = False
+    sleeps_whole: bool = False  # with its weights, so that it wakes even for a pass without gradients
+    swaps_reference: bool = False  # into the actor's weights, from a backup on the host
+    updates_together: bool = False  # the actor and the critic, unless they sleep
+    margin_mib: int = 0  # that the memory saver keeps free
+
+
+@dataclass(frozen=True, slots=True)
 class Behaviour:
     """The defaults are those of a plain training loop in one process for each GPU."""
 
@@ -79,6 +91,11 @@ class Behaviour:
 
     engine_variant: str = ""  # the one in `ENGINES` that stands for the job's engine as the framework runs it
     bare_on_one_gpu: bool = False  # it then has one process, and starts no communicator
+
+    processes: Processes | None = None  # None: the trainer's models share one process
+    ring_attention: bool = False  # sequences are split without splitting the attention heads
+    own_parallel_head: bool = False  # `head` holds under Megatron too, which cuts it by the vocabulary
+    serves_checkpoint: bool = False  # the engine keeps its quantisation, whichever that is
 
     # By engine, the fields that are otherwise with it.
     with_engine: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)

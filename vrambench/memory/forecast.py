@@ -11,7 +11,8 @@ from vrambench.memory.evidence import nearest_runs, weigh_evidence
 from vrambench.memory.host import host_mib
 from vrambench.memory.lessons import logged_with_lessons, tensor_doubt, with_lessons
 from vrambench.memory.logged import logged_of, long_run_peak_mib
-from vrambench.memory.residents import served, shared_caches
+from vrambench.memory.processes import other_pools
+from vrambench.memory.residents import shared_caches
 from vrambench.memory.timeline import stage_timeline, timeline
 from vrambench.memory.tokens import SHORTEST_TOKENS, shortest_is_worst, shortest_sequence
 from vrambench.memory.trainers import TRAINERS
@@ -144,9 +145,7 @@ def forecast_once(
 
 def _with_pools(result: Forecast, constants: Constants) -> Forecast:
     """A job is as good as its worst pool."""
-    others = {
-        each.name: forecast_once(each.job, constants) for each in served(result.job) if not each.shares_gpus
-    }
+    others = {name: forecast_once(pool, constants) for name, pool in other_pools(result.job).items()}
     if not others:
         return result
     pools = [_pool(name, each) for name, each in ({"trainer": result} | others).items()]

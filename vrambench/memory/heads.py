@@ -78,3 +78,40 @@ class ResponseLogits:
         # Accelerate returns the logits in fp32; the temperature and log-softmax each copy them.
         logits = batch.response_tokens * shape.vocab_size * (16 if training else 10)
         return logits + shape.embedding_parameters * role.compute_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class UpcastLogits:
+    """Logits for the prompt and the response, cast to fp32 (OpenRLHF's `models/actor.py`)."""
+
+    sliced: bool = False  # the last position is cut off, which copies them, and their gradient
+    compiles_entropy: bool = True
+
+    def size_bytes(
+        self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, training: bool, entropy: bool
+    ) -> float:
+        # The cast; in the update, the logits, their gradient and its cast.
+        width = (8 if self.sliced else 6) if not training else 16 if self.sliced else 10
+        if training and (entropy or job.rollout.temperature != 1):
+            width = max(width, 12)  # a second gradient in fp32
+        if training and entropy and not self.compiles_entropy:
+            width = 24  # the softmax, a gradient for it, and one from each of three uses of the logits
+        return batch.tokens * role.shape.vocab_size * width
+
+
+@dataclass(frozen=True, slots=True)
+class SoftmaxLogits:
+    """Megatron's fp32 logits and a softmax that is kept for the backward pass (slime's `ppo_utils.py`)."""
+
+    clones: bool = False  # the log-probabilities and the entropy each get a copy, and the entropy a softmax
+    always_scales: bool = False
+
+    def size_bytes(
+        self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, training: bool, entropy: bool
+    ) -> float:
+        copies = 2 + (self.always_scales or job.rollout.temperature != 1)
+        if training and self.clones:
+            copies += 2  # it computes the entropy whatever its coefficient
+        elif training and entropy:
+            copies = 3  # the scaled logits are saved too, and the entropy has a gradient of its own
+        return batch.tokens * role.shape.vocab_size * 4 * copies

@@ -2,6 +2,7 @@
 
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.handover import offloaded_for_rollout
+from vrambench.memory.processes import other_pools, processes_host_mib
 from vrambench.memory.residents import residents_host_mib
 from vrambench.memory.routing import replayed_host_mib
 from vrambench.memory.states import ModelStates, model_states
@@ -9,6 +10,8 @@ from vrambench.memory.terms import ELEMENT_BYTES, MIB, PINNED_ROUNDING
 from vrambench.memory.tokens import fullest_batch
 from vrambench.memory.weights import engine_weights_mib
 from vrambench.spec import Job, Trainer
+
+_NODE_GPUS = 8
 
 
 def host_mib(job: Job, states: ModelStates | None = None) -> float:
@@ -18,6 +21,13 @@ def host_mib(job: Job, states: ModelStates | None = None) -> float:
     if trainer is None:
         return processes
     states = states or model_states(job, trainer)
+    if behaviour.processes:
+        own = processes_host_mib(job, trainer, states) + _working_mib(job, trainer, states, 0)
+        # Ray packs the other pools into the same node while they fit.
+        pools = other_pools(job).values()
+        beside = job.gpus + sum(pool.gpus for pool in pools) <= _NODE_GPUS
+        others = sum(host_mib(pool) - behaviour.host_mib_per_node for pool in pools if beside)
+        return processes + ranks * own + others + replayed_host_mib(job)
     offloaded = sum(states.backend.host_mib(each.role) for each in (states.actor, states.critic) if each)
     if states.reference and states.reference_on_host:
         offloaded += states.backend.footprint(states.reference).weights_mib * PINNED_ROUNDING

@@ -33,6 +33,11 @@ def allocated_moments(job: Job, line: Timeline) -> Iterator[Moment]:
         pool = []
     if any(each.shares_gpus for each in served(job)):  # in processes of its own
         left_out |= {term[0] for each in line.moments for term in each.terms if term[0].startswith("reward_")}
+    if behaviour_of(job).processes:  # the actor's own
+        names = {term[0] for each in line.moments for term in each.terms}
+        left_out |= {
+            name for name in names if name.startswith(("reward_", "critic_", "reference_", "memory_"))
+        }
     for stage, terms, only_asked in line.moments:
         loading = stage is Stage.INITIALIZING and any(term[0] == "loading" for term in terms)
         if not only_asked and not (loading and pool):

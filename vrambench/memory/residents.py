@@ -106,6 +106,12 @@ def lasting_terms(job: Job) -> Terms:
     return terms
 
 
+def sent_at_once_mib(job: Job) -> float:
+    """The largest weight; or a bucket of smaller ones, where they travel without a buffer of their own."""
+    listed = job.rollout.bucket_mib if behaviour_of(job).processes else 0
+    return max(listed, job.model.largest_tensor_parameters * 2 / MIB)
+
+
 def pool_moments(job: Job, floor: Terms, engine: EngineMemory) -> Iterator[Moment]:
     """Where an engine has GPUs to itself: scoring prompts, and receiving the trainer's weights."""
     rollout, behaviour = job.rollout, behaviour_of(job)
@@ -121,7 +127,7 @@ def pool_moments(job: Job, floor: Terms, engine: EngineMemory) -> Iterator[Momen
         held = [*engine.asleep, *(engine.weights or ())] if released else engine.awake
         # `nccl_checkpoint_engine.py` alternates two buckets, and a third goes to the engine.
         buckets = ("sync_bucket", 3 * rollout.bucket_mib * behaviour.sync_bucket, EXACT)
-        tensor = ("sync_gather", job.model.largest_tensor_parameters * 2 / MIB, EXACT)
+        tensor = ("sync_gather", sent_at_once_mib(job), EXACT)
         yield Moment(Stage.WEIGHT_SYNC, [*floor, *held, buckets, tensor])
 
 

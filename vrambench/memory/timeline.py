@@ -6,6 +6,7 @@ from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import bare_context_mib, prior_mib
 from vrambench.memory.engines.base import CacheRoom, EngineMemory, engine_of
 from vrambench.memory.handover import exports, offloaded_for_rollout, reloaded_copies, staged_for_sync
+from vrambench.memory.processes import process_moments
 from vrambench.memory.residents import (
     lasting_terms,
     pool_moments,
@@ -64,13 +65,16 @@ def _weights_mib(states: ModelStates) -> float:
 
 def stage_timeline(job: Job, pipeline_stage: int) -> Timeline:
     """The moments on the GPUs of one pipeline stage."""
+    if job.trainer and behaviour_of(job).processes:
+        bare = [term for term in _floor(job) if term[0] != "contexts"]
+        return Timeline(*process_moments(job, job.trainer, bare, pipeline_stage))
     floor, engine = _floor(job) + lasting_terms(job), engine_of(job)
     if job.trainer is None:
         memory = engine.memory(job, floor)
         generating = Moment(Stage.ROLLOUT, [*floor, *memory.awake, *memory.generating])
         if engine.shares_weights:
             return Timeline([generating])
-        return Timeline([*_start(memory, floor), generating, *pool_moments(job, floor, memory)], memory)
+        return Timeline([*memory.start(floor), generating, *pool_moments(job, floor, memory)], memory)
     states = model_states(job, job.trainer, pipeline_stage)
     build = _colocated if job.rollout.colocated and not engine.shares_weights else _trainer_alone
     line = build(job, job.trainer, floor, states)
@@ -110,14 +114,6 @@ def _loading(floor: Terms, states: ModelStates) -> list[Moment]:
     return moments
 
 
-def _start(engine: EngineMemory, resident: Terms) -> list[Moment]:
-    started = Moment(Stage.INITIALIZING, [*resident, *engine.awake, *engine.warm_up])
-    if engine.must_be_free_mib is None:
-        return [started]
-    asked = [*resident, ("engine_reservation", engine.must_be_free_mib, EXACT)]
-    return [Moment(Stage.INITIALIZING, asked, only_asked=True), started]
-
-
 def _trainer_alone(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) -> Timeline:
     """The trainer generates with its own model, or sends its weights to a rollout on other GPUs."""
     backend, actor, working = states.backend, states.actor, [*floor, _KERNELS]
@@ -147,7 +143,7 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) ->
     staged = staged_for_sync(job, states)
     generating = [*engine.generating, *([] if behaviour.offloads_for_rollout else actor.offloaded)]
 
-    moments = [*_loading(floor, states), *_start(engine, beside)]
+    moments = [*_loading(floor, states), *engine.start(beside)]
     moments += [
         Moment(Stage.INITIALIZING, [*receiving, *at_start, *staged, *terms])
         for terms in exports(job, trainer, states, first=True)

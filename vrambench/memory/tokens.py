@@ -173,6 +173,6 @@ def _capped_tail_mean(mean: float, spread: float, cap: int, threshold: float) ->
 def sequences_per_engine(job: Job, ways: int) -> int:
     """The responses that one engine, spread over `ways` GPUs, is asked for in a step."""
     rollout = job.rollout
-    if job.trainer is None:
-        return rollout.max_num_seqs
+    if rollout.requests or job.trainer is None:
+        return rollout.requests or rollout.max_num_seqs
     return math.ceil(job.trainer.batch_size * rollout.samples * ways / job.gpus)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from vrambench.errors import InputError
-from vrambench.memory.behaviour import FRAMEWORKS
+from vrambench.memory.behaviour import FRAMEWORKS, behaviour_of
 from vrambench.memory.engines import serving_engine
+from vrambench.memory.processes import ROLES
 from vrambench.memory.residents import served
 from vrambench.memory.trainers import TRAINERS
 from vrambench.spec.job import Critic, Job, Trainer
@@ -52,6 +53,8 @@ def _counts(job: Job) -> Iterator[tuple[str, int | None]]:
     for each in job.residents or ():
         for name in ("micro_batch", "token_budget", "sequence_parallel", "max_length"):
             yield f"the {each.role} model's {name}", getattr(each, name)
+    for pool in trainer.apart or ():
+        yield from ((f"the number of a pool's {name}", getattr(pool, name)) for name in ("gpus", "nodes"))
     yield "the batch size", trainer.batch_size
     yield "the mini-batch size", trainer.mini_batch_size
     yield "the shard group size", trainer.shard_group_size
@@ -89,6 +92,12 @@ def _problems(job: Job) -> Iterator[str]:
 
 
 def _trainer_problems(job: Job, trainer: Trainer) -> Iterator[str]:
+    for pool in trainer.apart or ():
+        if not pool.roles or set(pool.roles) - set(ROLES[1:]):
+            yield f"a pool holds {pool.roles}; it may hold {', '.join(ROLES[1:])}."
+        if pool.gpus % trainer.sequence_parallel:
+            ways, owner = trainer.sequence_parallel, " and ".join(pool.roles)
+            yield f"sequence parallelism {ways} does not divide the {pool.gpus} GPU(s) of the {owner}."
     group = trainer.shard_group_size
     if group and group < job.gpus and job.gpus % group:
         yield f"the shard group size {group} does not divide the number of GPUs, {job.gpus}."
@@ -110,7 +119,7 @@ def _trainer_problems(job: Job, trainer: Trainer) -> Iterator[str]:
                 f"the {owner}'s sequence parallelism {ways} does not divide the number of GPUs, {job.gpus}. "
                 "Lower it, or give more GPUs with --gpus."
             )
-        if model.heads % ways:
+        if model.heads % ways and not behaviour_of(job).ring_attention:
             yield (
                 f"the {owner}'s sequence parallelism {ways} does not divide the {model.heads} attention "
                 f"heads of {model.name}."

@@ -83,6 +83,8 @@ def engine_quantization(job: Job) -> Quantization | None:
         return stored or (FP8 if job.rollout.quantization else None)
     if job.rollout.quantization or (stored and stored.method == "fp8" and framework.syncs_fp8_checkpoint):
         return stored if stored and stored.method == "fp8" else FP8
+    if framework.serves_checkpoint:
+        return stored
     base = base_quantization(job)
     return base if base and base.method == "bitsandbytes" and framework.serves_4bit_base else None
 

@@ -38,11 +38,21 @@ class Critic:
     gradient_checkpointing: bool = True
     cpu_offload: bool = False  # its own offload policy, whatever the actor's
     megatron: Megatron | None = None
+    like_actor: bool = False  # every setting but its model is the actor's, whatever these fields say
 
     @property
     def model_parallel(self) -> int:
         """The GPUs that work on the same tokens."""
         return self.megatron.tensor * self.megatron.pipeline if self.megatron else 1
+
+
+@dataclass(frozen=True, slots=True)
+class RolePool:
+    """GPUs that some of a job's models have to themselves."""
+
+    roles: tuple[str, ...]  # of actor, reference, critic and reward
+    gpus: int
+    nodes: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +108,10 @@ class Trainer:
     kahan_optimizer: bool = False  # AdamW with both moments and a compensation buffer, all in bf16
     fused_layers: bool = False  # Unsloth's hand-written layers, which save less for the backward pass
     embedding_offload: bool = False  # an untied embedding stays on the host
+    # Where each model has a process of its own:
+    sleeps: bool = False  # a trained model's states leave the GPU between its turns
+    apart: tuple[RolePool, ...] | None = None  # the models that are on other GPUs
+    weight_backups: int = 0  # copies of the actor's weights on the host, beside its own and the reference's
 
     @property
     def model_parallel(self) -> int:
@@ -155,6 +169,8 @@ class Rollout:
     sync_groups: int = 1  # of layers, where the weight sync gathers a whole group at a time
     max_lora_rank: int | None = None  # of the engine's adapter slot; None: the adapter's own
     keeps_utilization: bool = False  # where sleeping would make the framework choose its own
+    requests: int | None = None  # that one engine is sent at once; None: its share of a step's
+    overlapped: bool = False  # on its own GPUs, it generates the next batch while this one trains
 
 
 @dataclass(frozen=True, slots=True)

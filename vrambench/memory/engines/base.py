@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from vrambench.memory.behaviour import UNMEASURED, ExtrapolationError, behaviour_of
 from vrambench.memory.handover import handover_levers
 from vrambench.memory.levers import Lever, halvings, ladder, switch, wider
-from vrambench.memory.terms import CACHE, EXACT, Terms
+from vrambench.memory.terms import CACHE, EXACT, Moment, Terms
 from vrambench.memory.tokens import longest_sequence, mean_lengths
 from vrambench.memory.vision import prefill_encoding
 from vrambench.registry import Registry
-from vrambench.spec import Job
+from vrambench.spec import Job, Stage
 
 _UTILIZATIONS = tuple(step / 20 for step in range(1, 19))
 _FEWEST_SEQUENCES = 32
@@ -46,6 +46,14 @@ class EngineMemory:
     must_be_free_mib: float | None = None  # at start-up, if it checks
     cache: CacheRoom | None = None
     unmaps_pool: bool = True  # it sleeps by unmapping its weights and cache, not by freeing them
+
+    def start(self, resident: Terms) -> list[Moment]:
+        """Its admission check and its warm-up, beside what the GPU holds already."""
+        started = Moment(Stage.INITIALIZING, [*resident, *self.awake, *self.warm_up])
+        if self.must_be_free_mib is None:
+            return [started]
+        asked = [*resident, ("engine_reservation", self.must_be_free_mib, EXACT)]
+        return [Moment(Stage.INITIALIZING, asked, only_asked=True), started]
 
 
 class RolloutEngine(ABC):

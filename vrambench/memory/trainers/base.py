@@ -76,6 +76,10 @@ class TrainerBackend(ABC):
         """What one token takes in the layers, as the library computes them."""
         return token_bytes(role)
 
+    def between_updates(self, role: Role) -> Terms:
+        """The buffers of the update that stay when it ends, beside those that are `kept`."""
+        return []
+
     def loading(self, role: Role) -> Terms:
         """What building a role takes beside its resident or offloaded shards."""
         return []

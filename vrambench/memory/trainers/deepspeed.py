@@ -1,9 +1,10 @@
 """DeepSpeed's ZeRO (`runtime/zero/stage_1_and_2.py`, `stage3.py`)."""
 
+import math
 from collections.abc import Iterator
 
-from vrambench.memory.behaviour import ExtrapolationError
-from vrambench.memory.levers import Lever
+from vrambench.memory.behaviour import ExtrapolationError, behaviour_of
+from vrambench.memory.levers import Changes, Lever, switch
 from vrambench.memory.roles import Role
 from vrambench.memory.terms import EXACT, MIB, PINNED_ROUNDING, Terms
 from vrambench.memory.trainers.base import ADAM_8BIT_BYTES, TRAINERS, Footprint, TrainerBackend, base_bytes
@@ -11,6 +12,7 @@ from vrambench.memory.trainers.ddp import sharding_lever
 from vrambench.spec import Job, Trainer
 
 _BUCKET_ELEMENTS = 5e8  # `reduce_bucket_size`
+_SUB_GROUP_ELEMENTS = 1e9  # `sub_group_size`
 
 
 class Zero(TrainerBackend):
@@ -22,9 +24,13 @@ class Zero(TrainerBackend):
         self.stage, self.title, self.sharded = stage, f"ZeRO-{stage}", stage == 3
 
     def footprint(self, role: Role) -> Footprint:
-        """Weights and gradients are in the compute dtype. The optimizer has an fp32 copy of both."""
+        """Weights and gradients are in the compute dtype. The optimizer has an fp32 copy of both.
+
+        In stage 3 that of the gradients is made for one sub-group at a time, from a flattened one.
+        """
         trained, element = role.trainable / MIB, role.compute_bytes
         states = ADAM_8BIT_BYTES if role.optimizer == "adamw_8bit" else 8
+        sub_group = _SUB_GROUP_ELEMENTS * (element + 4) / MIB if self.sharded else math.inf
         stored = (
             base_bytes(role, element) + role.adapters * element if role.base else role.parameters * element
         )
@@ -32,7 +38,7 @@ class Zero(TrainerBackend):
             weights_mib=stored / (role.group if self.sharded else 1) / MIB,
             gradients_mib=trained * element / (role.group if self.stage > 1 else 1),
             optimizer_mib=trained * (4 + states) / role.group,
-            step_scratch_mib=trained * 4 / role.group,
+            step_scratch_mib=min(trained * 4 / role.group, sub_group),
         )
 
     def on_gpu_in_update(self, role: Role) -> Footprint:
@@ -45,8 +51,13 @@ class Zero(TrainerBackend):
     def host_mib(self, role: Role) -> float:
         if role.cpu_offload or not role.optimizer_offload:
             return super().host_mib(role)
-        size = self.footprint(role)
-        return size.optimizer_mib + size.step_scratch_mib * PINNED_ROUNDING
+        gradients = role.trainable * 4 / role.group / MIB
+        return self.footprint(role).optimizer_mib + gradients * PINNED_ROUNDING
+
+    def between_updates(self, role: Role) -> Terms:
+        """Stage 3 makes its bucket and its partition of the gradients once (`_setup_for_real_optimizer`)."""
+        partition = ("gradients", self.on_gpu_in_update(role).gradients_mib, EXACT)
+        return [partition, *self.reduction_buffers(role)] if self.sharded else []
 
     def reduction_buffers(self, role: Role) -> Terms:
         return [("gradients", _BUCKET_ELEMENTS * role.compute_bytes / MIB, EXACT)]
@@ -60,6 +71,15 @@ class Zero(TrainerBackend):
     def levers(self, job: Job, trainer: Trainer) -> Iterator[Lever]:
         if not self.sharded:
             yield sharding_lever(job, "zero3")
+        if not behaviour_of(job).processes:
+            return
+        effect = "Adam's state and the gradients wait on the host between updates; slower, and needs host RAM"
+        yield switch("DeepSpeed sleep", not trainer.sleeps, {"trainer.sleeps": True}, 1.5, effect)
+        frozen: Changes = {"trainer.reference_param_offload": True} if trainer.reference else {}
+        frozen |= {"residents.0.placement": "host"} if job.residents else {}
+        wanted = self.sharded and any(job.at(path) != value for path, value in frozen.items())
+        effect = "the reference and the reward model wait on the host; slower, and needs host RAM"
+        yield switch("frozen models' offload", wanted, frozen, 1, effect)
 
 
 for _stage in (1, 2, 3):

@@ -24,6 +24,7 @@ COMMANDS = (
     "predict",
     "plan",
     "diagnose",
+    "web",
     "measure",
     "calibrate",
     "tune",

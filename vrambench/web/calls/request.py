@@ -1,0 +1,70 @@
+"""What the page asks. Values are text as the user typed it, so that only Python says what is wrong."""
+
+import shlex
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from vrambench.errors import InputError, suggest
+from vrambench.frameworks.inputs import JobRequest
+
+MAX_FILE_BYTES = 40_000_000  # of all the files of a request
+MAX_REQUEST_BYTES = MAX_FILE_BYTES * 4 // 3 + 1_000_000  # in base64, with the rest
+_NOT_FLAGS = {"source", "text", "overrides", "env", "runs_here", "run", "generation_only"}
+FLAGS = tuple(each.name for each in fields(JobRequest) if each.name not in _NOT_FLAGS)
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    """A dropped file, or the pasted text. `data` is base64, and left out once `key` has been sent."""
+
+    name: str
+    key: str
+    size: int
+    data: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A job, and what is wanted for it. `source`, `script` and `lengths` name some of the `files`."""
+
+    want: Literal["forecast", "plan", "map", "near", "share", "restore", "roles"]
+    files: tuple[File, ...] = ()
+    source: str | None = None
+    script: str | None = None  # the launch script, where the source is a log
+    lengths: str | None = None
+    flags: dict[str, str] = field(default_factory=dict)  # the command line's, as in `JobRequest`
+    env: dict[str, str] = field(default_factory=dict)
+    overrides: str = ""  # as a shell would take them
+    changes: dict[str, str] = field(default_factory=dict)  # the controls that were moved, by the job's paths
+    worst_case: bool = False
+    allow_unmodelled: bool = False
+    card: str = "H100-80GB"  # where neither the input nor this machine shows one
+    price: str = ""  # dollars for an hour of one GPU
+    goal: str = "changes"  # of a plan
+    axes: tuple[str, ...] = ()  # of a map
+    row: int = 0  # of a map
+    link: str = ""
+
+    def with_flags(self, request: JobRequest) -> JobRequest:
+        """The command line's request with these flags and overrides."""
+        for name in self.flags.keys() - FLAGS:
+            raise InputError(f"no flag {name!r:.60}.{suggest(name, FLAGS)}")
+        flags: dict[str, Any] = {name: text.strip() for name, text in self.flags.items() if text.strip()}
+        overrides = self._typed_overrides()
+        if count := self.changes.get("gpus", flags.get("gpus")):
+            flags["gpus"] = whole_number("--gpus", count)
+        return replace(request, overrides=overrides, **flags)
+
+    def _typed_overrides(self) -> tuple[str, ...]:
+        try:
+            return tuple(shlex.split(self.overrides.replace("\\\n", " ")))
+        except ValueError as error:
+            raise InputError(f"the overrides cannot be read: {str(error).lower()}.") from None
+
+
+def whole_number(name: str, text: str) -> int:
+    """The number in a field of the page."""
+    digits = text.strip().replace(",", "").replace("_", "")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 10):
+        raise InputError(f"{name} is {text!r:.40}; it must be a whole number, of at most nine digits.")
+    return int(digits)

@@ -58,6 +58,7 @@ CASES = [
     ("qwen3_5_text", DELTA),
     ("qwen3_5_moe_text", EXPERTS | SHARED | DELTA),
     ("glm4_moe", DEEPSEEK | {"attention_bias": True, "use_qk_norm": True}),
+    ("hy_v3", EXPERTS),
     ("glm4_moe_lite", DEEPSEEK | LATENT),
     ("deepseek_v2", DEEPSEEK | LATENT | {"q_lora_rank": None}),
     ("deepseek_v3", DEEPSEEK | LATENT),

@@ -98,6 +98,8 @@ def test_what_stored_jobs_hash_stays_the_same():
         ("D:\\models\\Qwen--Qwen2.5-7B-Instruct", SEVEN),
         ("/ckpt/qwen2_5_7b_instruct/global_step_40/actor/huggingface", SEVEN),
         ("/out/Qwen2.5-7B-Instruct-sft-step-200", SEVEN),
+        ("/out/multiturn-sft-qwen-2.5-7b-instruct/global_step_372", SEVEN),
+        ("/out/Qwen2.5-7B-Instruct-ColdStart-Epoch3", SEVEN),
         ("/m/qwen2_5_1_5b", "Qwen/Qwen2.5-1.5B"),
         ("qwen/Qwen3-4B", "Qwen/Qwen3-4B"),
         ("/m/qwen3_4b", "Qwen/Qwen3-4B"),

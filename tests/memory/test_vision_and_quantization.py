@@ -211,3 +211,25 @@ ANY = st.recursive(
 def test_any_quantization_config_is_read_or_unknown(method, values):
     found = quantization_from({"quant_method": method, **values})
     assert found is None or 1 <= found.bits <= 32
+
+
+# For each patch: two norms; the attention and the MLP, which tensor parallelism cuts; the merger.
+WHOLE_BLOCK, CUT_BLOCK = 16 * 1280 + 8 * 1280 + 8 * 3420, 16 * 1280 + (8 * 1280 + 8 * 3420) / 2
+
+
+@pytest.mark.parametrize(
+    ("version", "recomputed", "layers", "backward"),
+    [
+        ("0.9.1", True, 32 * WHOLE_BLOCK, 4 * 3420),
+        ("0.8.0", False, 32 * CUT_BLOCK, 2 * 3420),
+        ("0.8.0", True, 32 * 2 * 1280, CUT_BLOCK + 2 * 3420),
+    ],
+)
+def test_only_a_tower_of_megatrons_layers_is_cut_and_recomputed(version, recomputed, layers, backward):
+    settings = (f"{ACTOR}strategy=megatron", f"{ACTOR}megatron.tensor_model_parallel_size=2")
+    job = job_of(None, *VL, *settings, verl_version=version)
+    states = model_states(job, job.trainer)
+    role = states.actor.role._replace(gradient_checkpointing=recomputed)
+    terms = states.backend.update(job, job.trainer, role, Batch(3000, 2000, 4), warm=True)[0]
+    expected = 4000 * (layers + 10 * 1280 + backward + 4 * 1280 + 1176 * 6) + 1000 * 3584 * 2
+    assert sum(mib for name, mib, _ in terms if name == "vision_activations") == pytest.approx(expected / MIB)

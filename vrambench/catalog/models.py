@@ -51,6 +51,8 @@ def _resolve(name: str, *, follow_adapter: bool) -> Resolved:
         return registry.bundled_shape(parent), (f"The model {name} is taken to have the shape of {parent}.",)
     if copy := registry.quantized_copy(name):
         return copy[1], (f"By its name, {name} is taken as {copy[0]} with every layer quantised.",)
+    if copy := registry.unquantized_copy(name):
+        return copy[1], (f"By its name, {name} is taken as {copy[0]} in 16 bits.",)
     raise refusal(
         f"unknown model {name!r:.200}: {reason}.{_near(name)} "
         "Give --model with its Hub id, its folder or its config.json."

@@ -3,6 +3,7 @@
 import json
 import re
 from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from vrambench.spec import ModelShape
 # Words that say how a model was trained or saved, and nothing about its shape.
 _HARMLESS = re.compile(
     "actor|base|chat|checkpoint|ckpt|dapo|dpo|final|finetuned|ft|global|grpo|hf|instruct|it|local|merged"
-    "|ppo|rl|sft|step|tuned|zero"
+    "|ppo|rl|sft|step|tuned|zero|cold|coldstart|start|epoch|multi|multiturn|turn|resaved"
 )
 # Folders inside a model's own, and the revision in a Hub cache.
 _INNER = re.compile(
@@ -71,8 +72,8 @@ def parent_model(path: str) -> str | None:
 
     Any other word (`VL`, `AWQ`, `A3B`, `pruned`) may mean another shape, and rules a model out.
     """
-    words = _words(folder_name(path))
-    for length in range(len(words) - 1, 0, -1):
+    words = tuple(dropwhile(_HARMLESS.fullmatch, _words(folder_name(path))))
+    for length in range(len(words), 0, -1):
         rest = words[length:]
         if not all(_HARMLESS.fullmatch(word) or (word.isdecimal() and _counts(rest, word)) for word in rest):
             continue
@@ -89,6 +90,14 @@ def quantized_copy(path: str) -> tuple[str, ModelShape] | None:
     return known, shape_from_config(entries()[known] | {"quantization_config": stored}, path, path)
 
 
+def unquantized_copy(path: str) -> tuple[str, ModelShape] | None:
+    """The same for a folder such as `gpt-oss-20b-bf16`, whose weights are all in 16 bits."""
+    found = re.fullmatch(r"(.+)[-_](?:bf|fp)16", folder_name(path), re.IGNORECASE)
+    if not (known := found and (same_model(found[1]) or parent_model(found[1]))):
+        return None
+    return known, shape_from_config(entries()[known] | {"quantization_config": None}, path, path)
+
+
 def _counts(words: tuple[str, ...], number: str) -> bool:
     """A step's number is harmless; a release's, as in `Instruct-2507`, is not."""
-    return words[max(0, words.index(number) - 1)] in ("step", "checkpoint", "ckpt")
+    return words[max(0, words.index(number) - 1)] in ("step", "checkpoint", "ckpt", "epoch")

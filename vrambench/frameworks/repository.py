@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ _PINNED = (
     r"""|git\+\S+/{name}(?:\.git)?@){version}(?![\w.*])"""
 )
 _FILES = {  # the most exact first
+    "REQUIRED_*.txt": r"(?m)^PIP_INSTALL=pip install {name}=={version}$",  # of each of verl's recipes
     **dict.fromkeys(("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml"), _LOCKED),
     **dict.fromkeys(("requirements.txt", "requirements*.txt", "environment.y*ml", "pyproject.toml"), _PINNED),
 }
@@ -90,8 +92,12 @@ def _text(file: Path) -> str:
 
 
 def _keys(files: Iterable[Path]) -> frozenset[str]:
-    for file in files:
-        with suppress(InputError):
-            if isinstance(document := load_yaml(_text(file), str(file))[0], dict):
-                return frozenset(setting.key for setting in flatten(document, str(file)))
+    return next(filter(None, (_keys_in(_text(file)) for file in files)), frozenset())
+
+
+@lru_cache(maxsize=4)
+def _keys_in(text: str) -> frozenset[str]:
+    with suppress(InputError):
+        if isinstance(document := load_yaml(text, "")[0], dict):
+            return frozenset(setting.key for setting in flatten(document, ""))
     return frozenset()

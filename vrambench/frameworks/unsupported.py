@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any, Literal, NamedTuple
 
+from vrambench.catalog.versions import release_of
 from vrambench.config.options import Options
 from vrambench.config.values import canonical, is_set, number
+from vrambench.memory.behaviour import behaviour_of
 from vrambench.spec import Job
 
 Test = Callable[[Any], bool]
@@ -90,7 +92,10 @@ def note_variables(job: Job, options: Options) -> None:
 
 def _of_variable(job: Job, name: str, value: str) -> tuple[str, str]:
     if _ALLOCATOR.fullmatch(name):
-        frugal = all(_FRUGAL.fullmatch(part) for part in value.replace(" ", "").split(",") if part)
+        parts = [part for part in value.replace(" ", "").split(",") if part]
+        # Turning expandable segments on parses the settings anew, which puts this one back to its default.
+        reset = "max_split_size_mb:" if behaviour_of(job).expandable_segments else ()
+        frugal = all(_FRUGAL.fullmatch(part) or part.startswith(reset) for part in parts)
         saves = re.search("segments: ?true|garbage", value, re.IGNORECASE)
         return (
             "gpu" if not frugal else "less" if saves else "nothing",
@@ -109,6 +114,8 @@ def _of_variable(job: Job, name: str, value: str) -> tuple[str, str]:
             "nothing" if job.host_memory_mib is None else "gpu",
             "Ray stops workers before the host is full.",
         )
+    if name == "VLLM_ATTENTION_BACKEND" and release_of(job.versions.vllm) >= (0, 15):  # which dropped it
+        return "", ""
     read_by = ("CUDA", "NCCL", job.rollout.engine.upper() if job.rollout.colocated else "")
     if (
         name in _COSTLY

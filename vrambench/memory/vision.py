@@ -46,23 +46,30 @@ def has_images(job: Job) -> bool:
     return accepts_images(job) and job.lengths.workload is None
 
 
-def tower_pass(job: Job, trainer: Trainer, role: Role, batch: Batch) -> TowerPass:
-    """Counted from transformers' vision blocks, as `layers.py` counts the decoder's."""
+def tower_pass(job: Job, trainer: Trainer, role: Role, batch: Batch, ways: int = 1) -> TowerPass:
+    """Counted from transformers' vision blocks, as `layers.py` counts the decoder's.
+
+    Tensor parallelism of `ways` cuts a block's attention and MLP, and not its residual stream.
+    """
     tower = role.shape.tower
     if tower is None or not has_images(job):
         return TowerPass()
     # Sequence parallelism cuts the sequence after the tower, so each rank encodes every image of its group.
     tokens = max(0.0, batch.tokens - batch.response_tokens) * trainer.sequence_parallel
-    patches, hidden, inner = tokens * tower.patches_per_token, tower.hidden_size, tower.intermediate_size
+    patches, hidden, inner = (
+        tokens * tower.patches_per_token,
+        tower.hidden_size,
+        tower.intermediate_size / ways,
+    )
     element, stream = role.compute_bytes, role.stream_bytes
     pixel = _PIXEL_BYTES * (batch.micro_batches if behaviour_of(job).keeps_images_on_gpu else 1) + element
     inputs = patches * tower.patch_elements * pixel + tokens * tower.output_size * stream
     mask = tower.square_mask * patches**2 * element
-    forward = patches * _layer_bytes(tower, element, 1, stream) + mask
+    forward = patches * _layer_bytes(tower, element, ways, stream) + mask
     if role.frozen_tower:
         return TowerPass(inputs / MIB, 0, forward / MIB, 0)
     # Two norms with their inputs in fp32; queries, keys, values and the output; the MLP.
-    layer = (2 * (4 + 2 * stream) + 4 * element) * hidden + (2 + 2 * tower.gated_mlp) * element * inner
+    layer = (2 * (4 + 2 * stream) + 4 * element / ways) * hidden + (2 + 2 * tower.gated_mlp) * element * inner
     checkpointing = role.gradient_checkpointing
     merger = (4 + 3 * element) * hidden * tower.output_size / role.shape.hidden_size
     saved = patches * (tower.layers * (stream * hidden if checkpointing else layer) + merger) + mask

@@ -39,6 +39,8 @@ class Megatron:
     cpu_optimizer_share: float = 0.0  # of the parameters, whose optimizer state and step are on the host
     sharded: bool = False  # Megatron's own FSDP: weights and gradients are cut as the optimizer's state is
     draft_layers: int = 0  # of multi-token prediction, on the last stage
+    fp8: bool = False  # the layers multiply in fp8, with copies of their weights
+    mbridge: bool = False  # it builds a model with a vision tower, and not Megatron-Bridge
 
     @property
     def chunks(self) -> int:

@@ -150,3 +150,32 @@ def test_an_adapter_without_a_rank_is_ignored_by_the_engine_workers(version, ign
 @pytest.mark.parametrize(("version", "told"), [("0.8.0", False), ("0.9.0", True), ("0.9.1", False)])
 def test_the_release_that_keeps_whole_gradients_says_so(version, told):
     assert ("up to 11 GiB. verl 0.9.1 does not" in said(read(None, *FIXED, verl_version=version))) == told
+
+
+def test_a_recipe_pins_its_release(tmp_path):
+    (tmp_path / "run.sh").write_text(script(*FIXED))
+    (tmp_path / "REQUIRED_VERL.txt").write_text(
+        "OLD=pip install verl==0.4.0\nPIP_INSTALL=pip install verl==0.6.1\n"
+    )
+    assert job_of(source=tmp_path / "run.sh", verl_version=None).versions.verl == "0.6.1"
+
+
+@pytest.mark.parametrize(
+    ("variable", "before", "since"),
+    [
+        (
+            "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:256",
+            {"verl_version": "0.5.0"},
+            {"verl_version": "0.6.0"},
+        ),
+        ("VLLM_ATTENTION_BACKEND=FLASHINFER", {"vllm_version": "0.14.0"}, {"vllm_version": "0.15.0"}),
+    ],
+)
+def test_a_variable_may_lose_its_effect(variable, before, since):
+    text = f"export {variable}\n{script(*FIXED)}"
+    assert read(text, **before).unmodelled and not read(text, **since).unmodelled
+
+
+def test_a_copy_in_16_bits_is_not_quantised():
+    packed, plain = (job_of(None, *FIXED, f"{MODEL}path=/m/gpt-oss-20b{end}").model for end in ("", "-bf16"))
+    assert packed.quantization and not plain.quantization and plain.parameters == packed.parameters

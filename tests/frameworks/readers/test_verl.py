@@ -169,8 +169,8 @@ def test_what_is_not_modelled_is_named(override):
 
 
 def test_the_script_itself_can_leave_things_out():
-    text = f"export PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:64\n{script(*FIXED, '$(cat more)')}{BASE}"
-    assert re.search("cat more.*more jobs.*max_split_size_mb", " ".join(read(text).unmodelled))
+    text = f"export PYTORCH_CUDA_ALLOC_CONF=roundup_power2_divisions:4\n{script(*FIXED, '$(cat more)')}{BASE}"
+    assert re.search("cat more.*more jobs.*roundup", " ".join(read(text).unmodelled))
     assert read(BASE, model="deepseek-ai/DeepSeek-V3.2").unmodelled
 
 

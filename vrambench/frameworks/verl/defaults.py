@@ -300,6 +300,7 @@ MEGATRON_OPTIONS: dict[str, Default] = {
         REF + MEGATRON,
         param_offload=Default(_follows(ACTOR + MEGATRON + "param_offload"), earlier=((0, 7), False)),
     ),
+    ACTOR + MEGATRON + "vanilla_mbridge": Default(False, (0, 7), earlier=((0, 9), True)),
     MODEL + "mtp.enable": Default(False, (0, 7, 1)),
     ACTOR + TRANSFORMER + "mtp_num_layers": _added(),
     MODEL + "lora.rank": Default(0, (0, 7)),

@@ -6,11 +6,11 @@ from typing import Any
 from vrambench.config.values import count, flag, optional, whole, word
 from vrambench.frameworks.base import Written
 from vrambench.frameworks.verl.config import VerlConfig
-from vrambench.frameworks.verl.defaults import ACTOR, ENGINE_WORKERS, VLLM
+from vrambench.frameworks.verl.defaults import ACTOR, ENGINE_WORKERS, MEGATRON, VLLM
 from vrambench.spec import Job
 
 _LIMITS, _PROCESSOR, _TEXT_ONLY = "limit_mm_per_prompt", "mm_processor_kwargs", "language_model_only"
-_FREEZE = ACTOR + "freeze_vision_tower"
+_FREEZE, _MBRIDGE = ACTOR + "freeze_vision_tower", ACTOR + MEGATRON + "vanilla_mbridge"
 # The engine's arguments that `with_inputs` reads.
 ENGINE_ARGUMENTS = (_LIMITS, _TEXT_ONLY, "quantization")
 
@@ -25,6 +25,8 @@ def with_inputs(job: Job, config: VerlConfig) -> Job:
         options.leave_out(key, "of the rollout's quantisations, only fp8 is modelled.")
     if job.model.tower and job.rollout.engine == "vllm":
         changes |= _limits(config)
+    if job.model.tower and job.trainer and job.trainer.megatron:
+        changes["trainer.megatron.mbridge"] = options.take("trainer.megatron.mbridge", _MBRIDGE, flag)
     if job.model.tower and job.trainer and options.get(_FREEZE, optional(flag)):
         # Only `fsdp_workers.py` reads it.
         if (0, 6) <= config.release < ENGINE_WORKERS and job.trainer.strategy.startswith("fsdp"):
@@ -87,6 +89,8 @@ def inputs_written(job: Job, config: VerlConfig) -> Written:
         written |= {"rollout.image_limit": limits, "rollout.video_limit": limits}
         if rollout.max_pixels:
             written["rollout.max_pixels"] = {f"{engine}{_PROCESSOR}.max_pixels": rollout.max_pixels}
+        if job.trainer and job.trainer.megatron:
+            written["trainer.megatron.mbridge"] = {_MBRIDGE: job.trainer.megatron.mbridge}
     if job.trainer and job.trainer.frozen_tower:
         written["trainer.frozen_tower"] = {_FREEZE: True}
     return written

@@ -4,7 +4,8 @@ from typing import Any
 
 from vrambench.config.options import Options
 from vrambench.config.values import count, counts, dtype, flag, number, optional, whole, word
-from vrambench.frameworks.fields import length_cap, nodes_for
+from vrambench.frameworks.cluster import read_cluster
+from vrambench.frameworks.fields import length_cap
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.verl import sglang
 from vrambench.frameworks.verl.actor import read_trainer
@@ -19,7 +20,6 @@ from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.spec import Job, Lengths, Rollout, Schedule
 
-PER_NODE, NODES = "trainer.n_gpus_per_node", "trainer.nnodes"
 # The rollout's fields that are one option each: verl's name, vLLM's where it differs, and how to read it.
 PLAIN: dict[str, tuple[str, str | None, Any]] = {
     "utilization": ("gpu_memory_utilization", None, number),
@@ -50,7 +50,7 @@ _SEPARATE_ENTRIES = ("fully_async", "one_step_off")
 def read(inputs: Inputs) -> tuple[Job, VerlConfig]:
     """The job, and the configuration with its record of how it was read."""
     config = config_of(inputs.settings, inputs.versions.verl)
-    gpus, nodes = _cluster(config.options, inputs)
+    gpus, nodes = read_cluster(config.options, inputs)
     lengths = _read_lengths(config, inputs)
     trains = not (
         inputs.generation_only or config.generation_file or "main_generation" in inputs.source.entry
@@ -81,29 +81,6 @@ def _note_deferred_sync(job: Job, config: VerlConfig) -> None:
             f"Between micro-batches, {config.options.owner} keeps every gradient whole on each GPU: "
             f"up to {4 * job.model.parameters / 2**30:,.0f} GiB. verl 0.9.1 does not."
         )
-
-
-def _cluster(options: Options, inputs: Inputs) -> tuple[int, int]:
-    """The total and the nodes. `--gpus` wins over the file; overrides of both factors win over `--gpus`."""
-    options.spelling |= {"gpus": PER_NODE, "nodes": NODES}
-    overridden = [key for key in (PER_NODE, NODES) if options.overridden(key)]
-    total = inputs.gpus
-    if total is None and inputs.local_gpus and not inputs.source.settings and not overridden:
-        total = inputs.local_gpus
-        options.assumed["gpus"] = f"{total} GPU(s), as on this machine; give another number with --gpus."
-    if total is None or len(overridden) == 2:
-        nodes = options.get(NODES, count)
-        gpus = options.take("gpus", PER_NODE, count) * nodes
-        if total not in (None, gpus):
-            options.assumed["gpus"] = f"The overrides give {gpus} GPUs, and win over --gpus {total}."
-        return gpus, nodes
-    nodes, per_node = options.peek(NODES, count, 1), options.peek(PER_NODE, count, 8)
-    if total == nodes * per_node or (overridden == [NODES] and total % nodes == 0):
-        return total, nodes
-    nodes = nodes_for(total, per_node if nodes > 1 or overridden == [PER_NODE] else None)
-    if nodes > 1:
-        options.assumed["nodes"] = f"The {total} GPUs are taken as {nodes} nodes of {total // nodes}."
-    return total, nodes
 
 
 def _schedule(options: Options) -> Schedule:

@@ -8,6 +8,7 @@ from vrambench.config.settings import Setting, Source
 from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
 from vrambench.frameworks.base import Values, Written, framework_named
+from vrambench.frameworks.cluster import NODES, PER_NODE
 from vrambench.frameworks.fields import explicit
 from vrambench.frameworks.verl import actor, reader, sglang
 from vrambench.frameworks.verl.actor import size_key
@@ -35,7 +36,6 @@ from vrambench.frameworks.verl.defaults import (
 )
 from vrambench.frameworks.verl.megatron import written_for_megatron
 from vrambench.frameworks.verl.multimodal import inputs_written
-from vrambench.frameworks.verl.reader import NODES, PER_NODE
 from vrambench.frameworks.verl.residents import needs_plus, resident_options
 from vrambench.frameworks.verl.routing import write_routing
 from vrambench.frameworks.verl.turns import ENABLE

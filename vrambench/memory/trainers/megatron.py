@@ -254,8 +254,16 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
 
 
 def _tower_pass(job: Job, trainer: Trainer, role: Role, batch: Batch) -> TowerPass:
-    """The tower lies whole on the first stage, and is taken to recompute if the layers do."""
-    return TowerPass() if role.pipeline_stage else tower_pass(job, trainer, role, batch)
+    """The tower lies on the first stage. Made of Megatron's layers, it is cut and recomputed as those are.
+
+    The bridges take the others from transformers, and never turn their checkpointing on (`models/*_vl/`).
+    """
+    dims, kind = _dims(role), role.shape.model_type
+    if role.pipeline_stage:
+        return TowerPass()
+    if kind.startswith("qwen3") or (kind == "qwen2_5_vl" and dims.mbridge):
+        return tower_pass(job, trainer, role, batch, dims.tensor)
+    return tower_pass(job, trainer, role._replace(gradient_checkpointing=False), batch)
 
 
 def _gathered(role: Role, width: int) -> Terms:

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.memory.toy import moments, toy
 from vrambench.memory.roles import Batch, Role
 from vrambench.memory.terms import MIB
 from vrambench.memory.trainers import TRAINERS
 from vrambench.memory.trainers.megatron import backward_moments, master_mib, placeholder_mib
 from vrambench.memory.trainers.pipeline import in_flight, layer_shares, stage_shares
-from vrambench.spec import ModelShape, Trainer
+from vrambench.spec import ModelShape, Stage, Trainer, Versions
 from vrambench.spec.parallel import Megatron
 
 BACKEND = TRAINERS["megatron"]
@@ -58,6 +59,20 @@ def test_experts_have_their_own_replicas(expert_tensor, pieces, replicas):
     experts = 8 * 2 * 3 * 64 * 32 / pieces
     role = role_of(EXPERTS, tensor=2, expert=4, expert_tensor=expert_tensor)
     assert state_bytes(role) == pytest.approx(dense * (6 + 12 / 4) + experts * (6 + 12 / replicas))
+
+
+@pytest.mark.parametrize(("version", "left"), [("0.8.0", True), ("0.9.0", False)])
+def test_fp8_copies_outlast_the_offload_before_0_9(version, left):
+    def asleep_and_updating(fp8):
+        settings = {"strategy": "megatron", "megatron": Megatron(fp8=fp8), "param_offload": True}
+        settings |= {"reference": True, "reference_param_offload": True}
+        job = toy({"versions": Versions(verl=version, vllm="0.24.0")}, **settings)
+        last = (moments(job, stage)[-1] for stage in (Stage.ROLLOUT, Stage.ACTOR_UPDATE))
+        return [terms.get("weights", 0) + terms.get("reference_root", 0) for terms in last]
+
+    added = [fp8 - plain for fp8, plain in zip(*map(asleep_and_updating, (True, False)), strict=True)]
+    copy = 120 * 33 / 32  # the actor has two, and the reference one
+    assert added == pytest.approx([3 * copy, 3 * copy] if left else [0, 2 * copy])
 
 
 def test_a_tied_head_is_a_second_copy_on_the_last_stage():

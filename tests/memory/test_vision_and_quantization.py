@@ -233,3 +233,16 @@ def test_only_a_tower_of_megatrons_layers_is_cut_and_recomputed(version, recompu
     terms = states.backend.update(job, job.trainer, role, Batch(3000, 2000, 4), warm=True)[0]
     expected = 4000 * (layers + 10 * 1280 + backward + 4 * 1280 + 1176 * 6) + 1000 * 3584 * 2
     assert sum(mib for name, mib, _ in terms if name == "vision_activations") == pytest.approx(expected / MIB)
+
+
+@pytest.mark.parametrize(
+    ("name", "repeated"),
+    [
+        ("Qwen/Qwen3-8B", 0),
+        ("Qwen/Qwen3-30B-A3B", 48 * 2048 * (128 * 7 / 8 + 2 * 128 / 2)),  # routers; four key-value heads
+        ("deepseek-ai/DeepSeek-V2-Lite", 2048 * (26 * 64 + 27 * (512 + 64)) * 7 / 8),
+    ],
+)
+def test_an_engine_repeats_routers_latents_and_scarce_heads(name, repeated):
+    job = job_of(None, *FIXED, f"{MODEL}path={name}").changed({"gpus": 8, "rollout.tensor_parallel": 8})
+    assert engine_weights_mib(job) == pytest.approx(2 * (job.model.parameters / 8 + repeated) / MIB)

@@ -96,6 +96,7 @@ class Behaviour:
     ring_attention: bool = False  # sequences are split without splitting the attention heads
     own_parallel_head: bool = False  # `head` holds under Megatron too, which cuts it by the vocabulary
     serves_checkpoint: bool = False  # the engine keeps its quantisation, whichever that is
+    frees_fp8_copies: bool = False  # Transformer Engine's, as the weights are offloaded
 
     # By engine, the fields that are otherwise with it.
     with_engine: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, compare=False)

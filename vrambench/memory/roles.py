@@ -36,6 +36,7 @@ class Role(NamedTuple):
     kahan_optimizer: bool = False
     fused_layers: bool = False
     embedding_offload: bool = False
+    frees_fp8_copies: bool = False
 
     @property
     def stream_bytes(self) -> int:

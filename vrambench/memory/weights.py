@@ -55,11 +55,35 @@ def engine_weights_mib(job: Job) -> float:
     stored = engine_quantization(job)
     size = loaded_bytes(job.model, element, stored)
     padding = _mxfp4_padding(job) if stored and stored.method == "mxfp4" and size.experts else 1
-    held = engine_part(job, size.layers, size.experts * padding, element)
+    held = engine_part(job, size.layers, size.experts * padding, element) + _repeated_bytes(job)
     # From 0.10.2 vLLM builds no tower if it accepts neither images nor videos.
     if accepts_images(job) or rollout.engine != "vllm" or release_of(job.versions.vllm) < (0, 10, 2):
         held += size.tower / rollout.tensor_parallel
     return held / MIB
+
+
+def attention_bytes(job: Job) -> float:
+    """An element of one matrix in each of the engine's attention layers."""
+    quantized = engine_quantization(job)
+    layers = sum(kind.layers for kind in job.model.caches() if kind.token_elements)
+    packed = quantized and "attention" not in quantized.kept
+    return layers * (quantized.bits / 8 if quantized and packed else ELEMENT_BYTES[job.rollout.dtype])
+
+
+def _repeated_bytes(job: Job) -> float:
+    """What a GPU holds beyond an even share (`models/deepseek_v2.py` and `layers/linear.py` of both engines).
+
+    Routers and latent attention's down projections are whole on each GPU, as is at least one key-value head.
+    """
+    shape, rollout, ways = job.model, job.rollout, job.rollout.tensor_parallel
+    if ways == 1:
+        return 0.0
+    if shape.kv_lora_rank:
+        width = (shape.q_lora_rank + shape.kv_lora_rank + shape.rope_head_dim) * (1 - 1 / ways)
+    else:
+        width = 2 * shape.head_dim * max(0.0, 1 - shape.kv_heads / ways)
+    routers = shape.expert_layers * shape.experts * (1 - 1 / ways) * ELEMENT_BYTES[rollout.dtype]
+    return shape.hidden_size * (width * attention_bytes(job) + routers) / rollout.pipeline_parallel
 
 
 def _mxfp4_padding(job: Job) -> float:

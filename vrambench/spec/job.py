@@ -112,6 +112,7 @@ class Trainer:
     sleeps: bool = False  # a trained model's states leave the GPU between its turns
     apart: tuple[RolePool, ...] | None = None  # the models that are on other GPUs
     weight_backups: int = 0  # copies of the actor's weights on the host, beside its own and the reference's
+    deferred_sync: bool = False  # gradients stay whole until the last micro-batch, where that is a choice
 
     @property
     def model_parallel(self) -> int:

@@ -5,9 +5,22 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.frameworks.readers.inputs import ACTOR, FIXED, MODEL, PPO, ROLLOUT, job_of, read, said, script
+from tests.frameworks.readers.inputs import (
+    ACTOR,
+    FIXED,
+    FSDP,
+    MODEL,
+    PPO,
+    ROLLOUT,
+    job_of,
+    read,
+    said,
+    script,
+)
+from tests.memory.toy import moments, toy
 from vrambench.errors import InputError
 from vrambench.frameworks.overrides import overrides_for
+from vrambench.spec import Stage
 
 MEGATRON = f"{ACTOR}strategy=megatron"
 VISION = f"{MODEL}path=Qwen/Qwen2.5-VL-3B-Instruct"
@@ -179,3 +192,11 @@ def test_a_variable_may_lose_its_effect(variable, before, since):
 def test_a_copy_in_16_bits_is_not_quantised():
     packed, plain = (job_of(None, *FIXED, f"{MODEL}path=/m/gpt-oss-20b{end}").model for end in ("", "-bf16"))
     assert packed.quantization and not plain.quantization and plain.parameters == packed.parameters
+
+
+def test_from_0_9_1_whole_gradients_are_a_choice():
+    key = f"{FSDP}use_no_sync_for_gradient_accumulation"
+    reading = read(script(*FIXED, f"{key}=True"))
+    assert reading.job.trainer.deferred_sync and not reading.unmodelled
+    assert list(overrides_for(reading, {"trainer.deferred_sync": False})) == [f"{key}=False"]
+    assert moments(toy(deferred_sync=True), Stage.ACTOR_UPDATE)[0]["unsharded_gradients"] == 4 * 248

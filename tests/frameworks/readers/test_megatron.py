@@ -70,6 +70,7 @@ def test_a_file_inherits_it(tmp_path, defaults):
     ("settings", "path", "value"),
     [
         (f"{OWN}context_parallel_size=2", "sequence_parallel", 2),
+        (f"+{LAYERS}fp8=e4m3", "megatron.fp8", True),
         (f"{OWN}param_offload=True", "reference_param_offload", True),
         (f"{ACTOR}fsdp_config.param_offload=True", "param_offload", False),
         ("actor_rollout_ref.model.lora.rank=16", "lora_rank", 16),
@@ -111,7 +112,7 @@ def test_settings(settings, path, value):
 @pytest.mark.parametrize(
     "setting",
     [
-        f"+{LAYERS}fp8=e4m3",
+        f"+{LAYERS}fp4=e2m1",
         f"+{LAYERS}a_new_buffer=True",
         f"+{LAYERS}ffn_hidden_size=9",
         f"{LAYERS}attention_backend=unfused",

@@ -270,6 +270,7 @@ def _megatron(role: str) -> dict[str, Default]:
             account_for_embedding_in_pipeline_split=_added(False),
             account_for_loss_in_pipeline_split=_added(False),
             pipeline_model_parallel_layout=_added(),
+            fp8=_added(),
         ),
         **_section(
             role + "optim.",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from vrambench.config.options import Options
-from vrambench.config.values import DTYPE_NAMES, count, dtype, flag, number, optional, whole, word
+from vrambench.config.values import DTYPE_NAMES, count, dtype, flag, is_set, number, optional, whole, word
 from vrambench.frameworks.base import Values, Written
 from vrambench.frameworks.verl.actor import read_passes
 from vrambench.frameworks.verl.config import VerlConfig
@@ -31,7 +31,7 @@ _DRAFTS, _DRAFT_LAYERS = MODEL + "mtp.enable", ACTOR + TRANSFORMER + "mtp_num_la
 _ENTROPY = ACTOR + MEGATRON + "entropy_from_logits_with_chunking"
 _GRANULARITY, _METHOD = TRANSFORMER + "recompute_granularity", TRANSFORMER + "recompute_method"
 _LAYERS, _MODULES = TRANSFORMER + "recompute_num_layers", TRANSFORMER + "recompute_modules"
-_LAYOUT = TRANSFORMER + "pipeline_model_parallel_layout"
+_LAYOUT, _FP8 = TRANSFORMER + "pipeline_model_parallel_layout", TRANSFORMER + "fp8"
 _CPU, _FRACTION = OPTIMIZER + "optimizer_cpu_offload", OPTIMIZER + "optimizer_offload_fraction"
 _FP32_GRADIENTS = MEGATRON + "override_ddp_config.grad_reduce_in_fp32"
 FSDP_ONLY = re.compile(
@@ -130,6 +130,7 @@ def _with_role(options: Options, part: Part, section: str, path: str) -> Part:
     values["split_sequence"] = options.value(
         section + TRANSFORMER + "sequence_parallel", flag, values["split_sequence"]
     )
+    values["fp8"] = options.take(own + "fp8", section + _FP8, is_set)
     if chunks := options.take(own + "chunk_layers", section + _LAYOUT, optional(chunk_layers)):
         values |= {"chunk_layers": chunks, "virtual": max(1, len(chunks) // values["pipeline"])}
     granularity = options.take(
@@ -266,6 +267,7 @@ def _role_options(part: Trainer | Critic, section: str, config: VerlConfig) -> W
     own |= dict.fromkeys(_DTYPES, narrow and narrow | {"optim.use_precision_aware_optimizer": True})
     own |= {
         "chunk_layers": {_LAYOUT: layout},
+        "fp8": {_FP8: "e4m3" if dims.fp8 else None},
         "gradient_dtype": {_FP32_GRADIENTS: dims.gradient_dtype == "fp32"},
         "precision_aware": {OPTIMIZER + "use_precision_aware_optimizer": dims.precision_aware},
         "cpu_optimizer_share": {_CPU: dims.cpu_optimizer_share > 0, _FRACTION: dims.cpu_optimizer_share},

@@ -49,7 +49,6 @@ _EFFECTS = {
     ),
     "dynamic_context_parallel": Effect("gpu", "context parallelism is counted at its fixed size."),
     "pad_to_length": Effect("gpu", "the padding of packed micro-batches is not counted."),
-    "fp8": Effect("gpu", "the fp8 copies of the weights are not counted."),
     "fp8_recipe": _HARMLESS,
     "cpu_offloading": SAVING,
     "fine_grained_activation_offloading": SAVING,

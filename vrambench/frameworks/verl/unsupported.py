@@ -19,6 +19,7 @@ from vrambench.frameworks.unsupported import (
     record,
 )
 from vrambench.frameworks.verl import sglang
+from vrambench.frameworks.verl.actor import NO_SYNC, SUM_PI_SQUARED
 from vrambench.frameworks.verl.config import ULYSSES, VerlConfig
 from vrambench.frameworks.verl.defaults import (
     ACTOR,
@@ -211,7 +212,7 @@ def _of_trainer(key: str, trainer: Trainer, config: VerlConfig) -> Effect | None
     engine_workers = config.release >= ENGINE_WORKERS
     if key == "trainer.use_legacy_worker_impl" and not engine_workers:
         return Effect("gpu", "the older workers are forecast.", lambda use: use == "disable")
-    if key == ACTOR + "calculate_sum_pi_squared" and trainer.sum_pi_squared:
+    if key == NO_SYNC or (key == SUM_PI_SQUARED and trainer.sum_pi_squared):
         return Effect("nothing", "", lambda _: False)
     if key in (LOOP, LOOP_FILE) and not config.options.value("trainer.use_v1", flag, False):
         # `AgentLoopWorker` has no GPU, and joins what the loops return as rows of the caps' width.

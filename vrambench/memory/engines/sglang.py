@@ -14,7 +14,7 @@ from vrambench.memory.levers import Lever, halvings, ladder, switch
 from vrambench.memory.routing import engine_share
 from vrambench.memory.terms import ELEMENT_BYTES, EXACT, MIB, Terms
 from vrambench.memory.tokens import longest_sequence, sequences_per_engine
-from vrambench.memory.weights import engine_quantization, engine_weights_mib
+from vrambench.memory.weights import attention_bytes, engine_weights_mib
 from vrambench.spec import Job
 
 _GRAPH_WIDTH = 4096  # the hidden size at which `graph_buffers` is stated
@@ -66,7 +66,7 @@ class Sglang(RolloutEngine):
         served = trainer.lora_rank if trainer and framework.serves_adapters and not trainer.lora_merge else 0
         adapters = _ADAPTER_SLOTS * shape.lora_parameters(served, trainer.lora_targets if trainer else None)
         weights = engine_weights_mib(job) + adapters * element * engine_share(job) / MIB
-        weights += _repeated_mib(job) + _LOADING_MIB
+        weights += _absorbed_mib(job) + _LOADING_MIB
         held: Terms = [("engine_weights", weights, EXACT)]
 
         held += _draft_weights(job)
@@ -174,24 +174,11 @@ def _static_share(job: Job) -> float:
     return job.rollout.utilization * (_AITER_SHARE if cut else 1)
 
 
-def _repeated_mib(job: Job) -> float:
-    """What a GPU holds beyond an even share of the weights (`srt/models/deepseek_v2.py`, `layers/linear.py`).
-
-    Routers and latent attention's down projections are whole on each GPU, as is at least one key-value head.
-    The latent's up projection is kept a second time, laid out for decoding.
-    """
-    shape, ways, quantized = job.model, job.rollout.tensor_parallel, engine_quantization(job)
-    element = ELEMENT_BYTES[job.rollout.dtype]
-    if shape.kv_lora_rank:
-        down = shape.hidden_size * (shape.q_lora_rank + shape.kv_lora_rank + shape.rope_head_dim)
-        up = shape.kv_lora_rank * shape.heads * (shape.head_dim - shape.rope_head_dim + shape.value_head_dim)
-        extra = down * (1 - 1 / ways) + up / ways
-    else:
-        extra = 2 * shape.hidden_size * shape.head_dim * max(0.0, 1 - shape.kv_heads / ways)
-    attending = sum(kind.layers for kind in shape.caches() if kind.token_elements)
-    width = quantized.bits / 8 if quantized and "attention" not in quantized.kept else element
-    routers = shape.expert_layers * shape.experts * shape.hidden_size * (1 - 1 / ways)
-    return (attending * extra * width + routers * element) / MIB
+def _absorbed_mib(job: Job) -> float:
+    """The latent's up projection is kept a second time, laid out for decoding (`models/deepseek_v2.py`)."""
+    shape = job.model
+    up = shape.kv_lora_rank * shape.heads * (shape.head_dim - shape.rope_head_dim + shape.value_head_dim)
+    return up * attention_bytes(job) / job.rollout.tensor_parallel / MIB
 
 
 def _draft_weights(job: Job) -> Terms:

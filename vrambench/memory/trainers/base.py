@@ -293,7 +293,10 @@ def _mask_mib(trainer: Trainer, batch: Batch) -> float:
 
 def _unsharded_gradients(job: Job, role: Role, batch: Batch) -> Terms:
     """Until the last micro-batch, deferred synchronisation keeps every gradient whole."""
-    deferred = batch.micro_batches > 1 and role.group > 1 and behaviour_of(job).defers_gradient_sync
+    asked = not role.value_head and job.at("trainer.deferred_sync")
+    deferred = (
+        batch.micro_batches > 1 and role.group > 1 and (asked or behaviour_of(job).defers_gradient_sync)
+    )
     return [("unsharded_gradients", role.trainable * 4 / MIB, "unsharded_gradients")] if deferred else []
 
 

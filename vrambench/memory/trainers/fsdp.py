@@ -59,6 +59,8 @@ class Fsdp2(TrainerBackend):
         return [[*sync_bucket(job), *adapters, ("sync_copies", 2 * largest_mib, EXACT)]]
 
     def levers(self, job: Job, trainer: Trainer) -> Iterator[Lever]:
+        effect = "gradients are reduced after each micro-batch; more traffic between GPUs"
+        yield switch("gradient sync", trainer.deferred_sync, {"trainer.deferred_sync": False}, 0.3, effect)
         for owner, prefix, part in trained_parts(trainer):
             yield switch(
                 f"{owner}offload policy",

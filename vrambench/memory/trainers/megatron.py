@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from vrambench.memory.behaviour import ExtrapolationError
+from vrambench.memory.behaviour import ExtrapolationError, behaviour_of
 from vrambench.memory.levers import Changes, Lever, switch, trained_parts
 from vrambench.memory.roles import Batch, Role
 from vrambench.memory.terms import EXACT, MIB, PINNED_ROUNDING, Terms
@@ -24,6 +24,7 @@ from vrambench.spec import Job, Trainer
 from vrambench.spec.parallel import Megatron
 
 _BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+_FP8_BYTES = 1 + 1 / 32  # with the finest scales, MXFP8's
 _DEFAULT = Megatron()
 _FUSED_COLUMNS, _FUSED_SPLIT = 9504, 1024  # `utils/kernel/kernels.py`: of the backward pass, and the forward
 _ENTROPY_CHUNK_TOKENS = 2048
@@ -41,6 +42,7 @@ class MegatronBackend(TrainerBackend):
     splits_by_heads = False
 
     def prepare(self, job: Job, role: Role) -> Role:
+        role = role._replace(frees_fp8_copies=behaviour_of(job).frees_fp8_copies)
         return role._replace(group=job.gpus, master_bytes=2, compute_bytes=2, cpu_offload=False)
 
     def describe(self, trainer: Trainer) -> str:
@@ -77,6 +79,7 @@ class MegatronBackend(TrainerBackend):
         here = shard * (1 - dims.cpu_optimizer_share)
         if dims.sharded and role.trained and not role.lora_rank:
             weights, trained = 2 * shard, shard
+        weights += _fp8_mib(role, freed=True)
         return Footprint(weights, trained * gradient, here * sum(moments), here * scratch)
 
     def kept(self, role: Role) -> Terms:
@@ -86,8 +89,13 @@ class MegatronBackend(TrainerBackend):
         communicators = groups * _COMMUNICATOR * (not role.value_head)
         return [
             ("contexts", communicators, "tensor_parallel_buffers"),
+            ("weights", _fp8_mib(role, freed=False), EXACT),
             *self._buffers(role, offloaded=False),
         ]
+
+    def left_gathered_mib(self, job: Job, trainer: Trainer, role: Role) -> float:
+        """Nothing is gathered, but a reference leaves its fp8 copies behind."""
+        return 0.0 if role.trained else _fp8_mib(role, freed=False)
 
     def loading(self, role: Role) -> Terms:
         """The whole role is built on the GPU before any of it is offloaded."""
@@ -104,6 +112,7 @@ class MegatronBackend(TrainerBackend):
         return [
             *tower.held(0),
             ("reference_weights", self.footprint(role).weights_mib * returns, EXACT),
+            ("reference_weights", self.left_gathered_mib(job, trainer, role), EXACT),
             *_gathered(role, 2),
             ("logits", head, "forward_activations"),
             ("layer_activations", max(0.0, layer - head), "forward_activations"),
@@ -133,7 +142,8 @@ class MegatronBackend(TrainerBackend):
         """The host's optimizer has fp32 master weights, both moments and a pinned copy of the gradients."""
         size, stepped = self.footprint(role), _trained(role)[1] * _dims(role).cpu_optimizer_share
         moved = (size.optimizer_mib + master_mib(role)) * role.optimizer_offload
-        return (size.weights_mib * role.param_offload + moved + 4 * stepped) * PINNED_ROUNDING + 12 * stepped
+        moved += (size.weights_mib - _fp8_mib(role, freed=True)) * role.param_offload
+        return (moved + 4 * stepped) * PINNED_ROUNDING + 12 * stepped
 
     def levers(self, job: Job, trainer: Trainer) -> Iterable[Lever]:
         for owner, path, part in trained_parts(trainer):
@@ -207,6 +217,21 @@ def placeholder_mib(role: Role) -> float:
     expert = other.experts * dims.expert / (role.shape.experts or 1)
     leading = first.dense * any(dense for dense, _ in stage.chunks)
     return 0.0 if role.lora_rank else 2 * (stage.head + leading + other.dense + expert) / MIB
+
+
+def _fp8_mib(role: Role, *, freed: bool) -> float:
+    """The copies of the layers' weights: those that go when the weights are offloaded, or those that stay.
+
+    Transformer Engine caches each by rows, and by columns too for a backward pass (`_fp8_workspaces`).
+    """
+    dims = _dims(role)
+    if not dims.fp8 or freed != role.frees_fp8_copies:
+        return 0.0
+    first, other = layer_shares(role.shape, dims)
+    elements = sum(
+        leading * first.dense + rest * (other.dense + other.experts) for leading, rest in _stage(role).chunks
+    )
+    return elements * _FP8_BYTES * (1 + role.trained) / MIB
 
 
 def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:

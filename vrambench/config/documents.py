@@ -19,7 +19,11 @@ _MAX_PYTHON_LENGTH = 500_000
 
 def load_mapping(path: Path) -> dict[Any, Any]:
     """The settings in a JSON or YAML file that another file names."""
-    text, name = read_text(path, MAX_BYTES), str(path)
+    return mapping_in(str(path), read_text(path, MAX_BYTES))
+
+
+def mapping_in(name: str, text: str) -> dict[Any, Any]:
+    """The same, from its text."""
     document = load_json(text, name) if text.lstrip().startswith("{") else load_yaml(text, name)[0]
     if not isinstance(document, dict):
         raise InputError(f"{name} holds no settings; it should be a mapping of names to values.")

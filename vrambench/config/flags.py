@@ -7,8 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from vrambench.config.settings import Setting
-from vrambench.shell import Word
+from vrambench.shell import Command, Word
 
+_DISTRIBUTING = ("accelerate", "torchrun", "deepspeed")
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
@@ -38,3 +39,9 @@ def _flag_value(text: str) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(text)
     return text
+
+
+def launcher_settings(command: Command | None, name: str) -> list[Setting]:
+    """The flags of `accelerate launch`, `torchrun` or `deepspeed` in front of a command."""
+    launchers = [each for each in (command.launchers if command else ()) if each.name in _DISTRIBUTING]
+    return [setting for each in launchers for setting in flag_settings(each.arguments, name)]

@@ -1,6 +1,7 @@
 """Settings as a user wrote them, each with its place, and what a file holds besides them."""
 
 import json
+import posixpath
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from vrambench.config.hydra_syntax import MAX_DEPTH, parse_value, split_override
 from vrambench.errors import InputError
+from vrambench.files.locations import nearby_file
+from vrambench.files.text import read_text
 from vrambench.spec import Job
 
 if TYPE_CHECKING:
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 
 COMMAND_LINE = "the command line"
 MAX_SETTINGS = 5000
+_MAX_NAMED_BYTES = 10_000_000
 
 
 class Unparsed(str):
@@ -75,6 +79,10 @@ class Source:
     name: str = ""  # of the file, for messages
     arguments: "tuple[Word, ...]" = ()  # the command's, after its entry
     base: "ConfigFile | None" = None  # the Hydra file under the settings, until it is composed
+    files: Mapping[str, str] = field(default_factory=dict)  # what a notebook writes, by path
+    gpu: str = ""  # the card and
+    gpus: int | None = None  # the number of them, where the user names them, for code that asks
+    overrides: tuple[Setting, ...] = ()  # the user's, which stand in for what code leaves unknown
 
     def extended(
         self, settings: Iterable[Setting] = (), notes: Iterable[str] = (), unmodelled: Iterable[str] = ()
@@ -90,6 +98,16 @@ class Source:
     @property
     def runs_python(self) -> bool:
         return bool(self.command and self.command.words[0].text.rpartition("/")[2].startswith("python"))
+
+
+def named_text(name: str, source: Source) -> tuple[str, str] | None:
+    """The path and the text of a file that a source names: one that it writes, else one that lies near it."""
+    path = posixpath.normpath(name)
+    written = (key for key in source.files if f"/{path}".endswith(f"/{key}") or key.endswith(f"/{path}"))
+    if key := path if path in source.files else next(written, None):
+        return key, source.files[key]
+    found = nearby_file(name, source.folder)
+    return (str(found), read_text(found, _MAX_NAMED_BYTES, stored=True)) if found else None
 
 
 def setting_from(text: str, place: str, unknown: str = "") -> Setting | None:

@@ -8,7 +8,7 @@ from math import ceil
 
 from vrambench.config.documents import load_json, load_mapping
 from vrambench.config.pasted import command_in_prose
-from vrambench.config.settings import HostLimit, Source
+from vrambench.config.settings import HostLimit, Source, named_text
 from vrambench.config.values import canonical
 from vrambench.errors import InputError, first_few
 from vrambench.files.locations import nearby_file
@@ -49,10 +49,13 @@ def _first_job(text: str, file: Source) -> Source | None:
     command, source = training[0]
     known = {key: word.text for key, word in command.environment.items() if not word.unknown}
     source = replace(
-        source, environment={**file.environment, **known}, host_limit=_host_limit(command, commands)
+        source,
+        environment={**file.environment, **known, **(source.environment if source.from_code else {})},
+        host_limit=_host_limit(command, commands),
     )
     source = source.extended((), script.notes, (f"script=incomplete: {part}" for part in script.unread))
-    source = framework_named(source.framework or "").read_command(_with_ray_variables(source, command))
+    if not source.from_code:
+        source = framework_named(source.framework or "").read_command(_with_ray_variables(source, command))
     source = framework_named(source.framework or "").read_companions(source, commands)
     left_out = []
     if source.entry.endswith(".sh"):
@@ -119,9 +122,25 @@ def _started(command: Command, file: Source) -> Source | None:
 def _as_job(command: Command, file: Source) -> Source | None:
     """The command as a source, if it starts a framework's job."""
     source = _started(command, file)
+    if source and (built := _built_by_python(source)):
+        return built
     if source is None or (framework := detect(source, file.framework)) is None or foreign_to(source):
         return None
     return replace(source, framework=framework)
+
+
+def _built_by_python(source: Source) -> Source | None:
+    """The job of a Python file that the command starts, where that file is here and builds a trainer."""
+    if not source.entry.endswith(".py") or any(
+        "actor_rollout_ref." in word.text for word in source.arguments
+    ):
+        return None
+    found = named_text(source.entry, source) or named_text(source.entry.lstrip("/"), source)
+    if found is None or not re.search(r"\b(?:trl|unsloth)\b|GRPO", found[1]):
+        return None
+    from vrambench.frameworks.programs import read_started
+
+    return read_started(source, *found)
 
 
 def _explain(commands: list[Command], script: Script, file: Source) -> None:

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from vrambench.config.documents import MAX_BYTES, load_json, load_yaml, parse_python
-from vrambench.config.pasted import plain_texts
+from vrambench.config.documents import MAX_BYTES, load_json, load_yaml
+from vrambench.config.pasted import is_python, plain_texts
 from vrambench.config.settings import MAX_SETTINGS, Setting, Source, flatten, placed, setting_from
 from vrambench.errors import InputError
 from vrambench.frameworks.base import DEFAULT, detect, framework_named, frameworks, hinted
@@ -23,7 +23,6 @@ from vrambench.spec import Job
 _FIRST_LINE = re.compile(r"(?m)^[ \t]*+(?!//)([^#\s].{0,300})")
 _YAML_START = re.compile(r"""---|%YAML|- |\{? ?["']?[\w.+/@<-]+["']?[ \t]*:(?:\s|$)""")
 _JSON_START = re.compile(r"""\{\s*(?:["'}]|//)|\[\s*(?:["'][\w+~]|[{\]]|\[\s*\[)""")
-_PYTHON_START = re.compile(r"import \w|from [\w.]+ import |\"\"\"")
 _JSON_MEMBER = re.compile(r""""[^"]+"\s*:.*,\s*$""")
 _OVERRIDE_LINE = re.compile(r"[a-z_][\w.]*=\S*")
 _JOB_FIELDS = {"framework", "model", "device", "lengths", "rollout"}
@@ -84,7 +83,7 @@ def read_source(text: str, file: Source, overrides: tuple[Setting, ...] = ()) ->
     errors = []
     for plain in plain_texts(text):
         try:
-            source = _read_plain(plain, file)
+            source = _read_plain(plain, replace(file, overrides=overrides))
             if source and source.base:
                 source = _composed(source, file.framework, overrides)
             if source:
@@ -126,6 +125,10 @@ def _read_plain(text: str, file: Source) -> Source | None:
     first, name = _FIRST_LINE.search(text), file.name
     if first is None:
         return None
+    if is_python(text, name):
+        from vrambench.frameworks.programs import read_program
+
+        return read_program(text, file)
     if text.lstrip().startswith("#!") and "python" not in text.lstrip().partition("\n")[0]:
         return _script(text, file)
     mentioned = [*filter(None, [file.framework]), *hinted(text)]
@@ -138,10 +141,6 @@ def _read_plain(text: str, file: Source) -> Source | None:
     if _JSON_MEMBER.match(first[1]):
         members = text.rstrip().removesuffix("}").rstrip(",\n ")
         return _document(load_json("{" + members + "}", name), {}, file)
-    if _PYTHON_START.match(first[1]) and mentioned and parse_python(text):
-        raise InputError(
-            f"{name} is Python, which is not run. Give the command that it starts, or the log of a run."
-        )
     mark = re.compile("|".join(each.command_mark for each in asked if each.command_mark) or "(?!)")
     if traced := _traced(text, mark):
         return _script(traced, file)

@@ -185,9 +185,9 @@ def test_a_notebook_is_read_as_ipython_would(text):
 
 def test_what_python_computes_is_not_guessed():
     with pytest.raises(InputError, match="--env n=VALUE"):
-        read(f"n = 2\nn *= 4\n{CELL} {ROLLOUT}n={{n}}")
-    with pytest.raises(InputError, match="is Python, which is not run"):
-        read(f"import subprocess\nsubprocess.run(['python', '-m', 'verl.trainer.main_ppo', *{FIXED}])")
+        read(f"n = 2\nn *= count()\n{CELL} {ROLLOUT}n={{n}}")
+    started = f"import subprocess\nsubprocess.run(['python', '-m', 'verl.trainer.main_ppo', *{list(FIXED)}])"
+    assert job_of(started) == job_of(CELL)
 
 
 _PIECES = [

@@ -78,7 +78,9 @@ def test_lora():
     command = f"trl grpo {FLAGS} --use_peft --lora_target_modules q_proj up_proj --no_gradient_checkpointing"
     trainer = job_of(command).trainer
     assert (trainer.lora_targets, trainer.gradient_checkpointing) == (("q_proj", "up_proj"), False)
-    assert job_of(PYTHON + "LoraConfig(r=4)").trainer.lora_rank == 4
+    assert (
+        job_of(PYTHON.replace("args=args", "args=args, peft_config=LoraConfig(r=4)")).trainer.lora_rank == 4
+    )
 
 
 def test_the_loader_s_own_dtype_wins():
@@ -139,7 +141,7 @@ def test_what_is_not_modelled_is_named(override):
         (YAML + "vllm_mode: both", "colocate or server"),
         ("trl grpo --config absent.yaml", "not here"),
         (f"trl grpo {FLAGS} --num_generations $N", "--env N=VALUE"),
-        (PYTHON.replace("size=4", "size=pick()"), "line 5: .* code that is not run"),
+        (PYTHON.replace("size=4", "size=pick()"), "line 5: .* not known without running"),
     ],
 )
 def test_what_cannot_be_read_is_refused(text, message):

@@ -22,6 +22,7 @@ from vrambench.memory.heads import ResponseLogits
 from vrambench.spec import Job, Versions
 
 if TYPE_CHECKING:
+    from vrambench.config.python import Program
     from vrambench.shell import Command
 
 __all__ = ["launch_config", "launch_shape"]
@@ -100,11 +101,16 @@ class Trl(Framework[TrlConfig]):
         return Match.POSSIBLE if len(names - {None}) >= 3 else Match.NO
 
     def read_text(self, text: str, name: str) -> Source | None:
-        if "GRPOConfig(" not in text:
+        if "Config(\n" not in text:
             return None
-        from vrambench.frameworks.trl.arguments import read_python
+        from vrambench.frameworks.trl.arguments import read_printed
 
-        return read_python(text, name)
+        return read_printed(text, name)
+
+    def read_python(self, program: "Program", file: Source) -> Source | None:
+        from vrambench.frameworks.trl.program import read_python
+
+        return read_python(program, file)
 
     def read_command(self, source: Source) -> Source:
         from vrambench.frameworks.trl.arguments import read_command

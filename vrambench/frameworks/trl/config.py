@@ -3,16 +3,15 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from vrambench.catalog.versions import Release, release_of
-from vrambench.config.documents import load_mapping
+from vrambench.config.documents import mapping_in
 from vrambench.config.options import Config, Options
-from vrambench.config.settings import Setting, Source, flatten, merged
+from vrambench.config.settings import Setting, Source, flatten, merged, named_text
 from vrambench.config.values import canonical, is_unset
-from vrambench.files.locations import nearby_file
 
+TRAINER = "trl_trainer"  # no option of TRL's: which of its trainers the job is for, where not GRPO
 # From `GRPOConfig`, `ModelConfig` and `accelerate launch`. None stands for an option that is unset.
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("model_name_or_path", "steps_per_generation", "generation_batch_size", "num_prompts")),
@@ -176,7 +175,7 @@ def config_of(source: Source, version: str | None) -> TrlConfig:
         )
     for name in ("accelerate_config", "deepspeed"):
         if key := keys_by_name(given).get(name):
-            found = merged(_launch_settings(name, given[key], source.folder, notes, unread))
+            found = merged(_launch_settings(name, given[key], source, notes, unread))
             kept = {k: s for k, s in found.items() if not _is_idle(s) and k != "activation_checkpointing"}
             given = kept | given
     defaults = dict(DEFAULTS)
@@ -195,14 +194,14 @@ def config_of(source: Source, version: str | None) -> TrlConfig:
 
 
 def _launch_settings(
-    name: str, setting: Setting, folder: Path, notes: list[str], unread: list[str]
+    name: str, setting: Setting, source: Source, notes: list[str], unread: list[str]
 ) -> list[Setting]:
     """The settings of the file that the option `name` points to. A missing file is judged by its name."""
     text = str(setting.value).strip("'\"")
     if name == "accelerate_config" and text in PRESETS:
         return flatten(PRESETS[text], setting.place)
-    if not setting.unknown and (path := nearby_file(text, folder)):
-        return flatten(load_mapping(path), str(path))
+    if not setting.unknown and (found := named_text(text, source)):
+        return flatten(mapping_in(*found), found[0])
     stem = text.rpartition("/")[2].lower()
     zero, fsdp = re.search(r"(?:zero|stage|(?<![a-z])z)[-_]?([123])", stem), re.search(r"fsdp[-_]?(2?)", stem)
     guess = f"zero{zero[1]}" if zero else f"fsdp{fsdp[1] or 1}" if fsdp else None

@@ -6,7 +6,7 @@ from math import ceil
 from vrambench.config.settings import COMMAND_LINE
 from vrambench.config.values import count, is_set
 from vrambench.errors import first_few
-from vrambench.frameworks.trl.config import DEFAULTS, NAMES, TrlConfig, name_of
+from vrambench.frameworks.trl.config import DEFAULTS, NAMES, TRAINER, TrlConfig, name_of
 from vrambench.frameworks.trl.reader import HYBRID
 from vrambench.frameworks.trl.residents import REWARD_KEY, SERVER, SERVER_OPTIONS, reward_models
 from vrambench.frameworks.unsupported import (
@@ -111,6 +111,8 @@ def _effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
     """None for an option that is not known to bear on this job's memory."""
     *sections, name = parts = key.split(".")
     strategy = job.trainer.strategy if job.trainer else ""
+    if key == TRAINER:
+        return Effect("gpu", "it is counted as GRPO.")
     if REWARD_KEY.fullmatch(key):
         return (
             _UNKNOWN_REWARD

@@ -1,0 +1,242 @@
+"""What the evaluator holds as it goes, its limits, and how it takes both sides of an undecidable test."""
+
+import ast
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from vrambench.config.python.result import (
+    MAX_ITEMS,
+    MAX_TEXT,
+    SCALARS,
+    Call,
+    Code,
+    Function,
+    Name,
+    Part,
+    Scope,
+    ShellText,
+    Table,
+    Unknown,
+    cause_of,
+    survey,
+)
+from vrambench.config.settings import Source
+from vrambench.errors import InputError
+from vrambench.shell import limits
+from vrambench.shell.result import Notes, excerpt
+
+T = TypeVar("T")
+MISSING: Any = object()
+MAX_NUMBER = 1 << 128
+_Journal = dict[int, tuple[Any, Any]]  # by a container's id, it and a copy of what it held
+
+
+class Stop(Exception):
+    """The code raises or exits here."""
+
+
+class Budget(limits.Budget):
+    def refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.name}, line {self.line}: the code {cause}. Give only the part that sets up the trainer."
+        )
+
+    @property
+    def half_spent(self) -> bool:
+        return self._steps > limits.MAX_STEPS // 2
+
+
+class State(ABC):
+    def __init__(self, file: Source, given: Mapping[str, Any]) -> None:
+        self.file = file
+        self.given = given  # by a variable's name, what stands in for a value that cannot be known
+        self.budget = Budget(file.name)
+        self.code = Code(file.name, ast.Module([], []), [])
+        self.node: Any = None  # the statement or call at hand
+        self.scope = Scope({"__name__": "__main__", "__file__": file.name})
+        self.environment = Table(file.environment)
+        self.calls: list[Call] = []
+        self.commands: list[ShellText] = []
+        self.files = dict(file.files)
+        self.imports: set[str] = set()
+        self.modules: dict[str, Scope | None] = {}
+        self.functions: list[Function] = []
+        self.called: set[ast.AST] = set()
+        self.stack: list[Function] = []
+        self.notes, self.unread = Notes(), Notes()
+        self.read_flags = False
+        self.conditions: list[Unknown] = []
+        self._journals: list[_Journal] = []
+
+    @abstractmethod
+    def value(self, node: ast.expr) -> Any:
+        """What an expression gives."""
+
+    @abstractmethod
+    def call(self, function: Any, args: Sequence[Any], kwargs: Table) -> Any:
+        """What a call gives."""
+
+    @abstractmethod
+    def attribute(self, owner: Any, name: str) -> Any:
+        """What `owner.name` gives."""
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Any) -> None:
+        """Bind the target of an assignment or a loop."""
+
+    @abstractmethod
+    def body_of(self, function: Function) -> Any:
+        """What a function returns, in the scope at hand."""
+
+    @abstractmethod
+    def imported(self, name: str) -> Any:
+        """What a dotted name stands for."""
+
+    def place(self, node: Any = None) -> str:
+        return f"{self.code.name}, line {getattr(node or self.node, 'lineno', 1)}"
+
+    def spelt(self, node: Any = None) -> str:
+        node = node or self.node
+        if not 0 < getattr(node, "lineno", 0) <= len(self.code.lines):
+            return "…"
+        whole = node.end_lineno == node.lineno
+        end = min(node.end_col_offset, node.col_offset + 200) if whole else node.col_offset + 200
+        text = self.code.lines[node.lineno - 1][node.col_offset : end].decode(errors="replace")
+        return excerpt(text if whole else f"{text}…")
+
+    def unknown(self, node: Any = None, remedy: str = "") -> Unknown:
+        return Unknown(self.spelt(node), self.place(node), remedy)
+
+    def opaque(self, value: Any) -> Unknown | None:
+        """Why nothing can be computed from a value; None if it is plain."""
+        unknown, size = survey(value)
+        self.budget.spend(size // 8)
+        return unknown and replace(unknown, text="", options=())
+
+    def computed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """What one of our own functions makes of plain values. What would raise is unknown."""
+        if unknown := self.opaque([args, kwargs]):
+            return unknown
+        try:
+            return self.bounded(function(*args, **kwargs))
+        except (ArithmeticError, LookupError, TypeError, ValueError, AttributeError):
+            return self.unknown()
+
+    def bounded(self, value: Any) -> Any:
+        if isinstance(value, str | list | tuple | dict):
+            self.budget.spend(len(value) // (256 if isinstance(value, str) else 16))
+            return (
+                value if len(value) <= (MAX_TEXT if isinstance(value, str) else MAX_ITEMS) else self.unknown()
+            )
+        too_large = isinstance(value, int) and abs(value) > MAX_NUMBER
+        return value if isinstance(value, SCALARS) and not too_large else self.unknown()
+
+    def record(self, name: str, args: Sequence[Any], kwargs: Table, receiver: Any = None) -> Call:
+        condition = self.conditions[0] if self.conditions else None
+        self.calls.append(
+            Call(name[-300:], list(args), kwargs, self.place(), self.spelt(), receiver, condition)
+        )
+        return self.calls[-1]
+
+    def changing(self, container: T) -> T:
+        """To be called before any change to a list, a table or a scope."""
+        if isinstance(container, dict | list):
+            if len(container) > MAX_ITEMS:
+                raise self.budget.exhausted()
+            if self._journals and id(container) not in self._journals[-1]:
+                self.budget.spend(len(container) // 64)
+                self._journals[-1][id(container)] = (container, container.copy())
+        return container
+
+    def either(self, test: Unknown, *sides: Callable[[], T]) -> list[T]:
+        """Take each side from the same state; what they leave different is unknown. A side that raises is
+        not the one on which the job runs."""
+        results, endings = [], []
+        for side in sides:
+            self._journals.append({})
+            self.conditions.append(test)
+            made, stopped = len(self.calls), False
+            try:
+                results.append(side())
+            except Stop:
+                stopped = True
+                del self.calls[made:]
+            finally:
+                self.conditions.pop()
+                journal = self._journals.pop()
+            if not stopped:
+                endings.append({key: (each, each.copy()) for key, (each, _) in journal.items()})
+            for container, before in journal.values():
+                _refill(container, before)
+        if not results:
+            raise Stop
+        for key, (container, _) in {key: each for ending in endings for key, each in ending.items()}.items():
+            held = [ending[key][1] if key in ending else container for ending in endings]
+            _refill(self.changing(container), self._joined(container, held, test))
+        return results
+
+    def _joined(self, container: Any, held: list[Any], test: Unknown) -> Any:
+        self.budget.spend(sum(map(len, held)) // 32)
+        if len(held) == 1:
+            return held[0]
+        if isinstance(container, list):
+            shared = 0
+            while all(shared < len(each) and each[shared] is held[0][shared] for each in held):
+                shared += 1
+            return held[0][:shared] + [doubted(item, test) for each in held for item in each[shared:]]
+        joined = {}
+        for key in {key: None for each in held for key in each}:
+            values = [each.get(key, MISSING) for each in held]
+            if not isinstance(container, Table):  # a variable that one side leaves unbound is not used there
+                values = [value for value in values if value is not MISSING]
+            joined[key] = self.one_of(values, test)
+        return joined
+
+    def one_of(self, values: Sequence[Any], test: Unknown, depth: int = 0) -> Any:
+        first = values[0]
+        if all(value is first for value in values):
+            return first
+        self.budget.spend()
+        if isinstance(first, (*SCALARS, Name, Part)) and all(value == first for value in values):
+            return first
+        if depth < 4 and all(isinstance(value, Table) for value in values):
+            table = Table()
+            for key, place in {key: each.places.get(key) for each in values for key in each}.items():
+                options = [each.get(key, MISSING) for each in values]
+                table.put(key, self.one_of(options, test, depth + 1), place or test.place)
+            return table
+        if depth < 4 and all(isinstance(each, list | tuple) and len(each) == len(first) for each in values):
+            return type(first)(self.one_of(items, test, depth + 1) for items in zip(*values, strict=True))
+        return replace(test, text="", options=tuple(None if each is MISSING else each for each in values))
+
+    def truth(self, value: Any) -> bool | Unknown:
+        if isinstance(value, (*SCALARS, list, tuple, dict)):
+            return bool(value)
+        if isinstance(value, Unknown):
+            return bool(value.text) or value
+        return is_object(value) or cause_of(value)
+
+
+def is_object(value: Any) -> bool:
+    """Whether something that is no plain value is certainly not None or false."""
+    if isinstance(value, Call):
+        made = value.function.startswith(("from_", "get_peft_", "get_quantization_", "load_dataset"))
+        return made or value.function[:1].isupper() or value.own_class is not None
+    return not isinstance(value, Unknown | Name | Part)
+
+
+def doubted(item: Any, test: Unknown) -> Unknown:
+    """An item that a list may or may not hold. Of `key=value` the key stays known."""
+    text = item if isinstance(item, str) else getattr(item, "text", "")
+    key, equals, _ = text.partition("=")
+    return replace(test, text=key + equals if equals or text.startswith("--") else "", options=(item,))
+
+
+def _refill(container: Any, content: Any) -> None:
+    if isinstance(container, list):
+        container[:] = content
+    elif content is not container:
+        container.clear()
+        container.update(content)

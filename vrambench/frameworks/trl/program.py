@@ -1,0 +1,280 @@
+"""TRL's settings in a program: those of its trainer, and of the models and configurations that reach it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from vrambench.config.python import (
+    UNPACKED,
+    Call,
+    Part,
+    Program,
+    Table,
+    Unknown,
+    call_behind,
+    settings_of,
+    unknown_in,
+)
+from vrambench.config.python.result import cause_of
+from vrambench.config.settings import Setting, Source
+from vrambench.errors import first_few
+from vrambench.frameworks.trl.config import DEFAULTS, TRAINER, name_of
+
+_KIND = re.compile(r"(\w*?(?:GRPO|GSPO|GMPO|GFPO|PAPO|RLOO|PPO)\w*?)(Trainer|Config)")
+_POSITIONAL = {
+    "ppo": ("args", "processing_class", "model", "ref_model", "reward_model", "train_dataset", "value_model"),
+    "": ("model", "reward_funcs", "args"),
+}
+_OWN_ARGUMENTS = ("rollout_func", "tools", "environment_factory", UNPACKED)
+_LOADER_ARGUMENTS = ("dtype", "torch_dtype", "load_in_4bit", "load_in_8bit", "attn_implementation", UNPACKED)
+_MODEL_NAMES = ("pretrained_model_name_or_path", "model_name", "model")
+_MODEL_CLASS = re.compile(r"(?:Model|For[A-Z]\w+|LM)\w*\.from_pretrained$")
+_ON_THE_GPU = re.compile(r"(?:^|\.)(?:SentenceTransformer|CrossEncoder|LLM|pipeline|PairRMJudge)$")
+_WRAPPERS = ("get_peft_model", "prepare_model_for_kbit_training", "PeftModel.from_pretrained", "PeftModel")
+_CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
+_PEFT_RANK = 8
+
+
+def read_python(program: Program, file: Source) -> Source | None:
+    """The first RL trainer that the program builds; in a fragment without one, its last configuration."""
+    trainers, configs = (_of_kind(program, ending) for ending in ("Trainer", "Config"))
+    if not trainers and not configs:
+        return None
+    trainer = trainers[0] if trainers else _imagined(program, configs[-1])
+    kind = trainer.function.removesuffix("Trainer").lower()
+    given = trainer.arguments(*_POSITIONAL.get(kind, _POSITIONAL[""]))
+    config = given.get("args", given.get("config"))
+    chain = list(_chain(given.get("model", given.get("policy"))))
+    settings = [
+        *([] if kind == "grpo" else [Setting(TRAINER, kind, trainer.place)]),
+        *_training(config, trainer.place, loads_model=not chain),
+        *_policy(program, given, chain, trainer.place),
+        *_quantization(given.get("quantization_config"), given.places.get("quantization_config", "")),
+        *_adapters(given.get("peft_config"), given.places.get("peft_config", "")),
+        *(
+            each
+            for key in _OWN_ARGUMENTS
+            if key in given
+            for each in _named(key, given[key], given.places[key])
+        ),
+    ]
+    before = program.calls[: program.calls.index(trainer)] if trainers else program.calls
+    others, unmodelled = _other_models(program, before, given, chain)
+    if len(trainers) > 1:
+        places = first_few(list(dict.fromkeys(each.place for each in trainers[1:])))
+        why = f"more trainers are built ({places}); only the first, at {trainer.place}, is read."
+        unmodelled.append(f"jobs={len(trainers)}: {why}")
+    for stage in program.find("SFTTrainer", "DPOTrainer", "RewardTrainer")[:1]:
+        unmodelled.append(f"stage={stage.function}: the training at {stage.place} is not forecast.")
+    notes = [f"The trainer is built only if `{test.source}` allows." for test in [trainer.condition] if test]
+    return Source("trl", from_code=True).extended((*settings, *others), notes, unmodelled)
+
+
+def _of_kind(program: Program, ending: str) -> list[Call]:
+    """Other libraries have a `PPOTrainer` too. A package of the user's own may subclass TRL's."""
+    found = []
+    for call in program.calls:
+        kind, package = _KIND.fullmatch(call.function), call.name.partition(".")[0]
+        own = package in ("trl", call.name) or "trl" in program.imports
+        if kind and kind[2] == ending and own and package != "verl" and "Ray" not in call.function:
+            found.append(call)
+    return found
+
+
+def _imagined(program: Program, config: Call) -> Call:
+    """The trainer that a fragment's pieces would be given to."""
+    models = [call for call in program.calls if _is_policy(call) or call.named(*_WRAPPERS)]
+    given = Table({"args": config, "model": models[-1] if models else None})
+    for key, name in (("peft_config", "LoraConfig"), ("quantization_config", "BitsAndBytesConfig")):
+        given.update((key, call) for call in program.find(name))
+    return Call(config.name.replace("Config", "Trainer"), [], given, config.place)
+
+
+def _is_policy(call: Call) -> bool:
+    return bool(_MODEL_CLASS.search(call.name)) and "Classification" not in call.name
+
+
+def _chain(model: Any) -> Iterator[Call]:
+    """The calls that made a model, last first, as far as they are known."""
+    while call := call_behind(model):
+        if call.named(*_WRAPPERS):
+            model = call.arguments("model").get("model")
+        elif call.function == "merge_and_unload":
+            model = call.receiver
+        elif _MODEL_CLASS.search(call.name):
+            model = None
+        else:
+            return
+        yield call
+
+
+def _unknown(key: str, value: Any, place: str) -> Setting:
+    cause = unknown_in(value) or cause_of(value)
+    return Setting(key, cause.text or "…", place or cause.place, unknown=cause.describe(key))
+
+
+def _named(key: str, value: Any, place: str) -> list[Setting]:
+    """Functions and classes, of which only the presence matters."""
+    if key == UNPACKED:
+        return [_unknown(key, value, place)]
+    names = [getattr(each, "name", "…") for each in (value if isinstance(value, list | tuple) else [value])]
+    return [Setting(key, ",".join(name.rpartition(".")[2] for name in names), place)] if value else []
+
+
+def _training(config: Any, place: str, loads_model: bool) -> list[Setting]:
+    if config is None:
+        return []
+    if not isinstance(config, Call) or not config.function.endswith(("Config", "Arguments")):
+        return [_unknown(UNPACKED, config, place)]
+    given = config.arguments()
+    own = {name for each in (config.own_class.lineage if config.own_class else ()) for name in each.fields}
+    for key, value in list(given.items()):
+        is_default = isinstance(value, Part) and value.path == key and value.call.from_flags
+        # TRL ignores how to load a model that it is given loaded, and the fields that a subclass adds.
+        unused = key == "model_init_kwargs" and not loads_model
+        if is_default or unused or (key in own and key not in DEFAULTS and name_of(key)):
+            del given[key]
+    loading = given.get("model_init_kwargs")
+    if loading is None or isinstance(loading, Table):
+        given["model_init_kwargs"] = loading = Table(loading or ())
+        quantization = loading.pop("quantization_config", None)
+    else:
+        given["model_init_kwargs"], quantization = {UNPACKED: loading}, None
+    if not given["model_init_kwargs"]:
+        del given["model_init_kwargs"]
+    return settings_of("", given, config.place) + _quantization(quantization, config.place)
+
+
+def _policy(program: Program, given: Table, chain: list[Call], place: str) -> list[Setting]:
+    if not chain or chain[-1].named(*_WRAPPERS):
+        model = (
+            chain[-1].arguments("model").get("model") if chain else given.get("model", given.get("policy"))
+        )
+        settings = _unloaded(program, model, given.places.get("model", place))
+    else:
+        settings = _loaded(program, chain[-1])
+    adapters: list[Setting] = []
+    for call in reversed(chain):
+        if call.named("prepare_model_for_kbit_training"):  # it casts all that is not quantised
+            settings.append(Setting("model_init_kwargs.dtype", "float32", call.place))
+        elif call.named("get_peft_model", "PeftModel"):
+            own = call.arguments("model", "peft_config")
+            adapters = _adapters(own.get("peft_config", call), call.place)
+        elif call.named("PeftModel.from_pretrained"):
+            adapters = [_unknown("lora_rank", call, call.place)]
+        elif call.function == "merge_and_unload":
+            adapters = []
+    for call in _methods(program, chain):
+        if call.function == "add_adapter":
+            adapters = _adapters(call.arguments("adapter_config").get("adapter_config"), call.place)
+        elif call.function == "gradient_checkpointing_enable":
+            settings.append(Setting("gradient_checkpointing", True, call.place))
+    return settings + adapters
+
+
+def _methods(program: Program, chain: list[Call]) -> list[Call]:
+    return [call for call in program.calls if call_behind(call.receiver) in chain]
+
+
+def _unloaded(program: Program, model: Any, place: str) -> list[Setting]:
+    """A name for TRL to load. What a helper that is not read makes of `ModelConfig` is what that says."""
+    parsed = [call for call in program.find("ModelConfig") if call.from_flags or model is None]
+    if parsed and not isinstance(model, str | Unknown):
+        own = parsed[-1].arguments()
+        return [
+            each
+            for each in settings_of("", own, parsed[-1].place)
+            if model is None or ("lora" not in each.key and each.key != "use_peft")
+        ]
+    if model is None:
+        return []
+    return [Setting("model", model, place) if isinstance(model, str) else _unknown("model", model, place)]
+
+
+def _name_of(loader: Call) -> Any:
+    given = loader.arguments(_MODEL_NAMES[0])
+    return next((given[key] for key in _MODEL_NAMES if key in given), None)
+
+
+def _loaded(program: Program, loader: Call) -> list[Setting]:
+    given = loader.arguments()
+    own = Table({key: given[key] for key in (*_LOADER_ARGUMENTS, "fast_inference") if key in given})
+    own.places = given.places
+    for call in _methods(program, [loader]):
+        cast = [_CASTS.get(call.function), *call.args, call.kwargs.get("dtype")]
+        for name in cast if call.function in ("to", *_CASTS) else ():
+            if name in _CASTS.values():
+                own.pop("torch_dtype", None)
+                own.put("dtype", name, call.place)
+    name = _name_of(loader)
+    return [
+        *([] if name is None else settings_of("model", name, loader.place)),
+        *settings_of("", own, loader.place),
+        *_quantization(given.get("quantization_config"), given.places.get("quantization_config", "")),
+    ]
+
+
+def _from_model_config(helper: Call, pattern: str) -> list[Setting]:
+    """What `get_peft_config` or `get_quantization_config` takes from its `ModelConfig`."""
+    config = next(iter([*helper.args, *helper.kwargs.values()]), None)
+    if not isinstance(config, Call):
+        return [_unknown(pattern.partition("|")[0], config, helper.place)]
+    settings = settings_of("", config.arguments(), config.place)
+    return [each for each in settings if re.match(pattern, each.key) or each.key == UNPACKED]
+
+
+def _quantization(config: Any, place: str) -> list[Setting]:
+    if config is None:
+        return []
+    if isinstance(config, Call) and config.named("get_quantization_config"):
+        return _from_model_config(config, "load_in_4bit|load_in_8bit|use_bnb")
+    if isinstance(config, dict) or (isinstance(config, Call) and config.named("BitsAndBytesConfig")):
+        return settings_of("quantization_config", config, place)
+    if isinstance(config, Call) and config.function.endswith("Config"):
+        return [Setting("quantization_config", config.function, config.place)]
+    return [_unknown("load_in_4bit", config, place)]
+
+
+def _adapters(config: Any, place: str) -> list[Setting]:
+    if config is None:
+        return []
+    if isinstance(config, Call) and config.named("get_peft_config"):
+        return _from_model_config(config, "use_peft|lora_|use_dora")
+    if not (isinstance(config, Call) and config.named("LoraConfig", "get_peft_model")):
+        return [_unknown("lora_rank", config, place)]
+    given = Table({"r": _PEFT_RANK})
+    given.update(own := config.arguments())
+    given.places = own.places
+    return settings_of("peft_config", given, config.place)
+
+
+def _other_models(
+    program: Program, calls: tuple[Call, ...], given: Table, chain: list[Call]
+) -> tuple[list[Setting], list[str]]:
+    """The reward and value models, and a sentence on each other model that the script holds."""
+    rewards = given.get("reward_funcs")
+    rewards = rewards if isinstance(rewards, list | tuple) else [rewards]
+    # A reward that is given as text is a model to load.
+    names = [each for each in rewards if isinstance(each, str)]
+    place = given.places.get("reward_funcs", "")
+    settings = [
+        Setting(f"{index}.reward_model".removeprefix("0."), each, place) for index, each in enumerate(names)
+    ]
+    held = [call_behind(value) for value in program.variables.values()]
+    policy, unmodelled = _name_of(chain[-1]) if chain else given.get("model"), []
+    for index, call in enumerate(calls):
+        is_model = _MODEL_CLASS.search(call.name) and not call.named(*_WRAPPERS)
+        if call in chain or not (is_model or _ON_THE_GPU.search(call.name)):
+            continue
+        own, name = call.arguments(), _name_of(call)
+        if call is given.get("ref_model"):
+            settings += settings_of("ref_model", name, call.place)
+        elif is_model and "SequenceClassification" in call.name:
+            prefix = "value_" if call is given.get("value_model") else f"line_{index}.reward_"
+            settings += settings_of(f"{prefix}model", name, call.place)
+            dtype = own.get("dtype", own.get("torch_dtype"))
+            settings += settings_of(f"{prefix}dtype", dtype, call.place) if dtype else []
+        elif (name != policy or call in held) and "cpu" not in (own.get("device"), own.get("device_map")):
+            why = f"the model that is loaded at {call.place} is not counted."
+            unmodelled.append(f"other_model={name if isinstance(name, str) else call.function}: {why}")
+    return settings, unmodelled

@@ -9,6 +9,7 @@ import numpy as np
 
 from vrambench.dataset.field import load_field
 from vrambench.dataset.load import load_dataset
+from vrambench.dataset.times import timed_runs
 from vrambench.errors import InputError
 from vrambench.files.locations import bundled
 from vrambench.files.schema import read_json
@@ -23,7 +24,8 @@ from vrambench.fitting.equations import (
 )
 from vrambench.fitting.field import fit_to_field
 from vrambench.fitting.solve import solve
-from vrambench.memory.constants import PRIORS, SHIPPED_FILE, Constants, Stack
+from vrambench.fitting.times import fit_times
+from vrambench.memory.constants import PRIORS, SHIPPED_FILE, Constants, Stack, TimeFit
 from vrambench.memory.evidence import extend_coverage
 from vrambench.memory.forecast import forecast_once
 from vrambench.spec import Run
@@ -31,6 +33,7 @@ from vrambench.spec import Run
 # Solvers stop at slightly different points on different processors and library builds.
 _TOLERANCE = 0.02  # of a constant's prior spread
 _SCALE_TOLERANCE = 0.02
+_TIME_TOLERANCE = 0.05  # of a time constant's value
 
 
 def fit_constants(runs: Iterable[Run], name: str = "fitted") -> Constants:
@@ -74,7 +77,7 @@ def _stack(settings: Sequence[Repeats], base: Constants) -> Stack:
 
 def refit() -> Constants:
     """The constants that the bundled release and the field records give today."""
-    return fit_to_field(load_field(), fit_constants(load_dataset().runs, "shipped"))
+    return fit_times(timed_runs(), fit_to_field(load_field(), fit_constants(load_dataset().runs, "shipped")))
 
 
 def checkout_file() -> Path:
@@ -97,6 +100,7 @@ def differences(path: Path, fitted: Constants) -> Iterator[str]:
         yield "the name or the coverage differs"
     if stored.logs != fitted.logs:
         yield "what was fitted to the field records differs"
+    yield from _time_differences(stored.time or {}, fitted.time or {})
     for vendor in sorted(stored.stacks.keys() | fitted.stacks.keys()):
         old, new = stored.stacks.get(vendor), fitted.stacks.get(vendor)
         if (
@@ -111,3 +115,14 @@ def differences(path: Path, fitted: Constants) -> Iterator[str]:
         for name, value in new.values.items():
             if abs(old.values[name] - value) > _TOLERANCE * PRIORS[name].spread:
                 yield f"{vendor}.{name}: stored {old.values[name]}, fitted {value}"
+
+
+def _time_differences(stored: dict[str, TimeFit], fitted: dict[str, TimeFit]) -> Iterator[str]:
+    for gpu in sorted(stored.keys() | fitted.keys()):
+        old, new = stored.get(gpu, TimeFit()), fitted.get(gpu, TimeFit())
+        if (old.runs, old.traits, {*old.values}) != (new.runs, new.traits, {*new.values}):
+            yield f"time.{gpu}: other runs were fitted, or other constants"
+            continue
+        for name, value in (new.values | {"spread": new.spread}).items():
+            if not math.isclose(was := old.values.get(name, old.spread), value, rel_tol=_TIME_TOLERANCE):
+                yield f"time.{gpu}.{name}: stored {was}, fitted {value}"

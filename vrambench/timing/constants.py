@@ -12,7 +12,11 @@ class TimeConstants(NamedTuple):
     """The defaults are the priors. A share is of the card's peak rate; a traffic counts tensors moved."""
 
     # The card
-    matmul_share: float = 0.7
+    matmul_share: float = 0.85
+    amd_matmul_share: float = 0.55  # the best measured on an MI300X is 51% of its peak; on an H100, 80%
+    flops_per_byte: float = (
+        600  # a matmul also waits for memory, so an H20 comes nearer its peak than an H100
+    )
     bandwidth_share: float = 0.7
     link_share: float = 0.6
     host_share: float = 0.25  # a model's states, to the host and back
@@ -23,16 +27,18 @@ class TimeConstants(NamedTuple):
     routing_traffic: float = 10  # of each routed copy of a token
     layer_launch_s: float = 2e-3  # the host's work for one layer of one micro-batch
     adapter_launch_s: float = 1e-3  # more for each adapted module
-    expert_launch_s: float = 1e-4  # and for each expert on the GPU
+    expert_launch_s: float = 1e-4  # and for each expert, where a loop goes over them
     backward_launches: float = 2  # over a forward pass's
     dispatch_s: float = 0.2  # to start a stage and collect its results
     padded_token_s: float = 1e-7  # for each position of a batch that is passed around padded to the caps
     first_step_s: float = 5  # compilation, in a job of one step
+    first_update_s: float = 2  # and building the optimizer's state
     # Rollout
     graph_layer_s: float = 6e-5  # the gaps between a layer's kernels, in a CUDA graph
     eager_layer_s: float = 5e-4  # the host's work for one layer without a graph
-    eager_adapter_s: float = 1.5e-4  # more for each adapted module
-    eager_experts_s: float = 5e-4  # and for a layer's experts
+    eager_adapter_s: float = 1e-3  # more for its adapters
+    eager_experts_s: float = 5e-4  # for its experts
+    eager_collective_s: float = 2e-4  # and for its collectives
     sequence_s: float = 2e-5  # scheduling one sequence, and handling its new token
     sleep_s: float = 1  # to sleep, and again to wake
     # Weight sync

@@ -12,10 +12,10 @@ from vrambench.spec import Forecast, Job, Profile, Reading
 from vrambench.spec.device import Speed
 from vrambench.spec.forecast import AmpleCache
 from vrambench.timing.constants import TimeConstants, fit_for, values_of
-from vrambench.timing.hardware import NETWORK_GBIT_PER_GPU, NETWORK_GBIT_PER_PCIE_NODE
+from vrambench.timing.hardware import network_gbit_s, node_gpus
 from vrambench.timing.lengths import are_assumed, step_lengths
 from vrambench.timing.stages import cache_room_mib, pool_gpus, sequences_of, timed_stages
-from vrambench.timing.step import cache_mib_of, step_time, untimed_traits
+from vrambench.timing.step import cache_mib_of, evidence_for, step_time
 
 _WORTH_A_WARNING = 0.1  # of the step
 
@@ -60,7 +60,7 @@ def with_time(result: Forecast, constants: Constants | None = None, *, worst_cas
         time,
         lengths="caps" if worst_case else time.lengths,
         ample_cache=_ample_cache(job, speed, cache_mib, values_of(fit)),
-        assumptions=tuple(_assumptions(job, speed, untimed_traits(job, fit))),
+        assumptions=tuple(_assumptions(job, speed, evidence_for(job, constants)[1])),
     )
     return replace(result, time=time)
 
@@ -94,14 +94,13 @@ def _assumptions(job: Job, speed: Speed, untimed: list[str]) -> Iterator[str]:
             yield f"The rollout's server is taken to be one engine, on {pool_gpus(job)} x {job.device.name}."
         if behaviour_of(job).overlaps_rollout:
             yield "Generating overlaps training, so the rollout's time is what the trainer waits for it."
-    if job.nodes > 1:
-        each = f"{NETWORK_GBIT_PER_GPU} Gb/s for each GPU", f"{NETWORK_GBIT_PER_PCIE_NODE} Gb/s for each node"
-        yield f"The network is taken to carry {each[not speed.link_gb_s]}."
+    if job.gpus > (node := node_gpus(job)):
+        yield f"The network is taken to carry {network_gbit_s(speed, node):.3g} Gb/s for each GPU."
     if rollout.draft_tokens:
         yield "What speculative decoding gains is not counted."
     if job.schedule.steps == 1 and job.trainer:
         yield "The job has one step, so its time includes the warm-up."
-    if speed.recalled:
+    if speed.recalled and job.device.name in untimed:
         yield f"The {job.device.name}'s peak rates were not checked against its data sheet."
     if untimed:
         yield f"No timed run had {', '.join(untimed)}, so the interval is wider."

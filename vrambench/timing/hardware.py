@@ -3,12 +3,11 @@
 import math
 from typing import NamedTuple
 
+from vrambench.spec import Job
 from vrambench.spec.device import Speed
 from vrambench.timing.constants import TimeConstants
 
-# A job does not describe its network. These are the usual ones of cards with and without a link of their own.
-NETWORK_GBIT_PER_GPU, NETWORK_GBIT_PER_PCIE_NODE = 200, 100
-_LARGEST_NODE = 8
+LARGEST_NODE = 8
 _PCIE_PEER_SHARE = 0.5  # a ring over PCIe crosses the host, in both directions at once
 # Of one small collective. Round figures, which no run here separates from the rest.
 _LINK_LATENCY_S, _PCIE_LATENCY_S, _NETWORK_LATENCY_S = 1e-5, 3e-5, 5e-5
@@ -48,13 +47,27 @@ class Hardware(NamedTuple):
         return sent + calls * _NETWORK_LATENCY_S * math.log2(gpus)
 
 
-def hardware_of(speed: Speed, gpus: int, nodes: int, known: TimeConstants) -> Hardware:
-    """The rates of `gpus` such cards on `nodes` nodes."""
-    node = max(1, min(gpus // nodes, _LARGEST_NODE))
+def network_gbit_s(speed: Speed, node: int) -> float:
+    """For each GPU of a node. A job does not describe its network, so this is the usual one.
+
+    Linked cards have an adapter each, as fast as their generation of PCIe allows. Others share one.
+    """
+    return (400 if speed.host_gb_s > 50 else 200) if speed.link_gb_s else 100 / node
+
+
+def node_gpus(job: Job) -> int:
+    """Those that reach each other without the network."""
+    return max(1, min(job.gpus // job.nodes, LARGEST_NODE))
+
+
+def hardware_of(job: Job, speed: Speed, known: TimeConstants) -> Hardware:
+    """The rates of a job's cards."""
+    node = node_gpus(job)
     link = speed.link_gb_s or _PCIE_PEER_SHARE * speed.host_gb_s
-    network = (NETWORK_GBIT_PER_GPU if speed.link_gb_s else NETWORK_GBIT_PER_PCIE_NODE / node) / 8
+    network = network_gbit_s(speed, node) / 8
+    share = known.amd_matmul_share if job.device.vendor == "amd" else known.matmul_share
     return Hardware(
-        speed.tflops * 1e12 * known.matmul_share,
+        1 / (1 / (speed.tflops * 1e12 * share) + 1 / (speed.memory_gb_s * 1e9 * known.flops_per_byte)),
         speed.memory_gb_s * 1e9 * known.bandwidth_share,
         link * 1e9 * known.link_share,
         min(link, network) * 1e9 * known.link_share,

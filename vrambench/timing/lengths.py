@@ -77,6 +77,7 @@ def _sigma(mean: float, spread: float) -> float:
     return math.sqrt(math.log1p((spread / mean) ** 2)) or 1e-6
 
 
+@lru_cache(maxsize=4096)
 def _longest(mean: float, spread: float, top: float, count: float) -> float:
     """The expected longest of `count` responses, by Blom's score for the largest of normal draws."""
     if count <= 1:

@@ -26,6 +26,7 @@ _DATA_PARALLEL = Megatron()
 _ATTENTION_BACKWARD = 2.5  # forward passes; FlashAttention computes the scores again
 _LOGIT_BYTES, _ENTROPY_BYTES = 8, 12  # moved for each logit
 _ADAPTERS_OFF = 0.25  # of an adapter's launches, where it is switched off for the reference
+_GROUPED = 0.2  # of an expert's launches, in a grouped matmul
 _BALANCED = 0.25  # of the ranks' differences, what sorting or a token budget leaves
 _ACCUMULATED_BYTES = 10  # a gradient is written, and added to the sum so far
 _HOST_ADAM_PER_S = 3e9  # parameters that a node's cores step: about its memory bandwidth, at 28 bytes each
@@ -230,7 +231,8 @@ def _micro_batch_s(
         net.adapted * (_ADAPTERS_OFF if how.adapters_off else 1) * (1 if net.gathered else _ADAPTERS_OFF)
     )
     launch_s += (modules + _ADAPTERS_OFF * work.linears * bool(role.base)) * known.adapter_launch_s
-    launch_s += shape.expert_layers * shape.experts / dims.expert * known.expert_launch_s
+    experts = shape.experts / dims.expert * (_GROUPED if role.megatron else 1)
+    launch_s += shape.expert_layers * (known.layer_launch_s + experts * known.expert_launch_s)
     launch_s *= net.layer_share * (1 + again + training * known.backward_launches)
 
     fetch_s, group = 0.0, min(role.group, job.gpus) // (tensor * dims.pipeline)

@@ -114,13 +114,13 @@ def batched_generation(
     sequence_mib = max(1.0, model.cache(prompt + response)) / stages / MIB
     concurrent = max(1.0, min(wanted, cache_mib / sequence_mib))
 
-    adapted = work.linears * serves_adapters(job)
+    adapted = layers * serves_adapters(job)
     eager_s = layers * known.eager_layer_s + shape.expert_layers * known.eager_experts_s
-    eager_s += adapted * known.eager_adapter_s
+    eager_s += adapted * known.eager_adapter_s + layers * known.eager_collective_s * (ways * copies > 1)
     graphs = max(rollout.graph_sizes) if rollout.graph_sizes else rollout.largest_graph or _LARGEST_GRAPH
     graphs *= not rollout.enforce_eager
     # Each layer reduces twice over its tensor group, and gathers and scatters over the data ranks.
-    fixed_s = (layers + shape.expert_layers + adapted / 7) * known.graph_layer_s
+    fixed_s = (layers + shape.expert_layers + adapted) * known.graph_layer_s
     fixed_s += gpu.ring_s(0, ways, 1, 2 * layers) + gpu.ring_s(0, copies, ways, 2 * shape.expert_layers)
     fixed_s += gpu.ring_s(0, stages, ways, stages)
     row = element * shape.hidden_size
@@ -135,7 +135,7 @@ def batched_generation(
         read_s = dense_s + experts_s * _touched(shape, batch * copies)
         attend_s = max(model.cache(context) / gpu.memory, work.attention_flops(context) / ways / gpu.flops)
         busy_s = fixed_s + math.hypot(read_s, batch * compute_s) + batch * (attend_s + each_s)
-        return math.hypot(busy_s, eager_s if batch > graphs else 0) + live * known.sequence_s
+        return math.hypot(busy_s, eager_s * (batch > graphs)) + live * known.sequence_s
 
     # While sequences wait, the engine stays full. Then the last ones drain, for as long as the longest takes.
     waiting = (own - concurrent) * response / concurrent
@@ -161,8 +161,8 @@ def padded_generation(
     element, stored = (actor.stream_bytes, actor.base) if actor else (2, shape.quantization)
     model = served_model(shape, element, stored, element, 1)
     work, prompt, iterations = model.work, lengths.longest_prompt, lengths.longest_response
-    modules = work.linears * (bool(actor and actor.lora_rank) + bool(stored))
-    launch_s = _EAGER_MODULES * shape.layers * known.eager_layer_s + modules * known.eager_adapter_s
+    wrapped = shape.layers * (bool(actor and actor.lora_rank) + bool(stored))
+    launch_s = _EAGER_MODULES * shape.layers * known.eager_layer_s + wrapped * known.eager_adapter_s
     touched = _touched(shape, own)
     launch_s += shape.expert_layers * shape.experts * touched * known.expert_launch_s
     read_s = (model.dense + model.experts * touched) / gpu.memory

@@ -15,7 +15,7 @@ from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Job, Stage, Trainer
 from vrambench.spec.device import Speed
 from vrambench.timing.constants import TimeConstants
-from vrambench.timing.hardware import Hardware, hardware_of
+from vrambench.timing.hardware import LARGEST_NODE, Hardware, hardware_of
 from vrambench.timing.lengths import StepLengths, step_lengths
 from vrambench.timing.passes import Network, Pass, network_of, pass_s
 from vrambench.timing.rollout import Generation, batched_generation, padded_generation, prefill_s
@@ -65,14 +65,14 @@ def _pool_room_mib(pool: Job) -> float:
 def timed_stages(job: Job, speed: Speed, cache_mib: float, known: TimeConstants) -> Timed:
     """Falling asleep belongs to the rollout and waking to the weight sync, as in verl's timers."""
     trainer, sequences = job.trainer, sequences_of(job)
-    lengths, gpu = step_lengths(job.lengths, sequences), hardware_of(speed, job.gpus, job.nodes, known)
+    lengths, gpu = step_lengths(job.lengths, sequences), hardware_of(job, speed, known)
     roles = roles_of(job, trainer) if trainer else None
     if shares := ENGINES[job.rollout.engine].shares_weights:
         generation = padded_generation(job, roles and roles.actor, sequences, lengths, gpu, known)
     else:
         pool = pool_gpus(job)
         gpus = pool + (job.gpus if job.rollout.colocated or not pool else 0)
-        there = gpu if job.rollout.colocated else hardware_of(speed, gpus, 1, known)
+        there = gpu if job.rollout.colocated else gpu._replace(node=LARGEST_NODE)
         generation = batched_generation(job, sequences, gpus, lengths, cache_mib, there, known)
     stages = {Stage.ROLLOUT: generation.seconds}
     if trainer is None or roles is None:
@@ -128,6 +128,7 @@ def timed_stages(job: Job, speed: Speed, cache_mib: float, known: TimeConstants)
     if job.schedule.steps == 1:
         for stage in list(stages)[:2]:  # the engine's kernels, then the trainer's
             stages[stage] += known.first_step_s
+        stages[Stage.ACTOR_UPDATE] += known.first_update_s
     return Timed(stages, generation, sequences * lengths.sequence)
 
 

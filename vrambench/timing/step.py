@@ -3,11 +3,11 @@
 import math
 
 from vrambench.catalog.devices import speed_of
-from vrambench.memory.constants import Constants, TimeFit, shipped
+from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.uncertainty import Z_90
 from vrambench.spec import Forecast, Job
 from vrambench.spec.forecast import StepTime
-from vrambench.timing.constants import fit_for, values_of
+from vrambench.timing.constants import ANY_GPU, fit_for, values_of
 from vrambench.timing.lengths import are_assumed
 from vrambench.timing.stages import cache_room_mib, pool_gpus, timed_stages
 
@@ -25,11 +25,13 @@ def step_time(
     """
     if (speed := speed_of(job.device)) is None:
         return None
-    fit = fit_for(constants or shipped(), job.device.name)
+    constants = constants or shipped()
+    fit = fit_for(constants, job.device.name)
     timed = timed_stages(job, speed, cache_room_mib(job) if cache_mib is None else cache_mib, values_of(fit))
     step_s, assumed = sum(timed.stages.values()), are_assumed(job.lengths)
-    doubts = len(untimed_traits(job, fit)) + speed.recalled
-    width = math.exp(Z_90 * math.hypot(fit.spread, assumed * _ASSUMED_LENGTHS, _UNTIMED_TRAIT * doubts**0.5))
+    spread, untimed = evidence_for(job, constants)
+    doubts = len(untimed) + (speed.recalled and job.device.name in untimed)
+    width = math.exp(Z_90 * math.hypot(spread, assumed * _ASSUMED_LENGTHS, _UNTIMED_TRAIT * doubts**0.5))
     gpus = job.gpus + pool_gpus(job)
     gpus += sum(each.serving.pool_gpus or 0 for each in job.residents or () if each.serving)
     return StepTime(
@@ -68,6 +70,9 @@ def traits_of(job: Job) -> list[str]:
     return traits
 
 
-def untimed_traits(job: Job, fit: TimeFit) -> list[str]:
-    """Those that none of its runs had."""
-    return [trait for trait in traits_of(job) if trait not in fit.traits]
+def evidence_for(job: Job, constants: Constants) -> tuple[float, list[str]]:
+    """The spread of the nearest fit that had runs like this job, and the job's traits that no run had."""
+    own, general = fit_for(constants, job.device.name), fit_for(constants, ANY_GPU)
+    if not (beyond := [trait for trait in traits_of(job) if trait not in own.traits]):
+        return own.spread, []
+    return max(own.spread, general.spread), [trait for trait in beyond if trait not in general.traits]

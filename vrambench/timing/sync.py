@@ -7,7 +7,7 @@ from vrambench.memory.terms import ELEMENT_BYTES, MIB
 from vrambench.memory.trainers import TrainerBackend
 from vrambench.spec import Job
 from vrambench.timing.constants import TimeConstants
-from vrambench.timing.hardware import Hardware
+from vrambench.timing.hardware import LARGEST_NODE, Hardware
 from vrambench.timing.passes import Network
 from vrambench.timing.rollout import serves_adapters
 
@@ -47,7 +47,7 @@ def sync_s(job: Job, backend: TrainerBackend, actor: Network, gpu: Hardware, kno
     if behaviour_of(job).sync_bucket:
         seconds += math.ceil(size / MIB / max(1, rollout.bucket_mib)) * _BUCKET_S
     if rollout.pool_gpus or not rollout.colocated:  # one rank broadcasts them
-        near = job.gpus + (rollout.pool_gpus or 1) <= 8 and job.nodes == 1
+        near = job.gpus + (rollout.pool_gpus or 1) <= LARGEST_NODE and job.nodes == 1
         seconds += size / (gpu.link if near else gpu.network)
     moved = actor.weights * rollout.offloads_model + actor.optimizer * rollout.offloads_optimizer
     seconds += 2 * moved / gpu.host

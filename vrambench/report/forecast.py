@@ -13,8 +13,9 @@ from vrambench.report import words
 from vrambench.report.assumptions import Assumptions
 from vrambench.report.console import console, figure_table, print_list, printable, say
 from vrambench.report.terms import groups_in, named_terms, stacked
+from vrambench.report.times import starvation, time_sentences
 from vrambench.spec import PREDICTABLE, Forecast, Stage, State
-from vrambench.spec.forecast import gib
+from vrambench.spec.forecast import duration, gib
 
 if TYPE_CHECKING:
     from vrambench.advice.options import Option
@@ -58,6 +59,12 @@ def print_forecast(forecast: Forecast, growth: Iterable[str] = (), brief: Assump
     for sentence in words.log_sentences(forecast):
         say(sentence)
     say(words.host_sentence(forecast), "" if forecast.host_fits else "red")
+    for sentence in time_sentences(forecast):
+        say(sentence)
+    if warning := starvation(forecast):
+        say(warning, "yellow")
+    if forecast.time and not brief:
+        print_list("The time assumes", forecast.time.assumptions, out, "dim")
     if rows := words.measured_rows(forecast):
         say(f"\n{'':27}{'forecast':>10}{'in the log':>12}", "bold")
         for title, expected, measured, off in rows:
@@ -126,19 +133,22 @@ def write_rows(forecasts: Iterable[tuple[str, Forecast]], id_width: int, *, as_j
     width = min(max(id_width, len("run_id")), _WIDEST_ID)
     write, all_safe = sys.stdout.write, True
     states: Counter[State] = Counter()
-    names, unmodelled = set(), dict[str, None]()
+    names, unmodelled, assumed = set(), dict[str, None](), False
     if not as_json:
-        write(f"{'run_id':{width}}  {'state':14}  {'peak GiB':>8}  {'90% interval':>14}  limiting stage\n")
+        figures = f"{'peak GiB':>8}  {'90% interval':>14}  {'step':>9}"
+        write(f"{'run_id':{width}}  {'state':14}  {figures}  limiting stage\n")
     for run_id, result in forecasts:
         all_safe &= result.safe
         states[result.state] += 1
         names.add(result.constants)
+        assumed |= bool(result.time and result.time.lengths == "assumed")
         unmodelled |= dict.fromkeys(result.unmodelled[: _MOST_LISTED - len(unmodelled)])
         line = json.dumps({"run_id": run_id} | result.to_dict()) if as_json else _line(run_id, result, width)
         write(line + "\n")
     if not as_json:
         counts = ", ".join(f"{states[state]:,} {state.value}" for state in PREDICTABLE)
         local = "".join(f" Calibration: the local profile {name}." for name in names - {"shipped"})
+        local += " *At assumed lengths." * assumed
         write(printable(f"\n{counts}.{local}\n" + "".join(f"Not modelled: {part}\n" for part in unmodelled)))
     return all_safe
 
@@ -150,6 +160,8 @@ def _line(run_id: str, result: Forecast, width: int) -> str:
     refused += " (in part not modelled)" if result.unmodelled else ""
     name = " ".join(printable(run_id).split())
     figures = f"{result.state.value:14}  {gib(result.peak_mib):>8}  {interval:>14}"
+    time = None if result.state is State.MEMORY_FAILURE else result.time
+    figures += f"  {duration(time.step_s) + '*' * (time.lengths == 'assumed') if time else '-':>9}"
     return f"{name:{width}}  {figures}  {result.limiting_stage.value}{refused}"
 
 

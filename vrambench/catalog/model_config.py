@@ -119,7 +119,9 @@ def _dense(config: _Config, family: Family, name: str, model_type: str) -> Model
         name=name,
         model_type=model_type,
         hidden_size=hidden,
-        intermediate_size=config.size("intermediate_size", 4 * hidden if optional else None),
+        # Gemma 4 doubles it in its later layers; all are counted so.
+        intermediate_size=config.size("intermediate_size", 4 * hidden if optional else None)
+        * (1 + config.flag("use_double_wide_mlp")),
         layers=config.size("num_hidden_layers"),
         heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),

@@ -61,6 +61,7 @@ class Framework(ABC, Generic[C]):
     progress_bar = ""  # `titled` or `untitled`, as in `logs.progress`
     processes_per_gpu = 1  # at most
     built_on = ""  # the framework whose frames and names its logs hold too
+    base_versions: Mapping[Release, str] = {}  # of that one, as `engine_versions`, if the job depends on it
     package = ""  # the folder of its source, and
     distribution = ""  # what pip calls it, where those are not `name`
     removed_options: Mapping[str, str] = {}  # the last release that has each, which dates a file that uses it
@@ -158,6 +159,10 @@ class Framework(ABC, Generic[C]):
             engine: next(asked for since, asked in rows.items() if release_of(version) >= since)
             for engine, rows in self.engine_versions.items()
         }
+
+    def release_for(self, base_version: str) -> str | None:
+        """Its release for a version of what it is built on, if the current one no longer takes that."""
+        return None
 
     def engine_in(self, config: C) -> str | None:
         """Which of `engine_versions` the options choose; None for the first."""

@@ -10,7 +10,7 @@ from typing import Any
 from vrambench.catalog import study
 from vrambench.catalog.devices import local_gpu_count, parse_memory_mib, resolve_device
 from vrambench.catalog.models import resolve_model
-from vrambench.catalog.versions import TITLES, installed_version
+from vrambench.catalog.versions import TITLES, installed_version, release_of
 from vrambench.catalog.workloads import resolve_workload
 from vrambench.config.documents import MAX_BYTES
 from vrambench.config.options import Config, Options
@@ -135,9 +135,11 @@ def resolve_versions(
     own = framework_named(framework)
     on_pypi = {framework: own.distribution or framework}
 
-    def same_stack() -> bool:
+    def same_stack(library: str) -> bool:
         """This machine's engine says nothing about a job that ran with another release of the framework."""
-        return framework not in seen or found[framework] == installed_version(on_pypi[framework])
+        return (framework not in seen and library != own.built_on) or found[framework] == installed_version(
+            on_pypi[framework]
+        )
 
     def pick(library: str, title: str, version: str, why: str) -> str:
         flag = f"--{library if library in TITLES else 'framework'}-version"
@@ -149,7 +151,7 @@ def resolve_versions(
             version, why = seen[library]
         elif fallback is not None and (studied := fallback.of(library)):
             version, why = studied, "on which the study ran"
-        elif (installed := installed_version(on_pypi.get(library, library))) and same_stack():
+        elif (installed := installed_version(on_pypi.get(library, library))) and same_stack(library):
             version, why = installed, "as installed here"
         notes[f"versions.{library}"] = f"{title} {version}, {why}" + (
             "." if given else f"; name another with {flag}."
@@ -157,7 +159,13 @@ def resolve_versions(
         found[library] = version
         return version
 
-    version = pick(framework, own.title, own.current, "the current release")
+    base = own.built_on
+    older = own.release_for(named.of(base) or "")
+    why = f"which goes with {TITLES.get(base)} {named.of(base)}" if older else "the current release"
+    version = pick(framework, own.title, older or own.current, why)
+    if own.base_versions:
+        newest = next(each for since, each in own.base_versions.items() if release_of(version) >= since)
+        pick(base, TITLES[base], newest, f"the newest that {own.title} {version} takes")
     if engine := engine or next(iter(own.engine_versions), None):
         pick(
             engine,

@@ -35,6 +35,7 @@ _TOTALS = {
     b"used/total": rf"device memory used/total \(GB\): [\d.]+/{_GIB}",
     b"total_gpu_memory": rf"total_gpu_memory(?: \(|=){_GIB}GiB",
     b"memory on device": rf"Free memory on device \S{{0,12}} ?\([\d.]+/{_GIB} GiB\)",
+    b"Max memory": rf"\. Max memory: {_GIB} GB\. Platform",
     b"total capac": rf"GPU \d+ has a total capac\w+ of {_GIB} GiB",
 }
 _CARD = (
@@ -52,6 +53,7 @@ _VERSIONS = {
     b"vllm_v_0_": r"third_party/(vllm)/vllm_v_(0_\d_\d)/",
     b"ersion": rf"^(?:- )?{_LIBRARY}(?: API server)? [Vv]ersion ?[:= ] *{_VERSION}(?:\s|$)",
     b"vLLM: ": rf"\b(vLLM): {_VERSION}\.?$",
+    b"Unsloth 20": r"\b(Unsloth) (20\d\d\.\d{1,2}[\w.]{0,12}): Fast ",
     b"l==": rf"^{_LIBRARY}=={_VERSION}$",
     b"m==": rf"^{_LIBRARY}=={_VERSION}$",
 }

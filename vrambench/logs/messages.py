@@ -67,6 +67,8 @@ MESSAGES = (
     # Continuous batching raises Python's MemoryError for the GPU.
     _gpu("transformers_no_room", r"memory footprint \S+ is more than available memory", Stage.ROLLOUT),
     _gpu("transformers_no_room", "make sure you have enough gpu ram to fit", Stage.INITIALIZING),
+    _gpu("unsloth_standby_start", "ran out of memory loading vllm with standby", Stage.INITIALIZING),
+    _gpu("cuda_oom", "no or negligible gpu memory available", Stage.ACTOR_UPDATE),
     _host(
         "ray_host_oom",
         r"""killed due to the node running low on memory
@@ -103,7 +105,7 @@ MESSAGES = (
         "host_alloc",
         r"""defaultcpuallocator: (?:can't allocate|not enough) memory
         cannot allocate memory(?! in static tls)
-        std::bad_alloc(?!: (?:cuda|out_of))
+        std::bad_alloc(?!: (?:cuda|out_of)| when standby)
         ^memoryerror(?::|$)
         arraymemoryerror
         arrowmemoryerror

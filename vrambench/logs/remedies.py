@@ -57,6 +57,11 @@ _BY_KIND = {
     "vllm_no_cache_blocks": (_RAISE, _SPLIT, "Lower {sequences}."),
     "vllm_kv_too_small": (_CAP, _RAISE, _SPLIT),
     "vllm_sync_headroom": ("Lower {utilization}, which leaves room beside the KV cache.", _SLEEP, _OFFLOAD),
+    "unsloth_standby_start": (
+        "Standby chose vLLM's share of the card itself, and the model did not load within it. Set "
+        "UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE=1 so that gpu_memory_utilization counts, or load it in 4 bits.",
+        _OTHERS,
+    ),
     "sglang_no_kv_cache": (
         "Raise {utilization}, SGLang's mem_fraction_static: it must hold the weights and a KV cache.",
         _OFFLOAD,

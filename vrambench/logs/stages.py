@@ -18,7 +18,7 @@ _MARKS = (
         r"|_dummy_(?:sampler_)?run|warm_up_model|initialize_kv_cache|\bload_model\b|launch_server|_init_vllm"
         r"|from_engine_args|from_vllm_config|\bLLM\(|Trainer\(|accelerator\.prepare\(|failed to start"
         r"|core initialization failed|init_memory_pool|init_(?:cuda|device)_graphs|(?i:capture cuda graph)"
-        r"|init_torch_distributed|\bScheduler\(|create_py_executor|(?:LLM|Trainer)\.__init__"
+        r"|init_torch_distributed|\bScheduler\(|create_py_executor|(?:LLM|Trainer)\.__init__|load_vllm"
         r"|prepare_vllm|initialize_model_and_optimizer",
     ),
     (Stage.CHECKPOINT, r"save_checkpoint|\bsave_model\b|save_pretrained"),
@@ -28,7 +28,7 @@ _MARKS = (
         r"wake_up|in wakeup\b|resume_(?:memory_occupation|kv_cache)|\bin resume\b|rollout\.resume\("
         r"|\binit_cache_engine|update_weights|weight_update|reload_weights|update_named_param|update_params"
         r"|sync_(?:model_|rollout_|hybrid_)?weights|_move_model_to_vllm|rollout_mode|_lora_params"
-        r"|per_tensor_(?:param|generator)|receive_weights|send_weights|load_dtensor_weights"
+        r"|per_tensor_(?:param|generator)|receive_weights|send_weights|load_dtensor_weights|in load_lora"
         r"|sharding_manager\S*, line \d+, in __enter__|prepare_rollout_engine",
     ),
     (Stage.VALIDATION, r"\b_validate\b|evaluation_loop|prediction_step"),
@@ -45,7 +45,7 @@ _MARKS = (
         Stage.ROLLOUT,
         r"generate_sequences|execute_model|sample_tokens|run_busy_loop|sleep_replicas|engine\.sleep\("
         r"|\.generate\(|\bin _?generate|release_memory_occupation|trainer_mode|event_loop_(?:normal|overlap)"
-        r"|forward_batch_generation|_executor_loop|/generation/utils\.py"
+        r"|forward_batch_generation|_executor_loop|fast_generate|/generation/utils\.py"
         r"|release_rollout_engine|in _fast_infer",
     ),
     (

@@ -15,6 +15,7 @@ from vrambench.frameworks.inputs import JobRequest
 
 Command = Callable[..., None]
 
+PYTHON_FILES = (".py", ".ipynb")
 _PANEL = "The job"
 
 
@@ -27,7 +28,8 @@ def job_request(
         list[str] | None,
         typer.Argument(
             metavar="[FILE] [KEY=VALUE]...",
-            help="A launch script, configuration or log (- for standard input), then overrides.",
+            help="A script, notebook, configuration or log (- for standard input), then "
+            "overrides. A Python script's own flags go after --.",
             show_default=False,
         ),
     ] = None,
@@ -63,8 +65,11 @@ def job_request(
 ) -> JobRequest:
     """The request that the command line makes."""
     flags: dict[str, Any] = dict(locals(), env=dict(map(_variable, env or [])))
-    source, overrides = _file_and_overrides(flags.pop("arguments") or [])
-    return JobRequest(source, overrides=overrides, **flags)
+    own, script = _own_and_script(flags.pop("arguments") or [])
+    source, overrides = _file_and_overrides(own)
+    if config and source and source.endswith(PYTHON_FILES):  # TrlParser's, and no level of the study
+        script, flags["config"] = ["--config", config, *script], None
+    return JobRequest(source, overrides=overrides, script_flags=tuple(script), **flags)
 
 
 def with_job_options(command: Command) -> Command:
@@ -88,6 +93,17 @@ def with_job_options(command: Command) -> Command:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def _own_and_script(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """After a Python script's name, its flags and their values. Overrides may stand among them."""
+    own: list[str] = []
+    script: list[str] = []
+    for argument in arguments:
+        is_flag = argument.startswith("-") and argument != "-"
+        follows = script or any(each.endswith(PYTHON_FILES) and not _is_override(each) for each in own)
+        (script if is_flag or (follows and not _is_override(argument)) else own).append(argument)
+    return own, script
 
 
 def _file_and_overrides(arguments: list[str]) -> tuple[str | None, tuple[str, ...]]:

@@ -62,8 +62,8 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
 
 
-def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
-    """The application with the named commands."""
+def build_app(names: Sequence[str] = COMMANDS, passes_flags: bool = False) -> typer.Typer:
+    """The application with the named commands. With `passes_flags`, unknown flags are a script's own."""
     app = typer.Typer(
         cls=_Commands, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False
     )
@@ -77,7 +77,8 @@ def build_app(names: Sequence[str] = COMMANDS) -> typer.Typer:
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command(name)(getattr(module, name if name in _IN_BENCHMARK else "command"))
+            command = app.command(name, context_settings={"ignore_unknown_options": passes_flags})
+            command(getattr(module, name if name in _IN_BENCHMARK else "command"))
     return app
 
 
@@ -103,7 +104,8 @@ def _command(arguments: Sequence[str]) -> int:
     try:
         if first not in COMMANDS and not first.startswith("-"):
             raise VrambenchError(f"no command {first!r}.{suggest(first, COMMANDS)} See vrambench --help.")
-        app = build_app([first] if first in COMMANDS else COMMANDS)
+        has_script = first in ("predict", "plan") and any(each.endswith(".py") for each in arguments)
+        app = build_app([first] if first in COMMANDS else COMMANDS, has_script)
         app(list(arguments) or [first], prog_name="vrambench")
     except VrambenchError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -83,6 +83,9 @@ class Source:
     gpu: str = ""  # the card and
     gpus: int | None = None  # the number of them, where the user names them, for code that asks
     overrides: tuple[Setting, ...] = ()  # the user's, which stand in for what code leaves unknown
+    pins: Mapping[str, str] = field(default_factory=dict)  # the versions that a notebook installs
+    # For code: by option, or under "" for any other, how to write it; with {key}, {value} or {flag}.
+    edits: Mapping[str, str] = field(default_factory=dict)
 
     def extended(
         self, settings: Iterable[Setting] = (), notes: Iterable[str] = (), unmodelled: Iterable[str] = ()

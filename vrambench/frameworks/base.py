@@ -17,6 +17,7 @@ from vrambench.memory.behaviour import FRAMEWORKS, UNMEASURED, Behaviour, Extrap
 from vrambench.spec import Job, ModelShape, Reading, Versions
 
 if TYPE_CHECKING:
+    from vrambench.config.python import Program
     from vrambench.frameworks.refusals import EngineUse, Rule
     from vrambench.shell import Command
 
@@ -84,6 +85,10 @@ class Framework(ABC, Generic[C]):
 
     def read_text(self, text: str, name: str) -> Source | None:
         """The settings in a form of its own, such as what it prints in a log."""
+        return None
+
+    def read_python(self, program: "Program", file: Source) -> Source | None:
+        """The settings in the calls that a script or notebook makes; None if it builds no trainer of its."""
         return None
 
     def version_of(self, keys: Collection[str]) -> str | None:

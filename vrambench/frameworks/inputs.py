@@ -1,6 +1,6 @@
 """What a user asks about, and the same once the file, model, GPU and versions are looked up."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -42,6 +42,7 @@ class JobRequest:
     runs_here: bool = False  # so installed versions win over those of its log or repository
     run: "RunLog | None" = None  # a log that has been read; it gives the settings too, unless `text` does
     sglang_version: str | None = None
+    script_flags: Sequence[str] = ()  # those after a Python script's name
 
     @property
     def versions(self) -> Versions:

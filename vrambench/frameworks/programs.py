@@ -16,6 +16,7 @@ from vrambench.frameworks.foreign import foreign_calls, foreign_to, refusal
 from vrambench.memory.behaviour import FRAMEWORKS
 
 _MAX_CANDIDATES = 200
+_PIN = re.compile(r"""[ "']([\w-]{1,40})(?:\[[\w,-]*\])?==(\d{1,4}(?:\.\d{1,4})+[\w.]{0,20})(?![\w.*])""")
 _LINE = re.compile(r"line (\d+)(?! of )")
 # What hands a mapping or a list of options to a trainer, and so wins over a variable that only holds one.
 _TAKES_OPTIONS = re.compile(r"compose|from_dotlist|run_\w*ppo|VERL|\w*Trainer|main\w*")
@@ -23,12 +24,7 @@ _TAKES_OPTIONS = re.compile(r"compose|from_dotlist|run_\w*ppo|VERL|\w*Trainer|ma
 
 def read_program(text: str, file: Source) -> Source:
     """The job of a script, a notebook or a pasted cell. Raises `InputError` if it has none."""
-    program = evaluate_python(text, file)
-    file = replace(file, files=program.files)
-    source = _built(program, file)
-    if source is None:
-        file = replace(file, arguments=(), entry="")
-        source = _started(program, file) or _held(program, file) or _written(program, file)
+    program, source = _read(text, file, _job_of)
     if source is None:
         if title := foreign_calls(call.name for call in program.calls):
             raise refusal(file.name, title)
@@ -55,22 +51,55 @@ def read_started(started: Source, name: str, text: str) -> Source | None:
         gpus=started.gpus
         or next((int(count) for count in counts if re.fullmatch("[0-9]{1,6}", count)), None),
     )
-    program = evaluate_python(text, file)
-    if (source := _built(program, replace(file, files=program.files))) is None:
+    program, source = _read(text, file, _built)
+    if source is None:
         return None
     source = _completed(source, program, file)
     settings = (*launch, *source.settings)
     return replace(source, settings=settings, name=started.name, entry=started.entry, command=started.command)
 
 
+def _read(
+    text: str, file: Source, find: Callable[[Program, Source], Source | None]
+) -> tuple[Program, Source | None]:
+    """An override that is none of the job's options may name a variable or a flag of the script's own."""
+    program = evaluate_python(text, file)
+    source = find(program, replace(file, files=program.files))
+    if source is None or not file.overrides:
+        return program, source
+    framework = framework_named(source.framework or "")
+    options = framework.configure(Source(), framework.current).options.defaults
+    others = {each.key for each in file.overrides} - options.keys() - {each.key for each in source.settings}
+    if not any(re.search(re.sub("[^A-Za-z0-9]", ".", key), text) for key in others):
+        return program, source
+    program = evaluate_python(text, file, others)
+    source = find(program, replace(file, files=program.files))
+    return program, source and replace(source, groups=source.groups | (program.taken & others))
+
+
+def _job_of(program: Program, file: Source) -> Source | None:
+    rest = replace(file, arguments=(), entry="")
+    return _built(program, file) or _started(program, rest) or _held(program, rest) or _written(program, rest)
+
+
 def _built(program: Program, file: Source) -> Source | None:
-    """A framework that is built on another is asked before that one."""
-    imported = [name for name in FRAMEWORKS.names() if name in program.imports]
-    imported.sort(key=lambda name: not framework_named(name).built_on)
-    calls = " ".join(call.name for call in program.calls)
-    asked = frameworks(*filter(None, [file.framework]), *imported, *hinted(calls))
-    readers = filter(None, (getattr(framework, "read_python", None) for framework in asked))
-    return next(filter(None, (read(program, file) for read in readers)), None)
+    """A framework that is built on another is asked before that one. What is not modelled wins over all."""
+    if title := foreign_calls(f"{package}." for package in program.imports):
+        raise refusal(file.name, title)
+    named = [*program.imports, *hinted(" ".join(call.name for call in program.calls))]
+    mentioned = [name for name in FRAMEWORKS.names() if name in named]
+    mentioned.sort(key=lambda name: not framework_named(name).built_on)
+    asked = frameworks(*filter(None, [file.framework]), *mentioned)
+    return next(filter(None, (framework.read_python(program, file) for framework in asked)), None)
+
+
+def _pins(program: Program) -> dict[str, str]:
+    """What `pip install` pins to one version throughout."""
+    found: dict[str, set[str]] = {}
+    for line in (line for each in program.commands for line in each.text.replace("\\\n", " ").split("\n")):
+        for name, version in _PIN.findall(line.partition("#")[0]) if " install " in line else ():
+            found.setdefault(name.lower(), set()).add(version)
+    return {name: min(versions) for name, versions in found.items() if len(versions) == 1}
 
 
 def _completed(source: Source, program: Program, file: Source) -> Source:
@@ -88,6 +117,7 @@ def _completed(source: Source, program: Program, file: Source) -> Source:
         settings=tuple(each for each in source.settings if not each.key.endswith(UNPACKED)),
         environment={**program.environment, **source.environment},
         files={**program.files, **source.files},
+        pins=_pins(program),
     ).extended(
         notes=program.notes,
         unmodelled=(

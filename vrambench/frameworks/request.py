@@ -23,7 +23,7 @@ from vrambench.frameworks.base import DEFAULT, Framework, detect, framework_name
 from vrambench.frameworks.fields import model_at
 from vrambench.frameworks.inputs import Inputs, JobRequest, SourcedReading
 from vrambench.frameworks.refusals import refusals_of
-from vrambench.frameworks.sources import is_log, read_source, wandb_files
+from vrambench.frameworks.sources import builds_trainer, is_log, read_source, wandb_files
 from vrambench.frameworks.unsupported import note_variables
 from vrambench.memory.engines import ENGINES
 from vrambench.memory.forecast import unmodelled_of
@@ -52,10 +52,17 @@ def opened(request: JobRequest) -> JobRequest:
     else:
         pieces, head = iter(()), request.text.encode(errors="replace")
         logged = is_log(head)
-    if logged:
+    if logged and not (path and path.suffix == ".py"):
         from vrambench.frameworks.runs import run_of
 
-        return replace(request, text=None, run=run_of(chain([head], pieces), file, path))
+        run = run_of(chain([head], pieces), file, path)
+        if not builds_trainer(head):
+            return replace(request, text=None, run=run)
+        # A notebook's code is the job, and its outputs are that job's log if it got as far as training.
+        shows_run = (
+            run.steps or run.diagnosis.outcome in ("memory_failure", "host_oom") or run.logged.kv_cache_gib
+        )
+        request = replace(request, run=run if shows_run else None)
     if len(head) > MAX_BYTES:
         raise InputError(
             f"{file.name} is larger than {MAX_BYTES / 1e6:.0f} MB, too large for this kind of file."
@@ -274,13 +281,22 @@ def _file(request: JobRequest) -> Source:
         except InputError as error:
             raise InputError(f"--framework: {error}") from None
     name = "the text" if request.source is None else display_name(request.source)
-    return Source(named, environment=request.env, name=name, folder=Path(request.source or "-").parent)
+    file = Source(named, environment=request.env, name=name, folder=Path(request.source or "-").parent)
+    if request.script_flags:
+        from vrambench.shell import Word
+
+        file = replace(file, arguments=tuple(Word(str(text), 0) for text in request.script_flags))
+    return replace(file, gpu=request.gpu or "", gpus=request.gpus)
 
 
 def _source(request: JobRequest, overrides: tuple[Setting, ...]) -> Source:
     """The file's settings and their framework. Without a file, the overrides or a version may tell it."""
     source = _file(request)
     named = source.framework
+    if request.script_flags and request.text is None:
+        raise InputError(
+            f"{request.script_flags[0]!r:.60} is a script's flag, but no Python script is given."
+        )
     if request.text is not None:
         source = read_source(request.text, source, overrides)
     elif request.run and request.run.framework:

@@ -5,6 +5,7 @@ Importing every reader would take longer than a forecast, so each is imported wh
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from vrambench.config.documents import MAX_BYTES, load_json, load_yaml
 from vrambench.config.pasted import is_python, plain_texts
 from vrambench.config.settings import MAX_SETTINGS, Setting, Source, flatten, placed, setting_from
 from vrambench.errors import InputError
+from vrambench.files.text import decode
 from vrambench.frameworks.base import DEFAULT, detect, framework_named, frameworks, hinted
 from vrambench.frameworks.foreign import check_is_ours, foreign_to, refusal
 from vrambench.memory.engines import ENGINES
@@ -49,6 +51,18 @@ def is_log(head: bytes) -> bool:
         return False
     before = (text[max(0, found.start() - 500) : found.start()] for found in _LOG_MARK.finditer(text))
     return any(not each.rpartition(b"\n")[2].lstrip().startswith(b"#") for each in before)
+
+
+def builds_trainer(head: bytes) -> bool:
+    """Whether a file is a notebook whose own code sets a trainer up."""
+    if len(head) > MAX_BYTES or b'"cell_type"' not in head[:100_000]:
+        return False
+    from vrambench.config.python.cells import cells_of
+
+    with suppress(InputError):
+        cells = cells_of(decode(head, ""), "")
+        return any(re.search(r"(?:GRPO|RLOO|PPO)\w*(?:Trainer|Config)\(", cell.text) for cell in cells)
+    return False
 
 
 def wandb_files(path: Path) -> Path | None:
@@ -129,6 +143,11 @@ def _read_plain(text: str, file: Source) -> Source | None:
         from vrambench.frameworks.programs import read_program
 
         return read_program(text, file)
+    if file.arguments:
+        raise InputError(
+            f"{file.arguments[0].text!r:.60} is no option of this command, and {name} is no Python "
+            "script that could take it. Give overrides as KEY=VALUE."
+        )
     if text.lstrip().startswith("#!") and "python" not in text.lstrip().partition("\n")[0]:
         return _script(text, file)
     mentioned = [*filter(None, [file.framework]), *hinted(text)]

@@ -103,7 +103,7 @@ class Expressions(State, ABC):
                 return self.binary(type(node.op), left, right)
             case ast.UnaryOp(op=ast.Not()):
                 truth = self.truth(self.value(node.operand))
-                return replace(truth, options=()) if isinstance(truth, Unknown) else not truth
+                return truth.bare if isinstance(truth, Unknown) else not truth
             case ast.UnaryOp():
                 return self.computed(_OPERATORS[type(node.op)], self.value(node.operand))
             case ast.BoolOp():
@@ -160,7 +160,7 @@ class Expressions(State, ABC):
                 if isinstance(value, dict)
                 else [*value]
             )
-        return [replace(cause_of(value), text="")]
+        return [cause_of(value).bare]
 
     def table(self, entries: Sequence[tuple[ast.expr | str | None, ast.expr, ast.AST]]) -> Table:
         found = Table()
@@ -195,7 +195,7 @@ class Expressions(State, ABC):
             return self.unknown()
         text = self.bounded("".join(texts))
         unknown = next((cause_of(part) for part in parts if not isinstance(part, str)), None)
-        return replace(unknown, text=text, options=()) if unknown else text
+        return replace(unknown.bare, text=text) if unknown else text
 
     def _formatted(self, node: ast.FormattedValue) -> Any:
         value, spec = self.value(node.value), self.value(node.format_spec) if node.format_spec else ""
@@ -218,6 +218,8 @@ class Expressions(State, ABC):
         if kind is ast.Add and any(isinstance(side, list | tuple) for side in sides):
             items = [*self.spread(left), *self.spread(right)]
             return self.bounded(tuple(items) if isinstance(left, tuple) else items)
+        if kind is ast.Sub and type(left) is int and (unknown := self.opaque(right)):
+            return replace(unknown, minuend=left)
         has_text = any(isinstance(side, str) or (isinstance(side, Unknown) and side.text) for side in sides)
         if kind in (ast.Add, ast.Div) and has_text and self.opaque(sides):
             return self.joined([left, "/" if kind is ast.Div else "", right])
@@ -231,7 +233,7 @@ class Expressions(State, ABC):
             if truth is decisive:
                 break
             if isinstance(truth, Unknown):
-                doubt = doubt or replace(truth, options=())
+                doubt = doubt or truth.bare
         return value if doubt is None or value is decisive else doubt
 
     def _compare(self, node: ast.Compare) -> Any:
@@ -290,7 +292,7 @@ class Expressions(State, ABC):
     def rounds(self, value: Any) -> list[Any] | Unknown:
         """What a loop goes over, unless that is not known or too long."""
         if not isinstance(value, list | tuple | dict | str):
-            return replace(cause_of(value), text="", options=())
+            return cause_of(value).bare
         too_long = len(value) > (8 if self.budget.half_spent else MAX_ROUNDS)
         return self.unknown() if too_long else self.spread(value)
 

@@ -64,7 +64,7 @@ class Objects(Expressions, ABC):
             case Table() if name in owner and name not in methods.OF_TABLES:  # as in OmegaConf
                 return owner[name]
             case Unknown():
-                return replace(owner, text="", options=())
+                return owner.bare
         return methods.property_of(self, owner, name) or Method(owner, name)
 
     def _submodule(self, module: Scope, name: str) -> Any:
@@ -142,11 +142,7 @@ class Objects(Expressions, ABC):
                 return self.call(wrapped, [*first, *args], self.binary_or(function.kwargs, kwargs))
             case Part():
                 return self._library_method(function, args, kwargs)
-        return (
-            replace(cause_of(function), text="", options=())
-            if isinstance(function, Unknown)
-            else self.unknown()
-        )
+        return cause_of(function).bare if isinstance(function, Unknown) else self.unknown()
 
     def binary_or(self, first: Table, second: Table) -> Table:
         self.update(table := Table(first), second, self.place())

@@ -1,7 +1,7 @@
 """The flags after a script's name, as argparse, `HfArgumentParser` and `TrlParser` would hand them over."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -213,6 +213,7 @@ def _dataclasses(state: "Objects", kinds: list[Any], given: Table, flags: list[F
         if key != "config" or any(key in own for own in fields):
             annotation = next((own[key] for own in fields if key in own), "")
             given.put(key, _guessed(state, values, annotation), flag.place)
+    _force(state, given, (name for own in fields for name in own))
     if not given:
         state.notes.add(
             f"{state.file.name} takes its settings as flags, and is given none; put them after --."
@@ -283,9 +284,18 @@ def _namespace(state: "Objects", parser: Call, listed: Any, strict: bool) -> Cal
             f"{refused[0].place}: {state.file.name} takes no {first_few([flag.name for flag in refused])}; "
             f"its flags are {first_few(list(by_name), 12)}."
         )
+    _force(state, values, list(values))
     made = state.record("argparse.Namespace", [], values)
     made.from_flags = True
     return made
+
+
+def _force(state: "Objects", values: Table, names: Iterable[Any]) -> None:
+    """An override may name one of the script's own flags."""
+    for name in names:
+        if name in state.forced:
+            values.put(name, state.given[name], COMMAND_LINE)
+            state.taken.add(name)
 
 
 def _default(state: "Objects", option: Call, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -18,12 +19,12 @@ _SETS_UP = re.compile(rb"Trainer\b|GRPO|RLOO|PPO|actor_rollout_ref|from_pretrain
 _MAX_ENTRIES = 8
 
 
-def evaluate_python(text: str, file: Source) -> Program:
+def evaluate_python(text: str, file: Source, forced: Collection[str] = ()) -> Program:
     """The calls that the code would make to libraries, in order; nothing is run or imported.
 
     `file` has its name, its folder, its environment, the flags after its name (`arguments`) and the name of
     the script that gives those (`entry`). An override or a variable of the environment stands in for a
-    variable of its name whose value cannot be known.
+    variable of its name whose value cannot be known; those that `forced` names also replace a known one.
     """
     given = {**file.environment, **{setting.key: setting.value for setting in file.overrides}}
     cells, codes, errors = cells_of(text, file.name), [], []
@@ -34,7 +35,7 @@ def evaluate_python(text: str, file: Source) -> Program:
             if len(cells) == 1 or _SETS_UP.search(cell.text.encode(errors="replace")):
                 raise
             errors.append(cell.name.rpartition(", ")[2])
-    state = Evaluator(file, {name: _parsed(value) for name, value in given.items()})
+    state = Evaluator(file, {name: _parsed(value) for name, value in given.items()}, forced)
     for name in errors:
         state.notes.gather("Skipped, as not valid Python: {}.", name)
     try:
@@ -57,6 +58,7 @@ def evaluate_python(text: str, file: Source) -> Program:
         state.files,
         state.notes.sentences(),
         state.unread.sentences(),
+        frozenset(state.taken),
     )
 
 

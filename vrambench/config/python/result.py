@@ -35,6 +35,12 @@ class Unknown:
     remedy: str = ""  # a way to supply it, other than an override
     text: str = ""  # the known parts of a text
     options: tuple[Any, ...] = field(default=(), repr=False)  # where it is one of several values
+    minuend: int | None = None  # where it is this number less something unknown
+
+    @property
+    def bare(self) -> "Unknown":
+        """The cause alone, for what is computed from it."""
+        return Unknown(self.source, self.place, self.remedy)
 
     def describe(self, key: str) -> str:
         """The cause and the remedy, to follow "KEY depends on"."""
@@ -162,6 +168,7 @@ class Program:
     files: Mapping[str, str] = field(default_factory=dict)  # what it writes, by path
     notes: tuple[str, ...] = ()
     unread: tuple[str, ...] = ()  # a sentence on each piece of code that could not be read
+    taken: frozenset[str] = frozenset()  # the variables and flags that `forced` has set
 
     def find(self, *endings: str) -> list[Call]:
         """The calls whose names end in one of these."""

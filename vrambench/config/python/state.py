@@ -2,7 +2,7 @@
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -49,9 +49,11 @@ class Budget(limits.Budget):
 
 
 class State(ABC):
-    def __init__(self, file: Source, given: Mapping[str, Any]) -> None:
+    def __init__(self, file: Source, given: Mapping[str, Any], forced: Collection[str]) -> None:
         self.file = file
         self.given = given  # by a variable's name, what stands in for a value that cannot be known
+        self.forced = forced  # of those, the ones that also replace a value that is known
+        self.taken: set[str] = set()
         self.budget = Budget(file.name)
         self.code = Code(file.name, ast.Module([], []), [])
         self.node: Any = None  # the statement or call at hand
@@ -113,7 +115,7 @@ class State(ABC):
         """Why nothing can be computed from a value; None if it is plain."""
         unknown, size = survey(value)
         self.budget.spend(size // 8)
-        return unknown and replace(unknown, text="", options=())
+        return unknown and unknown.bare
 
     def computed(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """What one of our own functions makes of plain values. What would raise is unknown."""
@@ -209,7 +211,9 @@ class State(ABC):
             return table
         if depth < 4 and all(isinstance(each, list | tuple) and len(each) == len(first) for each in values):
             return type(first)(self.one_of(items, test, depth + 1) for items in zip(*values, strict=True))
-        return replace(test, text="", options=tuple(None if each is MISSING else each for each in values))
+        return replace(
+            test.bare, text="", options=tuple(None if each is MISSING else each for each in values)
+        )
 
     def truth(self, value: Any) -> bool | Unknown:
         if isinstance(value, (*SCALARS, list, tuple, dict)):
@@ -231,7 +235,7 @@ def doubted(item: Any, test: Unknown) -> Unknown:
     """An item that a list may or may not hold. Of `key=value` the key stays known."""
     text = item if isinstance(item, str) else getattr(item, "text", "")
     key, equals, _ = text.partition("=")
-    return replace(test, text=key + equals if equals or text.startswith("--") else "", options=(item,))
+    return replace(test.bare, text=key + equals if equals or text.startswith("--") else "", options=(item,))
 
 
 def _refill(container: Any, content: Any) -> None:

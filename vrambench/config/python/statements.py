@@ -11,6 +11,7 @@ from vrambench.config.python.cells import Cell, parse_cell
 from vrambench.config.python.expressions import MAX_ROUNDS
 from vrambench.config.python.objects import Objects
 from vrambench.config.python.result import (
+    SCALARS,
     Call,
     Class,
     Code,
@@ -134,8 +135,11 @@ class Evaluator(Objects):
         if name in scope.outer:
             outer = list(scope.chain())[1:] or [scope]
             scope = next((each for each in outer if name in each.variables), outer[-1])
-        if isinstance(value, Unknown | Part | Call) and name in self.given and not _is_made(value):
+        is_unknown = isinstance(value, Unknown | Part | Call) and not _is_made(value)
+        is_forced = name in self.forced and name not in self.taken and isinstance(value, (*SCALARS, list))
+        if name in self.given and (is_unknown or is_forced):
             value = self.given[name]
+            self.taken.add(name)
         self.changing(scope.variables)[name] = value
 
     def assign(self, target: ast.expr, value: Any) -> None:

@@ -161,6 +161,14 @@ def _is_idle(setting: Setting) -> bool:
     return is_unset(setting.value) or (setting.value == "auto" and "dtype" not in setting.key)
 
 
+def defaults_of(release: Release) -> dict[str, Any]:
+    """`GRPOConfig`'s and its companions', also under their earlier names."""
+    defaults = dict(DEFAULTS)
+    for until, earlier in _EARLIER:
+        defaults |= earlier if release < until else {}
+    return defaults | {earlier: defaults[name] for name, (_, earlier) in _EARLIER_NAMES.items()}
+
+
 def config_of(source: Source, version: str | None) -> TrlConfig:
     """A source's settings, over those of the launch files that they name."""
     release = release_of(version)
@@ -178,10 +186,7 @@ def config_of(source: Source, version: str | None) -> TrlConfig:
             found = merged(_launch_settings(name, given[key], source, notes, unread))
             kept = {k: s for k, s in found.items() if not _is_idle(s) and k != "activation_checkpointing"}
             given = kept | given
-    defaults = dict(DEFAULTS)
-    for until, earlier in _EARLIER:
-        defaults |= earlier if release < until else {}
-    defaults |= {earlier: defaults[name] for name, (_, earlier) in _EARLIER_NAMES.items()}
+    defaults = defaults_of(release)
     # `TrlParser` exports a configuration's `env` section.
     exported = {key[4:]: str(setting.value) for key, setting in own.items() if key.startswith("env.")}
     options = Options(given, defaults, f"TRL {version}", _NOTED, {**source.environment, **exported})

@@ -33,6 +33,10 @@ _ON_THE_GPU = re.compile(r"(?:^|\.)(?:SentenceTransformer|CrossEncoder|LLM|pipel
 _WRAPPERS = ("get_peft_model", "prepare_model_for_kbit_training", "PeftModel.from_pretrained", "PeftModel")
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
 _PEFT_RANK = 8
+_OF_ACCELERATE = (
+    *("num_processes", "num_machines", "nproc_per_node", "offload_optimizer_device", "offload_param_device"),
+    *("fsdp_reshard_after_forward", "fsdp_offload_params"),
+)
 
 
 def read_python(program: Program, file: Source) -> Source | None:
@@ -67,7 +71,41 @@ def read_python(program: Program, file: Source) -> Source | None:
     for stage in program.find("SFTTrainer", "DPOTrainer", "RewardTrainer")[:1]:
         unmodelled.append(f"stage={stage.function}: the training at {stage.place} is not forecast.")
     notes = [f"The trainer is built only if `{test.source}` allows." for test in [trainer.condition] if test]
-    return Source("trl", from_code=True).extended((*settings, *others), notes, unmodelled)
+    if not any(each.key.startswith(("peft_config", "use_peft", "lora_")) for each in settings):
+        notes += (
+            f"The LoraConfig at {call.place} does not reach the trainer."
+            for call in program.find("LoraConfig")[:1]
+        )
+    source = Source("trl", from_code=True, edits=_edits(trainer, config, chain))
+    return source.extended((*settings, *others), notes, unmodelled)
+
+
+def _edits(trainer: Call, config: Any, chain: list[Call]) -> dict[str, str]:
+    """Where each option that the code does not give yet belongs."""
+    edits = dict.fromkeys(_OF_ACCELERATE, "start it with accelerate launch --{key} {flag}")
+    edits["accelerate_config"] = (
+        "start it with accelerate launch --config_file {flag}.yaml, of TRL's accelerate_configs"
+    )
+    edits["max_prompt_length"] = "keep the data's prompts within {value} tokens"
+    if isinstance(config, Call) and config.from_flags:
+        return edits | {"": "give the script --{key} {flag}"}
+    own = config if isinstance(config, Call) else trainer
+    loader = chain[-1] if chain else trainer
+    peft = f"{trainer.place}: give {trainer.function} a peft_config=LoraConfig(…)"
+    quantization = f"{loader.place}: give {loader.function} a quantization_config=BitsAndBytesConfig"
+    dtype = f"{own.place}: add model_init_kwargs=dict({{key}}={{value}}) to {own.function}"
+    return edits | {
+        "": f"{own.place}: add {{key}}={{value}} to {own.function}",
+        "use_peft": peft,
+        "lora_r": "set r={value} in the LoraConfig",
+        "lora_target_modules": "set target_modules={value} in the LoraConfig",
+        **dict.fromkeys(("load_in_4bit", "load_in_8bit"), quantization + "({key}={value})"),
+        "use_bnb_nested_quant": "set bnb_4bit_use_double_quant={value} in the BitsAndBytesConfig",
+        **dict.fromkeys(
+            ("dtype", "torch_dtype"),
+            f"{loader.place}: add {{key}}={{value}} to from_pretrained" if chain else dtype,
+        ),
+    }
 
 
 def _of_kind(program: Program, ending: str) -> list[Call]:

@@ -39,20 +39,20 @@ def read(inputs: Inputs) -> tuple[Job, TrlConfig]:
     """The job, and the configuration with its record of how it was read."""
     config = config_of(inputs.settings, inputs.versions.trl)
     gpus, nodes = _read_cluster(config, inputs)
-    batch, lengths = _batch(config, gpus), _lengths(config, inputs)
+    batch, lengths = read_batch(config, gpus), _lengths(config, inputs)
     job = inputs.job(
         gpus,
         nodes,
         lengths=lengths,
         rollout=_rollout(config, batch, lengths),
         trainer=None if inputs.generation_only else _trainer(config, inputs.model, batch, gpus),
-        schedule=Schedule() if inputs.generation_only else _schedule(config),
+        schedule=Schedule() if inputs.generation_only else read_schedule(config),
     )
     job = with_residents(job, config.options, inputs.source.stored)
     return with_engine_choice(job, inputs.source.environment, inputs.source.stored), config
 
 
-def _batch(config: TrlConfig, gpus: int) -> BatchSizes:
+def read_batch(config: TrlConfig, gpus: int) -> BatchSizes:
     """As `GRPOConfig.__post_init__`. A run configuration's `num_prompts` are those of one step."""
     options, key = config.options, config.key
     micro_batch = options.take("trainer.micro_batch", key("per_device_train_batch_size"), count)
@@ -156,7 +156,7 @@ def _trainer(config: TrlConfig, model: ModelShape, batch: BatchSizes, gpus: int)
         lora_targets=_targets(config, model) if rank else None,
         master_dtype=master,
         compute_dtype=_autocast(config) or master,
-        optimizer=_optimizer(config),
+        optimizer=read_optimizer(config),
         paged_optimizer=options.get(key("optim"), word).startswith("paged_adamw"),
         base_format=_base_format(config),
         fused_optimizer=False if options.get(key("optim"), word) in _FOREACH_OPTIMIZERS else None,
@@ -216,7 +216,7 @@ def _autocast(config: TrlConfig) -> Dtype | None:
     )
 
 
-def _optimizer(config: TrlConfig) -> Optimizer:
+def read_optimizer(config: TrlConfig) -> Optimizer:
     name = config.options.take("trainer.optimizer", config.key("optim"), word)
     if name.startswith("paged_adamw"):
         what = "its state is counted on the GPU, where it lies until the driver needs the room."
@@ -228,7 +228,7 @@ def _optimizer(config: TrlConfig) -> Optimizer:
     return "adamw_8bit" if "8bit" in name else "adamw"
 
 
-def _schedule(config: TrlConfig) -> Schedule:
+def read_schedule(config: TrlConfig) -> Schedule:
     options, key = config.options, config.key
     steps = options.peek(key("max_steps"), whole, -1)
     evaluates, saves = (

@@ -107,7 +107,7 @@ _OTHER_MODEL = re.compile(
 )
 
 
-def _effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
+def effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
     """None for an option that is not known to bear on this job's memory."""
     *sections, name = parts = key.split(".")
     strategy = job.trainer.strategy if job.trainer else ""
@@ -189,7 +189,7 @@ def note_unsupported(job: Job, config: TrlConfig, ran: bool) -> None:
     ignored = []
     for key, setting in options.given.items():
         last = key.rpartition(".")[2]
-        if effect := _effect_of(key, job, config):
+        if effect := effect_of(key, job, config):
             record(job, options, key, effect)
         elif not (name_of(key) or key in config.filed or _GENUINE.fullmatch(last) or _LAUNCH.search(key)):
             typed = setting.place == COMMAND_LINE or not ran

@@ -98,7 +98,7 @@ def options_for(job: Job, config: TrlConfig) -> Written:
             "rollout.sleep": {"vllm_enable_sleep_mode": rollout.sleep},
         }
     if trainer := job.trainer:
-        batch = _batch(job, trainer, config)
+        batch = batch_options(job, trainer, config)
         own = _trainer(trainer, config) | _sharding(trainer, config)
         own |= dict.fromkeys(("micro_batch", "batch_size", "mini_batch_size"), batch)
         written |= {f"trainer.{name}": values for name, values in own.items()}
@@ -106,7 +106,7 @@ def options_for(job: Job, config: TrlConfig) -> Written:
     return {path: {config.key(name): value for name, value in part.items()} for path, part in written.items()}
 
 
-def _batch(job: Job, trainer: Trainer, config: TrlConfig) -> Values:
+def batch_options(job: Job, trainer: Trainer, config: TrlConfig) -> Values:
     """The steps are those that keep the batch, whatever the micro-batch and the GPUs."""
     samples, step = job.rollout.samples, trainer.micro_batch * job.gpus
     steps = max(1, trainer.batch_size * samples // step)

@@ -114,8 +114,10 @@ def _fold(name: str, places: list[Path], forget: list[str], flags: dict[str, Any
 def _read_log(flags: dict[str, Any], files: dict[str, dict[str, Any]], place: Path) -> "Run | LeftOut | None":
     """A log's run, with the job that `predict` reads. Its file is noted in `files`, and in no profile."""
     from vrambench.api.question import ask
+    from vrambench.dataset.times import logged_seconds
     from vrambench.fitting.gather import LeftOut
     from vrambench.fitting.learning import run_of_log, why_silent
+    from vrambench.fitting.logged_times import with_times
     from vrambench.fitting.profiles import SHIPPED
     from vrambench.frameworks.request import JobRequest, opened
     from vrambench.memory.validate import validate
@@ -129,13 +131,14 @@ def _read_log(flags: dict[str, Any], files: dict[str, dict[str, Any]], place: Pa
     found: Run | LeftOut
     assumed = []
     try:
-        if reason := why_silent(log.logged, log.diagnosis):
+        if not logged_seconds(log.timing) and (reason := why_silent(log.logged, log.diagnosis)):
             raise InputError(reason)
         reading = ask(request, profile=SHIPPED).reading
         validate(reading.job)
         if not (request.gpu or request.gpu_memory or log.gpu_basis == "printed"):
             assumed = [note for path, note in reading.assumed.items() if path == "device"]
         found = run_of_log(reading.job, log.logged, log.step_count, log.diagnosis)
+        found = with_times(found, log.timing, log.lengths)
     except VrambenchError as error:
         found = LeftOut(str(place), str(error).replace(f"{place} ", "it ").removeprefix(f"{place}: "))
     files[found.run_id] = {"file": str(place), "assumed": assumed}

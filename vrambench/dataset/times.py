@@ -19,7 +19,7 @@ STUDY_FILE = ("releases", "timing", "rlvrambench.jsonl")
 STUDY = "RLVRAMBench"
 STEP = "step"
 # What a fork or an agent's environment leaves as it is.
-_STOCK_PASSES = (Stage.OLD_LOGPROB, Stage.CRITIC_VALUES, Stage.CRITIC_UPDATE, Stage.ACTOR_UPDATE)
+TRAINER_PASSES = (Stage.OLD_LOGPROB, Stage.CRITIC_VALUES, Stage.CRITIC_UPDATE, Stage.ACTOR_UPDATE)
 _STEADY = 2  # steps: any number but one has no warm-up
 
 
@@ -31,6 +31,7 @@ class TimedRun:
     source: str  # runs of one source share a cluster and a code base
     job: Job
     seconds: dict[str, float] = field(hash=False)
+    syncs_in_rollout: bool = False  # as verl did before it had a timer for the weight sync
 
     @property
     def group(self) -> str:
@@ -38,9 +39,9 @@ class TimedRun:
         return f"{STUDY}: {self.job.model.name}" if self.source.startswith(STUDY) else self.source
 
     def as_timed(self, stages: Mapping[Stage, float]) -> dict[str, float]:
-        """A forecast's stages, under this run's timers. Without one for the sync, its rollout has that."""
+        """A forecast's stages, under this run's timers."""
         found = {stage.value: seconds for stage, seconds in stages.items()} | {STEP: sum(stages.values())}
-        if Stage.WEIGHT_SYNC not in self.seconds:
+        if self.syncs_in_rollout:
             found[Stage.ROLLOUT] += found.get(Stage.WEIGHT_SYNC, 0)
         return {name: found[name] for name in self.seconds if name in found}
 
@@ -64,11 +65,13 @@ def timed_record(record: FieldRecord) -> TimedRun | None:
     """A field record's times. Of a fork or an agent, only the passes over the logged tokens count."""
     if record.task != "rl" or not record.timing or "suspect" in record.flags or not (job := job_of(record)):
         return None
-    seconds = logged_seconds(record.timing, Stage if record.stock else _STOCK_PASSES, whole=record.stock)
+    seconds = logged_seconds(record.timing, Stage if record.stock else TRAINER_PASSES, whole=record.stock)
     first = record.steps == 1 and "one_step" not in record.flags
     job = job.changed({"schedule.steps": 1 if first else max(_STEADY, record.steps or 0)})
     timed = as_it_was_timed(job, record.timing, record.lengths)
-    return TimedRun(record.id, record.source, timed, seconds) if timed and seconds else None
+    if timed is None or not seconds:
+        return None
+    return TimedRun(record.id, record.source, timed, seconds, "update_weights_s" not in record.timing)
 
 
 def logged_seconds(

@@ -11,6 +11,7 @@ from vrambench.fitting.calibration import calibrated_without_each
 from vrambench.fitting.equations import Repeats, by_stack, settings_of, why_unmodelled
 from vrambench.fitting.gather import LeftOut, distinct
 from vrambench.fitting.learning import as_logged, lesson_of
+from vrambench.fitting.logged_times import timed_log, times_row
 from vrambench.fitting.profiles import LocalProfile, fit_profile, load_profile, profile_path, save_profile
 from vrambench.fitting.realised import as_it_ran, has_known_lengths
 from vrambench.measure.isolation import locked
@@ -59,7 +60,8 @@ def fold(
         ids = {run.run_id for run in old.runs}
         for unknown in sorted(set(forget) - ids):
             raise InputError(f"the profile {name!r} has no run {unknown!r}.{suggest(unknown, ids)}")
-        kept = [run for run in old.runs if run.run_id not in forget]
+        logs = {run.run_id: run for run in reversed(runs) if run.logged is not None}  # perhaps with more times
+        kept = [logs.get(run.run_id, run) for run in old.runs if run.run_id not in forget]
         every = distinct([*kept, *runs])
         if not every and not left_out:
             raise InputError(f"that would leave the profile {name!r} without runs; delete it with --remove.")
@@ -67,7 +69,7 @@ def fold(
             reasons = first_few(f"{each.run_id} ({each.reason})" for each in left_out)
             raise InputError(f"no run can calibrate a forecast, so no profile was made. Left out: {reasons}.")
         added, forgotten, profile = len(every) - len(kept), len(old.runs) - len(kept), old
-        if added or forgotten:
+        if added or forgotten or [run.details for run in kept] != [run.details for run in old.runs]:
             profile = fit_profile(name, every)
             save_profile(name, profile)
     return Folded(name, profile, added, len(runs) - added, forgotten, tuple(left_out))
@@ -134,7 +136,7 @@ def warnings_of(profile: LocalProfile) -> list[str]:
     ]
     untaught = replace(profile.constants, lessons=None)
     for run in _logs(profile):
-        warnings += (f"{run.run_id} {note}" for note in lesson_of(run, untaught)[1])
+        warnings += (f"{run.run_id} {note}" for note in (*lesson_of(run, untaught)[1], *timed_log(run)[1]))
         crashed = run.state is State.MEMORY_FAILURE
         if crashed != (forecast_once(as_logged(run), profile.constants).state is State.MEMORY_FAILURE):
             warnings.append(
@@ -179,12 +181,15 @@ def _log_row(run: Run, constants: Constants) -> dict[str, Any]:
     job, lesson = as_logged(run), lesson_of(run, replace(constants, lessons=None))[0]
     before, after = (forecast_once(job, each, logged=True).logged for each in (shipped(), constants))
     general = lesson and (lesson.general or (lesson.crash and lesson.crash.general))
+    times = times_row(run, constants)
+    taught = "the stack" if general else "its own job" if lesson else "its times" if times else "nothing"
     return {
         "run_id": run.run_id,
         "software": str(software_of(job)),
         "crashed": run.state is State.MEMORY_FAILURE,
-        "teaches": "the stack" if general else "its own job" if lesson else "nothing",
+        "teaches": taught,
         "measured": codec.encode(run.logged),
         "before": codec.encode(before),
         "after": codec.encode(after),
+        "times": times,
     }

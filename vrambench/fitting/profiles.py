@@ -22,6 +22,7 @@ SHIPPED = "shipped"  # in place of a profile's name: use none
 
 _FORMAT_VERSION = 1
 _MOST = 1e9  # no constant is larger, in MiB or as a factor
+_MOST_SPREAD = 10  # of a time's logarithm
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,10 +74,12 @@ def fit_profile(name: str, runs: Iterable[Run]) -> LocalProfile:
     with needing(f"fitting the profile {name} to its runs"):
         from vrambench.fitting.calibration import calibrate
         from vrambench.fitting.learning import learn
+        from vrambench.fitting.logged_times import learn_logged_times
 
     encoded = codec.encode(sorted(runs, key=lambda run: (run.run_id, run.job.id, run.state)))
     ordered = codec.decode(tuple[Run, ...], encoded, "runs")  # as they will be when the profile is opened
-    return LocalProfile(learn(ordered, calibrate(ordered, shipped(), name)), ordered)
+    constants = learn(ordered, calibrate(ordered, shipped(), name))
+    return LocalProfile(learn_logged_times(ordered, constants), ordered)
 
 
 def save_profile(name: str, profile: LocalProfile) -> Path:
@@ -148,5 +151,9 @@ def _current_constants(document: Any, path: Path) -> Constants | None:
     sound = all(
         0 < stack.interval_scale <= _MOST and all(0 <= value <= _MOST for value in stack.values.values())
         for stack in constants.stacks.values()
+    )
+    sound &= all(
+        0 <= fit.spread <= _MOST_SPREAD and all(1 / _MOST**2 < value <= _MOST for value in fit.values.values())
+        for fit in (constants.time or {}).values()
     )
     return constants if sound and constants.stacks else None

@@ -10,6 +10,7 @@ from vrambench.errors import first_few
 from vrambench.fitting.profiles import DEFAULT
 from vrambench.report.console import console, figure_table, in_gib, printable, say
 from vrambench.report.words import counted
+from vrambench.spec.forecast import figure as figure_text
 
 _MOST_ROWS = 12
 _FIGURES = {
@@ -105,6 +106,10 @@ def _print_logs(logs: list[dict[str, Any]], runs: list[dict[str, Any]]) -> None:
                 digits = 0 if figure.endswith("tokens") else 1
                 cells = ("-" if value is None else f"{value:,.{digits}f}" for value in values)
                 rows.append((f"{log['run_id']}: {title}", *cells))
+        times = log["times"] or {"measured": {}}
+        for timer in times["measured"]:
+            cells = (figure_text(times[part][timer]) for part in ("measured", "before", "after"))
+            rows.append((f"{log['run_id']}: {timer}, seconds", *cells))
     if rows:
         console().print(figure_table("", ("", "Logged", "Before", "After"), rows))
         say("A log does not show contexts or communicators, so it can raise a peak but never lower one.")

@@ -88,6 +88,9 @@ class Behaviour:
     syncs_in_groups: bool = False  # as `Rollout.sync_groups` says
 
     overlaps_rollout: bool = False  # an engine on other GPUs generates the next batch while this one trains
+    counts_updates: bool = False  # a step, in its schedule and its log, is one of the optimizer's
+    shares_engine_weights: bool = False  # the trainer's base is the engine's, so sleeping moves none
+    reuses_logprobs: bool = False  # with one update for a batch, it takes the old ones from that update
 
     engine_variant: str = ""  # the one in `ENGINES` that stands for the job's engine as the framework runs it
     bare_on_one_gpu: bool = False  # it then has one process, and starts no communicator

@@ -113,6 +113,8 @@ class Trainer:
     apart: tuple[RolePool, ...] | None = None  # the models that are on other GPUs
     weight_backups: int = 0  # copies of the actor's weights on the host, beside its own and the reference's
     deferred_sync: bool = False  # gradients stay whole until the last micro-batch, where that is a choice
+    # Passes of the update over each batch; None: one. They take time and no memory.
+    epochs: int | None = field(default=None, metadata=codec.NOT_IN_ID)
 
     @property
     def model_parallel(self) -> int:
@@ -202,6 +204,8 @@ class Profile:
     longest_prompt: int | None = None
     response_spread: float | None = None  # standard deviation; None: unknown
     longest_response: int | None = None
+    # Of a run's median step, where the others are of its hardest. It decides the time and no memory.
+    usual_response: float | None = field(default=None, compare=False, metadata=codec.NOT_IN_ID)
 
 
 @dataclass(frozen=True, slots=True)

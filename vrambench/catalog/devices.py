@@ -35,6 +35,7 @@ DEVICES = {
     for gpu in _GPUS
     if gpu.usable_mib
 }
+NAMES = tuple(gpu.name for gpu in _GPUS)  # every card that --gpu takes
 _SPEEDS = {gpu.name: Speed._make((*gpu.speed, gpu.recalled)) for gpu in _GPUS if gpu.speed}
 _PRODUCTS: dict[str, list[_Gpu]] = {}
 for _gpu in _GPUS:

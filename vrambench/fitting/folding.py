@@ -60,7 +60,9 @@ def fold(
         ids = {run.run_id for run in old.runs}
         for unknown in sorted(set(forget) - ids):
             raise InputError(f"the profile {name!r} has no run {unknown!r}.{suggest(unknown, ids)}")
-        logs = {run.run_id: run for run in reversed(runs) if run.logged is not None}  # perhaps with more times
+        logs = {
+            run.run_id: run for run in reversed(runs) if run.logged is not None
+        }  # perhaps with more times
         kept = [logs.get(run.run_id, run) for run in old.runs if run.run_id not in forget]
         every = distinct([*kept, *runs])
         if not every and not left_out:

@@ -51,8 +51,9 @@ def timed_log(run: Run) -> tuple[TimedRun | None, list[str]]:
         if not 1 / _WILD < seconds[name] / forecast < _WILD
     }
     notes = [
-        f"takes {duration(seconds[name])} for its {name}, against a forecast of {duration(forecast)}, so that "
-        "time is not used. Tools, slow rewards or a shared card do that, and so does a wrong --gpu or --model."
+        f"takes {duration(seconds[name])} for its {name}, against a forecast of {duration(forecast)}, "
+        "so that time is not used. Tools, slow rewards or a shared card do that, and so does a wrong --gpu "
+        "or --model."
         for name, forecast in wild.items()
     ]
     dropped = {*wild, STEP} if wild else set()

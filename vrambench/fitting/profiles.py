@@ -153,7 +153,8 @@ def _current_constants(document: Any, path: Path) -> Constants | None:
         for stack in constants.stacks.values()
     )
     sound &= all(
-        0 <= fit.spread <= _MOST_SPREAD and all(1 / _MOST**2 < value <= _MOST for value in fit.values.values())
+        0 <= fit.spread <= _MOST_SPREAD
+        and all(1 / _MOST**2 < value <= _MOST for value in fit.values.values())
         for fit in (constants.time or {}).values()
     )
     return constants if sound and constants.stacks else None

@@ -104,7 +104,7 @@ def _settings(runs: Iterable[TimedRun]) -> list[TimedRun]:
 
 
 def _logs(known: TimeConstants) -> Vector:
-    return np.log(np.array(known, dtype=float))
+    return np.array([math.log(value) for value in known])
 
 
 def _constants(logs: Vector) -> TimeConstants:

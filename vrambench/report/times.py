@@ -1,5 +1,6 @@
 """A forecast's time in words, to two digits. The standard library alone, for notebooks and the page too."""
 
+from vrambench.catalog.devices import speed_of
 from vrambench.spec import Forecast, State
 from vrambench.spec.forecast import StepTime, duration, figure, gib
 
@@ -10,9 +11,9 @@ _LEAST_SHARE = 0.005  # of the step, for a stage to be named
 def time_sentences(forecast: Forecast) -> list[str]:
     """The step and where it goes, or why there is no time. A job that runs out of memory takes no steps."""
     time = forecast.time
-    if time is None:
+    if speed_of(forecast.job.device) is None:
         return ["Time: not forecast, since the card's speed is unknown. Name the card with --gpu."]
-    if forecast.state is State.MEMORY_FAILURE:
+    if time is None or forecast.state is State.MEMORY_FAILURE:
         return []
     return [step_sentence(time), stages_sentence(time)]
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from vrambench.catalog.devices import speed_of
 from vrambench.memory import forecast as memory
-from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import Constants, shipped
 from vrambench.spec import Forecast, Job, Profile, Reading
 from vrambench.spec.device import Speed
@@ -14,8 +13,8 @@ from vrambench.spec.forecast import AmpleCache
 from vrambench.timing.constants import TimeConstants, fit_for, values_of
 from vrambench.timing.hardware import network_gbit_s, node_gpus
 from vrambench.timing.lengths import are_assumed, step_lengths
-from vrambench.timing.stages import cache_room_mib, pool_gpus, sequences_of, timed_stages
-from vrambench.timing.step import cache_mib_of, evidence_for, step_time
+from vrambench.timing.stages import cache_room_mib, overlaps, pool_gpus, sequences_of, timed_stages
+from vrambench.timing.step import cache_mib_of, counted_steps, evidence_for, step_time
 
 _WORTH_A_WARNING = 0.1  # of the step
 
@@ -87,15 +86,21 @@ def _assumptions(job: Job, speed: Speed, untimed: list[str]) -> Iterator[str]:
             f"The lengths are assumed: prompts average {lengths.prompt:,.0f} tokens and responses "
             f"{lengths.response:,.0f}. Real ones come from --workload or --lengths."
         )
+    elif job.lengths.profile and (usual := job.lengths.profile.usual_response):
+        yield f"Responses average {usual:,.0f} tokens, as in the log's median step."
+    if (counted := counted_steps(job)) > 1:
+        yield f"A step is one batch of responses, which the trainer counts as {counted:,} steps."
     if job.trainer is None:
         yield f"Nothing trains, so a step is {sequences_of(job):,} responses, which fill each engine once."
     elif not rollout.colocated:
         if not rollout.pool_gpus:
             yield f"The rollout's server is taken to be one engine, on {pool_gpus(job)} x {job.device.name}."
-        if behaviour_of(job).overlaps_rollout:
+        if overlaps(job):
             yield "Generating overlaps training, so the rollout's time is what the trainer waits for it."
     if job.gpus > (node := node_gpus(job)):
         yield f"The network is taken to carry {network_gbit_s(speed, node):.3g} Gb/s for each GPU."
+    if job.trainer:
+        yield "Each step generates once. DAPO's dynamic sampling repeats the rollout until a batch is full."
     if rollout.draft_tokens:
         yield "What speculative decoding gains is not counted."
     if job.schedule.steps == 1 and job.trainer:

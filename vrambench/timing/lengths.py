@@ -55,14 +55,18 @@ def are_assumed(lengths: Lengths) -> bool:
     return profile_of(lengths) is None and not lengths.forced_response
 
 
-@lru_cache(maxsize=1024)
 def step_lengths(lengths: Lengths, sequences: int) -> StepLengths:
-    """The lengths of a step of so many responses. They are log-normal, and cut off at the longest."""
+    """The lengths of a usual step of so many responses. They are log-normal, and cut off at the longest."""
+    return _step_lengths(lengths, lengths.profile and lengths.profile.usual_response, sequences)
+
+
+@lru_cache(maxsize=1024)
+def _step_lengths(lengths: Lengths, usual: float | None, sequences: int) -> StepLengths:
     profile, cap = profile_of(lengths), float(lengths.forced_response or lengths.max_response)
     if profile is None:
         prompt, response = ASSUMED_PROMPT_SHARE * lengths.max_prompt, ASSUMED_RESPONSE_SHARE * cap
     else:
-        prompt, response = min(profile.mean_prompt, lengths.max_prompt), profile.mean_response
+        prompt, response = min(profile.mean_prompt, lengths.max_prompt), usual or profile.mean_response
     prompt, response = max(1.0, prompt), cap if lengths.forced_response else max(1.0, min(response, cap))
     stated, seen = (profile.response_spread, profile.longest_response) if profile else (None, None)
     top = max(response, min(cap, seen or cap))

@@ -100,11 +100,11 @@ class Pass(NamedTuple):
     micro_batch: int
     token_budget: int | None
     sequence_parallel: int = 1
-    mini_batches: int = 0  # optimizer steps; 0: no gradients
+    packed: bool = True
+    updates: int = 0  # of the optimizer, over all epochs; 0: no gradients
     entropy: bool = False
     adapters_off: bool = False
     on_host: bool = False  # its weights wait there between passes, or are fetched for each use
-    packed: bool = True
 
 
 def pass_s(
@@ -118,14 +118,16 @@ def pass_s(
 ) -> float:
     """The seconds of a whole pass, on the slowest GPU."""
     role, dims, behaviour = net.role, net.dims, behaviour_of(job)
-    split, training = how.sequence_parallel, how.mini_batches > 0
+    split, training = how.sequence_parallel, how.updates > 0
     replicas = max(1, job.gpus // (dims.tensor * dims.pipeline * split))
-    sequences, rounds = trainer.batch_size * job.rollout.samples, how.mini_batches or 1
-    own = math.ceil(sequences / rounds / replicas)
+    sequences, rounds = trainer.batch_size * job.rollout.samples, how.updates or 1
+    mini_batch = sequences * (trainer.epochs or 1) / rounds if training else sequences
+    own, caps = math.ceil(mini_batch / replicas), job.lengths.max_prompt + job.lengths.max_response
+    budget = how.token_budget or trainer.dynamic_batching * how.micro_batch * caps / split
 
     # Ranks wait for each other wherever they exchange weights or gradients.
-    if how.token_budget:
-        batches = min(own, math.ceil(own * lengths.sequence / (how.token_budget * split)))
+    if budget:
+        batches = min(own, math.ceil(own * lengths.sequence / (budget * split)))
         batches = (
             min(own, math.ceil(batches / dims.pipeline) * dims.pipeline) if dims.virtual > 1 else batches
         )
@@ -133,14 +135,13 @@ def pass_s(
         batches = math.ceil(own / how.micro_batch)
     together = own / batches if net.gathered or dims.expert > 1 else own
     uneven = lengths.spread * math.sqrt(2 * math.log(replicas) / together)
-    length = lengths.sequence + uneven * (_BALANCED if how.token_budget or behaviour.sorts_by_length else 1)
+    length = lengths.sequence + uneven * (_BALANCED if budget or behaviour.sorts_by_length else 1)
     attended = lengths.weighted
     if how.packed and not behaviour.always_pads:
         # A sequence is never cut between replicas, so more of them do not shorten the longest.
-        tokens = max(own * length, lengths.longest_of(sequences / rounds)) / batches
+        tokens = max(own * length, lengths.longest_of(mini_batch)) / batches
         attended = attended if trainer.flash_attention else 2 * tokens
     else:
-        caps = job.lengths.max_prompt + job.lengths.max_response
         attended = caps if behaviour.pads_to_caps else max(length, lengths.longest_of(own))
         tokens = attended * own / batches
 
@@ -156,7 +157,10 @@ def pass_s(
         and (role.megatron or not net.host_stepped)
     ):
         moved += net.optimizer * (1.5 if role.megatron else 1)  # Megatron's master weights go too
-    padding = behaviour.pads_to_caps * sequences * (job.lengths.max_prompt + job.lengths.max_response)
+    if training and trainer.sleeps:
+        whole = bool(behaviour.processes and behaviour.processes.sleeps_whole)
+        moved += net.optimizer * (1.5 if role.megatron else not net.host_stepped) + whole * net.weights
+    padding = behaviour.pads_to_caps * sequences * caps
     return seconds + 2 * moved / gpu.host + known.dispatch_s + padding * known.padded_token_s
 
 
@@ -173,7 +177,7 @@ def _micro_batch_s(
 ) -> float:
     """Of `tokens` on the fullest pipeline stage, forward and, in training, backward."""
     role, work, dims, shape = net.role, net.work, net.dims, net.role.shape
-    split, training, tensor = how.sequence_parallel, how.mini_batches > 0, dims.tensor
+    split, training, tensor = how.sequence_parallel, how.updates > 0, dims.tensor
     again = training * net.recomputed
     # Frozen weights need no gradient of their own, which is half of a backward pass.
     backward = training * (1 if role.lora_rank else 2)

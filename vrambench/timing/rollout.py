@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from vrambench.memory.behaviour import behaviour_of
-from vrambench.memory.engines import ENGINES
+from vrambench.memory.engines.base import engine_of
 from vrambench.memory.roles import Role
 from vrambench.memory.terms import ELEMENT_BYTES, MIB
 from vrambench.memory.vision import has_images
@@ -110,7 +110,7 @@ def batched_generation(
     copies = rollout.data_parallel if shape.experts else 1  # they exchange tokens at every layer
 
     own = max(1, math.ceil(sequences * ways * stages / gpus))
-    wanted = min(own, ENGINES[rollout.engine].most_sequences(job), rollout.max_batched_tokens)
+    wanted = min(own, rollout.requests or own, engine_of(job).most_sequences(job), rollout.max_batched_tokens)
     sequence_mib = max(1.0, model.cache(prompt + response)) / stages / MIB
     concurrent = max(1.0, min(wanted, cache_mib / sequence_mib))
 

@@ -1,14 +1,16 @@
 """The seconds of each stage of a step. It knows stages, and no library."""
 
 import math
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
 from vrambench.memory.behaviour import behaviour_of
-from vrambench.memory.engines import ENGINES
+from vrambench.memory.engines.base import engine_of
+from vrambench.memory.processes import with_actors_settings
 from vrambench.memory.residents import served
 from vrambench.memory.roles import Role
-from vrambench.memory.states import roles_of
+from vrambench.memory.states import Roles, roles_of
 from vrambench.memory.terms import ELEMENT_BYTES
 from vrambench.memory.timeline import timeline
 from vrambench.memory.trainers import TRAINERS
@@ -49,7 +51,7 @@ def pool_gpus(job: Job) -> int:
 
 def cache_room_mib(job: Job) -> float:
     """The KV cache on each of the GPUs that generate."""
-    if ENGINES[job.rollout.engine].shares_weights:
+    if engine_of(job).shares_weights:
         return math.inf
     if job.trainer and not job.rollout.colocated:
         return _pool_room_mib(served(job.changed({"rollout.pool_gpus": pool_gpus(job)}))[0].job)
@@ -62,80 +64,110 @@ def _pool_room_mib(pool: Job) -> float:
     return cache_room_mib(pool)
 
 
+def overlaps(job: Job) -> bool:
+    """Whether the next batch is generated while this one trains."""
+    rollout = job.rollout
+    return not rollout.colocated and (rollout.overlapped or behaviour_of(job).overlaps_rollout)
+
+
+def rounds_of(trainer: Trainer) -> int:
+    """The optimizer's steps for one batch."""
+    return math.ceil(trainer.batch_size / (trainer.mini_batch_size or trainer.batch_size)) * (
+        trainer.epochs or 1
+    )
+
+
 def timed_stages(job: Job, speed: Speed, cache_mib: float, known: TimeConstants) -> Timed:
     """Falling asleep belongs to the rollout and waking to the weight sync, as in verl's timers."""
-    trainer, sequences = job.trainer, sequences_of(job)
+    trainer, sequences = job.trainer and with_actors_settings(job.trainer), sequences_of(job)
     lengths, gpu = step_lengths(job.lengths, sequences), hardware_of(job, speed, known)
     roles = roles_of(job, trainer) if trainer else None
-    if shares := ENGINES[job.rollout.engine].shares_weights:
+    if shares := engine_of(job).shares_weights:
         generation = padded_generation(job, roles and roles.actor, sequences, lengths, gpu, known)
     else:
         pool = pool_gpus(job)
         gpus = pool + (job.gpus if job.rollout.colocated or not pool else 0)
         there = gpu if job.rollout.colocated else gpu._replace(node=LARGEST_NODE)
         generation = batched_generation(job, sequences, gpus, lengths, cache_mib, there, known)
-    stages = {Stage.ROLLOUT: generation.seconds}
+    rollout_s, tokens = generation.seconds, sequences * lengths.sequence
     if trainer is None or roles is None:
-        return Timed(stages, generation, sequences * lengths.sequence)
+        return Timed({Stage.ROLLOUT: rollout_s}, generation, tokens)
 
     backend = TRAINERS[trainer.strategy]
     actor = network_of(backend, roles.actor)
-
-    def run(network: Network, how: Pass) -> float:
-        return pass_s(job, trainer, network, how, lengths, gpu, known)
-
-    rounds = math.ceil(trainer.batch_size / (trainer.mini_batch_size or trainer.batch_size))
-    update = Pass(
-        trainer.micro_batch, trainer.token_budget, trainer.sequence_parallel, packed=trainer.remove_padding
-    )
-    old = _sized(update, trainer.logprob_micro_batch, trainer.logprob_token_budget)
-    # A model that generates for itself and steps once has the old log-probabilities in its update.
-    if not shares or rounds > 1:
-        stages[Stage.OLD_LOGPROB] = run(actor, old._replace(entropy=True))
-    if trainer.reference:
-        how = _sized(old, trainer.reference_micro_batch, trainer.reference_token_budget)
-        stages[Stage.REFERENCE_LOGPROB] = (
-            run(
-                network_of(backend, roles.reference),
-                how._replace(on_host=backend.reference_on_host(job, trainer)),
-            )
-            if roles.reference
-            else run(actor, how._replace(adapters_off=True))
-        )
-    if roles.critic and (part := trainer.critic):
-        critic = network_of(backend, roles.critic)
-        how = Pass(part.micro_batch, part.token_budget, part.sequence_parallel, packed=trainer.remove_padding)
-        stages[Stage.CRITIC_VALUES] = run(
-            critic, _sized(how, part.forward_micro_batch, part.forward_token_budget)
-        )
-        stages[Stage.CRITIC_UPDATE] = run(critic, how._replace(mini_batches=rounds))
-    stages[Stage.ACTOR_UPDATE] = run(
-        actor, update._replace(mini_batches=rounds, entropy=trainer.entropy_in_update)
-    )
-
+    stages = _passes(job, trainer, roles, actor, lengths, gpu, known)
     if shares:
-        stages[Stage.ROLLOUT] += gpu.ring_s(actor.gathered, actor.role.group)
+        rollout_s += gpu.ring_s(actor.gathered, actor.role.group)
     else:
         asleep_s, waking_s = sleep_s(job, gpu, known)
-        if not job.rollout.colocated and behaviour_of(job).overlaps_rollout:
-            # The trainer waits only for what its own passes do not hide.
-            training_s = sum(stages.values()) - generation.seconds
-            stages[Stage.ROLLOUT] = math.hypot(generation.seconds, training_s) - training_s
-        stages[Stage.ROLLOUT] += asleep_s + known.dispatch_s
+        rollout_s = _beyond(rollout_s, sum(stages.values())) if overlaps(job) else rollout_s
+        rollout_s += asleep_s + known.dispatch_s
         stages[Stage.WEIGHT_SYNC] = waking_s + sync_s(job, backend, actor, gpu, known)
     if job.residents:
-        stages[Stage.ROLLOUT] += _scoring_s(job, trainer, lengths, gpu, known)
+        rollout_s += _scoring_s(job, trainer, lengths, gpu, known)
     if job.schedule.steps == 1:
-        for stage in list(stages)[:2]:  # the engine's kernels, then the trainer's
-            stages[stage] += known.first_step_s
+        rollout_s += known.first_step_s
+        stages[next(iter(stages))] += known.first_step_s
         stages[Stage.ACTOR_UPDATE] += known.first_update_s
-    return Timed(stages, generation, sequences * lengths.sequence)
+    return Timed({Stage.ROLLOUT: rollout_s} | stages, generation, tokens)
+
+
+def _beyond(seconds: float, beside_s: float) -> float:
+    """What is left to wait for, of work on other GPUs that runs beside the trainer's."""
+    return math.hypot(seconds, beside_s) - beside_s
+
+
+def _passes(
+    job: Job,
+    trainer: Trainer,
+    roles: Roles,
+    actor: Network,
+    lengths: StepLengths,
+    gpu: Hardware,
+    known: TimeConstants,
+) -> dict[Stage, float]:
+    backend, behaviour, rounds = TRAINERS[trainer.strategy], behaviour_of(job), rounds_of(trainer)
+
+    def other_s(name: str, role: Role, how: Pass, beside_s: float) -> float:
+        pool = next((each for each in trainer.apart or () if name in each.roles), None)
+        there = replace(job, gpus=pool.gpus, nodes=pool.nodes) if pool else job
+        network = network_of(backend, role._replace(group=pool.gpus) if pool else role)
+        seconds = pass_s(there, trainer, network, how, lengths, gpu, known)
+        return _beyond(seconds, beside_s) if pool else seconds
+
+    update = Pass(
+        trainer.micro_batch, trainer.token_budget, trainer.sequence_parallel, trainer.remove_padding
+    )
+    old = _sized(update, trainer.logprob_micro_batch, trainer.logprob_token_budget)
+    learning = update._replace(updates=rounds, entropy=trainer.entropy_in_update)
+    update_s = pass_s(job, trainer, actor, learning, lengths, gpu, known)
+    stages, old_s = {}, 0.0
+    # With one update, its own forward pass can give the old log-probabilities.
+    if rounds > 1 or not (behaviour.reuses_logprobs or engine_of(job).shares_weights):
+        old_s = pass_s(job, trainer, actor, old._replace(entropy=True), lengths, gpu, known)
+        stages[Stage.OLD_LOGPROB] = old_s
+    if trainer.reference:
+        how = _sized(old, trainer.reference_micro_batch, trainer.reference_token_budget)
+        if roles.reference:
+            swapped = bool(behaviour.processes and behaviour.processes.swaps_reference)
+            how = how._replace(on_host=swapped or backend.reference_on_host(job, trainer))
+            stages[Stage.REFERENCE_LOGPROB] = other_s("reference", roles.reference, how, old_s)
+        else:
+            how = how._replace(adapters_off=True)
+            stages[Stage.REFERENCE_LOGPROB] = pass_s(job, trainer, actor, how, lengths, gpu, known)
+    if roles.critic and (part := trainer.critic):
+        how = Pass(part.micro_batch, part.token_budget, part.sequence_parallel, trainer.remove_padding)
+        values = _sized(how, part.forward_micro_batch, part.forward_token_budget)
+        stages[Stage.CRITIC_VALUES] = other_s("critic", roles.critic, values, old_s)
+        stages[Stage.CRITIC_UPDATE] = other_s("critic", roles.critic, how._replace(updates=rounds), update_s)
+    stages[Stage.ACTOR_UPDATE] = update_s
+    return stages
 
 
 def _sized(fallback: Pass, micro_batch: int | None, budget: int | None) -> Pass:
     if micro_batch is None and budget is None:
         return fallback
-    return Pass(micro_batch or 1, budget, fallback.sequence_parallel, packed=fallback.packed)
+    return Pass(micro_batch or 1, budget, fallback.sequence_parallel, fallback.packed)
 
 
 def _scoring_s(
@@ -157,6 +189,10 @@ def _scoring_s(
             )
             network = network_of(TRAINERS["ddp" if whole else trainer.strategy], role)
             how = Pass(part.micro_batch or sequences, part.token_budget, part.sequence_parallel)
+            if behaviour_of(job).processes:  # it takes the micro-batches of the other passes
+                how = _sized(
+                    how, trainer.logprob_micro_batch or trainer.micro_batch, trainer.logprob_token_budget
+                )
             how = how._replace(on_host=part.placement == "host", packed=part.remove_padding)
             seconds += pass_s(job, trainer, network, how, lengths, gpu, known)
     return seconds

@@ -3,13 +3,14 @@
 import math
 
 from vrambench.catalog.devices import speed_of
+from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.uncertainty import Z_90
 from vrambench.spec import Forecast, Job
 from vrambench.spec.forecast import StepTime
 from vrambench.timing.constants import ANY_GPU, fit_for, values_of
 from vrambench.timing.lengths import are_assumed
-from vrambench.timing.stages import cache_room_mib, pool_gpus, timed_stages
+from vrambench.timing.stages import cache_room_mib, pool_gpus, rounds_of, timed_stages
 
 # Standard deviations of the time's logarithm, beside a fit's own.
 _ASSUMED_LENGTHS = 0.45
@@ -32,7 +33,7 @@ def step_time(
     spread, untimed = evidence_for(job, constants)
     doubts = len(untimed) + (speed.recalled and job.device.name in untimed)
     width = math.exp(Z_90 * math.hypot(spread, assumed * _ASSUMED_LENGTHS, _UNTIMED_TRAIT * doubts**0.5))
-    gpus = job.gpus + pool_gpus(job)
+    gpus = job.gpus + pool_gpus(job) + sum(pool.gpus for pool in (job.trainer and job.trainer.apart) or ())
     gpus += sum(each.serving.pool_gpus or 0 for each in job.residents or () if each.serving)
     return StepTime(
         step_s=step_s,
@@ -40,10 +41,17 @@ def step_time(
         stages=timed.stages,
         tokens_per_gpu_s=timed.tokens / gpus / step_s,
         concurrent_sequences=int(timed.generation.concurrent),
-        gpu_hours=job.schedule.steps * step_s * gpus / 3600 if job.schedule.steps else None,
+        gpu_hours=steps / counted_steps(job) * step_s * gpus / 3600
+        if (steps := job.schedule.steps)
+        else None,
         gpus=gpus,
         lengths="assumed" if assumed else "known",
     )
+
+
+def counted_steps(job: Job) -> int:
+    """How many steps the framework counts for one batch of responses, which is the step timed here."""
+    return rounds_of(job.trainer) if job.trainer and behaviour_of(job).counts_updates else 1
 
 
 def cache_mib_of(result: Forecast) -> float | None:

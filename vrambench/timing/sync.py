@@ -20,10 +20,11 @@ def sleep_s(job: Job, gpu: Hardware, known: TimeConstants) -> tuple[float, float
     rollout = job.rollout
     if not (rollout.sleep and rollout.colocated):
         return 0.0, 0.0
-    deep = behaviour_of(job).deep_sleep and not serves_adapters(job) and job.trainer is not None
+    behaviour = behaviour_of(job)
+    deep = behaviour.deep_sleep and not serves_adapters(job) and job.trainer is not None
     ways = rollout.tensor_parallel * rollout.pipeline_parallel
-    level = rollout.sleep_level or (2 if deep else 1)
-    trip_s = 2 * job.model.parameters * ELEMENT_BYTES[rollout.dtype] / ways / gpu.host if level == 1 else 0
+    copies = (rollout.sleep_level or (2 if deep else 1)) == 1 and not behaviour.shares_engine_weights
+    trip_s = copies * 2 * job.model.parameters * ELEMENT_BYTES[rollout.dtype] / ways / gpu.host
     return known.sleep_s + (1 - _WAKING_SHARE) * trip_s, known.sleep_s + _WAKING_SHARE * trip_s
 
 
@@ -45,7 +46,8 @@ def sync_s(job: Job, backend: TrainerBackend, actor: Network, gpu: Hardware, kno
         seconds = gpu.ring_s(size, spread)
     seconds += tensors * known.sync_tensor_s + size / (known.sync_gb_s * 1e9)
     if behaviour_of(job).sync_bucket:
-        seconds += math.ceil(size / MIB / max(1, rollout.bucket_mib)) * _BUCKET_S
+        seconds += min(tensors, math.ceil(size / MIB / max(1, rollout.bucket_mib))) * _BUCKET_S
+    seconds += (rollout.sync_groups - 1) * _BUCKET_S
     if rollout.pool_gpus or not rollout.colocated:  # one rank broadcasts them
         near = job.gpus + (rollout.pool_gpus or 1) <= LARGEST_NODE and job.nodes == 1
         seconds += size / (gpu.link if near else gpu.network)

@@ -114,10 +114,16 @@ def _loading(floor: Terms, states: ModelStates) -> list[Moment]:
     return moments
 
 
+def _earlier(job: Job, trainer: Trainer, beside: Terms, states: ModelStates) -> list[Moment]:
+    passes = states.backend.earlier_training(job, trainer, states.actor.role)
+    return [Moment(Stage.INITIALIZING, [*beside, _KERNELS, *states.at_start, *terms]) for terms in passes]
+
+
 def _trainer_alone(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) -> Timeline:
     """The trainer generates with its own model, or sends its weights to a rollout on other GPUs."""
     backend, actor, working = states.backend, states.actor, [*floor, _KERNELS]
     moments, step = _loading(floor, states), training_step(job, trainer, states)
+    moments += _earlier(job, trainer, floor, states)
     if job.rollout.colocated:
         whole = backend.layer_mib(actor.role) * job.model.layers + backend.root_mib(actor.role)
         held = [*working, *(states.at_start if job.schedule.steps == 1 else states.after_update)]
@@ -143,7 +149,7 @@ def _colocated(job: Job, trainer: Trainer, floor: Terms, states: ModelStates) ->
     staged = staged_for_sync(job, states)
     generating = [*engine.generating, *([] if behaviour.offloads_for_rollout else actor.offloaded)]
 
-    moments = [*_loading(floor, states), *engine.start(beside)]
+    moments = [*_loading(floor, states), *engine.start(beside), *_earlier(job, trainer, awake, states)]
     moments += [
         Moment(Stage.INITIALIZING, [*receiving, *at_start, *staged, *terms])
         for terms in exports(job, trainer, states, first=True)

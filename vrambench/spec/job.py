@@ -115,6 +115,7 @@ class Trainer:
     deferred_sync: bool = False  # gradients stay whole until the last micro-batch, where that is a choice
     # Passes of the update over each batch; None: one. They take time and no memory.
     epochs: int | None = field(default=None, metadata=codec.NOT_IN_ID)
+    supervised_tokens: int | None = None  # in a micro-batch of supervised training that comes first
 
     @property
     def model_parallel(self) -> int:

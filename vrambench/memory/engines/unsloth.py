@@ -17,11 +17,14 @@ from vrambench.memory.levers import Lever, ladder, switch
 from vrambench.memory.terms import EXACT, MIB, Terms
 from vrambench.memory.tokens import longest_sequence
 from vrambench.memory.weights import engine_quantization
-from vrambench.spec import Job
+from vrambench.spec import Job, Rollout
 
 AUTOMATIC_SEQUENCES = 256
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # of vLLM's adapter slots
+OFFLOADS_FROM_TOKENS = 512  # of `max_seq_length`; from 2026.2 checkpoints stay on the GPU below it
 _LEAST_CONTEXT = 256
+_OF_THE_ENGINE = ("utilization", "keeps_utilization", "max_model_len", "max_lora_rank")
+_OF_THE_ENGINE += ("enforce_eager", "kv_cache_dtype")
 _UTILIZATIONS = tuple(step / 20 for step in range(4, 19))
 # By the GiB that the estimate leaves for the KV cache.
 _CACHE_GIB = (2, 4, 8, 12, 16, 24, 40, 48, 80)
@@ -123,6 +126,7 @@ class SharedVllm(Vllm):
 
     def levers(self, job: Job) -> Iterator[Lever]:
         rollout, longest = job.rollout, longest_sequence(job.lengths)
+        longest = max(longest, OFFLOADS_FROM_TOKENS)
         too_long = (rollout.max_model_len or job.model.max_positions) > longest
         effect = "no cost while no sequence exceeds the length caps"
         yield switch("context length", too_long, {"rollout.max_model_len": longest}, 0, effect)
@@ -139,7 +143,9 @@ class SharedVllm(Vllm):
         effect = "no CUDA graphs; generation is slower"
         yield switch("eager", not rollout.enforce_eager, {"rollout.enforce_eager": True}, 4, effect)
         effect = "transformers generates in vLLM's place; much slower"
-        yield switch("no engine", True, {"rollout.engine": "transformers"}, 12, effect)
+        plain = {f"rollout.{name}": getattr(Rollout(), name) for name in _OF_THE_ENGINE}
+        plain |= {"rollout.engine": "transformers", "rollout.sleep": False}
+        yield switch("no engine", True, plain, 12, effect)
 
     def spending_levers(self, job: Job) -> Iterator[Lever]:
         """Standby has chosen its share already."""

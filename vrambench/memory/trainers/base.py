@@ -80,6 +80,10 @@ class TrainerBackend(ABC):
         """The buffers of the update that stay when it ends, beside those that are `kept`."""
         return []
 
+    def earlier_training(self, job: Job, trainer: Trainer, role: Role) -> list[Terms]:
+        """The fullest moments of what is trained before the first rollout."""
+        return []
+
     def loading(self, role: Role) -> Terms:
         """What building a role takes beside its resident or offloaded shards."""
         return []

@@ -118,6 +118,16 @@ class Unsloth(Ddp):
             batch = batch._replace(tokens=batch.tokens * share, response_tokens=batch.response_tokens * share)
         return super().forward(job, trainer, role, batch, entropy=entropy)
 
+    def earlier_training(self, job: Job, trainer: Trainer, role: Role) -> list[Terms]:
+        """`SFTTrainer`'s fused cross-entropy fits its chunks to what is free, so the least one is counted."""
+        if not (tokens := trainer.supervised_tokens):
+            return []
+        chunk = min(tokens, _LEAST_CHUNK_TOKENS) * role.shape.vocab_size * _CHUNK_BYTES_PER_LOGIT / MIB
+        return [
+            [(name, chunk if name == "logits" else mib, constant) for name, mib, constant in terms]
+            for terms in self.update(job, trainer, role, Batch(tokens, tokens, 2), warm=True)
+        ]
+
     def export(self, job: Job, trainer: Trainer, role: Role, *, first: bool) -> list[Terms]:
         """`load_lora` hands the engine the adapters alone, which it casts."""
         return [[("sync_copies", role.adapters * 2 / MIB, EXACT)]]

@@ -106,6 +106,7 @@ MOVED = {
     "report.forecast:describe_job": "report.words:describe_job",
     "report.forecast:headline": "report.words:headline",
     "report.forecast:percent": "report.words:chance",
+    "report.forecast:print_plan": "report.plans:print_plan",
     "report.forecast:verdict_sentence": "report.words:verdict_sentence",
     "report.forecast_rows": "report.forecast",
     "report.growth": "report.words",
@@ -114,7 +115,7 @@ MOVED = {
     "report.html.saved": "report.html.forecast",
     "report.html.settings": "report.html.text",
     "report.leaderboard": "report.scores",
-    "report.plan": "report.forecast",
+    "report.plan": "report.plans",
     "report.progress": "report.run",
     "report.terms:Group": "report.terms:TermGroup",
     "shell.braces": "shell.fields",
@@ -153,6 +154,7 @@ MOVED = {
 }
 # Modules whose dataclasses have gained fields, at their end, which an old pickle lacks.
 GROWN = (
+    "advice.options",
     "advice.plan",
     "advice.sizing",
     "logs.diagnosis",

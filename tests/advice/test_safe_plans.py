@@ -20,7 +20,7 @@ from vrambench.advice.levers import saving_levers
 from vrambench.advice.options import PlanContext
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.constants import shipped
-from vrambench.report.forecast import print_plan
+from vrambench.report.plans import print_plan
 
 SEVEN_B = f"{M}.path=Qwen/Qwen2.5-7B-Instruct"
 LEGACY = f"~{MICRO}_per_gpu {MICRO}=16"

@@ -1,18 +1,41 @@
 """The settings that a plan may change in any job, beside those that its trainer and its engine offer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
+from vrambench.memory.alternatives import alternatives
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.engines import serving_engine
 from vrambench.memory.levers import Changes, Lever, divisors, halvings, ladder, switch, trained_parts, wider
 from vrambench.memory.residents import resident_levers
 from vrambench.memory.tokens import longest_sequence
 from vrambench.memory.trainers import TRAINERS
-from vrambench.spec import Critic, Job, Trainer
+from vrambench.spec import Critic, Job, Stage, Trainer
 
 _LORA_RANK = 32
 _SMALL_BUCKET_MIB = 512
 _SHORTEST_RESPONSE = 256
+_BUDGETS = tuple(1024 * size for size in (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128))
+_LARGEST_MICRO_BATCH = 128
+UTILIZATION = "rollout.utilization"
+
+
+class _Pass(NamedTuple):
+    name: str
+    stem: str  # of its fields
+    part: Trainer | Critic
+    stage: Stage
+    effort: float
+
+
+class PassSize(NamedTuple):
+    """The field that sizes a pass's micro-batches, and the values that it may take, from the least."""
+
+    name: str
+    path: str
+    stage: Stage
+    values: tuple[int, ...]
 
 
 def saving_levers(job: Job) -> list[Lever]:
@@ -47,6 +70,63 @@ def spending_levers(job: Job) -> list[Lever]:
     return [lever for lever in levers if lever.steps]
 
 
+def speed_levers(job: Job, savers: list[Lever]) -> list[Lever]:
+    """All that may move either way with the training left alone, but for `pass_sizes` and the utilization.
+
+    `savers` are the job's `saving_levers`.
+    """
+    levers = [lever for lever in alternatives(job) if lever.steps]
+    if (trainer := job.trainer) and trainer.remove_padding:
+        stems = [each.stem for each in _passes(trainer) if not job.at(each.stem + "token_budget")]
+        name, effect = "dynamic batching", "micro-batches are filled to a number of tokens, not of sequences"
+        if trainer.token_budget:
+            stems = [stem for stem in stems if not job.at(stem + "micro_batch")]
+            name, effect = "forward budgets", "passes without gradients get a token budget of their own"
+        budgets = {stem + "token_budget": longest_sequence(job.lengths) for stem in stems}
+        levers += [Lever(name, (budgets,), 1, effect)] if budgets else []
+    taken = {UTILIZATION, *(each.path for each in pass_sizes(job))}
+    taken |= {path for lever in levers for step in lever.steps for path in step}
+    for lever in savers:
+        if not lever.changes_training and taken.isdisjoint(lever.steps[0]):
+            path, value = next(iter(lever.steps[0].items()))
+            levers.append(replace(lever, sizes=(path,)) if type(value) is int else lever)
+    return levers
+
+
+def pass_sizes(job: Job) -> list[PassSize]:
+    """Each pass that has a size of its own; any other follows the update."""
+    if (trainer := job.trainer) is None:
+        return []
+    found, longest = [], longest_sequence(job.lengths)
+    for name, stem, part, stage, _ in _passes(trainer):
+        sequences = _sequences(job, trainer, part)
+        if own := job.at(path := stem + "token_budget"):
+            least = -(-longest // part.sequence_parallel)
+            values = {
+                least,
+                max(least, own),
+                *(b for b in _BUDGETS if 1.1 * least < b < 2 * sequences * least),
+            }
+            found.append(PassSize(f"{name} token budget", path, stage, tuple(sorted(values))))
+        elif own := job.at(path := stem + "micro_batch"):
+            sizes = [1]
+            for size in divisors(sequences):
+                if 1.4 * sizes[-1] <= size <= _LARGEST_MICRO_BATCH:
+                    sizes.append(size)
+            found.append(PassSize(f"{name} micro-batch", path, stage, tuple(sorted({own, *sizes}))))
+    return found
+
+
+def _passes(trainer: Trainer) -> Iterator[_Pass]:
+    yield _Pass("update", "trainer.", trainer, Stage.ACTOR_UPDATE, 0.6)
+    yield _Pass("log-probability", "trainer.logprob_", trainer, Stage.OLD_LOGPROB, 0.3)
+    if trainer.reference:
+        yield _Pass("reference", "trainer.reference_", trainer, Stage.REFERENCE_LOGPROB, 0.3)
+    if critic := trainer.critic:
+        yield _Pass("critic", "trainer.critic.", critic, Stage.CRITIC_UPDATE, 0.6)
+        yield _Pass("value", "trainer.critic.forward_", critic, Stage.CRITIC_VALUES, 0.3)
+
+
 def _sequences(job: Job, trainer: Trainer, part: Trainer | Critic) -> int:
     """A GPU's share of a mini-batch, which its micro-batch must divide."""
     prompts = min(trainer.mini_batch_size or trainer.batch_size, trainer.batch_size)
@@ -67,20 +147,13 @@ def _sync_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
 
 def _batch_levers(job: Job, trainer: Trainer) -> Iterator[Lever]:
     """Each pass's token budget if it has one, else its micro-batch. Gradients are accumulated either way."""
-    passes: list[tuple[str, str, Trainer | Critic | None, float]] = [
-        ("update", "trainer.", trainer, 0.6),
-        ("log-probability", "trainer.logprob_", trainer, 0.3),
-        ("reference", "trainer.reference_", trainer if trainer.reference else None, 0.3),
-        ("critic", "trainer.critic.", trainer.critic, 0.6),
-        ("value", "trainer.critic.forward_", trainer.critic, 0.3),
-    ]
     effect = "more, smaller micro-batches; usually slower"
-    for name, stem, part, effort in passes:
-        if part and (budget := job.at(path := f"{stem}token_budget")):
+    for name, stem, part, _, effort in _passes(trainer):
+        if budget := job.at(path := f"{stem}token_budget"):
             least = -(-longest_sequence(job.lengths) // part.sequence_parallel)
             smaller = [*halvings(budget, least + 1), *([least] if least < budget else [])]
             yield ladder(f"{name} token budget", path, smaller, effort, effect)
-        elif part:
+        else:
             sizes, ceiling = [], job.at(path := f"{stem}micro_batch") or 0
             for divisor in reversed(divisors(_sequences(job, trainer, part))):
                 if divisor <= 0.8 * ceiling:

@@ -1,7 +1,7 @@
 """A plan's options: changes written as the user's own overrides, after those that clear refusals."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vrambench.errors import InputError
@@ -9,10 +9,11 @@ from vrambench.frameworks.fields import option_fields
 from vrambench.frameworks.overrides import overrides_clearing, overrides_for, reading_with, refusals_in
 from vrambench.frameworks.refusals import Refusal, find_refusals
 from vrambench.memory.constants import Constants
-from vrambench.memory.forecast import at_caps, forecast_reading, unmodelled_of
+from vrambench.memory.forecast import at_caps, unmodelled_of
 from vrambench.memory.levers import Changes, Lever
 from vrambench.memory.validate import validate
-from vrambench.spec import Forecast, Job, Reading
+from vrambench.spec import Device, Forecast, Job, Reading
+from vrambench.timing.forecast import forecast_reading
 
 _MOST_STEPS = 24  # one fix can undo another, as a larger batch and a smaller mini-batch might
 
@@ -73,20 +74,70 @@ def _with(reading: Reading, overrides: list[str]) -> Reading | None:
 
 
 @dataclass(frozen=True, slots=True)
+class Cost:
+    """What a setup's steps take. A price is in dollars for an hour of one GPU."""
+
+    step_s: float
+    gpus: int  # of every pool
+    steps: int | None = None
+    price: float | None = None
+    break_even: float | None = None  # the price that ties with the cheapest setup, in that one's unit
+    best_value: bool = False  # the fastest setup of those that cost little more than the cheapest
+
+    @property
+    def gpu_hours_per_step(self) -> float:
+        return self.step_s * self.gpus / 3600
+
+    @property
+    def per_step(self) -> float:
+        """Dollars; without a price, GPU-hours."""
+        return self.gpu_hours_per_step * (self.price or 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The cost as JSON values, null where the steps or the price are unknown."""
+        steps, price = self.steps, self.price
+        return {
+            "price": price,
+            "steps": steps,
+            "hours": steps and steps * self.step_s / 3600,
+            "gpu_hours": steps and steps * self.gpu_hours_per_step,
+            "dollars": steps and price and steps * self.per_step,
+            "gpu_hours_per_step": self.gpu_hours_per_step,
+            "dollars_per_step": price and self.per_step,
+            "break_even": self.break_even,
+            "best_value": self.best_value,
+        }
+
+
+@dataclass(frozen=True, slots=True)
 class Option:
-    """Overrides to paste, what they lead to, and what they cost. Speed is only ever given as a direction."""
+    """Overrides to paste, what they lead to, and a sentence on each change."""
 
     overrides: tuple[str, ...]
     changes: Changes
     forecast: Forecast
     costs: tuple[str, ...]
     changes_training: bool
+    time_ratio: float | None = None  # its step over the job's own
+    cost: Cost | None = None  # in a plan by cost
+
+    @property
+    def step_s(self) -> float:
+        """For ordering; 0 where the card's speed is unknown."""
+        return self.forecast.time.step_s if self.forecast.time else 0.0
 
     def to_dict(self) -> dict[str, Any]:
         """The option as JSON values."""
+        job, time = self.forecast.job, self.forecast.time
         return {
             "overrides": list(self.overrides),
             **brief(self.forecast),
+            "gpu": job.device.name,
+            "gpus": job.gpus,
+            "nodes": job.nodes,
+            "time": time and time.to_dict(),
+            "time_ratio": self.time_ratio and round(self.time_ratio, 3),
+            "cost": self.cost and self.cost.to_dict(),
             "costs": list(self.costs),
             "changes_training": self.changes_training,
             "changes": self.changes,
@@ -118,11 +169,16 @@ class PlanContext:
     worst_case: bool
     allow_unmodelled: bool = False
     repair: Repair = field(default_factory=Repair)
+    own_step_s: float | None = None  # of the job as the user gave it
 
     @property
     def job(self) -> Job:
         """The job, with the lengths that decide its verdict."""
         return at_caps(self.reading.job) if self.worst_case else self.reading.job
+
+    def on(self, device: Device) -> "PlanContext":
+        """The same job on another kind of GPU."""
+        return replace(self, reading=replace(self.reading, job=replace(self.reading.job, device=device)))
 
     def expressible(self, levers: Sequence[Lever], beside: Changes | None = None) -> list[Lever]:
         """The levers that the user's framework has, and that do not crash it even at a checkpoint."""
@@ -135,21 +191,39 @@ class PlanContext:
             and overrides_for(self.reading, (beside or {}) | lever.steps[0])
         ]
 
-    def option(self, changes: Changes, levers: Sequence[Lever]) -> Option | None:
-        """The option, if the framework can express it, its memory fits safely and it adds no new doubt.
+    def can_set(self, changes: Changes) -> bool:
+        """Whether some changes are `expressible`, and bring nothing that is not modelled."""
+        saving = self.job.changed({"schedule.checkpoint": True})
+        return refusal_keys(saving.changed(changes)) <= refusal_keys(saving) and bool(
+            self._read_back(changes)
+        )
 
-        Its forecast is still unsafe where the job keeps a refusal, or a part that is not modelled.
-        """
+    def job_with(self, changes: Changes) -> Job | None:
+        """The changed job, with the fields that its framework derives from the others."""
+        read = self._read_back(changes)
+        return read and replace(self, reading=read[1]).job
+
+    def _read_back(self, changes: Changes) -> tuple[list[str], Reading] | None:
+        """The overrides, and what the user's input says once they are pasted, whatever was meant."""
         overrides = overrides_for(self.reading, changes) if changes else []
         if overrides is None:
             return None
-        # The forecast is of what the user's input says once the overrides are pasted, not of what was meant.
         try:
             changed = reading_with(self.reading, overrides) if overrides else self.reading
         except InputError:
             return None
         if set(changed.unmodelled) - {*self.reading.unmodelled, *unmodelled_of(self.job)}:
             return None
+        return overrides, changed
+
+    def option(self, changes: Changes, levers: Sequence[Lever]) -> Option | None:
+        """The option, if the framework can express it, its memory fits safely and it adds no new doubt.
+
+        Its forecast is still unsafe where the job keeps a refusal, or a part that is not modelled.
+        """
+        if not (read := self._read_back(changes)):
+            return None
+        overrides, changed = read
         result = forecast_reading(changed, self.constants, worst_case=self.worst_case, allow_unmodelled=True)
         if len(result.unsafe_because) > len(result.refusals):
             return None
@@ -162,4 +236,5 @@ class PlanContext:
             forecast=result,
             costs=tuple(dict.fromkeys((*repair.costs, *(lever.effect for lever in levers)))),
             changes_training=repair.changes_training or any(lever.changes_training for lever in levers),
+            time_ratio=result.time and self.own_step_s and result.time.step_s / self.own_step_s,
         )

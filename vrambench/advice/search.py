@@ -10,15 +10,16 @@ from vrambench.memory.forecast import forecast_once
 from vrambench.memory.host import host_mib
 from vrambench.memory.lessons import with_lessons
 from vrambench.memory.levers import Changes, Lever
-from vrambench.memory.residents import served, shared_caches
-from vrambench.memory.timeline import timeline
+from vrambench.memory.processes import other_pools
+from vrambench.memory.residents import shared_caches
+from vrambench.memory.timeline import Timeline, timeline
 from vrambench.memory.validate import validate
 from vrambench.spec import Forecast, Job, Stage
 
 SAFE = 0.0
 IMPOSSIBLE = float("inf")
 _DOUBTFUL = 1.0  # every moment is within the margin, but the interval or the risk is not
-_CUSHION_MIB = 512  # advice aims this far inside the margin, so that an ordinary error leaves it inside
+CUSHION_MIB = 512  # advice aims this far inside the margin, so that an ordinary error leaves it inside
 _REFUSAL_MIB = 1e9  # more than any memory, yet finite, so that the search can clear one at a time
 _HOST_PER_GPU_MIB = 256 << 10  # a large node's share; advice asks no more of a host whose size is unknown
 CACHE_RESERVE_MIB = 1000  # a KV cache that holds just one sequence would start, and crawl
@@ -52,7 +53,7 @@ class Overshoot:
             return IMPOSSIBLE
         factors, capacity = self.constants.stack(job).factors, job.device.capacity_mib
         line, excess = with_lessons(job, timeline(job), self.constants), 0.0
-        lines = [line, *(timeline(each.job) for each in served(job) if not each.shares_gpus)]
+        lines = [line, *(timeline(each) for each in other_pools(job).values())]
         for stage, terms, only_asked in (moment for each in lines for moment in each.moments):
             total = 0.0
             for _, mib, constant in terms:
@@ -60,19 +61,22 @@ class Overshoot:
             excess += max(
                 0.0,
                 total * self.corrections.get(stage, 1)
-                - (capacity if only_asked else job.limit_mib - _CUSHION_MIB),
+                - (capacity if only_asked else job.limit_mib - CUSHION_MIB),
             )
         for cache in filter(None, [*(each.cache for each in lines), *(own for _, own in shared_caches(job))]):
             excess += max(0.0, cache.needed_mib + CACHE_RESERVE_MIB - cache.room_mib)
-        host_room = job.host_memory_mib or max(self.host_in_use_mib, _HOST_PER_GPU_MIB * job.gpus / job.nodes)
-        excess += max(0.0, host_mib(job, line.states) - host_room)
-        excess += _REFUSAL_MIB * len(refusal_keys(job) - self.refused)
+        excess += self.host_excess(job, line) + _REFUSAL_MIB * len(refusal_keys(job) - self.refused)
         if excess:
             return _DOUBTFUL + excess
         result = self._forecast(job)
         if result.safe:
             return SAFE
         return _DOUBTFUL * (result.failure_probability + max(0.0, result.interval_mib[1] / capacity - 1)) / 2
+
+    def host_excess(self, job: Job, line: Timeline) -> float:
+        """MiB beyond a node's memory, or beyond what advice may ask of a node of unknown size."""
+        room = job.host_memory_mib or max(self.host_in_use_mib, _HOST_PER_GPU_MIB * job.gpus / job.nodes)
+        return max(0.0, host_mib(job, line.states) - room)
 
     def _forecast(self, job: Job) -> Forecast:
         """No setting cures what is not modelled, so the search leaves that to the plan."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from vrambench.advice.levers import saving_levers
@@ -23,31 +23,23 @@ class Sizing:
     gpus_unchanged: int | None  # with the job's settings as they are
     option: Option | None  # the fewest GPUs, with changes that leave the training result as it is
     withheld: Option | None = None  # in its place, while the plan is blocked
+    unchanged: Option | None = None  # on `gpus_unchanged`
 
     def to_dict(self) -> dict[str, Any]:
         """The sizing as JSON values."""
         return {
             "gpu": self.device.name,
             "gpus_unchanged": self.gpus_unchanged,
-            **(_counted(self.option) or {"gpus": None}),
-            "withheld": _counted(self.withheld),
+            **(self.option.to_dict() if self.option else {"gpus": None}),
+            "withheld": self.withheld and self.withheld.to_dict(),
+            "unchanged": self.unchanged and self.unchanged.to_dict(),
         }
-
-
-def _counted(option: Option | None) -> dict[str, Any] | None:
-    return {"gpus": option.forecast.job.gpus, **option.to_dict()} if option else None
 
 
 def fewest_gpus(context: PlanContext, overshoot: Overshoot, device: Device) -> Sizing:
     """The smallest cluster of a GPU on which the job fits safely, with changes and without."""
-    context = replace(
-        context, reading=replace(context.reading, job=replace(context.reading.job, device=device))
-    )
-    clusters = [
-        each
-        for each in _clusters(context.job)
-        if refusal_keys(context.job.changed(each)) <= overshoot.refused
-    ]
+    context = context.on(device)
+    clusters = clusters_of(context.job, overshoot)
     options = (_option(context, overshoot, cluster) for cluster in clusters)
     fewest = next(filter(None, options), None)
     if fewest is None or not fewest.forecast.safe:
@@ -56,7 +48,13 @@ def fewest_gpus(context: PlanContext, overshoot: Overshoot, device: Device) -> S
     as_it_is = (
         context.option(cluster, []) for cluster in plain if overshoot.safe(context.job.changed(cluster))
     )
-    return Sizing(device, next((each.forecast.job.gpus for each in as_it_is if each), None), fewest)
+    unchanged = next(filter(None, as_it_is), None)
+    return Sizing(device, unchanged and unchanged.forecast.job.gpus, fewest, unchanged=unchanged)
+
+
+def clusters_of(job: Job, overshoot: Overshoot) -> list[Changes]:
+    """The changes that put a job on each number of GPUs that its framework accepts, from the fewest."""
+    return [each for each in _clusters(job) if refusal_keys(job.changed(each)) <= overshoot.refused]
 
 
 def _option(context: PlanContext, overshoot: Overshoot, cluster: Changes) -> Option | None:

@@ -1,5 +1,6 @@
 """`vrambench.predict` and `vrambench.plan`, and the question that they share with the command line."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -14,8 +15,8 @@ from vrambench.frameworks.refusals import refusals_of
 from vrambench.frameworks.request import JobRequest, opened, read_job
 from vrambench.frameworks.shown import cards_of_speed, device_of, inferred_note, model_of
 from vrambench.memory.constants import Constants
-from vrambench.memory.forecast import forecast_reading
 from vrambench.spec import Device, Forecast, Job, Reading, Stage, State
+from vrambench.timing.forecast import forecast_reading
 
 if TYPE_CHECKING:
     from vrambench.advice.plan import Plan
@@ -31,6 +32,7 @@ _COMPARED = {
     "kv_cache_tokens": ("the KV cache", "tokens"),
 }
 _WIDE = 0.2  # of the measured figure
+_RENTED_GPUS = ("A100-80GB", "H100-80GB", "H200", "B200")  # what a plan by cost looks at unasked
 
 
 class JobOptions(TypedDict, total=False):
@@ -79,12 +81,19 @@ class Question:
         min_gpus: bool = False,
         devices: Sequence[Device] = (),
         failed_stage: Stage | None = None,
+        objective: str = "changes",
+        prices: Mapping[str, float] | None = None,
+        steps: int | None = None,
+        maximize: str | None = None,
     ) -> "Plan":
         """The plan. A job whose log shows it running out of memory is cut, whatever its forecast."""
         from vrambench.advice.plan import plan  # which a forecast need not wait for
 
         if failed_stage is None and self._ending == "memory_failure" and self.run:
             failed_stage = self.run.diagnosis.stage or self.forecast(worst_case=worst_case).limiting_stage
+        priced = self._priced(prices or {})
+        if objective == "cost" and not devices and len(priced) < 2:
+            devices = [resolve_device(name)[0] for name in _RENTED_GPUS]
         result = plan(
             self.reading,
             self.constants,
@@ -93,8 +102,24 @@ class Question:
             min_gpus=min_gpus,
             devices=devices,
             failed_stage=failed_stage,
+            objective=objective,
+            prices=priced,
+            steps=steps,
+            maximize=maximize,
         )
         return replace(result, forecast=self._beside_log(result.forecast))
+
+    def _priced(self, prices: Mapping[str, float]) -> dict[Device, float]:
+        """A name that leaves the size open, such as A100, means the job's own card if that is one."""
+        own, priced = self.reading.job.device, dict[Device, float]()
+        for name, price in prices.items():
+            if isinstance(price, bool) or not isinstance(price, int | float) or not 0 < price < math.inf:
+                raise InputError(f"the price of {name!s:.40} is {price!r:.40}; it must be dollars, above 0.")
+            is_own = name.strip().lower() in (own.name.lower(), own.name.partition("-")[0].lower())
+            device = own if is_own else resolve_device(name)[0]
+            if priced.setdefault(own if device.name == own.name else device, price) != price:
+                raise InputError(f"{device.name} has two prices. Give one.")
+        return priced
 
     @property
     def _ending(self) -> str | None:
@@ -146,9 +171,11 @@ def subject_of(job: Job | Place | None, overrides: Overrides, options: JobOption
     return Reading(job, refusals_of(job))
 
 
-def ask(subject: JobRequest | Reading, lengths: Place | None = None, profile: str | None = None) -> Question:
+def ask(
+    subject: JobRequest | Reading, lengths: Place | None = None, profile: str | Constants | None = None
+) -> Question:
     """Read the job, its lengths and the profile. A log gives its own lengths, unless others are named."""
-    constants = constants_for(profile)
+    constants = profile if isinstance(profile, Constants) else constants_for(profile)
     if isinstance(subject, Reading):
         return _with_lengths(Question(subject, constants), lengths)
     request = opened(subject)
@@ -247,13 +274,20 @@ def plan(
     profile: str | None = None,
     min_gpus: bool = False,
     compare: Iterable[str] = (),
+    objective: str = "changes",
+    prices: Mapping[str, float] | None = None,
+    steps: int | None = None,
+    maximize: str | None = None,
     **options: Unpack[JobOptions],
 ) -> "Plan":
     """Say what to change, as `vrambench plan` does; `.to_dict()` gives that command's JSON.
 
-    The job is given as to `predict`. `min_gpus` also finds the fewest GPUs that would do, and `compare`
-    does so for each of the GPU types that it names. While some of the job's memory is not modelled, the
-    options are `withheld` unless `allow_unmodelled`. Raises `InputError` on bad input or an impossible job.
+    The job is given as to `predict`. The `objective` is the fewest "changes", the least "time" on these GPUs,
+    or the least "cost" over cards and counts; for that, `prices` has the dollars of a GPU-hour by card, and
+    `steps` the run's length. `maximize` names an option whose largest safe value is wanted. `min_gpus` also
+    finds the fewest GPUs that would do, and `compare` does so for each of the GPU types that it names.
+    While some of the job's memory is not modelled, the options are `withheld` unless `allow_unmodelled`.
+    Raises `InputError` on bad input or an impossible job.
     """
     question = ask(subject_of(job, overrides, options), lengths, profile)
     devices = [resolve_device(name)[0] for name in ([compare] if isinstance(compare, str) else compare)]
@@ -262,4 +296,8 @@ def plan(
         allow_unmodelled=allow_unmodelled,
         min_gpus=min_gpus,
         devices=devices,
+        objective=objective,
+        prices=prices,
+        steps=steps,
+        maximize=maximize,
     )

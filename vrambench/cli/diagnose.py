@@ -68,7 +68,7 @@ def command(
     print_diagnosis(diagnosis)
     if result:
         from vrambench.report.assumptions import sift
-        from vrambench.report.forecast import print_plan
+        from vrambench.report.plans import print_plan
 
         print()
         print_plan(result, sift(result.forecast, question.reading, question.constants))

@@ -1,5 +1,6 @@
 """`vrambench plan`."""
 
+import re
 from typing import Annotated
 
 import typer
@@ -13,6 +14,7 @@ from vrambench.cli.forecast_options import (
     WorstCaseFlag,
 )
 from vrambench.cli.job_options import with_job_options
+from vrambench.errors import InputError
 from vrambench.frameworks.inputs import JobRequest
 
 _COMMON_GPUS = ("RTX 4090", "A100-40GB", "L40S", "A100-80GB", "H100-80GB", "H20", "H200", "B200")
@@ -21,6 +23,41 @@ _COMMON_GPUS = ("RTX 4090", "A100-40GB", "L40S", "A100-80GB", "H100-80GB", "H20"
 @with_job_options
 def command(
     request: JobRequest,
+    objective: Annotated[
+        str,
+        typer.Option(
+            "--objective",
+            metavar="changes|time|cost",
+            help="The fewest changes, the fastest step on these GPUs, or the cheapest run on any.",
+        ),
+    ] = "changes",
+    price: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--price",
+            metavar="GPU=DOLLARS",
+            help="Of one GPU for an hour; one for each card.",
+            show_default=False,
+        ),
+    ] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(
+            "--steps",
+            metavar="N",
+            help="The run's steps, for its cost; else the job's own.",
+            show_default=False,
+        ),
+    ] = None,
+    maximize: Annotated[
+        str | None,
+        typer.Option(
+            "--maximize",
+            metavar="KEY",
+            help="Find the largest safe value of this option.",
+            show_default=False,
+        ),
+    ] = None,
     lengths: LengthsOption = None,
     worst_case: WorstCaseFlag = False,
     allow_unmodelled: AllowUnmodelled = False,
@@ -30,12 +67,17 @@ def command(
     ] = False,
     compare: Annotated[
         list[str] | None,
-        typer.Option("--compare", metavar="GPU,GPU", help="The GPU types of that table.", show_default=False),
+        typer.Option(
+            "--compare",
+            metavar="GPU,GPU",
+            help="The GPU types of that table, or of one by cost.",
+            show_default=False,
+        ),
     ] = None,
     verbose: VerboseFlag = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say what to change so that a job runs and fits, or to use the room that it leaves."""
+    """Say what to change so that a job runs and fits, runs fastest, or costs least."""
     from vrambench.api.question import ask
     from vrambench.catalog.devices import resolve_device
 
@@ -47,11 +89,29 @@ def command(
         allow_unmodelled=allow_unmodelled,
         min_gpus=min_gpus,
         devices=devices,
+        objective=objective,
+        prices=_prices(price or []),
+        steps=steps,
+        maximize=maximize,
     )
     if as_json:
         print_json(result.to_dict())
     else:
         from vrambench.report.assumptions import sift
-        from vrambench.report.forecast import print_plan
+        from vrambench.report.plans import print_plan
 
         print_plan(result, None if verbose else sift(result.forecast, question.reading, question.constants))
+
+
+def _prices(arguments: list[str]) -> dict[str, float]:
+    prices: dict[str, float] = {}
+    for argument in arguments:
+        for part in re.split(r",(?=[^,]*=)", argument):
+            found = re.fullmatch(r"\s*([^=]+?)\s*=\s*\$?(\d{1,9}(?:\.\d*)?|\.\d+)\s*", part)
+            if found is None:
+                raise InputError(
+                    f"--price takes a GPU and its dollars an hour, like H100=2.5, not {part!r:.60}."
+                )
+            if prices.setdefault(found[1], float(found[2])) != float(found[2]):
+                raise InputError(f"{found[1]} has two prices. Give one.")
+    return prices

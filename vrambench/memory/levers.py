@@ -18,6 +18,9 @@ class Lever:
     effort: float  # of one step: an order among changes, and no measure of speed
     effect: str
     changes_training: bool = False
+    sizes: tuple[
+        str, ...
+    ] = ()  # where its steps are alternatives: the fields that say how far apart they lie
 
     def cost(self, step: int) -> float:
         """Any change costs one, so that fewer changes come first."""

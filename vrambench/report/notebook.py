@@ -4,7 +4,7 @@ Styles are inline, since a style sheet would reach the rest of the notebook or b
 background are the notebook's own, and colour is only ever a mark, so any light or dark theme suits.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import TYPE_CHECKING
 
@@ -45,21 +45,21 @@ def forecast_html(forecast: Forecast) -> str:
 
 def plan_html(plan: "Plan") -> str:
     """The verdict, then the options, each ready to paste."""
-    parts = [_line(note) for note in plan.notes]
+    from vrambench.report.plan_words import own_step, sections  # which a forecast need not wait for
+
+    parts = [_line(note) for note in filter(None, (own_step(plan), *plan.notes))]
     parts.append(_folded("Nothing is recommended as safe", plan.blocked_by, "open"))
-    fewest = [words.fewest_section(plan.min_gpus)] if plan.min_gpus else []
-    for title, options in [*words.plan_sections(plan), *fewest]:
-        parts.append(_line(title, "font-weight:600;margin-top:1em"))
+    for title, table, remarks, options in sections(plan, every_row=True):
+        body = _table(table) + "".join(_line(remark, _FAINT) for remark in remarks)
         for option in options:
-            parts.append(_line(f"{words.option_sentence(option)} {words.other_verdict(option.forecast)}"))
+            body += _line(f"{words.option_sentence(option)} {words.other_verdict(option.forecast)}")
             if option.overrides:
-                parts.append(_tag("pre", _text(words.pasteable(option.overrides)), _CODE))
-            parts += (_line(cost, f"{_FAINT};margin:0 .5em") for cost in option.costs)
-    if plan.gpu_table:
-        cells = (_line(cell, "margin:0") for row in words.gpu_rows(plan) for cell in row)
-        parts.append(_grid(cells, "repeat(5,auto)"))
-        if any(sizing.withheld for sizing in plan.gpu_table):
-            parts.append(_line(words.UNSAFE_COUNTS))
+                body += _tag("pre", _text(words.arguments_of(option)), _CODE)
+            body += "".join(_line(cost, f"{_FAINT};margin:0 .5em") for cost in option.costs)
+        if any(option.cost and not option.cost.best_value for option in options):
+            parts.append(f"<details><summary>{_text(title)}</summary>{body}</details>")
+        else:
+            parts.append(_line(title, "font-weight:600;margin-top:1em" if body else "") + body)
     return _framed(plan.forecast, "".join(parts))
 
 
@@ -103,6 +103,15 @@ def _bars(forecast: Forecast) -> str:
             ),
         ]
     return _grid(cells, "max-content max-content 1fr")
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    cells = (
+        _line(cell, "margin:0" + ";font-weight:600" * (row is rows[0]) + ";text-align:right" * (column > 0))
+        for row in rows
+        for column, cell in enumerate(row)
+    )
+    return _grid(cells, f"repeat({len(rows[0])},auto)") if rows else ""
 
 
 def _grid(cells: Iterable[str], columns: str) -> str:

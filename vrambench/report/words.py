@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from vrambench.catalog.versions import TITLES
 from vrambench.files.text import printable
+from vrambench.frameworks.base import framework_named
 from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.memory.engines import ENGINES
 from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Forecast, Job, State
-from vrambench.spec.forecast import FittingLengths, gib
+from vrambench.spec.forecast import FittingLengths, duration, figure, gib
 
 if TYPE_CHECKING:
     from vrambench.advice.growth import Crossing, Growth
@@ -37,7 +38,6 @@ _OUTCOMES = {
     "other_failure": ("Failed, but not for lack of memory", "yellow"),
     "undetermined": ("Undetermined: the log states no cause", "yellow"),
 }
-UNSAFE_COUNTS = "These counts are not safe until what blocks the plan is dealt with."
 _OTHER_LENGTHS = {
     "caps": "At the worst lengths that the caps allow",
     "typical": "At the real lengths",
@@ -241,11 +241,28 @@ def near_sentences(forecast: Forecast) -> list[str]:
 def option_sentence(option: "Option") -> str:
     """What a plan's option leads to."""
     result = option.forecast
+    step = f"Step about {duration(option.step_s)}{_against(option.time_ratio)}. " if result.time else ""
     return (
-        f"Peak {gib(result.peak_mib)} GiB in {result.limiting_stage.value}, up to "
+        f"{step}Peak {gib(result.peak_mib)} GiB in {result.limiting_stage.value}, up to "
         f"{gib(result.interval_mib[1])} ({result.evidence.value}); "
         f"host RAM about {result.host_mib / 1024:,.0f} GiB."
     )
+
+
+def _against(ratio: float | None) -> str:
+    if ratio is None:
+        return ""
+    if 0.95 < ratio < 1.05:
+        return ", much as it is now"
+    if 0.6 < ratio < 1.6:
+        return f", {5 * round(20 * abs(ratio - 1))}% {'shorter' if ratio < 1 else 'longer'}"
+    return f", {figure(1 / ratio)} times as fast" if ratio < 1 else f", {figure(ratio)} times as long"
+
+
+def arguments_of(option: "Option", indent: str = "") -> str:
+    """An option's overrides as its framework's command takes them. One in brackets says what to remove."""
+    arguments = map(framework_named(option.forecast.job.framework).as_argument, option.overrides)
+    return " \\\n".join(indent + (each if each.startswith("(") else shlex.quote(each)) for each in arguments)
 
 
 def plan_sections(plan: "Plan") -> Iterator[tuple[str, list["Option"]]]:
@@ -275,15 +292,6 @@ def fewest_section(sizing: "Sizing") -> tuple[str, list["Option"]]:
     as_it_is = f"; {sizing.gpus_unchanged} with no other change" if sizing.gpus_unchanged else ""
     caveat = "" if sizing.option else ", not yet safe"
     return f"The fewest GPUs{caveat}: {option.forecast.job.gpus} x {name}{as_it_is}", [option]
-
-
-def gpu_rows(plan: "Plan") -> Iterator[tuple[str, ...]]:
-    """The table across GPU types, its heading first."""
-    yield "GPU", "GiB", "GPUs, as it is", "GPUs, with changes", "Peak GiB then"
-    for sizing in plan.gpu_table:
-        option, device = sizing.option or sizing.withheld, sizing.device
-        fewest = (str(option.forecast.job.gpus), gib(option.forecast.peak_mib)) if option else ("-", "-")
-        yield device.name, gib(device.capacity_mib), str(sizing.gpus_unchanged or "-"), *fewest
 
 
 def growth_sentences(growth: "Growth | None", job: Job) -> list[str]:

@@ -1,0 +1,149 @@
+"""Which GPUs, and how many: each cluster at its fastest safe settings, by time and by cost."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from vrambench.advice.fastest import WORTH_A_PLAN, Point, SpeedSearch
+from vrambench.advice.options import Cost, Option, PlanContext
+from vrambench.advice.search import Overshoot
+from vrambench.advice.sizing import clusters_of
+from vrambench.memory.levers import Changes
+from vrambench.spec import Device, Job
+
+_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 600, 15, 60  # of the whole table, and of one of its rows
+_USUAL_COUNTS, _COUNTS_FOR_THE_CHEAPEST = 7, 3
+_WORTH_DOUBLING = 0.15  # of the step; beyond a cluster that gains less, none is tried
+_DEAREST = 2.5  # times the least cost of a card; nor is one tried beyond that
+_WORTH_THE_SPEED = 0.15  # of the least cost
+
+
+class Setups(NamedTuple):
+    """`table` is cheapest first. `others` has the cheapest setup of each card that cannot be compared."""
+
+    table: list[Option]
+    others: list[Option]
+    too_small: list[Device]  # no count of these is enough
+
+
+class _Found(NamedTuple):
+    search: SpeedSearch
+    point: Point
+
+    @property
+    def step_s(self) -> float:
+        return self.point.trial.step_s
+
+    @property
+    def gpu_s(self) -> float:
+        return self.step_s * self.search.job.gpus
+
+
+def setups(
+    context: PlanContext,
+    overshoot: Overshoot,
+    prices: Mapping[Device, float],
+    devices: Sequence[Device] = (),
+    steps: int | None = None,
+) -> Setups:
+    """The priced cards compete in dollars. Without prices, only counts of the job's own card compete.
+
+    An hour of one card is not an hour of another, so each of the remaining `devices` gets the price at which
+    it would break even.
+    """
+    own = context.job.device
+    competing = list(prices or [own])
+    names = {device.name for device in competing}
+    others = list({each.name: each for each in (own, *devices) if each.name not in names}.values())
+    rows = _USUAL_COUNTS * len(competing) + _COUNTS_FOR_THE_CHEAPEST * len(others)
+    walk = _Walk(context, overshoot, min(_MOST_PATIENCE, max(_LEAST_PATIENCE, _PATIENCE / rows)))
+
+    def priced(option: Option) -> Option:
+        time = option.forecast.time
+        assert time
+        price = prices.get(option.forecast.job.device)
+        return replace(option, cost=Cost(time.step_s, time.gpus, steps or context.job.schedule.steps, price))
+
+    counts = {device: list(map(priced, _options(walk.counts(device)))) for device in competing}
+    table = frontier(option for options in counts.values() for option in options)
+    least = _cost(table[0]).per_step if table else None
+    if least:
+        affordable = [each for each in table if _cost(each).per_step <= least * (1 + _WORTH_THE_SPEED)]
+        table[len(affordable) - 1] = replace(
+            affordable[-1], cost=replace(_cost(affordable[-1]), best_value=True)
+        )
+    cheapest = []
+    for device in others:
+        found = sorted(walk.counts(device, cheapest=True), key=lambda each: each.gpu_s)
+        counts[device] = [priced(option) for option, _ in zip(_options(found), range(1), strict=False)]
+        for option in counts[device]:
+            cost = _cost(option)
+            cheapest.append(replace(option, cost=replace(cost, break_even=least and least / cost.per_step)))
+    cheapest.sort(key=lambda option: _cost(option).per_step)
+    return Setups(table, cheapest, [device for device, options in counts.items() if not options])
+
+
+def frontier(options: Iterable[Option]) -> list[Option]:
+    """Those that no other beats on both time and cost, cheapest first."""
+    kept: list[Option] = []
+    for option in sorted(options, key=lambda each: (_cost(each).per_step, _cost(each).step_s)):
+        if not kept or _cost(option).step_s < _cost(kept[-1]).step_s:
+            kept.append(option)
+    return kept
+
+
+def _cost(option: Option) -> Cost:
+    assert option.cost
+    return option.cost
+
+
+def _options(found: Iterable[_Found]) -> Iterator[Option]:
+    return filter(None, (search.best_option(point) for search, point in found))
+
+
+class _Walk:
+    """From count to count. Each search starts from its neighbour's settings, so that it needs few trials."""
+
+    def __init__(self, context: PlanContext, overshoot: Overshoot, patience: float) -> None:
+        self._context, self._overshoot, self._patience = context, overshoot, patience
+        self._clusters = clusters_of(context.job, overshoot)
+        self._known: dict[str, bool] = {}
+        self._cheapest: Job | None = None
+
+    def counts(self, device: Device, *, cheapest: bool = False) -> list[_Found]:
+        """The counts of one card that are worth a row; with `cheapest`, only those near its least cost."""
+        context, like = self._context.on(device), self._cheapest
+        # A crash tells of the GPU that it happened on.
+        same = device == self._context.job.device
+        overshoot = self._overshoot if same else replace(self._overshoot, corrections={})
+        wanted = like.gpus * like.device.capacity_mib / device.capacity_mib if like else context.job.gpus
+        sizes = [abs(math.log(each.get("gpus", context.job.gpus) / wanted)) for each in self._clusters]
+        start = sizes.index(min(sizes)) if sizes else 0
+
+        def fastest(cluster: Changes, like: Job | None) -> _Found | None:
+            search = SpeedSearch(context, overshoot, self._patience, cluster, known=self._known)
+            point = search.fastest(like)
+            return point and _Found(search, point)
+
+        found: list[_Found] = []
+        for cluster in self._clusters[start:]:
+            last = found[-1] if found else None
+            if not (more := fastest(cluster, last.point.trial.job if last else like)):
+                continue
+            gain = 1 - more.step_s / last.step_s if last else 1
+            found += [more] * (gain >= WORTH_A_PLAN)
+            doubled = last and more.search.job.gpus >= 2 * last.search.job.gpus
+            if more.gpu_s > _DEAREST * min(each.gpu_s for each in found):
+                break
+            if last and (more.gpu_s > last.gpu_s if cheapest else doubled and gain < _WORTH_DOUBLING):
+                break
+        dearer = 0
+        for cluster in reversed(self._clusters[:start]) if found else ():
+            if dearer == 2 - cheapest or not (fewer := fastest(cluster, found[0].point.trial.job)):
+                break
+            dearer = dearer + 1 if fewer.gpu_s > min(each.gpu_s for each in found) else 0
+            found.insert(0, fewer)
+        if found and not self._cheapest:
+            self._cheapest = min(found, key=lambda each: each.gpu_s).point.trial.job
+        return found

@@ -397,7 +397,9 @@ class SpeedSearch:
             elif self._derives and changes:
                 self._work -= 3
                 job = self._context.job_with(changes)
-            self._bases[choice] = job and (job, [e for e in pass_sizes(job) if self._can_size(e, changes)])
+            self._bases[choice] = (
+                (job, [e for e in pass_sizes(job) if self._can_size(e, changes)]) if job else None
+            )
         return self._bases[choice]
 
     def _can_size(self, size: PassSize, beside: Changes) -> bool:

@@ -236,5 +236,5 @@ class PlanContext:
             forecast=result,
             costs=tuple(dict.fromkeys((*repair.costs, *(lever.effect for lever in levers)))),
             changes_training=repair.changes_training or any(lever.changes_training for lever in levers),
-            time_ratio=result.time and self.own_step_s and result.time.step_s / self.own_step_s,
+            time_ratio=result.time.step_s / self.own_step_s if result.time and self.own_step_s else None,
         )

@@ -193,7 +193,7 @@ def _fastest(context: PlanContext, overshoot: Overshoot, has_room: bool) -> list
     search = SpeedSearch(context, overshoot, _PATIENCE)
     best = search.fastest()
     first = best and search.best_option(best, explained=True)
-    if not (first and first.overrides):
+    if not (best and first and first.overrides):
         return []
     options, ceiling = [first], (context.own_step_s or 0) * (1 - WORTH_A_PLAN) if has_room else 0
     for point in search.simpler(best):

@@ -49,7 +49,7 @@ def fewest_gpus(context: PlanContext, overshoot: Overshoot, device: Device) -> S
         context.option(cluster, []) for cluster in plain if overshoot.safe(context.job.changed(cluster))
     )
     unchanged = next(filter(None, as_it_is), None)
-    return Sizing(device, unchanged and unchanged.forecast.job.gpus, fewest, unchanged=unchanged)
+    return Sizing(device, unchanged.forecast.job.gpus if unchanged else None, fewest, unchanged=unchanged)
 
 
 def clusters_of(job: Job, overshoot: Overshoot) -> list[Changes]:

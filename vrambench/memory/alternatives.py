@@ -64,6 +64,7 @@ def _savings(trainer: Trainer) -> Iterator[Lever]:
 
 def _shards(job: Job, trainer: Trainer) -> Iterator[Lever]:
     backend, per_node = TRAINERS[trainer.strategy], job.gpus // job.nodes
+    steps: list[Changes]
     if trainer.remove_padding and backend.splits_by_heads:
         for owner, path, _ in trained_parts(trainer):
             steps = [{path + "sequence_parallel": ways} for ways in wider(job, 0)]

@@ -49,6 +49,8 @@ def versions_of(
         if copy := vendored(Path(path), framework):
             seen[framework.name] = ShownVersion(copy.version, f"the copy in {copy.folder}")
             told, whose = framework.version_of(copy.keys), f"{copy.folder}'s"
+        elif framework.name not in seen:  # a recipe may hold the whole configuration of its release
+            told = framework.version_of({setting.key for setting in source.settings})
     # A checkout is numbered after the next release, and may shadow the package that is installed.
     own = seen.get(framework.name)
     newer = own and told == framework.current and release_of(own.version) > release_of(told)

@@ -200,3 +200,35 @@ def test_from_0_9_1_whole_gradients_are_a_choice():
     assert reading.job.trainer.deferred_sync and not reading.unmodelled
     assert list(overrides_for(reading, {"trainer.deferred_sync": False})) == [f"{key}=False"]
     assert moments(toy(deferred_sync=True), Stage.ACTOR_UPDATE)[0]["unsharded_gradients"] == 4 * 248
+
+
+def recipe(folder, config, code=""):
+    folder /= "play"
+    (folder / "config").mkdir(parents=True)
+    (folder / "config/own.yaml").write_text(yaml.safe_dump(config))
+    (folder / "main.py").write_text(f'{code}\n@hydra.main(config_path="config", config_name="own")\n')
+    (folder / "run.sh").write_text(script(*FIXED[1:]).replace("verl.trainer.main_ppo", "recipe.play.main"))
+    return read(source=folder / "run.sh", verl_version=None, vllm_version=None)
+
+
+def test_a_recipe_with_an_estimator_and_workers_of_its_own(tmp_path):
+    code = "from verl.workers import CriticWorker\nif fsdp:\n    from .workers import helper, SelfPlayWorker"
+    reading = recipe(tmp_path, {"algorithm": {"adv_estimator": None}}, code)
+    assert reading.job.trainer.critic is None
+    assert "its own SelfPlayWorker, whose" in said(reading)
+
+
+def test_a_recipe_that_streams_has_a_pool(tmp_path):
+    config = {"async_training": {"require_batches": 1}, "rollout": {"nnodes": 1, "n_gpus_per_node": 2}}
+    rollout = recipe(tmp_path, config).job.rollout
+    assert (rollout.colocated, rollout.pool_gpus) == (False, 2)
+
+
+def test_a_recipe_with_a_whole_configuration_shows_its_release(tmp_path):
+    roles = {
+        "hybrid_engine": True,
+        "actor": {"ppo_epochs": 1, "shuffle": False},
+        "model": {"external_lib": None, "trust_remote_code": False},
+        "rollout": {"do_sample": True, "mode": "sync"},
+    }
+    assert recipe(tmp_path, {"actor_rollout_ref": roles}).job.versions.verl == "0.4.0"

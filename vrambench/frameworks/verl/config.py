@@ -1,7 +1,8 @@
 """One verl configuration, and which of several keys decides a setting in its release."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vrambench.catalog.versions import release_of
@@ -147,13 +148,14 @@ def config_of(source: Source, version: str | None) -> VerlConfig:
     release = release_of(version)
     own = _unresolved(source.settings, defaults_of(release)) if source.ran else source.settings
     given = merged(setting for setting in own if setting.key not in source.groups)
-    if _ESTIMATOR in given and given[_ESTIMATOR].value is None:  # a recipe with an estimator of its own
-        del given[_ESTIMATOR]
+    if _ESTIMATOR in given and given[_ESTIMATOR].value is None:
+        # A recipe with an estimator of its own. Only gae has a critic (`need_critic`).
+        given[_ESTIMATOR] = replace(given[_ESTIMATOR], value="grpo")
     unnested = "model.path" in given and not any(key.startswith("actor_rollout_ref.") for key in given)
     generation_file = source.entry.endswith("main_generation") or unnested
     megatron = not generation_file and _uses_megatron(Options(given, {}, "verl", (), source.environment))
     defaults = defaults_of(release, generation_file, megatron)
-    if "fully_async" in source.entry or any(key.startswith("async_training.") for key in given):
+    if "fully_async" in source.entry or is_streamed(given):
         given |= _streamed_batch(Options(given, defaults, "verl"))
     fork = None if generation_file else fork_beside(source, release, megatron)
     if fork:
@@ -164,6 +166,11 @@ def config_of(source: Source, version: str | None) -> VerlConfig:
     if source.entry and not VERL_ENTRY.search(source.entry):
         own_keys |= {setting.key for setting in source.settings if not isinstance(setting.value, Unparsed)}
     return VerlConfig(options, release, generation_file, megatron, fork, frozenset(own_keys))
+
+
+def is_streamed(keys: Iterable[str]) -> bool:
+    """Whether these are options of the fully asynchronous trainer, or of a recipe that is built on it."""
+    return any(key.startswith("async_training.") for key in keys)
 
 
 def _uses_megatron(options: Options) -> bool:

@@ -9,16 +9,22 @@ from vrambench.config.documents import MAX_BYTES
 from vrambench.config.hydra_defaults import ConfigFile, config_file, load
 from vrambench.config.settings import Source
 from vrambench.config.values import canonical
-from vrambench.errors import InputError
+from vrambench.errors import InputError, first_few
 from vrambench.files.locations import nearby_file
 from vrambench.files.text import read_text
 from vrambench.frameworks.verl.defaults import VERL_ENTRY, implied_by, is_verls_own
 from vrambench.shell import Launcher, Word
 
+_OWN_WORKER = re.compile(r"(?m)^[ \t]*+from (?!verl\b)[\w.]{1,200} import [\w, ]{0,200}?\b(\w{0,80}Worker)\b")
+
 
 def with_config_file(source: Source) -> Source:
     """The source with the file under its settings, or with a sentence on why it has none."""
-    flags, declared, name = Launcher("hydra", source.arguments), _declared(source), source.name
+    code = _entry_code(source)
+    flags, declared, name = Launcher("hydra", source.arguments), _declared(code), source.name
+    if workers := sorted(set(_OWN_WORKER.findall(code))):
+        note = f"{source.entry} brings its own {first_few(workers)}, whose code is not read"
+        source = source.extended(notes=[f"{note}; it is taken to use memory as verl's workers do."])
     named = flags.option("--config-name", "-cn")
     stem = (named.text if named else declared.get("name", "ppo_trainer")).removesuffix(".yaml")
     path = (
@@ -46,17 +52,24 @@ def _entry_file(source: Source) -> Path | None:
     if not source.entry or source.entry.endswith(".sh") or VERL_ENTRY.search(source.entry):
         return None
     file = source.entry if source.entry.endswith(".py") else source.entry.replace(".", "/") + ".py"
-    return nearby_file(file, source.folder) or nearby_file(file.lstrip("/"), source.folder)
+    # A package may be checked out under another name, as verl's `recipe` is on its own.
+    inner = file.lstrip("/").partition("/")[2]
+    names = (file, file.lstrip("/"), *([inner] if "/" in inner else []))
+    return next(filter(None, (nearby_file(name, source.folder) for name in names)), None)
 
 
-def _declared(source: Source) -> dict[str, str]:
-    """The `config_path` and `config_name` of `@hydra.main`, in an entry point of the user's own."""
+def _entry_code(source: Source) -> str:
+    """The text of an entry point of the user's own."""
     with suppress(InputError):
-        if (path := _entry_file(source)) and (
-            call := re.search(r"@hydra\.main\([^)]{0,500}", read_text(path, MAX_BYTES))
-        ):
-            return dict(re.findall(r"""config_(path|name) *= *["']([^"']*)["']""", call[0]))
-    return {}
+        if path := _entry_file(source):
+            return read_text(path, MAX_BYTES)
+    return ""
+
+
+def _declared(code: str) -> dict[str, str]:
+    """The `config_path` and `config_name` of `@hydra.main`."""
+    call = re.search(r"@hydra\.main\([^)]{0,500}", code)
+    return dict(re.findall(r"""config_(path|name) *= *["']([^"']*)["']""", call[0])) if call else {}
 
 
 def _folders(flags: Launcher, declared: str | None, source: Source) -> list[Path]:

@@ -9,7 +9,7 @@ from vrambench.frameworks.fields import length_cap
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.verl import sglang
 from vrambench.frameworks.verl.actor import read_trainer
-from vrambench.frameworks.verl.config import VerlConfig, config_of
+from vrambench.frameworks.verl.config import VerlConfig, config_of, is_streamed
 from vrambench.frameworks.verl.defaults import MODEL, VLLM
 from vrambench.frameworks.verl.megatron import with_megatron
 from vrambench.frameworks.verl.multimodal import with_inputs
@@ -193,4 +193,5 @@ def _colocated(config: VerlConfig, entry: str) -> bool:
     options = config.options
     hybrid = options.get("actor_rollout_ref.hybrid_engine", flag)
     separate = options.get("trainer.v1.trainer_mode", word) == "separate_async"
-    return hybrid and not separate and not any(name in entry for name in _SEPARATE_ENTRIES)
+    separate |= is_streamed(options.given) or any(name in entry for name in _SEPARATE_ENTRIES)
+    return hybrid and not separate

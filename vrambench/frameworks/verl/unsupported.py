@@ -70,7 +70,7 @@ _GENUINE = re.compile(
     r"|fsdp_config\.(?:strategy|dtype|entropy_from_logits_chunk_size))"
     r"|actor_rollout_ref\.rollout\.(?:nnodes|n_gpus_per_node|update_weights_bucket_megabytes"
     r"|standalone_gpu_memory_utilization|enable_(?:rollout_routing_replay|prefix_caching)"
-    r"|(?:data|expert|moe_tensor)_parallel_size)|data\.(?:val|gen)_batch_size|.*\.(?:use_torch_compile|buffer_dtype)"
+    r"|(?:data|expert|moe_tensor)_parallel_size)|data\.(?:val_|gen_)?batch_size|.*\.(?:use_torch_compile|buffer_dtype)"
     r"|trainer\.use_legacy_worker_impl|actor_rollout_ref\.ref\.model\.path|env\..*"
 )
 

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from vrambench.frameworks.verl.megatron import chunk_layers
+from vrambench.frameworks.megatron import chunk_layers
 from vrambench.memory.roles import Batch, Role
 from vrambench.memory.terms import MIB
 from vrambench.memory.trainers import TRAINERS

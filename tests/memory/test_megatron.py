@@ -150,12 +150,12 @@ def test_routed_tokens_are_saved_where_their_experts_are():
 def test_logits_lie_on_the_last_stage(entropy, forward, update):
     trainer, batch = Trainer(entropy_in_update=entropy), Batch(100, 50, 1)
     first, last = (role_of(stage=stage, tensor=2, pipeline=2) for stage in (0, 1))
-    assert bytes_of(BACKEND.forward(None, trainer, first, batch, entropy=entropy), "logits") == 0
+    assert bytes_of(BACKEND.forward(toy(), trainer, first, batch, entropy=entropy), "logits") == 0
     assert (
-        bytes_of(BACKEND.forward(None, trainer, last, batch, entropy=entropy), "logits")
+        bytes_of(BACKEND.forward(toy(), trainer, last, batch, entropy=entropy), "logits")
         == 100 * 512 * forward
     )
-    assert bytes_of(BACKEND.update(None, trainer, last, batch, warm=True)[0], "logits") == 100 * 512 * update
+    assert bytes_of(BACKEND.update(toy(), trainer, last, batch, warm=True)[0], "logits") == 100 * 512 * update
 
 
 @given(st.sampled_from([1, 2, 4, 8]), st.sampled_from([1, 2, 4, 8]), st.integers(0, 3))

@@ -21,7 +21,7 @@ _SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_s
 _SUFFIXES: dict[str, dict[str, Any]] = {
     r"fp8(?:[-_](?:dynamic|block|kv))?|(?:quantized\.)?w8a(?:8|16)": {"quant_method": "fp8"},
     r"awq(?:[-_]int4)?": {"quant_method": "awq"},
-    r"gptq(?:[-_]int4)?|(?:quantized\.)?w4a16": {"quant_method": "gptq"},
+    r"gptq(?:[-_]int4)?|int4|(?:quantized\.)?w4a16": {"quant_method": "gptq"},
     r"gptq[-_]int8": {"quant_method": "gptq", "bits": 8},
     "unsloth-bnb-4bit": {"quant_method": "bitsandbytes", "base_format": "4bit_dynamic"},
     "bnb-4bit": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_use_double_quant": True},

@@ -9,7 +9,7 @@ from vrambench.config.options import Options
 from vrambench.config.settings import COMMAND_LINE, Setting, Source
 from vrambench.config.values import count
 from vrambench.errors import suggest
-from vrambench.frameworks.fields import nodes_for
+from vrambench.frameworks.cluster import read_cluster
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.unsupported import UNKNOWN, Effect, record
 from vrambench.spec import Job
@@ -55,12 +55,15 @@ def by_key(settings: Iterable[tuple[str, Setting]]) -> dict[str, Setting]:
 
 
 def asked_cluster(inputs: Inputs, options: Options, nodes: str, per_node: str) -> tuple[int, int] | None:
-    """The nodes and the GPUs on each that `--gpus` asks for, unless overrides set both."""
-    if inputs.gpus is None or (options.overridden(nodes) and options.overridden(per_node)):
+    """The nodes and the GPUs on each that `--gpus` asks for, or this machine's if a script counts them."""
+    if inputs.gpus is None and options.has(per_node) and (cause := options.given[per_node].unknown):
+        if not inputs.local_gpus:
+            raise options.error(per_node, f"depends on {cause}, or give --gpus.")
+        return options.get(nodes, count), inputs.local_gpus
+    if inputs.gpus is None:
         return None
-    several = options.peek(nodes, count, 1) > 1
-    used = nodes_for(inputs.gpus, options.peek(per_node, count, 0) if several else None)
-    return used, inputs.gpus // used
+    gpus, used = read_cluster(options, inputs, nodes, per_node)
+    return used, gpus // used
 
 
 def under_overrides(inputs: Inputs, values: Mapping[str, Any]) -> Source:

@@ -64,7 +64,9 @@ def vendored(script: Path, framework: Framework[Any]) -> Copy | None:
             stated = _text(package / "version" / "version") or _text(package / "__init__.py")
             if package.joinpath("trainer").is_dir() and (
                 found := re.search(rf"""(?m)(?:\A|^__version__ = ["']){_VERSION}""", stated + "\n")
-                or re.match(_VERSION, _text(package.parent / "VERSION"))
+                or re.match(
+                    _VERSION, _text(package.parent / "VERSION") or _text(package.parent / "version.txt")
+                )
             ):
                 return Copy(package, found[1], _keys(package / name for name in framework.config_files))
     return None

@@ -78,14 +78,14 @@ def _with_ray_variables(source: Source, command: Command) -> Source:
     """The `env_vars` of `ray job submit --runtime-env`."""
     for launcher in command.launchers:
         file, inline = launcher.option("--runtime-env"), launcher.option("--runtime-env-json")
-        document = None
+        document = _known_parts(inline) if inline else None
         if inline and not inline.unknown:
             document = load_json(inline.text, f"--runtime-env-json on line {inline.line}")
         elif file and (
             path := nearby_file(file.text.lstrip("/") if file.unknown else file.text, source.folder)
         ):
             document = load_mapping(path)
-        elif given := file or inline:
+        elif not document and (given := file or inline):
             note = (
                 f"Ray's runtime environment on line {given.line} is not read; give its variables with --env."
             )
@@ -94,6 +94,13 @@ def _with_ray_variables(source: Source, command: Command) -> Source:
             added = {str(key): str(value) for key, value in variables.items()}
             source = replace(source, environment={**source.environment, **added})
     return source
+
+
+def _known_parts(word: Word) -> object:
+    """Of JSON whose unknown parts lie within its strings, and so are empty."""
+    with suppress(InputError):
+        return load_json(word.text, "") if word.unknown and word.text.startswith("{") else None
+    return None
 
 
 def _split(command: Command) -> tuple[str, Sequence[Word]]:

@@ -90,6 +90,9 @@ def handover_levers(job: Job) -> Iterator[Lever]:
         for name, what in (("model", "weights are"), ("optimizer", "Adam's moments are")):
             path, effect = f"rollout.offloads_{name}", f"{what} on the host for each rollout; needs host RAM"
             yield switch(f"{name} offload for the rollout", not job.at(path), {path: True}, 1.5, effect)
+    if trainer and behaviour.processes and behaviour.processes.sleeps_whole:
+        effect = "the whole trainer waits on the host during each rollout; slower, and needs host RAM"
+        yield switch("trainer offload", not trainer.sleeps, {"trainer.sleeps": True}, 1.5, effect)
     if trainer and behaviour.syncs_in_groups and not trainer.megatron:
         more = [groups for groups in _GROUPS if rollout.sync_groups < groups <= job.model.layers]
         yield ladder("sync groups", "rollout.sync_groups", more, 0.1, "the weight sync makes more transfers")

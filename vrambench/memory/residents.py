@@ -108,8 +108,11 @@ def lasting_terms(job: Job) -> Terms:
 
 def sent_at_once_mib(job: Job) -> float:
     """The largest weight; or a bucket of smaller ones, where they travel without a buffer of their own."""
-    listed = job.rollout.bucket_mib if behaviour_of(job).processes else 0
-    return max(listed, job.model.largest_tensor_parameters * 2 / MIB)
+    shape, processes = job.model, behaviour_of(job).processes
+    largest = shape.largest_tensor_parameters
+    if behaviour_of(job).own_parallel_head:  # Megatron keeps each expert apart, and gate and up as one
+        largest = max(shape.embedding_parameters, 2 * shape.intermediate_size * shape.hidden_size)
+    return max(job.rollout.bucket_mib if processes else 0, largest * 2 / MIB)
 
 
 def pool_moments(job: Job, floor: Terms, engine: EngineMemory) -> Iterator[Moment]:

@@ -11,9 +11,9 @@ from tests.tuning.machine import a_run, store
 from vrambench.advice.options import repaired
 from vrambench.errors import InputError
 from vrambench.frameworks.fields import explicit
+from vrambench.frameworks.megatron import chunk_layers
 from vrambench.frameworks.overrides import job_with, overrides_for, refusals_in
 from vrambench.frameworks.request import JobRequest, read_job
-from vrambench.frameworks.verl.megatron import chunk_layers
 from vrambench.memory.trainers.layouts import layout_changes, layouts
 from vrambench.memory.weights import largest_sent
 from vrambench.spec import Job, Stage

@@ -109,7 +109,7 @@ HARMLESS = re.compile(
     r"|(?:max_)?ckpt_\w+|save_\w+|\w*wandb\w*|use_tensorboard|use_ms|perf|local_rank|l2|lambd|gamma|top_p"
     r"|max_(?:norm|epochs|samples)|num_episodes|prompt_data(?:set)?|input_template|apply_chat_template"
     r"|disable_fast_tokenizer|dataloader_num_workers|normalize_\w+|overlong_\w+|kl_\w+|use_kl_\w+|adam_betas"
-    r"|(?:vllm_)?sync_\w+|\w*vllm_is_\w+|use_icepop|advantage_std_norm|async_queue_size|partial_rollout\w*"
+    r"|(?:vllm_)?sync_\w+|\w*vllm_(?:enable_)?is_\w+|use_icepop|advantage_std_norm|async_queue_size|partial_rollout\w*"
     r"|dynamic_filtering\w*|eval_\w+|policy_loss_type|loss_agg_mode|value_head_prefix|ema_beta|min_lr_ratio"
     r"|full_determinism\w*|(?:lora_)?(?:alpha|dropout)|gradient_checkpointing_\w*reentrant|actor_init_on_gpu"
     r"|ring_(?:attn_)?head_stride|save_value_network)"

@@ -230,7 +230,8 @@ def _trainer(config: OpenRlhfConfig, inputs: Inputs, samples: int, reward: Model
     if estimator == "gae":
         named = _has(config, "critic.model_name_or_path")
         model = _model(config, inputs, "critic", "trainer.critic.model") if named else reward
-        critic = Critic(None if model == inputs.model else model, like_actor=True)
+        same = model is None or replace(model, name=inputs.model.name) == inputs.model
+        critic = Critic(None if same else model, like_actor=True)
     return Trainer(
         algorithm=ALGORITHMS.get(estimator, estimator),
         batch_size=prompts,

@@ -40,6 +40,9 @@ _VLLM: dict[Release, str] = {(0, 9): "0.24.0", (0, 7): "0.12.0", (0, 6, 1): "0.1
 _VLLM |= {(0, 4): "0.8.5", (0, 3): "0.8.2", (0,): "0.6.3"}
 _LOG_PROB = "log_prob_micro_batch_size_per_gpu (with dynamic batches, log_prob_max_token_len_per_gpu)"
 _OPTION_NAMES = {
+    "pipeline_ends": "override_transformer_config.num_layers_in_first_pipeline_stage and "
+    "num_layers_in_last_pipeline_stage",
+    "split_sequence": ACTOR + "megatron.sequence_parallel=True",
     "utilization": ROLLOUT + "gpu_memory_utilization",
     "max_model_len": ROLLOUT + "max_model_len",
     "tensor_parallel": ROLLOUT + "tensor_model_parallel_size",

@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from vrambench.config.options import Options
-from vrambench.config.values import DTYPE_NAMES, count, dtype, flag, is_set, number, optional, whole, word
+from vrambench.config.values import DTYPE_NAMES, count, dtype, flag, is_set, optional, whole, word
+from vrambench.frameworks import megatron
 from vrambench.frameworks.base import Values, Written
 from vrambench.frameworks.verl.actor import read_passes
 from vrambench.frameworks.verl.config import VerlConfig
@@ -20,13 +21,12 @@ from vrambench.frameworks.verl.defaults import (
 )
 from vrambench.memory.trainers.layouts import CUTS
 from vrambench.spec import Critic, Trainer
-from vrambench.spec.parallel import Megatron, StateDtype
+from vrambench.spec.parallel import Megatron
 
 Part = TypeVar("Part", Trainer, Critic)
 
 CONTEXT = MEGATRON + "context_parallel_size"
 LORA_RANK = MODEL + "lora.rank"
-_MOST_CHUNKS = 4096
 _DRAFTS, _DRAFT_LAYERS = MODEL + "mtp.enable", ACTOR + TRANSFORMER + "mtp_num_layers"
 _ENTROPY = ACTOR + MEGATRON + "entropy_from_logits_with_chunking"
 _GRANULARITY, _METHOD = TRANSFORMER + "recompute_granularity", TRANSFORMER + "recompute_method"
@@ -131,16 +131,16 @@ def _with_role(options: Options, part: Part, section: str, path: str) -> Part:
         section + TRANSFORMER + "sequence_parallel", flag, values["split_sequence"]
     )
     values["fp8"] = options.take(own + "fp8", section + _FP8, is_set)
-    if chunks := options.take(own + "chunk_layers", section + _LAYOUT, optional(chunk_layers)):
+    if chunks := options.take(own + "chunk_layers", section + _LAYOUT, optional(megatron.chunk_layers)):
         values |= {"chunk_layers": chunks, "virtual": max(1, len(chunks) // values["pipeline"])}
     granularity = options.take(
-        path + "gradient_checkpointing", section + _GRANULARITY, optional(_granularity)
+        path + "gradient_checkpointing", section + _GRANULARITY, optional(megatron.granularity)
     )
     if granularity == "full":
         values["recompute_block"] = options.get(section + _METHOD, optional(word)) == "block"
         values["recompute_layers"] = options.get(section + _LAYERS, optional(count)) or 1
     elif granularity:
-        values["recompute_modules"] = options.get(section + _MODULES, _names)
+        values["recompute_modules"] = options.get(section + _MODULES, megatron.recomputed_modules)
     return replace(
         part,
         megatron=Megatron(**values, **_optimizer(options, section)),
@@ -160,52 +160,19 @@ def _optimizer(options: Options, section: str) -> dict[str, Any]:
     own, name = section + "optim.", "use_precision_aware_optimizer"
     asked = options.get(own + name, flag)
     values: dict[str, Any] = {
-        field: options.get(own + option, _state_dtype) if asked else "fp32"
+        field: options.get(own + option, megatron.state_dtype) if asked else "fp32"
         for field, option in _DTYPES.items()
     }
     for field in ("first_moment_dtype", "second_moment_dtype"):
         if options.has(key := section + OPTIMIZER + _DTYPES[field]):
-            values[field] = options.get(key, _state_dtype)
+            values[field] = options.get(key, megatron.state_dtype)
     if options.has(section + _FP32_GRADIENTS):
         values["gradient_dtype"] = "fp32" if options.get(section + _FP32_GRADIENTS, flag) else "bf16"
-    share = options.get(section + _FRACTION, _fraction) if options.get(section + _CPU, flag) else 0.0
+    share = options.get(section + _FRACTION, megatron.fraction) if options.get(section + _CPU, flag) else 0.0
     aware = options.value(section + OPTIMIZER + name, flag, asked)
     # In fp16 the master weights are whole, as without it.
     whole_masters = options.value(section + MEGATRON + "dtype", dtype, "bf16") == "fp16" and not share
     return values | {"precision_aware": aware and not whole_masters, "cpu_optimizer_share": share}
-
-
-def _state_dtype(value: Any) -> StateDtype:
-    name = word(value).removeprefix("torch.")
-    return "fp8" if name in ("fp8", "uint8") else dtype(name)
-
-
-def _fraction(value: Any) -> float:
-    if not 0 <= (share := float(number(value))) <= 1:
-        raise ValueError("a number from 0 to 1")
-    return share
-
-
-def _granularity(value: Any) -> str:
-    if (name := word(value)) not in ("full", "selective"):
-        raise ValueError("full, selective or null")
-    return name
-
-
-def _names(value: Any) -> tuple[str, ...]:
-    return tuple(sorted(set(re.findall(r"\w+", str(value or "core_attn")))))
-
-
-def chunk_layers(value: Any) -> tuple[int, ...]:
-    """Megatron's layout, such as `Et*3|(tt|)*29,m|L`: a `t` for each layer, and a bar between chunks."""
-    if isinstance(value, list | tuple) and all(isinstance(chunk, list | tuple) for chunk in value):
-        return tuple(list(chunk).count("decoder") for chunk in value)
-    text = re.sub(r"""[,\s'"\\]""", "", str(value))
-    for repeated in (r"\(([^()]{0,200})\)\*(\d{1,3})", r"([EtmL|])\*(\d{1,3})"):
-        text = re.sub(repeated, lambda found: found[1] * int(found[2]), text[: 16 * _MOST_CHUNKS])
-    if not re.fullmatch(r"[EtmL|]+", text) or text.count("|") >= _MOST_CHUNKS:
-        raise ValueError("a layout such as 'Et*3|(tt|)*5,L'")
-    return tuple(chunk.count("t") for chunk in text.split("|"))
 
 
 def written_for_megatron(written: Written, trainer: Trainer, config: VerlConfig) -> Written:

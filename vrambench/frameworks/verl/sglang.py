@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import Any
 
 from vrambench.catalog.versions import Release, release_of
-from vrambench.config.values import count, counts, flag, is_set, optional, whole, word
-from vrambench.frameworks import vllm
+from vrambench.config.values import count, counts, flag, optional, whole, word
+from vrambench.frameworks import sglang, vllm
 from vrambench.frameworks.base import Written
 from vrambench.frameworks.refusals import Fault, Rules, Setup
-from vrambench.frameworks.unsupported import Effect, above
+from vrambench.frameworks.unsupported import Effect
 from vrambench.frameworks.verl.config import VerlConfig
 from vrambench.frameworks.verl.defaults import MODEL, OLD_BUCKET, ROLLOUT, SGLANG
 from vrambench.spec import Job, Rollout
@@ -48,13 +48,6 @@ _MTP = MODEL + "mtp."
 _DRAFT_TOKENS = _MTP + "speculative_num_draft_tokens"
 # The options that `effect_of` answers for.
 OWN_OPTIONS = re.compile(r"\.engine_kwargs\.|multi_stage_wake_up$|\.mtp\.(?:enable_rollout|speculative_\w+)$")
-_BACKENDS = (None, "fa3", "fa4", "flashinfer", "triton", "aiter", "trtllm_mha")
-_HARMLESS = re.compile(
-    r"random_seed|.*parser|(?:.*_)?log(?:_.*)?|.*timeout|schedule_\w+|(?:sampling|grammar|mm_attention)_backend"
-    r"|skip_\w+|trust_remote_code|served_model_name|chat_template|tokenizer_\w+|download_dir|stream_\w+"
-    r"|page_size|enable_metrics|disable_(?:overlap_schedule|custom_all_reduce)|\w*port|host"
-)
-_POOL_SPLIT = re.compile(r"swa_full_tokens_ratio|disable_hybrid_swa_memory|(?:max_)?mamba_\w+")
 _WITHOUT_FA3 = re.compile(r"\b(?:G?B[23]00|RTX (?:50\d0|PRO)|V100|T4)\b")
 _HOPPER = re.compile(r"\bG?H\d")
 
@@ -141,33 +134,21 @@ def effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
     if key == config.rollout + "multi_stage_wake_up" and config.release < (0, 6):
         return Effect("less", "the KV cache is counted as awake during the weight sync.")
     if key == _MTP + "speculative_algorithm" and job.rollout.draft_tokens:
-        what = "only the model's own draft layer is modelled."
-        return Effect("gpu", what, lambda name: word(name) not in ("eagle", "nextn"))
+        return sglang.OTHER_DRAFTS
     if key == _MTP + "speculative_eagle_topk" and job.rollout.draft_tokens:
-        return Effect("gpu", "drafts are counted as one chain, not as a tree.", above(1))
+        return sglang.DRAFT_TREE
     name = key.removeprefix(config.rollout + SGLANG)
-    if name == key or name in _WINNING.values() or _HARMLESS.fullmatch(name):
+    if name == key or name in _WINNING.values() or sglang.HARMLESS.fullmatch(name):
         return None
     if not _reaches(config, name):
         return Effect("nothing", f"{config.options.owner} does not pass this on.")
-    if _POOL_SPLIT.fullmatch(name):
-        return Effect("nothing", "it divides SGLang's pool, whose parts are given as at its defaults.")
-    if name == "context_length":
-        return Effect("gpu", "the model's own positions are counted.", above(job.model.max_positions))
-    what = "this argument of SGLang's is not modelled."
-    if name in ("dp_size", "ep_size", "pp_size"):
-        return Effect("gpu", what, above(1))
-    if name == "enable_memory_saver":
-        return Effect("gpu", "SGLang is counted as freeing its memory.", lambda value: not is_set(value))
-    return Effect(
-        "gpu", what, is_set if name.startswith("enable_") else lambda value: value not in (None, {})
-    )
+    return sglang.effect_of(name, job)
 
 
 def note_unsupported(job: Job, config: VerlConfig) -> None:
     """Fields whose value has no term."""
     options, trainer = config.options, job.trainer
-    if job.rollout.attention_backend not in _BACKENDS:
+    if job.rollout.attention_backend not in sglang.BACKENDS:
         key = config.rollout + SGLANG + "attention_backend"
         options.leave_out(key, "this backend's workspace is not counted.")
     if job.rollout.data_parallel > 1 and not _is_passed(config, _DP_ATTENTION):

@@ -154,6 +154,18 @@ def prefill_tokens(job: Job) -> int:
     return chunk if chunk > 0 else max(_UNCHUNKED_TOKENS, job.lengths.max_prompt)
 
 
+def default_share(job: Job) -> float:
+    """The `mem_fraction_static` that SGLang chooses by itself: all but a reserve, as in 0.5.12."""
+    rollout, total = job.rollout, job.device.capacity_mib
+    graph, ranks = rollout.largest_graph or _defaults(job)[1], rollout.data_parallel
+    reserve = 512 + 1.5 * max(prefill_tokens(job), _SMALLEST_CHUNK) + 2 * graph
+    reserve += 128 * rollout.tensor_parallel * ranks * rollout.pipeline_parallel
+    reserve += (ranks > 1) * graph * ranks * (4.5 if graph > 300 else 3)
+    reserve += sum(mib for _, mib, _ in _prefill_graphs(job, prefill_tokens(job), 0))
+    reserve = max(reserve, 10240 * (total > 60 << 10)) + 4096 * bool(rollout.draft_tokens)
+    return round(max(0.05, 1 - reserve / total), 3)
+
+
 def _release(job: Job) -> Release:
     return release_of(job.versions.of("sglang"))
 

@@ -104,7 +104,7 @@ class MegatronBackend(TrainerBackend):
     def forward(
         self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, entropy: bool = False
     ) -> Terms:
-        head = _head_mib(trainer, role, batch.tokens, training=False, entropy=entropy)
+        head = _head_mib(job, trainer, role, batch.tokens, training=False, entropy=entropy)
         layer = batch.tokens * max(each.passing for each in layer_shares(role.shape, _dims(role))) / MIB
         tower = _tower_pass(job, trainer, role, batch)
         layer = max(layer, tower.forward)
@@ -121,7 +121,7 @@ class MegatronBackend(TrainerBackend):
     def update(self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, warm: bool) -> list[Terms]:
         size, buffers = self.footprint(role), self._buffers(role, offloaded=True)
         state = ("optimizer_state", size.optimizer_mib, EXACT)
-        head = _head_mib(trainer, role, batch.tokens, training=True, entropy=trainer.entropy_in_update)
+        head = _head_mib(job, trainer, role, batch.tokens, training=True, entropy=trainer.entropy_in_update)
         held = [*buffers, *_gathered(role, 2 + 4), *([state] if warm else [])]
         # The tower's backward pass follows the layers', beside the other micro-batches in flight.
         tower, flying = _tower_pass(job, trainer, role, batch), min(_dims(role).pipeline, batch.micro_batches)
@@ -184,7 +184,10 @@ class MegatronBackend(TrainerBackend):
         needs = []
         for stage in {0, dims.pipeline - 1}:
             role = role._replace(pipeline_stage=stage)
-            size, head = self.footprint(role), _head_mib(trainer, role, tokens, training=True, entropy=False)
+            size, head = (
+                self.footprint(role),
+                _head_mib(job, trainer, role, tokens, training=True, entropy=False),
+            )
             moments = backward_moments(role, Batch(tokens, tokens, dims.pipeline), head)
             states = size.weights_mib + size.gradients_mib + size.optimizer_mib + master_mib(role)
             needs.append(states + max(sum(mib for _, mib, _ in terms) for terms in moments))
@@ -325,12 +328,18 @@ def _trained(role: Role) -> tuple[float, float]:
     return (dense + experts) / MIB, (dense / replicas + experts / expert_replicas) / MIB
 
 
-def _head_mib(trainer: Trainer, role: Role, tokens: float, *, training: bool, entropy: bool) -> float:
+def _head_mib(
+    job: Job, trainer: Trainer, role: Role, tokens: float, *, training: bool, entropy: bool
+) -> float:
     """The last stage's logits, cut by tensor parallelism (`utils/megatron/tensor_parallel.py`)."""
     if not _stage(role).head:
         return 0.0
     rows, hidden = vocabulary_share(role.shape, _dims(role)), role.shape.hidden_size
     drafts = _dims(role).draft_layers
+    if (behaviour := behaviour_of(job)).own_parallel_head:
+        batch = Batch(tokens, tokens, 1)
+        whole = behaviour.head.size_bytes(job, trainer, role, batch, training=training, entropy=entropy)
+        return (whole / role.shape.vocab_size + 4 * drafts * training * tokens) * rows / MIB
     if trainer.fused_head and trainer.remove_padding and not (drafts or trainer.topk_distillation):
         # The gathered hidden states; then their gradient and a slab of the logits', or three sums a split.
         each = 2 * hidden + (

@@ -13,7 +13,7 @@ def by_method(board, track):
 def test_every_rule_on_every_track_with_approved_failures_first(cli):
     board = cli("leaderboard", "--json").json
     check(board, "leaderboard", "the leaderboard")
-    assert list(board["tracks"]) == ["all", *TRACKS, *FIELD_TRACKS]
+    assert list(board["tracks"]) == ["all", *TRACKS, *FIELD_TRACKS, "step_time"]
     for rows in map(board["tracks"].get, ("all", *TRACKS)):
         assert {row["method"] for row in rows if row["origin"] == "reference"} == RULES.keys()
         assert [row["method"] for row in rows if row["saw_targets"]] == ["shipped"]

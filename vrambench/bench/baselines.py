@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,11 @@ from vrambench.bench.predictions import (
     read_predictions,
 )
 from vrambench.bench.predictor import Prediction
-from vrambench.bench.rules import RULES
+from vrambench.bench.rules import RULES, rules_of
 from vrambench.bench.running import AnyBenchmark, open_tracks, run_rule
 from vrambench.bench.scoring.answers import match
 from vrambench.bench.scoring.report import score
-from vrambench.bench.tasks import ALL_FIELD, EVERY
+from vrambench.bench.tasks import ALL_FIELD, EVERY, TIME_TRACK
 from vrambench.dataset.field import load_field
 from vrambench.dataset.load import Source
 from vrambench.files.atomic import json_text
@@ -32,6 +32,7 @@ from vrambench.files.text import read_text
 
 # Solvers stop at slightly different points on different processors and library builds.
 _TOLERANCE_MIB = 10.0
+_TOLERANCE_S = 0.5
 _TOLERANCE = 0.01
 
 
@@ -40,8 +41,8 @@ def benchmarks_for(source: Source, track: str, margin_mib: int | None) -> list[A
     first = open_tracks(source, track, margin_mib)
     if first.selection != EVERY or margin_mib is not None:
         return [first]
-    field = FieldBenchmark(records_at(source), ALL_FIELD)
-    return [first, field] if field.tasks else [first]
+    others = (FieldBenchmark(records_at(source), selection) for selection in (ALL_FIELD, TIME_TRACK))
+    return [first, *(each for each in others if each.tasks)]
 
 
 def references(benchmark: AnyBenchmark, source: Source) -> list[Entrant] | None:
@@ -52,23 +53,24 @@ def references(benchmark: AnyBenchmark, source: Source) -> list[Entrant] | None:
         )
     if benchmark.records != load_field():
         return None
-    entrants = stored(_folder(benchmark))
+    whole = benchmark.narrowed(_folder(benchmark).rstrip("/"))
+    entrants = stored(_folder(benchmark), rules_of(benchmark.selection))
     # They no longer hold once a record has been added.
-    current = {each.query_id for each in entrants[0].submission.predictions} == benchmark.targets.keys()
-    return entrants if current else None
+    asked = {query.query_id for task in whole.tasks for query in task.queries}
+    return entrants if {each.query_id for each in entrants[0].submission.predictions} == asked else None
 
 
 def computed(benchmark: AnyBenchmark) -> list[Entrant]:
     """The reference rules, run now. Their figures are rounded as they are stored."""
     return [
         Entrant(Submission(rule, tuple(map(_rounded, run_rule(rule, benchmark)))), "reference")
-        for rule in RULES
+        for rule in rules_of(benchmark.selection)
     ]
 
 
-def stored(folder: str = "") -> list[Entrant]:
+def stored(folder: str = "", rules: Iterable[str] = RULES) -> list[Entrant]:
     """The reference rules' bundled predictions."""
-    paths = {rule: bundled("baselines", folder + _predictions_file(rule)) for rule in RULES}
+    paths = {rule: bundled("baselines", folder + _predictions_file(rule)) for rule in rules}
     return [Entrant(replace(read_predictions(path), name=rule), "reference") for rule, path in paths.items()]
 
 
@@ -115,7 +117,9 @@ def stale(files: Mapping[str, str], folder: Path) -> list[str]:
 
 
 def _folder(benchmark: AnyBenchmark) -> str:
-    return "" if isinstance(benchmark, Benchmark) else f"{ALL_FIELD}/"
+    if isinstance(benchmark, Benchmark):
+        return ""
+    return f"{TIME_TRACK if benchmark.selection == TIME_TRACK else ALL_FIELD}/"
 
 
 def _predictions_file(rule: str) -> str:
@@ -124,7 +128,9 @@ def _predictions_file(rule: str) -> str:
 
 def _rounded(prediction: Prediction) -> Prediction:
     row = prediction_row(prediction)
-    figures = {k: round(v, 1 if k.endswith("_mib") else 4) for k, v in row.items() if isinstance(v, float)}
+    figures = {
+        k: round(v, 1 if k.endswith(("_mib", "_s")) else 4) for k, v in row.items() if isinstance(v, float)
+    }
     return checked(row | figures)
 
 
@@ -140,7 +146,11 @@ def _differences(old: Any, new: Any, place: str) -> Iterator[str]:
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from _differences(pair[0], pair[1], f"{place}/{index}")
     elif isinstance(old, float) and isinstance(new, float):
-        if not math.isclose(old, new, abs_tol=_TOLERANCE_MIB if "_mib" in place else _TOLERANCE):
+        if place.endswith("_s"):
+            close = math.isclose(old, new, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE_S)
+        else:
+            close = math.isclose(old, new, abs_tol=_TOLERANCE_MIB if "_mib" in place else _TOLERANCE)
+        if not close:
             yield f", at {place}: stored {old}, computed {new}"
     elif old != new:
         yield f", at {place or '/'}: stored {old!r:.60}, computed {new!r:.60}"

@@ -73,7 +73,11 @@ def entrants_by_benchmark(
     """Each benchmark with the entrants that answer it. The first refuses one that answers none."""
     pairs: list[tuple[AnyBenchmark, list[Entrant]]] = [(benchmark, []) for benchmark in benchmarks]
     for entrant in entrants:
-        begun = [own for benchmark, own in pairs if tracks_in(entrant.submission, benchmark.query_tracks)]
+        begun = [
+            own
+            for benchmark, own in pairs
+            if tracks_in(entrant.submission, benchmark.query_tracks) & set(tracks_of(benchmark.selection))
+        ]
         for own in begun or [pairs[0][1]]:
             own.append(entrant)
     return pairs
@@ -118,8 +122,8 @@ def _indiscriminate(labels: dict[str, Any]) -> bool:
 
 
 def _field_row(entrant: Entrant, answers: Sequence[FieldAnswer]) -> dict[str, Any]:
-    block, given = track_block(answers), [answer.prediction for answer in answers if answer.answered]
-    said = {each.state is State.MEMORY_FAILURE if "failed" in block else each.peak_mib for each in given}
+    block, given = track_block(answers), [answer for answer in answers if answer.answered]
+    said = {each.said(State.MEMORY_FAILURE) if "failed" in block else each.figure for each in given}
     constant = len(said) < 2 and block["hits"] < block["queries"]
     # A row has every key of the other tracks' rows, so that one reader serves all.
     common = dict.fromkeys((*_LABELS, "accuracy_interval", *_PEAKS))

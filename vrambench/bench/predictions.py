@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from os import PathLike
@@ -24,9 +24,9 @@ _COLUMNS = (
     *_REQUIRED,
     *("predicted_peak_mib", "interval_low_mib", "interval_high_mib", "failure_probability", "limiting_stage"),
     *_STAGE_COLUMNS,
-    *("fallback", "saw_targets"),
+    *("predicted_step_s", "interval_low_s", "interval_high_s", "fallback", "saw_targets"),
 )
-_OPTIONAL = {*_COLUMNS[2:], "interval_mib"}
+_OPTIONAL = {*_COLUMNS[2:], "interval_mib", "interval_s"}
 _MOST_PROBLEMS = 2000  # each takes a search for the nearest spelling
 
 
@@ -71,6 +71,7 @@ def checked(given: Prediction | Mapping[str, Any]) -> Prediction:
 def prediction_row(prediction: Prediction) -> dict[str, Any]:
     """A prediction under the file's column names, without what it does not give."""
     low, high = prediction.interval_mib or (None, None)
+    low_s, high_s = prediction.interval_s or (None, None)
     unsaid = prediction.state is State.UNRESOLVED and is_field_query(str(prediction.query_id))
     row = {
         "query_id": prediction.query_id,
@@ -81,6 +82,9 @@ def prediction_row(prediction: Prediction) -> dict[str, Any]:
         "failure_probability": prediction.failure_probability,
         "limiting_stage": prediction.limiting_stage,
         **{f"peak_{stage}_mib": peak for stage, peak in prediction.stage_peaks_mib.items()},
+        "predicted_step_s": prediction.step_s,
+        "interval_low_s": low_s,
+        "interval_high_s": high_s,
         "fallback": prediction.fallback or None,
         "saw_targets": prediction.saw_targets or None,
     }
@@ -105,6 +109,8 @@ def _column(name: str) -> str:
     plain = name.removeprefix("predicted_")
     if plain == "kv_cache_mib":  # on a field track, the peak's column holds whichever figure is asked for
         return "predicted_peak_mib"
+    if plain == "step_s":
+        return "predicted_step_s"
     return plain if plain in _OPTIONAL else name
 
 
@@ -127,11 +133,20 @@ def _stage(cell: str) -> Stage | None:
     return stage
 
 
-def _interval(row: Mapping[str, str]) -> tuple[float, float] | None:
-    ends = [row.get("interval_low_mib", ""), row.get("interval_high_mib", "")]
-    if not cells.is_blank(pair := row.get("interval_mib", "")):
+def _seconds(cell: str, name: str) -> float | None:
+    seconds = cells.number(cell, name)
+    if seconds is not None and seconds < 0:
+        raise InputError(f"{name} is {seconds:g}; a time cannot be negative.")
+    return seconds
+
+
+def _interval(
+    row: Mapping[str, str], unit: str, read: Callable[[str, str], float | None]
+) -> tuple[float, float] | None:
+    ends = [row.get(f"interval_low_{unit}", ""), row.get(f"interval_high_{unit}", "")]
+    if not cells.is_blank(pair := row.get(f"interval_{unit}", "")):
         ends = re.split(r"\s*[,;]\s*", pair.strip("[]() "))
-    values = [cells.mebibytes(end, "the interval") for end in ends]
+    values = [read(end, "the interval") for end in ends]
     known = [value for value in values if value is not None]
     if not known:
         return None
@@ -153,10 +168,12 @@ def _prediction(row: Mapping[str, str]) -> Prediction:
         query_id=query_id,
         state=State.UNRESOLVED if is_field_query(query_id) and cells.is_blank(state) else _state(state),
         peak_mib=cells.mebibytes(row.get("predicted_peak_mib", ""), "predicted_peak_mib"),
-        interval_mib=_interval(row),
+        interval_mib=_interval(row, "mib", cells.mebibytes),
         failure_probability=probability,
         stage_peaks_mib={stage: peak for stage, peak in peaks.items() if peak is not None},
         limiting_stage=_stage(row.get("limiting_stage", "")),
         fallback=bool(cells.flag(row.get("fallback", ""), "fallback")),
         saw_targets=bool(cells.flag(row.get("saw_targets", ""), "saw_targets")),
+        step_s=_seconds(row.get("predicted_step_s", ""), "predicted_step_s"),
+        interval_s=_interval(row, "s", _seconds),
     )

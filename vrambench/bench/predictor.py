@@ -45,6 +45,8 @@ class Prediction:
     limiting_stage: Stage | None = None
     fallback: bool = False  # the method could not be applied, and this is its stand-in answer
     saw_targets: bool = False  # the method's constants were fitted to this target, among others
+    step_s: float | None = None  # on the track `step_time`
+    interval_s: tuple[float, float] | None = None  # 90%
 
     @classmethod
     def from_forecast(cls, query_id: str, forecast: Forecast) -> "Prediction":

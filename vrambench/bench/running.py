@@ -29,7 +29,7 @@ def run_rule(rule: str | type[Any], benchmark: AnyBenchmark) -> list[Prediction]
     predictions = []
     # What an estimator prints must not end up in the predictions or the JSON on standard output.
     with redirect_stdout(sys.stderr):
-        kind = load_rule(rule, field=isinstance(benchmark, FieldBenchmark)) if isinstance(rule, str) else rule
+        kind = load_rule(rule, track=benchmark.selection) if isinstance(rule, str) else rule
         for task in benchmark.views():
             predictions += _answers(kind, name, task)
     if getattr(kind, "saw_targets", False):

@@ -11,6 +11,8 @@ HARDER_TRACKS = ("family_holdout", "size_transfer", "hardware_transfer", "adapta
 TRACKS = (*PUBLISHED_TRACKS, *HARDER_TRACKS)  # those on the study's runs, which `every` selects
 ALL_FIELD = "field"  # the tracks on field records together; their queries' ids begin with it
 FIELD_TRACKS = ("field_peak", "field_outcome", "engine_cache")
+TIME_TRACK = "step_time"  # on the field records too, but selected alone: it asks for no memory
+RECORD_TRACKS = (*FIELD_TRACKS, TIME_TRACK)
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +37,7 @@ class Task:
 def selection_named(name: str) -> str:
     """A track, `all`, `every` or `field`, from a user's spelling of it."""
     key = name.strip().lower().replace("-", "_")
-    if key not in (known := (ALL, EVERY, *TRACKS, ALL_FIELD, *FIELD_TRACKS)):
+    if key not in (known := (ALL, EVERY, *TRACKS, ALL_FIELD, *RECORD_TRACKS)):
         raise InputError(f"unknown track {name!r}.{suggest(key, known)} Use one of {', '.join(known)}.")
     return key
 
@@ -47,7 +49,7 @@ def tracks_of(selection: str) -> tuple[str, ...]:
 
 def is_field_track(name: str) -> bool:
     """Whether a user's selection is of the field records."""
-    return selection_named(name) in (ALL_FIELD, *FIELD_TRACKS)
+    return selection_named(name) in (ALL_FIELD, *RECORD_TRACKS)
 
 
 def is_field_query(query_id: str) -> bool:

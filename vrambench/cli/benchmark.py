@@ -19,7 +19,8 @@ TrackOption = Annotated[
         metavar="NAME",
         help=f"'all' is the 400 published queries: {', '.join(PUBLISHED_TRACKS)}. "
         f"The harder tracks are {', '.join(HARDER_TRACKS)}. 'every' is those nine. "
-        f"'field' is the tracks on other people's logs: {', '.join(FIELD_TRACKS)}.",
+        f"'field' is the tracks on other people's logs: {', '.join(FIELD_TRACKS)}. "
+        "'step_time' asks for the seconds of their steps.",
     ),
 ]
 DataOption = Annotated[
@@ -38,7 +39,7 @@ MarginOption = Annotated[
 ]
 _RULE_HELP = (
     "source_label, always_approve, always_reject, donor_copy, component_regression, logistic, lightgbm, "
-    "timeline or shipped; or your own, as package.module:Class or an entry point."
+    "timeline or shipped; roofline, for step_time; or your own, as package.module:Class or an entry point."
 )
 
 

@@ -13,6 +13,7 @@ SCORES = {
     "field_peak": "peaks within 5%, averaged over sources",
     "field_outcome": "outcomes right, with runs and failures weighing the same",
     "engine_cache": "KV caches within 0.5 GiB, averaged over sources",
+    "step_time": "steps within 30%, averaged over sources",
 }
 NOTE = (
     "A query without an answer is a miss: wrong in the score, and 100% off in the median over sources. "
@@ -24,7 +25,7 @@ def headers(block: Block) -> tuple[str, ...]:
     """The headers of `cells`."""
     if "failed" in block:
         return "Answered", "Failures\nfound", "Approved\nfailures", "Ran, called\na failure"
-    return "Answered", "Median\nerror", "Mean\nGiB", "In\ninterval"
+    return "Answered", "Median\nerror", "Faster\nnamed" if "pairs" in block else "Mean\nGiB", "In\ninterval"
 
 
 def cells(block: Block) -> tuple[str | Text, ...]:
@@ -34,8 +35,12 @@ def cells(block: Block) -> tuple[str | Text, ...]:
         approved = alarming(block["approved_memory_failure"] + block["approved_host_oom"])
         found = f"{block['failures_found']}/{block['failed']}"
         return answered, found, approved, f"{block['ran_called_failure']}/{block['ran']}"
-    error, coverage = amount(block["mean_absolute_error_gib"], ",.2f"), percent(block["interval_coverage"])
-    return answered, percent(block["median_error_over_sources"]), error, coverage
+    own = (
+        percent(block["faster_named"])
+        if "pairs" in block
+        else amount(block["mean_absolute_error_gib"], ",.2f")
+    )
+    return answered, percent(block["median_error_over_sources"]), own, percent(block["interval_coverage"])
 
 
 def score_parts(report: dict[str, Any]) -> list[Text | Table]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import permutations
 from statistics import median
 from typing import Any
 
@@ -13,6 +14,7 @@ from vrambench.bench.field.tasks import (
     CACHE_TRACK,
     OUTCOME,
     OUTCOME_TRACK,
+    STEP,
     FieldBenchmark,
     FieldQuery,
     source_of,
@@ -22,12 +24,15 @@ from vrambench.bench.predictor import Prediction
 from vrambench.bench.scoring.answers import grouped, one_each
 from vrambench.bench.scoring.labels import average, ratio
 from vrambench.bench.scoring.resampling import interval_of, resampled
+from vrambench.bench.tasks import TIME_TRACK
 from vrambench.dataset.field import ALLOCATED, KV_CACHE, FieldRecord
 from vrambench.dataset.field_jobs import reading_of
 from vrambench.spec import State
 
 PEAK_TOLERANCE = 0.05
 CACHE_TOLERANCE_GIB = 0.5
+TIME_TOLERANCE = 0.3
+_CLEARLY_SLOWER = 1.2
 _ERROR_OF_A_MISS = 1.0  # as if it had said zero
 
 
@@ -45,55 +50,66 @@ class FieldAnswer:
         """A fallback is a stand-in, and no answer."""
         given = self.prediction
         complete = (
-            given.state is not State.UNRESOLVED if self.query.asks == OUTCOME else given.peak_mib is not None
+            given.state is not State.UNRESOLVED if self.query.asks == OUTCOME else self.figure is not None
         )
         return complete and not given.fallback
 
     @property
-    def observed_gib(self) -> float | None:
-        return self.target.measured.get(self.query.asks)
+    def unit(self) -> str:
+        """Of `figure`, `observed` and `error`."""
+        return "s" if self.query.asks == STEP else "gib"
 
     @property
-    def error_gib(self) -> float | None:
+    def figure(self) -> float | None:
+        given = self.prediction
+        return given.step_s if self.query.asks == STEP else given.peak_mib and given.peak_mib / 1024
+
+    @property
+    def observed(self) -> float | None:
+        return (self.target.timing if self.query.asks == STEP else self.target.measured).get(self.query.asks)
+
+    @property
+    def error(self) -> float | None:
         """Predicted minus observed."""
-        predicted, observed = self.prediction.peak_mib, self.observed_gib
-        return (
-            None
-            if predicted is None or observed is None or not self.answered
-            else predicted / 1024 - observed
-        )
+        figure, observed = self.figure, self.observed
+        return None if figure is None or observed is None or not self.answered else figure - observed
 
     @property
     def relative_error(self) -> float | None:
-        error, observed = self.error_gib, self.observed_gib
+        error, observed = self.error, self.observed
         return None if error is None or not observed else abs(error) / observed
 
     @property
     def covered(self) -> bool | None:
-        interval, observed = self.prediction.interval_mib, self.observed_gib
+        given, observed = self.prediction, self.observed
+        interval, scale = (given.interval_s, 1) if self.query.asks == STEP else (given.interval_mib, 1024)
         if interval is None or observed is None or not self.answered:
             return None
-        return interval[0] <= 1024 * observed <= interval[1]
+        return interval[0] <= scale * observed <= interval[1]
 
     @property
     def hit(self) -> bool:
         """Whether the outcome is right, or the figure within its track's tolerance."""
         if self.query.asks == OUTCOME:
             return self.answered and self.said(State.MEMORY_FAILURE) != self.target.ran
-        if (error := self.error_gib) is None:
+        if (error := self.error) is None:
             return False
-        is_cache = self.query.asks == KV_CACHE
-        return abs(error) <= (CACHE_TOLERANCE_GIB if is_cache else PEAK_TOLERANCE * (self.observed_gib or 0))
+        if self.query.asks == KV_CACHE:
+            return abs(error) <= CACHE_TOLERANCE_GIB
+        tolerance = TIME_TOLERANCE if self.query.asks == STEP else PEAK_TOLERANCE
+        return abs(error) <= tolerance * (self.observed or 0)
 
     @property
     def stock(self) -> bool:
-        """Whether vrambench's own targets are about it: RL runs' allocated peaks, and vLLM's caches."""
+        """Whether vrambench's own targets are about it: RL runs' peaks and steps, and vLLM's caches."""
         target = self.target
         if self.track == CACHE_TRACK:
             meant = target.engine == "vllm"
         else:
             meant = (
-                target.task == "rl" and target.engine is not None and self.query.asks in (OUTCOME, ALLOCATED)
+                target.task == "rl"
+                and target.engine is not None
+                and self.query.asks in (OUTCOME, ALLOCATED, STEP)
             )
         return meant and target.stock and target.card_known
 
@@ -166,7 +182,8 @@ def field_rows(answers: Iterable[FieldAnswer]) -> list[dict[str, Any]]:
     return [
         prediction_row(answer.prediction)
         | {"query_id": answer.query.query_id, "track": answer.track, "asks": answer.query.asks}
-        | {name: getattr(answer, name) for name in ("answered", "hit", "observed_gib", "error_gib")}
+        | {"answered": answer.answered, "hit": answer.hit}
+        | {f"observed_{answer.unit}": answer.observed, f"error_{answer.unit}": answer.error}
         | {"stock": answer.stock, "modelled": answer.modelled}
         | {"record_id": answer.target.id}
         | {
@@ -219,7 +236,7 @@ def _block(answers: Sequence[FieldAnswer], track: str) -> dict[str, Any]:
         "ran": len(ran),
         "ran_called_failure": sum(each.said(State.MEMORY_FAILURE) for each in ran),
     }
-    return block | (_outcomes(answers) if track == OUTCOME_TRACK else _figures(answers))
+    return block | (_outcomes(answers) if track == OUTCOME_TRACK else _figures(answers, track))
 
 
 def _outcomes(answers: Sequence[FieldAnswer]) -> dict[str, Any]:
@@ -240,21 +257,33 @@ def _outcomes(answers: Sequence[FieldAnswer]) -> dict[str, Any]:
     }
 
 
-def _figures(answers: Sequence[FieldAnswer]) -> dict[str, Any]:
-    errors = [each.error_gib for each in answers if each.error_gib is not None]
+def _figures(answers: Sequence[FieldAnswer], track: str) -> dict[str, Any]:
+    errors = [each.error for each in answers if each.error is not None]
     covered = [each.covered for each in answers if each.covered is not None]
-    return {
+    unit = "s" if track == TIME_TRACK else "gib"
+    return (_ranking(answers) if track == TIME_TRACK else {}) | {
         "median_error_over_sources": _over_sources(
             answers, lambda each: _ERROR_OF_A_MISS if each.relative_error is None else each.relative_error
         ),
         "median_error_over_sources_answered": _over_sources(answers, lambda each: each.relative_error),
-        "mean_absolute_error_gib": average(map(abs, errors)),
-        "bias_gib": average(errors),
-        "worst_underestimate_gib": max((max(0.0, -error) for error in errors), default=None),
-        "worst_overestimate_gib": max((max(0.0, error) for error in errors), default=None),
+        f"mean_absolute_error_{unit}": average(map(abs, errors)),
+        f"bias_{unit}": average(errors),
+        f"worst_underestimate_{unit}": max((max(0.0, -error) for error in errors), default=None),
+        f"worst_overestimate_{unit}": max((max(0.0, error) for error in errors), default=None),
         "intervals": len(covered),
         "interval_coverage": average(covered),
     }
+
+
+def _ranking(answers: Sequence[FieldAnswer]) -> dict[str, Any]:
+    """Of two runs of a source that differ clearly, how often the faster is named. A miss is wrong."""
+    right = [
+        fast.answered and slow.answered and (fast.figure or 0) < (slow.figure or 0)
+        for _, own in _by_source(answers)
+        for fast, slow in permutations(own, 2)
+        if (slow.observed or 0) >= _CLEARLY_SLOWER * (fast.observed or 0)
+    ]
+    return {"pairs": len(right), "faster_named": average(right)}
 
 
 def _over_sources(

@@ -5,16 +5,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from vrambench.bench.tasks import ALL_FIELD, FIELD_TRACKS, selection_named, tracks_of
+from vrambench.bench.tasks import (
+    ALL_FIELD,
+    FIELD_TRACKS,
+    RECORD_TRACKS,
+    TIME_TRACK,
+    selection_named,
+    tracks_of,
+)
 from vrambench.dataset.field import ALLOCATED, FIELD, KV_CACHE, RESERVED, FieldRecord, load_field
 from vrambench.dataset.field_jobs import job_of, why_no_job
 from vrambench.dataset.load import Source, locate
 from vrambench.dataset.model import short_id
+from vrambench.dataset.times import timed_record
 from vrambench.errors import InputError
 from vrambench.spec import Job
 
 PEAK_TRACK, OUTCOME_TRACK, CACHE_TRACK = FIELD_TRACKS
-OUTCOME = "outcome"
+OUTCOME, STEP = "outcome", "step_s"
 
 # What is known before a run starts. Any other field or flag could tell how it ended: only a run that got
 # through a step has lengths, and some logs print the card's total only as they run out of memory.
@@ -27,12 +35,13 @@ _SET_UP_FLAGS = frozenset(
 )
 # A figure is asked for together with the conditions under which it was taken.
 _CONDITIONS = {PEAK_TRACK: ("gpu_total_gib", "lengths", "steps"), CACHE_TRACK: ("gpu_total_gib",)}
+_CONDITIONS[TIME_TRACK] = _CONDITIONS[PEAK_TRACK]
 _RANKS = frozenset({"first_rank", "last_rank"})
 
 
 @dataclass(frozen=True, slots=True)
 class FieldQuery:
-    """`asks` is `outcome`, or the name of a figure in `measured`. `record` holds the set-up alone."""
+    """`asks` is `outcome`, `step_s` or a figure in `measured`. `record` holds the set-up alone."""
 
     query_id: str
     asks: str
@@ -64,12 +73,12 @@ class FieldBenchmark:
     @cached_property
     def targets(self) -> dict[str, FieldRecord]:
         """The whole record behind each query of any field track, by the query's id."""
-        return {_query_id(track, each): each for track in FIELD_TRACKS for each in self._asked(track)}
+        return {_query_id(track, each): each for track in RECORD_TRACKS for each in self._asked(track)}
 
     @cached_property
     def query_tracks(self) -> dict[str, str]:
         """The track of every query, selected or not, by its id."""
-        return {_query_id(track, each): track for track in FIELD_TRACKS for each in self._asked(track)}
+        return {_query_id(track, each): track for track in RECORD_TRACKS for each in self._asked(track)}
 
     @cached_property
     def tasks(self) -> tuple[FieldTask, ...]:
@@ -149,6 +158,10 @@ def figure_gib(record: FieldRecord, name: str) -> float | None:
 
 
 def _asks(track: str, record: FieldRecord) -> str | None:
+    if track == TIME_TRACK:
+        # A trainer's benchmark times only a part of a step, and an agent's step holds its tools.
+        whole = record.task == "rl" and record.engine and record.stock and "suspect" not in record.flags
+        return STEP if whole and record.ran and record.timing.get(STEP, 0) > 0 else None
     if track == OUTCOME_TRACK:
         return OUTCOME
     names = (KV_CACHE,) if track == CACHE_TRACK else (ALLOCATED, RESERVED)
@@ -162,6 +175,10 @@ def _query_id(track: str, record: FieldRecord) -> str:
 def _query(track: str, record: FieldRecord) -> FieldQuery:
     query_id, kept = _query_id(track, record), _SET_UP_FLAGS | (_RANKS if track == PEAK_TRACK else set())
     shown = {name: getattr(record, name) for name in (*_SET_UP, *_CONDITIONS.get(track, ()))}
+    if track == TIME_TRACK and (timed := timed_record(record)) and (means := timed.job.lengths.profile):
+        # The lengths of the steps that were timed, which a table may give only as a rate.
+        shown["lengths"] = record.lengths | {"prompt_mean": means.mean_prompt}
+        shown["timing"] = {"response_mean": means.mean_response}
     flags = tuple(flag for flag in record.flags if flag in kept)
     blind = FieldRecord(query_id, source_of(record), flags=flags, **shown)
     return FieldQuery(query_id, str(_asks(track, record)), blind)

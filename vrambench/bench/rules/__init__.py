@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.bench.predictor import Predictor
+from vrambench.bench.tasks import ALL, ALL_FIELD, TIME_TRACK, is_field_track
 from vrambench.errors import InputError, suggest
 
 RULES = {
@@ -27,11 +28,22 @@ _FIELD_RULES = RULES | {
     for name, target in RULES.items()
     if name not in TRIVIAL_RULES
 }
+_TIME_RULES = {"roofline": "vrambench.bench.field.times:Roofline"} | {
+    name: f"vrambench.bench.field.times:{RULES[name].partition(':')[2]}"
+    for name in ("source_label", "lightgbm", "timeline", "shipped")
+}
 
 
-def load_rule(name: str, *, field: bool = False) -> type[Predictor]:
+def rules_of(selection: str) -> Mapping[str, str]:
+    """The reference rules of a selection of tracks."""
+    return _TIME_RULES if selection == TIME_TRACK else _FIELD_RULES if is_field_track(selection) else RULES
+
+
+def load_rule(name: str, *, field: bool = False, track: str = ALL) -> type[Predictor]:
     """A reference rule, an entry point of the group `vrambench.rules`, or `package.module:Class`."""
-    rule: type[Predictor] = load_plugin(name, _FIELD_RULES if field else RULES, "vrambench.rules", "predict")
+    rule: type[Predictor] = load_plugin(
+        name, rules_of(ALL_FIELD if field else track), "vrambench.rules", "predict"
+    )
     return rule
 
 

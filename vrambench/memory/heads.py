@@ -84,14 +84,17 @@ class ResponseLogits:
 class UpcastLogits:
     """Logits for the prompt and the response, cast to fp32 (OpenRLHF's `models/actor.py`)."""
 
-    sliced: bool = False  # the last position is cut off, which copies them, and their gradient
+    sliced: bool = False  # the last position is cut off
     compiles_entropy: bool = True
 
     def size_bytes(
         self, job: Job, trainer: Trainer, role: Role, batch: Batch, *, training: bool, entropy: bool
     ) -> float:
         # The cast; in the update, the logits, their gradient and its cast.
-        width = (8 if self.sliced else 6) if not training else 16 if self.sliced else 10
+        width = 10 if training else 6
+        if self.sliced:  # the gradient is padded again, and the rows of a padded batch are copied
+            copied = not trainer.remove_padding or trainer.sequence_parallel > 1
+            width = (12 + 4 * copied) if training else (6 + 2 * copied)
         if training and (entropy or job.rollout.temperature != 1):
             width = max(width, 12)  # a second gradient in fp32
         if training and entropy and not self.compiles_entropy:
@@ -114,4 +117,6 @@ class SoftmaxLogits:
             copies += 2  # it computes the entropy whatever its coefficient
         elif training and entropy:
             copies = 3  # the scaled logits are saved too, and the entropy has a gradient of its own
-        return batch.tokens * role.shape.vocab_size * 4 * copies
+        # A mask and its inverse; the entropy, which the update always logs, then needs its own softmax.
+        replay = (2 + 4 * training) * trainer.replays_top_p
+        return batch.tokens * role.shape.vocab_size * (4 * copies + replay)

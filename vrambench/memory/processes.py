@@ -15,8 +15,9 @@ from vrambench.memory.residents import sent_at_once_mib, served
 from vrambench.memory.roles import Batch, Role
 from vrambench.memory.routing import replayed
 from vrambench.memory.states import ModelStates, RoleStates, model_states
-from vrambench.memory.terms import CACHE, EXACT, PINNED_ROUNDING, Moment, Terms
+from vrambench.memory.terms import CACHE, EXACT, MIB, PINNED_ROUNDING, Moment, Terms
 from vrambench.memory.tokens import fullest_batch
+from vrambench.memory.trainers.pipeline import layer_shares
 from vrambench.memory.weights import quantizing
 from vrambench.spec import Critic, Job, ModelShape, Stage, Trainer
 from vrambench.spec.job import RolePool
@@ -203,13 +204,26 @@ def _trained(
         host += (1 + trainer.reference + trainer.weight_backups) * size.weights_mib * PINNED_ROUNDING
 
     added = [*backend.forward(job, trainer, role, batch), *replayed(job, batch.tokens)]
+    added += _rounded_experts(role, saved=False)
     turns = [(Stage.INITIALIZING, awake), *((each, [*scoring, *added]) for each in passes)]
     prompts = min(trainer.mini_batch_size or trainer.batch_size, trainer.batch_size)
     batch = fullest_batch(job, prompts, trainer.micro_batch, trainer.token_budget, trainer.sequence_parallel)
     if buffers:  # the gradients' is there in the first micro-batch too
         batch = batch._replace(micro_batches=max(2, batch.micro_batches))
-    resident = [*own.weights, *replayed(job, batch.tokens)]
+    resident = [*own.weights, *replayed(job, batch.tokens), *_rounded_experts(role, saved=True)]
     turns += [(stage, [*resident, *terms]) for terms in backend.update(job, trainer, role, batch, warm=True)]
     if job.schedule.checkpoint and not role.value_head:
         turns.append((Stage.CHECKPOINT, [*scoring, ("sync_gather", sent_at_once_mib(job), EXACT)]))
     return _Process(idle, turns, host)
+
+
+def _rounded_experts(role: Role, *, saved: bool) -> Terms:
+    """slime's patch of `TEGroupedLinear` copies a layer's experts, and autograd saves the copies."""
+    if not (dims := role.megatron) or not dims.rounds_experts:
+        return []
+    layers = 1.0
+    if saved:  # of every micro-batch in flight, which come to no more than the model's layers
+        recomputed = role.gradient_checkpointing and not dims.recompute_block
+        layers = dims.recompute_layers if recomputed else role.shape.layers
+    experts = max(kind.experts for kind in layer_shares(role.shape, dims))
+    return [("rounded_weights", 2 * layers * experts / MIB, EXACT)]

@@ -116,6 +116,7 @@ class Trainer:
     # Passes of the update over each batch; None: one. They take time and no memory.
     epochs: int | None = field(default=None, metadata=codec.NOT_IN_ID)
     supervised_tokens: int | None = None  # in a micro-batch of supervised training that comes first
+    replays_top_p: bool = False  # log-probabilities are of the tokens that sampling kept
 
     @property
     def model_parallel(self) -> int:
@@ -175,6 +176,8 @@ class Rollout:
     keeps_utilization: bool = False  # where sleeping would make the framework choose its own
     requests: int | None = None  # that one engine is sent at once; None: its share of a step's
     overlapped: bool = False  # on its own GPUs, it generates the next batch while this one trains
+    dispatch_tokens: int = 0  # that a GPU can send to the experts at once, where DeepEP carries them
+    deterministic: bool = False  # batch-invariant kernels
 
 
 @dataclass(frozen=True, slots=True)

@@ -41,6 +41,7 @@ class Megatron:
     draft_layers: int = 0  # of multi-token prediction, on the last stage
     fp8: bool = False  # the layers multiply in fp8, with copies of their weights
     mbridge: bool = False  # it builds a model with a vision tower, and not Megatron-Bridge
+    rounds_experts: bool = False  # to 4 bits in each forward pass, for quantisation-aware training
 
     @property
     def chunks(self) -> int:

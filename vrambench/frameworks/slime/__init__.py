@@ -98,8 +98,8 @@ class Slime(Framework[SlimeConfig]):
         words = [word for word in source.arguments if not any(_MODEL in each.source for each in word.unknown)]
         if len(words) < len(source.arguments) and len(re.findall(r"\(line \d+", " ".join(unread))) == 1:
             note = (
-                f"The sourced file is not here: {unread[0].rpartition(': ')[2]} It is taken to put the model's "
-                f"dimensions in {_MODEL}, and nothing else; to have it read, put it there."
+                f"The sourced file is not here: {unread[0].rpartition(': ')[2]} It is taken to put the "
+                f"model's dimensions in {_MODEL}, and nothing else; to have it read, put it there."
             )
             unmodelled = tuple(part for part in source.unmodelled if part not in unread)
             source = replace(source, arguments=tuple(words), unmodelled=unmodelled).extended(notes=[note])

@@ -11,7 +11,12 @@ from vrambench.config.settings import Source, flatten
 from vrambench.files.locations import nearby_file
 from vrambench.frameworks.flagged import NOTED, by_key
 
-ASYNC = "train-async"  # not a flag: the command starts `train_async.py`
+# These are no flags: the command starts `train_async.py`, and two variables.
+ASYNC, INT4_TRAINING, DISPATCH_TOKENS = "train-async", "int4-training", "deepep-dispatch-tokens"
+_VARIABLES = {
+    INT4_TRAINING: "OPEN_TRAINING_INT4_FAKE_QAT_FLAG",
+    DISPATCH_TOKENS: "SGLANG_DEEPEP_NUM_MAX_DISPATCH_TOKENS_PER_RANK",
+}
 _SWITCHES = f"""
     {ASYNC} colocate offload release-train keep-old-actor use-dynamic-batch-size use-kl-loss use-opd fp16
     use-rollout-routing-replay debug-train-only debug-rollout-only sequence-parallel recompute-activations
@@ -19,7 +24,7 @@ _SWITCHES = f"""
     optimizer-cpu-offload grad-reduce-in-bf16 use-megatron-fsdp sglang-enable-dp-attention
     sglang-disable-cuda-graph sglang-disable-piecewise-cuda-graph sglang-disable-radix-cache swiglu
     group-query-attention untie-embeddings-and-output-weights add-qkv-bias qk-layernorm
-    multi-latent-attention post-self-attn-layernorm
+    multi-latent-attention post-self-attn-layernorm sglang-enable-deterministic-inference {INT4_TRAINING}
 """
 _UNSET = """
     hf-checkpoint rollout-num-gpus offload-train offload-rollout rollout-max-prompt-len
@@ -39,7 +44,7 @@ _ONE = """
     actor-num-nodes rollout-num-gpus-per-engine n-samples-per-prompt micro-batch-size update-weights-interval
     tensor-model-parallel-size pipeline-model-parallel-size context-parallel-size expert-model-parallel-size
     sglang-dp-size sglang-ep-size sglang-pp-size num-query-groups moe-layer-freq rollout-temperature
-    optimizer-offload-fraction
+    optimizer-offload-fraction rollout-top-p
 """
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(_SWITCHES.split(), False),

@@ -11,7 +11,7 @@ from vrambench.frameworks import megatron
 from vrambench.frameworks.fields import length_cap, nodes_for
 from vrambench.frameworks.flagged import asked_cluster, under_overrides
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.slime.config import ASYNC, SlimeConfig, config_of
+from vrambench.frameworks.slime.config import ASYNC, DISPATCH_TOKENS, INT4_TRAINING, SlimeConfig, config_of
 from vrambench.memory.engines.sglang import default_share
 from vrambench.spec import Critic, Job, Lengths, ModelShape, Rollout, Schedule, Trainer
 from vrambench.spec.job import RolePool
@@ -35,6 +35,7 @@ LAYOUT: Plain = {
     "precision_aware": ("use-precision-aware-optimizer", flag),
     "first_moment_dtype": ("exp-avg-dtype", megatron.state_dtype),
     "second_moment_dtype": ("exp-avg-sq-dtype", megatron.state_dtype),
+    "rounds_experts": (INT4_TRAINING, flag),
     "sharded": ("use-megatron-fsdp", flag),
     "draft_layers": ("mtp-num-layers", lambda value: optional(whole)(value) or 0),
 }
@@ -50,6 +51,7 @@ ENGINE: Plain = {
     "attention_backend": ("sglang-attention-backend", optional(word)),
     "routing_replay": ("use-rollout-routing-replay", flag),
     "overlapped": (ASYNC, flag),
+    "deterministic": ("sglang-enable-deterministic-inference", flag),
     "graph_sizes": (
         "sglang-cuda-graph-bs",
         optional(lambda sizes: counts(sizes if isinstance(sizes, list | tuple) else [sizes])),
@@ -154,6 +156,7 @@ def _rollout(config: SlimeConfig, model: ModelShape, gpus: int) -> Rollout:
     requests = math.ceil(prompts * values["samples"] * each / max(each, own + gpus * shares))
     sleeps = _offloads(options, "rollout.sleep", "offload-rollout") and shares
     graphs = not options.take("rollout.prefill_graphs", "sglang-disable-piecewise-cuda-graph", flag)
+    dispatches = options.get("sglang-moe-a2a-backend", str) == "deepep"
     images = None if options.has("multimodal-keys") or not model.tower else 0
     buffer = options.take("rollout.bucket_mib", "update-weight-buffer-size", count)
     return Rollout(
@@ -175,6 +178,7 @@ def _rollout(config: SlimeConfig, model: ModelShape, gpus: int) -> Rollout:
         prefix_caching=not (model.recurrent_layers and options.get("sglang-disable-radix-cache", flag)),
         prefill_graphs=graphs and not (sleeps and config.release >= (0, 3, 1)),
         draft_tokens=options.get("sglang-speculative-num-draft-tokens", count) if speculates else 0,
+        dispatch_tokens=options.get(DISPATCH_TOKENS, count) if dispatches else 0,
         requests=min(requests, options.get("sglang-server-concurrency", count)),
         **values,
     )
@@ -225,6 +229,7 @@ def _trainer(config: SlimeConfig, model: ModelShape, gpus: int, samples: int) ->
         sleeps=_offloads(options, "trainer.sleeps", "offload-train") or (algorithm == "ppo" and not apart),
         apart=apart,
         weight_backups=teacher + earlier,
+        replays_top_p=config.release >= (0, 3, 1) and options.get("rollout-top-p", number) < 1,
     )
 
 

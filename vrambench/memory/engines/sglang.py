@@ -22,6 +22,7 @@ _ADAPTER_SLOTS = 8  # max_loras_per_batch
 _UNCHUNKED_TOKENS = 16384  # max_prefill_tokens
 _AITER_SHARE, _AITER_CONTEXT = 0.85, 8192
 _WORKSPACE_MIB = 512  # FlashInfer's for Qwen; others get 384
+_DETERMINISTIC_MIB = 2048  # the same under deterministic inference
 _PREFILL_GRAPH_MIB = 8  # what SGLang itself sets aside for each size
 _STATE_SHARE = 0.9 / 1.9  # mamba_full_memory_ratio
 _WINDOW_SHARE = 0.8  # swa_full_tokens_ratio, for the models whose windows get a pool of their own
@@ -93,13 +94,14 @@ class Sglang(RolloutEngine):
         width = 3 * shape.active_intermediate_size / slices + (4 + routes) * shape.hidden_size
         per_token = element * width / MIB
         light = rollout.attention_backend in ("fa3", "fa4", "triton")
+        workspace = 0 if light else _DETERMINISTIC_MIB if rollout.deterministic else _WORKSPACE_MIB
         recorded = 4 * chunk * rollout.routing_replay * shape.layers * routes / MIB
         kept: Terms = [
             *_decode_graphs(job, requests),
             *([] if served else _prefill_graphs(job, chunk, per_token)),
             (
                 "engine_workspace",
-                _communicators_mib(job) + (0 if light else _WORKSPACE_MIB) + recorded,
+                _communicators_mib(job) + workspace + recorded + _dispatch_mib(job),
                 EXACT,
             ),
             ("engine_workspace", 1, "engine_workspace"),
@@ -250,6 +252,16 @@ def _communicators_mib(job: Job) -> float:
     """What start-up logs print: NCCL takes far more on the large cards, which have their own links."""
     ways = job.rollout.tensor_parallel * job.rollout.data_parallel
     return 0 if ways == 1 else 500 + 180 * min(ways, 8) if job.device.capacity_mib > 60 << 10 else 200
+
+
+def _dispatch_mib(job: Job) -> float:
+    """DeepEP's low-latency mode has a row for each expert and token (`LowLatencyLayout`, in 1.2.1).
+
+    It keeps two buffers to send and two to receive. The graphs keep the experts' inputs, MLP and outputs.
+    """
+    shape = job.model
+    width = (4 + 2) * shape.hidden_size + 3 * shape.expert_intermediate_size
+    return 2 * width * shape.experts * job.rollout.dispatch_tokens / MIB
 
 
 def _decode_graphs(job: Job, requests: int) -> Terms:

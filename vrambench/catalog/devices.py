@@ -108,6 +108,11 @@ def speed_of(device: Device) -> Speed | None:
     return _SPEEDS.get(device.name)
 
 
+def shows_total(device: Device, total_mib: int) -> bool:
+    """Whether torch may print this total for the card. One far from it is another version's, or a slice's."""
+    return 0.95 * device.capacity_mib < total_mib <= device.capacity_mib
+
+
 def device_with_total(usable_mib: int) -> Device:
     """The known card for which torch prints about this total, or else a card made to measure."""
     nearest = min(DEVICES.values(), key=lambda device: abs(device.usable_mib - usable_mib))

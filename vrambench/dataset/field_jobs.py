@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from vrambench.catalog import registry
-from vrambench.catalog.devices import device_with_total, resolve_device
+from vrambench.catalog.devices import device_with_total, resolve_device, shows_total
 from vrambench.catalog.model_config import shape_from_config
 from vrambench.catalog.versions import release_of
 from vrambench.config.values import dtype
@@ -68,8 +68,7 @@ def device_of(record: FieldRecord) -> Device | None:
         device = None
     if total_mib is None:
         return device
-    # A card whose total is far from its name's is another version of it, or a slice.
-    if device is None or not 0.95 * device.capacity_mib < total_mib <= device.capacity_mib:
+    if device is None or not shows_total(device, total_mib):
         device = device_with_total(total_mib)
     return replace(device, usable_mib=min(total_mib, device.capacity_mib))
 

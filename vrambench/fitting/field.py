@@ -34,14 +34,14 @@ def fit_to_field(records: Iterable[FieldRecord], start: Constants) -> Constants:
     if not peaks:
         return replace(start, logs=fit)
 
-    def by_source(trial: FieldFit, among: Sequence[Pair], score: Callable[..., float]) -> list[float]:
+    def over_sources(trial: FieldFit, among: Sequence[Pair], score: Callable[..., float]) -> float:
         scores, constants = defaultdict(list), replace(start, logs=trial)
         for record, job in among:
             scores[record.source].append(score(record, forecast_once(job, constants, logged=True).logged))
-        return [fmean(each) for each in scores.values()]
+        return fmean(map(fmean, scores.values()))
 
     def covers(share: float) -> bool:
-        return fmean(by_source(replace(fit, error_share=share), peaks, _is_covered)) >= _COVERED
+        return over_sources(replace(fit, error_share=share), peaks, _is_covered) >= _COVERED
 
     least = fit.error_share if len({record.source for record, _ in peaks}) < _ENOUGH_SOURCES else 0
     shares = (share for share in _ERROR_SHARES if share >= least)
@@ -52,7 +52,7 @@ def fit_to_field(records: Iterable[FieldRecord], start: Constants) -> Constants:
             pair for pair in peaks if RESERVED in pair[0].measured and segments_expand(pair[1]) == expandable
         ]
         trials = (replace(fit, cache_growth=each, expandable_cache_growth=each) for each in _GROWTHS)
-        best = min(trials, key=lambda trial: fmean(by_source(trial, among, _cache_error))) if among else fit
+        best = min(trials, key=lambda trial: over_sources(trial, among, _cache_error)) if among else fit
         return best.cache_growth
 
     return replace(start, logs=replace(fit, cache_growth=growth(False), expandable_cache_growth=growth(True)))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vrambench.catalog import registry
-from vrambench.catalog.devices import device_with_total, resolve_device
+from vrambench.catalog.devices import device_with_total, resolve_device, shows_total
 from vrambench.catalog.model_config import shape_from_config
 from vrambench.catalog.versions import installed_version, release_of
 from vrambench.config.settings import Source
@@ -103,8 +103,7 @@ def device_of(run: "RunLog") -> tuple[Device, tuple[str, ...]]:
     if run.gpu_basis == "printed":
         with suppress(InputError):
             device, _ = resolve_device(run.gpu, run.gpu_capacity_mib)
-            # A card whose total is far from its name's is another version of it, or a slice.
-            if total_mib is None or 0.95 * device.capacity_mib < total_mib <= device.capacity_mib:
+            if total_mib is None or shows_total(device, total_mib):
                 device = replace(device, usable_mib=total_mib or device.usable_mib)
                 return device, (f"The GPU is the log's {run.gpu}{other}",)
     if total_mib:

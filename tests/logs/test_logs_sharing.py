@@ -112,3 +112,33 @@ def test_wrapping_does_not_change_the_figures(width, gib):
 
 def test_another_vendors_total_names_no_gpu():
     assert diagnosis(NPU).gpu_total_mib is None
+
+
+NO_CACHE = "ValueError: No available memory for the cache blocks."
+DRIVER = "Traceback (most recent call last):"
+
+
+@pytest.mark.parametrize(
+    ("parts", "stage", "first"),
+    [
+        (
+            (NO_CACHE, DRIVER, at("verl/teacher_loop/teacher_model", "_initialize_llm_servers")),
+            "initializing",
+            "Raise distillation.teacher_models.NAME.inference.gpu_memory_utilization",
+        ),
+        (
+            (oom(), DRIVER, at("verl/reward_loop/reward_loop", "compute_rm_score")),
+            "rollout",
+            "Lower reward.reward_model.rollout.gpu_memory_utilization",
+        ),
+        (
+            (at("verl/workers/fsdp_workers", "compute_rm_score"), oom()),
+            "rollout",
+            "Lower reward_model.micro_batch_size_per_gpu",
+        ),
+    ],
+)
+def test_a_resident_that_fails_gets_its_own_options(parts, stage, first):
+    found = diagnosis(*parts)
+    assert found.stage == stage and found.advice[0].startswith(first)
+    assert SHARE not in " ".join(found.advice) and "not the policy" in " ".join(found.notes)

@@ -9,7 +9,7 @@ from vrambench.logs.progress import LogProgress
 from vrambench.logs.refused import framework_in
 from vrambench.logs.remedies import remedies, sharing_note
 from vrambench.logs.sharing import Scene, other_processes, read_card
-from vrambench.logs.stages import find_stage, frames_of
+from vrambench.logs.stages import find_resident, find_stage, frames_of
 from vrambench.spec import Stage
 
 CONTEXT_BYTES = 1 << 16
@@ -152,6 +152,9 @@ class Account:
             )
         engine = _engine(frames + first.text, around)
         notes = [sharing_note(others)] if others else []
+        resident = find_resident(first.before, first.after) if outcome is Outcome.MEMORY_FAILURE else None
+        if resident:
+            notes.append(f"It is the {resident} that failed, and not the policy.")
         if stage is None and _HIDDEN_FRAMES.search(first.before[-8192:]):
             notes.append("Colab has folded the frames that show the stage. Unfold them, or give the .ipynb.")
         total = None if _NOT_A_GPU.search(first.text) else _TOTAL.search(first.text)
@@ -160,7 +163,9 @@ class Account:
             kind,
             stage,
             first.text,
-            remedies(outcome, kind, stage, framework=framework, engine=engine, others=others),
+            remedies(
+                outcome, kind, stage, framework=framework, engine=engine, others=others, resident=resident
+            ),
             first.line,
             notes=tuple(notes),
             gpu_total_mib=_mib(next(filter(None, total.groups()))) if total else None,

@@ -43,6 +43,7 @@ _BY_STAGE: dict[Stage | None, tuple[str, ...]] = {
     Stage.CHECKPOINT: ("Leave hf_model out of {saved}: it gathers the whole model.", _LOWER),
     None: ("The log does not show the stage. If it was training, lower {micro_batch}.", _LOWER),
 }
+_OF_A_RESIDENT = ("Lower {utilization}.", "Lower {batched_tokens}.", "Lower {micro_batch}.", _OFFLOAD)
 _HOST = (
     "Ask for more host memory per node (with Slurm, --mem), or spread the job over more nodes.",
     "If the GPUs have room, turn off {offload}: they move the trainer's state to the host.",
@@ -135,12 +136,17 @@ def remedies(
     framework: Logging | None = None,
     engine: str = "vLLM",
     others: OtherProcesses | None = None,
+    resident: str | None = None,
 ) -> tuple[str, ...]:
-    """Sentences on what to change, the likeliest first."""
+    """Sentences on what to change, the likeliest first. A `resident`'s options are named `resident: name`."""
     if kind not in _BY_KIND and (fix := refusal_fix(kind, framework)):
         return (fix,)
     by_outcome = {Outcome.MEMORY_FAILURE: _BY_STAGE[stage], Outcome.HOST_OOM: _HOST}
     names = {**(framework or known_frameworks()[0]).option_names, "engine": engine}
+    if own := {
+        key.partition(": ")[2]: name for key, name in names.items() if key.startswith(f"{resident}: ")
+    }:
+        names, by_outcome = {**own, "engine": engine}, {Outcome.MEMORY_FAILURE: _OF_A_RESIDENT}
     idle = _OF_AN_ENGINE if engine == "transformers" and stage is Stage.ROLLOUT else {"generated"}
     sentences = list(_BY_KIND.get(kind) or by_outcome.get(outcome, ()))
     if others:

@@ -36,7 +36,7 @@ _MARKS = (
     (Stage.CRITIC_UPDATE, r'(?s)ppo_critic\.py", line \d+, in fit|in train_critic.*in train_one_step'),
     (Stage.CRITIC_VALUES, r'ppo_critic\.py", line \d+, in forward|in train_critic'),
     (Stage.OLD_LOGPROB, r'ppo_actor\.py", line \d+, in forward'),
-    (Stage.ROLLOUT, r"RewardModel\w*Actor\."),
+    (Stage.ROLLOUT, r"RewardModel\w*Actor\.|compute_rm_score"),
     (Stage.CRITIC_UPDATE, r"update_critic|critic\w*[._]train_(?:mini_)?batch"),
     (Stage.CRITIC_VALUES, r"compute_values|critic\w*[._]infer_batch"),
     (Stage.ACTOR_UPDATE, r"update_actor|update_policy|compute_loss|compute_liger_loss|grpo_accumulated_loss"),
@@ -60,6 +60,12 @@ _CALLERS: dict[Stage | None, tuple[Stage, ...]] = {
     Stage.WEIGHT_SYNC: (Stage.INITIALIZING,),
     Stage.OLD_LOGPROB: (Stage.REFERENCE_LOGPROB,),
     Stage.ACTOR_UPDATE: (Stage.CRITIC_UPDATE,),
+}
+# The models beside the policy that have options of their own. The first that matches wins.
+_RESIDENTS = {
+    "teacher": r"teacher_loop/teacher_model\.py",
+    "reward engine": r'reward_loop/reward_model\.py|reward_loop\.py", line \d+, in compute_rm_score',
+    "reward model": r"compute_rm_score",
 }
 _FRAME = re.compile(r'File "|", line \d+|\.py:\d+ in \w|❱')
 # IPython 8 and 9: `File x.py:12, in Class.name(arguments)` and `Cell In[3], line 2`. IPython 7, and so
@@ -94,6 +100,12 @@ def find_stage(before: bytes, after: bytes) -> Stage | None:
 def frames_of(before: bytes, after: bytes = b"") -> list[str]:
     """The frames of the traceback that ends at the deciding line, and then of those that follow."""
     return [_tracebacks(_this_step(_lines(before)))[-1], *_tracebacks(_lines(after))]
+
+
+def find_resident(before: bytes, after: bytes) -> str | None:
+    """The model that failed, if it is not the policy. Only the driver's traceback tells engines apart."""
+    frames = "\n".join(frames_of(before, after))
+    return next((name for name, mark in _RESIDENTS.items() if re.search(mark, frames)), None)
 
 
 def _lines(text: bytes) -> list[LogLine]:

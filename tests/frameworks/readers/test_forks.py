@@ -20,6 +20,7 @@ from tests.frameworks.readers.inputs import (
 from tests.memory.toy import moments, toy
 from vrambench.errors import InputError
 from vrambench.frameworks.overrides import overrides_for
+from vrambench.frameworks.verl import launch_arguments
 from vrambench.spec import Stage
 
 MEGATRON = f"{ACTOR}strategy=megatron"
@@ -232,3 +233,9 @@ def test_a_recipe_with_a_whole_configuration_shows_its_release(tmp_path):
         "rollout": {"do_sample": True, "mode": "sync"},
     }
     assert recipe(tmp_path, {"actor_rollout_ref": roles}).job.versions.verl == "0.4.0"
+
+
+def test_epochs_are_read_and_written():
+    job = job_of(None, *FIXED, f"{ACTOR}ppo_epochs=3")
+    assert job.trainer.epochs == 3 and f"{ACTOR}ppo_epochs=3" in launch_arguments(job)
+    assert job_of(None, *FIXED, f"{ACTOR}ppo_epochs=1").trainer.epochs is None

@@ -63,6 +63,19 @@ _OPTION_NAMES = {
     "loaders": "data.dataloader_num_workers",
     "generated": "data.train_batch_size or data.max_response_length",
 }
+_OPTION_NAMES |= {
+    f"{resident}: {name}": section + option.removeprefix(ROLLOUT)
+    for resident, section in (
+        ("teacher", "distillation.teacher_models.NAME.inference."),
+        ("reward engine", "reward.reward_model.rollout."),
+    )
+    for name, option in _OPTION_NAMES.items()
+    if name in ("utilization", "max_model_len", "tensor_parallel", "sequences", "batched_tokens")
+} | {
+    "reward engine: offload": _OPTION_NAMES["offload"],
+    "reward model: micro_batch": "reward_model.micro_batch_size_per_gpu "
+    "(with dynamic batches, forward_max_token_len_per_gpu)",
+}
 
 
 class Verl(Framework[VerlConfig]):

@@ -38,6 +38,7 @@ PLAIN: dict[str, tuple[str, Any]] = {
     "fused_head": (MODEL + "use_fused_kernels", flag),
 }
 SUM_PI_SQUARED = ACTOR + "calculate_sum_pi_squared"
+EPOCHS = ACTOR + "ppo_epochs"
 NO_SYNC = FSDP + "use_no_sync_for_gradient_accumulation"
 ENTROPY = {
     "chunked_entropy": "entropy_from_logits_with_chunking",
@@ -84,6 +85,7 @@ def read_trainer(config: VerlConfig, model: ModelShape, gpus: int) -> Trainer:
         sum_pi_squared=strategy.startswith("fsdp")
         and options.has(SUM_PI_SQUARED)
         and options.get(SUM_PI_SQUARED, flag),
+        epochs=epochs if (epochs := options.value(EPOCHS, count, 1)) > 1 else None,
         flash_attention=_flash_attention(options),
         deferred_sync=not config.megatron and options.has(NO_SYNC) and options.get(NO_SYNC, flag),
         **read_passes(config, max(1, gpus // ways)),

@@ -62,6 +62,7 @@ def verl_behaviour(version: str | None) -> Behaviour:
         sync_bucket=release >= (0, 7, 1),
         releases_cache_for_sync=release >= (0, 9, 1),
         layered_summon_falls_back=release >= (0, 9),
+        overlaps_rollout=True,
         frees_fp8_copies=release >= (0, 9),
         with_engine={
             # From `sharding_manager/fsdp_sglang.py` and `rollout/sglang_rollout/`.

@@ -181,6 +181,8 @@ def _trainer(trainer: Trainer, config: VerlConfig) -> Written:
     }
     if trainer.sum_pi_squared:
         written["sum_pi_squared"] = {actor.SUM_PI_SQUARED: True}
+    if trainer.epochs or config.options.has(actor.EPOCHS):
+        written["epochs"] = {actor.EPOCHS: trainer.epochs or 1}
     if trainer.deferred_sync or config.options.has(actor.NO_SYNC):
         written["deferred_sync"] = {actor.NO_SYNC: trainer.deferred_sync}
     if (trainer.algorithm == "ppo") != (trainer.critic is not None) or config.options.has("critic.enable"):

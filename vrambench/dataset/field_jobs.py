@@ -16,7 +16,7 @@ from vrambench.config.values import dtype
 from vrambench.dataset import field_sglang
 from vrambench.dataset.field import FieldRecord
 from vrambench.errors import InputError, VrambenchError
-from vrambench.frameworks.base import framework_named
+from vrambench.frameworks.base import framework_named, frameworks
 from vrambench.frameworks.request import JobRequest, read_job
 from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.memory.engines import ENGINES
@@ -86,6 +86,7 @@ def _reading(record: FieldRecord) -> Reading:
         raise InputError("the card is neither NVIDIA's nor AMD's.")
     if record.task not in ("rl", "generation"):
         raise InputError(f"the task {record.task} is not modelled.")
+    record = _under_registered_name(record)
     alone = record.framework == record.engine
     for kind, name, known in (
         ("framework", None if alone else record.framework, FRAMEWORKS),
@@ -109,6 +110,18 @@ def _reading(record: FieldRecord) -> Reading:
     if profile := _profile(record.lengths):
         changes["lengths.profile"] = profile
     return Reading(job.changed(changes), reading.assumed, reading.unmodelled)
+
+
+def _under_registered_name(record: FieldRecord) -> FieldRecord:
+    """A record may name its framework as pip does, and its options as flags."""
+    name = next(
+        (each.name for each in frameworks() if each.distribution == record.framework != each.name), None
+    )
+    if name is None:
+        return record
+    versions = {name if key == record.framework else key: value for key, value in record.versions.items()}
+    settings = {key.removeprefix("--").replace("env.", "ENV."): each for key, each in record.settings.items()}
+    return replace(record, framework=name, versions=versions, settings=settings)
 
 
 def bundled_name(name: str) -> str | None:

@@ -29,6 +29,7 @@ DEFAULT = "verl"  # where nothing tells
 # Words for which a framework is asked first, which saves importing the others. None needs a row here.
 _HINTS = {"verl": ("verl", "actor_rollout_ref", "overrides:"), "trl": ("trl", "GRPOConfig")}
 _HINTS["easyr1"] = ("worker.actor", "verl.trainer.main ", "(Runner pid=")
+_HINTS["swift"] = ("swift", "rlhf_type")
 
 
 class Match(IntEnum):

@@ -18,6 +18,9 @@ from vrambench.shell import Command, Launcher, Script, ShellSyntaxError, Word, e
 from vrambench.shell.launchers import size_mib, slurm_variables
 
 _WITH_SUBCOMMANDS = ("trl", "swift", "megatron", "tune", "axolotl", "llamafactory-cli", "lmf")
+_TRAINS_NOTHING = re.compile(
+    r"(?:swift|megatron)(?: |[./]cli[./])(?:rollout|deploy|infer|export|eval|sample|app)\b"
+)
 _UTILITIES = ("echo", "printf", "sed", "grep", "cat", "tee", "mkdir")
 _SLURM = ("sbatch", "salloc", "srun")
 _MEMORY = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_GPU", "SLURM_MEM_PER_CPU")
@@ -47,6 +50,7 @@ def _first_job(text: str, file: Source) -> Source | None:
         return None
     training = [job for job in jobs if "main_generation" not in job[1].entry] or jobs
     command, source = training[0]
+    training[1:] = [job for job in training[1:] if not _is_other_node(job[0], command)]
     known = {key: word.text for key, word in command.environment.items() if not word.unknown}
     source = replace(
         source,
@@ -72,6 +76,13 @@ def _first_job(text: str, file: Source) -> Source | None:
         for cause in command.conditions[:1]
     )
     return source.extended((), notes, left_out)
+
+
+def _is_other_node(command: Command, first: Command) -> bool:
+    """Whether a script lists the same command again, for another node of the same job."""
+    ranks = [each.environment.get("NODE_RANK") for each in (command, first)]
+    same = [word.text for word in command.words] == [word.text for word in first.words]
+    return same and len({rank.text for rank in ranks if rank}) == 2
 
 
 def _with_ray_variables(source: Source, command: Command) -> Source:
@@ -121,6 +132,8 @@ def _started(command: Command, file: Source) -> Source | None:
     """The command as a source, if it may start a program with options."""
     entry, arguments = _split(command)
     has_options = any("=" in word.text or word.text.startswith("--") for word in arguments)
+    if _TRAINS_NOTHING.search(entry):
+        return None
     if command.words[0].text.rpartition("/")[2] in _UTILITIES or not (entry or has_options):
         return None
     return replace(file, entry=entry, command=command, arguments=tuple(arguments))

@@ -86,6 +86,8 @@ class Behaviour:
     logs_without_pool: bool = False  # it subtracts what the engine's sleep freed from PyTorch's counters
     offloads_around_rollout: bool = False  # it has `Rollout.offloads_model` and `offloads_optimizer`
     syncs_in_groups: bool = False  # as `Rollout.sync_groups` says
+    syncs_full_by_tensor: bool = False  # so the groups hold only under LoRA
+    entropy_with_old_logprobs: bool = True
 
     overlaps_rollout: bool = False  # an engine on other GPUs generates the next batch while this one trains
     counts_updates: bool = False  # a step, in its schedule and its log, is one of the optimizer's
@@ -128,11 +130,14 @@ def behaviour_of(job: Job) -> Behaviour:
     global _latest  # one timeline asks some twenty times
     latest = _latest
     if latest is None or latest[0] is not job:
-        latest = _latest = job, _behaviour(FRAMEWORKS[job.framework], job.versions, job.rollout.engine)
+        framework, rollout = FRAMEWORKS[job.framework], job.rollout
+        latest = _latest = job, _behaviour(framework, job.versions, rollout.engine, rollout.own_process)
     return latest[1]
 
 
 @lru_cache(maxsize=256)
-def _behaviour(framework: Behaving, versions: Versions, engine: str) -> Behaviour:
+def _behaviour(framework: Behaving, versions: Versions, engine: str, own_process: bool) -> Behaviour:
     usual = framework.behaviour(versions)
+    if own_process:
+        usual = replace(usual, engine_in_own_process=True, sync_bucket=True)
     return replace(usual, **usual.with_engine.get(engine, {}))

@@ -28,7 +28,7 @@ def exports(job: Job, trainer: Trainer, states: ModelStates, *, first: bool) -> 
     embedding with the head, then a tower. The last group's tensors are still held as the next is gathered.
     """
     backend, role, rollout = states.backend, states.actor.role, job.rollout
-    if not behaviour_of(job).syncs_in_groups or trainer.megatron:
+    if not _syncs_in_groups(job, trainer):
         return backend.export(job, trainer, role, first=first)
     shape, gathered = role.shape, float(role.parameters)
     if rollout.sync_groups > 1:
@@ -50,6 +50,12 @@ def exports(job: Job, trainer: Trainer, states: ModelStates, *, first: bool) -> 
     ]
 
 
+def _syncs_in_groups(job: Job, trainer: Trainer) -> bool:
+    behaviour = behaviour_of(job)
+    by_tensor = trainer.megatron or (behaviour.syncs_full_by_tensor and not trainer.lora_rank)
+    return behaviour.syncs_in_groups and not by_tensor
+
+
 def offloaded_for_rollout(job: Job, states: ModelStates, *, first: bool = False) -> Terms:
     """What leaves the GPU while the engine starts or generates, as negative terms. `first`: before a step."""
     rollout, trainer = job.rollout, job.trainer
@@ -59,6 +65,11 @@ def offloaded_for_rollout(job: Job, states: ModelStates, *, first: bool = False)
     if rollout.offloads_model and not (first and trainer.strategy == "fsdp2"):
         away += [term for term in states.at_start if term[0] in ("weights", "reference_weights")]
         away.append(("weights", -_pinned_mib(job, trainer, states), EXACT))
+    if dims := trainer.megatron:  # its gradient buffers are discarded, and its master weights exist already
+        gradients = states.backend.footprint(states.actor.role).gradients_mib
+        away.append(("gradients", gradients * rollout.offloads_model, EXACT))
+        if rollout.offloads_optimizer and not dims.precision_aware:
+            away += [term for term in states.at_start if term[0] == "master_weights"]
     if rollout.offloads_optimizer and not first:
         share = _ADAM_SHARE if trainer.strategy.startswith("zero") else 1
         away += [(name, share * mib, constant) for name, mib, constant in states.actor.optimizer]
@@ -93,6 +104,6 @@ def handover_levers(job: Job) -> Iterator[Lever]:
     if trainer and behaviour.processes and behaviour.processes.sleeps_whole:
         effect = "the whole trainer waits on the host during each rollout; slower, and needs host RAM"
         yield switch("trainer offload", not trainer.sleeps, {"trainer.sleeps": True}, 1.5, effect)
-    if trainer and behaviour.syncs_in_groups and not trainer.megatron:
+    if trainer and _syncs_in_groups(job, trainer):
         more = [groups for groups in _GROUPS if rollout.sync_groups < groups <= job.model.layers]
         yield ladder("sync groups", "rollout.sync_groups", more, 0.1, "the weight sync makes more transfers")

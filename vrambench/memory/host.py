@@ -44,7 +44,7 @@ def host_mib(job: Job, states: ModelStates | None = None) -> float:
 def _working_mib(job: Job, trainer: Trainer, states: ModelStates, whole_mib: float) -> float:
     """What one rank adds while it trains."""
     rollout, shape, behaviour = job.rollout, job.model, behaviour_of(job)
-    pinned = -MIB * sum(mib for _, mib, _ in offloaded_for_rollout(job, states))
+    pinned = -MIB * sum(mib for name, mib, _ in offloaded_for_rollout(job, states) if name != "gradients")
     if trainer.activation_offload:
         prompts, size = (
             trainer.mini_batch_size or trainer.batch_size,

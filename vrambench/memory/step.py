@@ -110,8 +110,8 @@ def _forward_passes(job: Job, trainer: Trainer, states: ModelStates) -> list[Pas
         trainer.logprob_micro_batch, trainer.logprob_token_budget, (trainer.micro_batch, trainer.token_budget)
     )
     batch = fullest_batch(job, trainer.batch_size, *old, trainer.sequence_parallel)
-    # The old log-probabilities always come with the entropy.
-    added = states.backend.forward(job, trainer, actor.role, batch, entropy=True)
+    entropy = behaviour_of(job).entropy_with_old_logprobs
+    added = states.backend.forward(job, trainer, actor.role, batch, entropy=entropy)
     passes = [(Stage.OLD_LOGPROB, loaded, [*added, *replayed(job, batch.tokens)])]
     if trainer.reference:
         size = _size(trainer.reference_micro_batch, trainer.reference_token_budget, old)

@@ -178,6 +178,7 @@ class Rollout:
     overlapped: bool = False  # on its own GPUs, it generates the next batch while this one trains
     dispatch_tokens: int = 0  # that a GPU can send to the experts at once, where DeepEP carries them
     deterministic: bool = False  # batch-invariant kernels
+    own_process: bool = False  # where the framework can run it in the trainer's, or apart and sent buckets
 
 
 @dataclass(frozen=True, slots=True)

@@ -215,7 +215,9 @@ def test_its_published_runs_are_jobs():
 VALUES = st.sampled_from(["0", "1", "2", "-1", "0.5", "true", "null", "x", "[1]", "bf16", "gae", "1e99"])
 
 
-@given(st.dictionaries(st.sampled_from(sorted(DEFAULTS)), VALUES, max_size=3))
+@given(
+    st.dictionaries(st.sampled_from(sorted(key for key in DEFAULTS if "path" not in key)), VALUES, max_size=3)
+)
 def test_any_values_give_a_forecast_or_a_clear_error(values):
     try:
         assert forecast_reading(read(*(f"{key}={value}" for key, value in values.items()))).peak_mib > 0

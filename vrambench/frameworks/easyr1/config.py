@@ -6,10 +6,8 @@ from typing import Any
 from vrambench.catalog.versions import Release, release_of
 from vrambench.config.documents import load_yaml
 from vrambench.config.options import Config, Options
-from vrambench.config.settings import Setting, Source, Unparsed, flatten, merged, placed
+from vrambench.config.settings import Setting, Source, Unparsed, flatten, merged, named_text, placed
 from vrambench.errors import InputError
-from vrambench.files.locations import nearby_file
-from vrambench.files.text import read_text
 
 ACTOR, CRITIC, REF, ROLLOUT = "worker.actor.", "worker.critic.", "worker.ref.", "worker.rollout."
 UPDATE, EXPERIENCE = "micro_batch_size_per_device_for_update", "micro_batch_size_per_device_for_experience"
@@ -17,7 +15,6 @@ MODEL_PATH, LORA = ACTOR + "model.model_path", ACTOR + "model.lora."
 WITH_LORA: Release = (0, 3, 3)
 OLD_ULYSSES = "ulysses_sequence_parallel_size"
 _EXAMPLE = "examples/config.yaml"
-_MAX_BYTES = 1_000_000
 
 
 def _under(section: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -137,11 +134,12 @@ def with_file(source: Source) -> Source:
         return source
     file = named[-1]
     name = str(file.value).strip("'\"")
-    if path := nearby_file(name.lstrip("/") if file.unknown else name, source.folder):
-        document, lines = load_yaml(read_text(path, _MAX_BYTES), str(path))
+    if found := named_text(name.lstrip("/") if file.unknown else name, source):
+        path, text = found
+        document, lines = load_yaml(text, path)
         if not isinstance(document, dict):
             raise InputError(f"{path} holds no settings; it should be a mapping of names to values.")
-        filed = [placed(setting, lines) for setting in flatten(document, str(path))]
+        filed = [placed(setting, lines) for setting in flatten(document, path)]
         return replace(source, settings=tuple(s for s in (*filed, *source.settings) if s.key != "config"))
     if f"/{name}".endswith(f"/{_EXAMPLE}"):
         return source

@@ -121,6 +121,7 @@ def _trainer(config: EasyConfig, inputs: Inputs, gpus: int) -> Trainer:
     if excluded and not _TOWER_PATTERN.fullmatch(excluded.strip()):
         options.note_saving(LORA + "exclude_modules", "these modules are counted with adapters.")
         excluded = None
+    master = options.take("trainer.master_dtype", ACTOR + "fsdp.torch_dtype", optional(dtype))
     trainer = Trainer(
         algorithm="ppo" if estimator == "gae" else estimator,
         batch_size=options.take("trainer.batch_size", "data.rollout_batch_size", count),
@@ -130,8 +131,7 @@ def _trainer(config: EasyConfig, inputs: Inputs, gpus: int) -> Trainer:
         lora_targets=lora_targets(options, LORA + "target_modules", inputs.model) if rank else None,
         shard_group_size=group if 0 < group < gpus else None,
         sequence_parallel=options.take("trainer.sequence_parallel", config.ulysses(ACTOR), count),
-        master_dtype=options.take("trainer.master_dtype", ACTOR + "fsdp.torch_dtype", optional(dtype))
-        or "fp32",
+        master_dtype=master or "fp32",
         kahan_optimizer=options.take("trainer.kahan_optimizer", ACTOR + "optim.strategy", _is_kahan),
         frozen_tower=bool(inputs.model.tower and (frozen or excluded)),
         critic=_critic(config, inputs) if estimator == "gae" else None,

@@ -70,7 +70,9 @@ def _of_roles(job: Job, trainer: Trainer, config: EasyConfig) -> dict[str, Effec
     larger = Effect("gpu", "the rollout is counted at data.rollout_batch_size.", above(trainer.batch_size))
     full = sequences_per_engine(job, job.rollout.tensor_parallel) >= _MOST_SEQUENCES
     effects = {"data.mini_rollout_batch_size": larger._replace(when=lambda _: False) if full else larger}
-    roles = {CRITIC: (*_SHARED, *_SHARDING, "fsdp.torch_dtype")} if trainer.critic else {}
+    roles: dict[str, tuple[str, ...]] = (
+        {CRITIC: (*_SHARED, *_SHARDING, "fsdp.torch_dtype")} if trainer.critic else {}
+    )
     if trainer.reference and not trainer.lora_rank:
         roles[REF] = _SHARDING
         effects[REF + "fsdp.torch_dtype"] = Effect(

@@ -13,7 +13,7 @@ from vrambench.catalog.devices import device_with_total, resolve_device, shows_t
 from vrambench.catalog.model_config import shape_from_config
 from vrambench.catalog.versions import release_of
 from vrambench.config.values import dtype
-from vrambench.dataset import field_sglang
+from vrambench.dataset import field_sglang, field_unsloth
 from vrambench.dataset.field import FieldRecord
 from vrambench.errors import InputError, VrambenchError
 from vrambench.frameworks.base import framework_named, frameworks
@@ -105,7 +105,10 @@ def _reading(record: FieldRecord) -> Reading:
     if alone:
         return Reading(_start_up(record, model, device, record.gpus))
     reading = _training(record, model)
-    job = replace(reading.job, model=model, device=device)
+    # Unsloth's reader has turned the model into the copy that it loads.
+    job = replace(
+        reading.job, model=reading.job.model if record.framework == "unsloth" else model, device=device
+    )
     changes: dict[str, Any] = {"schedule.steps": record.steps} if record.steps else {}
     if profile := _profile(record.lengths):
         changes["lengths.profile"] = profile
@@ -147,17 +150,20 @@ def _training(record: FieldRecord, model: ModelShape) -> Reading:
         | record.assumed_versions
     )
     versions = framework_named(record.framework).asks_for(versions[record.framework]) | versions
-    settings = dict(record.settings)
+    settings, name = dict(record.settings), model.name
+    if record.framework == "unsloth":
+        settings, name = field_unsloth.arguments(record), field_unsloth.plain_model(name)
     for key in settings.keys() & _OTHER_MODELS:
-        if known := bundled_name(str(name := settings.pop(key))):
+        if known := bundled_name(str(other := settings.pop(key))):
             settings[key] = known
-        elif name != record.model:
+        elif other != record.model:
             raise InputError(f"the model of {key} is not bundled.")
     request = JobRequest(
         source=record.id,
         text=_settings_text(record.framework, settings),
         framework=record.framework,
-        gpu_memory="80GB",  # the readers do not look at it, and the record's card takes its place
+        gpu=record.gpu if record.framework == "unsloth" else None,  # its dtype depends on the card
+        gpu_memory=None if record.framework == "unsloth" else "80GB",  # the record's card takes its place
         gpus=record.gpus,
         verl_version=versions.get("verl"),
         trl_version=versions.get("trl"),
@@ -165,8 +171,8 @@ def _training(record: FieldRecord, model: ModelShape) -> Reading:
         framework_version=versions[record.framework],
         sglang_version=versions["sglang"] if record.engine == "sglang" else None,
     )
-    if model.name in registry.entries():
-        return read_job(replace(request, model=model.name))
+    if name in registry.entries():
+        return read_job(replace(request, model=name))
     with TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(record.model_config), encoding="utf-8")
         return read_job(replace(request, model=folder))
@@ -180,7 +186,7 @@ def _settings_text(framework: str, settings: dict[str, Any]) -> str:
         sections[section][name] = value
     if framework == "verl":
         return repr(dict(sections))
-    if "GRPOConfig" not in sections:
+    if "GRPOConfig" not in sections or framework != "trl":
         return json.dumps(settings)
     return "".join(
         f"{call.replace('from_pretrained', 'AutoModelForCausalLM.from_pretrained')}"

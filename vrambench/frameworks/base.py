@@ -27,7 +27,9 @@ Written = dict[str, Values]  # by the path of a job's field
 
 DEFAULT = "verl"  # where nothing tells
 # Words for which a framework is asked first, which saves importing the others. None needs a row here.
-_HINTS = {"verl": ("verl", "actor_rollout_ref", "overrides:"), "trl": ("trl", "GRPOConfig")}
+_HINTS: dict[str, tuple[str, ...]] = {"verl": ("verl", "actor_rollout_ref", "overrides:")}
+_HINTS["unsloth"] = ("FastLanguageModel", "FastModel", "FastVisionModel", "FastTextModel")  # before TRL
+_HINTS["trl"] = ("trl", "GRPOConfig")
 _HINTS["easyr1"] = ("worker.actor", "verl.trainer.main ", "(Runner pid=")
 _HINTS["swift"] = ("swift", "rlhf_type")
 

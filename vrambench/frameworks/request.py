@@ -226,6 +226,8 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
         request, assumed["config"] = _on_the_study(request)
     run = request.run
     source = _source(request, overrides)
+    if run and run.name == source.name and (changed := _repinned(source, run.versions)):
+        run, assumed["outputs"] = replace(run, versions={}, measured={}), changed
     framework, stored = source.framework or DEFAULT, source.stored
     named = dict(stored.versions.items() if stored else ()) | dict(request.versions.items())
     named |= {framework: request.framework_version} if request.framework_version else {}
@@ -260,6 +262,17 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     local = local_gpu_count() if is_local and not stored and not run else 0
     flags = (request.gpus, local, workload, bool(request.config), request.generation_only, request.model)
     return Inputs(source, model, device, versions, overrides, *flags, run), assumed | notes
+
+
+def _repinned(source: Source, printed: Mapping[str, str]) -> str:
+    """A notebook's code may be newer than its saved outputs, whose versions then say nothing about it."""
+    for name, pinned in source.pins.items():
+        if printed.get(name, pinned) != pinned:
+            return (
+                f"The saved outputs show {name} {printed[name]} and the code installs {pinned}, so they are "
+                "of an earlier run, and their versions and figures are not used."
+            )
+    return ""
 
 
 def _on_the_study(request: JobRequest) -> tuple[JobRequest, str]:

@@ -54,6 +54,7 @@ _VERSIONS = {
     b"ersion": rf"^(?:- )?{_LIBRARY}(?: API server)? [Vv]ersion ?[:= ] *{_VERSION}(?:\s|$)",
     b"vLLM: ": rf"\b(vLLM): {_VERSION}\.?$",
     b"Unsloth 20": r"\b(Unsloth) (20\d\d\.\d{1,2}[\w.]{0,12}): Fast ",
+    b"Transformers: ": rf"patching\. (Transformers): {_VERSION}\.(?: |$)",
     b"l==": rf"^{_LIBRARY}=={_VERSION}$",
     b"m==": rf"^{_LIBRARY}=={_VERSION}$",
 }

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from vrambench.advice.levers import UTILIZATION, PassSize, pass_sizes, saving_levers, speed_levers
 from vrambench.advice.options import Option, PlanContext
 from vrambench.advice.search import SAFE, UNCHANGED, Choice, Overshoot, is_possible
-from vrambench.advice.trials import Trial, stage_seconds, trial_of
+from vrambench.advice.trials import SpeedTrial, stage_seconds, trial_of
 from vrambench.frameworks.base import framework_named
 from vrambench.memory.levers import Changes, Lever
 from vrambench.spec import Job, Stage
@@ -32,12 +32,12 @@ _ROUNDS = ((1, True), (2, True), (1, False), (3, True), *((distance, False) for 
 Move = tuple[int, int]  # a lever and its step
 
 
-class Point(NamedTuple):
+class Tuned(NamedTuple):
     """A choice of the levers, with the sizes that go with it."""
 
     choice: Choice
     sizes: Changes
-    trial: Trial
+    trial: SpeedTrial
 
     @property
     def safe(self) -> bool:
@@ -72,7 +72,7 @@ class SpeedSearch:
         self._context, self._overshoot, self._cluster = context, overshoot, cluster or {}
         self._work = self._patience = patience
         self._spent = 0.0
-        self._first_trials: dict[Choice, Trial] = {}
+        self._first_trials: dict[Choice, SpeedTrial] = {}
         self._fixed, self._known = frozenset(fixed), {} if known is None else known
         self._derives = bool(framework_named(context.job.framework).derived)
         self.job = context.job.changed(self._cluster)
@@ -85,9 +85,9 @@ class SpeedSearch:
         self._bases: dict[Choice, tuple[Job, list[PassSize]] | None] = {}
         self._places: dict[Move, tuple[float, ...]] = {}
         self._seen: set[Choice] = set()
-        self.found: list[Point] = []  # every safe point, in the order of finding
+        self.found: list[Tuned] = []  # every safe point, in the order of finding
 
-    def first_safe(self, like: Job | None = None) -> Point | None:
+    def first_safe(self, like: Job | None = None) -> Tuned | None:
         """The levers of a job `like` this one, else the job's own, else the most frugal."""
         for job in filter(None, (like, self.job)):
             if (point := self._fitted(self._choice_like(job), job)) and point.safe:
@@ -109,14 +109,14 @@ class SpeedSearch:
                 return None
         return self._pruned(point)
 
-    def fastest(self, like: Job | None = None) -> Point | None:
+    def fastest(self, like: Job | None = None) -> Tuned | None:
         """The best point that the trials reach, with no size moved for nothing."""
         best = self.first_safe(like)
         while best and (better := self._improved(best)):
             best = better
         return best and self.eased(self._pruned(best))
 
-    def best_option(self, best: Point, *, explained: bool = False) -> Option | None:
+    def best_option(self, best: Tuned, *, explained: bool = False) -> Option | None:
         """The option of a point, or of the next best whose overrides read back to a safe job.
 
         Where that gains too little to tell, it is the job as it is, if that is safe.
@@ -129,7 +129,7 @@ class SpeedSearch:
         points = chain([best], (self.eased(each) for each in others if each.choice != best.choice))
         return next(filter(None, (self.option(each, explained=explained) for each in points)), None)
 
-    def option(self, point: Point, *, explained: bool = False) -> Option | None:
+    def option(self, point: Tuned, *, explained: bool = False) -> Option | None:
         """With `explained`, each change says what it gains."""
         changes = self._changes(point.choice) | point.sizes
         if self._overshoot.pressure(point.trial.job) != SAFE:
@@ -141,7 +141,7 @@ class SpeedSearch:
         own = self._context.job
         return self._context.option({p: value for p, value in changes.items() if own.at(p) != value}, levers)
 
-    def simpler(self, best: Point) -> Iterator[Point]:
+    def simpler(self, best: Tuned) -> Iterator[Tuned]:
         """The fastest points found that move at most half as many levers, then half of those, and so on."""
         while most := len(best.choice) - best.choice.count(UNCHANGED):
             few = [
@@ -151,7 +151,7 @@ class SpeedSearch:
                 return
             yield (best := self.eased(min(few, key=lambda point: point.score)))
 
-    def eased(self, point: Point) -> Point:
+    def eased(self, point: Tuned) -> Tuned:
         """Each size back at the job's own, or else as low as it can be at about the same speed."""
         base = self._base(point.choice)
         assert base
@@ -168,7 +168,7 @@ class SpeedSearch:
                 point = milder
         return point
 
-    def _pruned(self, point: Point) -> Point:
+    def _pruned(self, point: Tuned) -> Tuned:
         """Without the levers that it neither needs nor gains from, the most costly given back first."""
         for index in sorted(range(len(self.levers)), key=lambda index: -self.levers[index].effort):
             if point.choice[index] != UNCHANGED:
@@ -179,11 +179,11 @@ class SpeedSearch:
                     point = min(point, self._tried(choice, sizes), key=lambda each: each.score)
         return point
 
-    def _as_fast(self, point: Point, path: str, value: float, limit_s: float) -> Point | None:
+    def _as_fast(self, point: Tuned, path: str, value: float, limit_s: float) -> Tuned | None:
         other = self._tried(point.choice, point.sizes | {path: value})
         return other if other.safe and other.trial.step_s <= limit_s else None
 
-    def _improved(self, best: Point) -> Point | None:
+    def _improved(self, best: Tuned) -> Tuned | None:
         """The nearest better choice. At one distance, those that promise most come first."""
         moves, gains, job = list(self._moves(best.choice)), dict[Move, float](), best.trial.job
         spare = math.log(best.trial.step_s / sum(self._least(best.choice, best.sizes).values()))
@@ -258,7 +258,7 @@ class SpeedSearch:
 
         return tuple(nearest(index, lever) for index, lever in enumerate(self.levers))
 
-    def _fitted(self, choice: Choice, like: Job, to_beat_s: float = math.inf) -> Point | None:
+    def _fitted(self, choice: Choice, like: Job, to_beat_s: float = math.inf) -> Tuned | None:
         """The choice at its best sizes, starting from another job's. None if it cannot be fast enough."""
         self._seen.add(choice)
         if not (base := self._base(choice)):
@@ -304,7 +304,7 @@ class SpeedSearch:
                 least = {stage: min(least[stage], seconds[stage]) for stage in least}
         return least
 
-    def _climbed(self, point: Point, size: PassSize, direction: int, least: dict[Stage, float]) -> Point:
+    def _climbed(self, point: Tuned, size: PassSize, direction: int, least: dict[Stage, float]) -> Tuned:
         """One size moved on for as long as that is faster. It looks past one value that gains nothing."""
         seconds, awake = point.trial.seconds, not point.trial.job.rollout.sleep
         if direction > 0 and _gain(point.trial, size.stage, least) < _WORTH_A_NOTCH:
@@ -326,7 +326,7 @@ class SpeedSearch:
 
     def _settled(
         self, choice: Choice, sizes: Changes, least: dict[Stage, float], to_beat_s: float = math.inf
-    ) -> Point | None:
+    ) -> Tuned | None:
         """With the highest utilization that is safe and of use. None if the rollout is then too slow."""
         point, ceiling = self._tried(choice, sizes), math.inf
         self._first_trials.setdefault(choice, point.trial)
@@ -350,15 +350,15 @@ class SpeedSearch:
             point = self._tried(choice, sizes | {UTILIZATION: allowed[-1]})
         return point
 
-    def _tried(self, choice: Choice, sizes: Changes) -> Point:
+    def _tried(self, choice: Choice, sizes: Changes) -> Tuned:
         self._work -= 1
         base = self._base(choice)
         trial = (
             trial_of(base[0].changed(sizes), self._overshoot, self._context.worst_case)
             if base
-            else Trial(self.job, other_excess=math.inf)
+            else SpeedTrial(self.job, other_excess=math.inf)
         )
-        return Point(choice, sizes, trial)
+        return Tuned(choice, sizes, trial)
 
     def _seconds(self, choice: Choice, sizes: Changes, cache_mib: float) -> dict[Stage, float]:
         self._work -= _TIMING_WORK
@@ -429,7 +429,7 @@ class SpeedSearch:
             self._known[name] = any(self._context.can_set(self._cluster | each) for each in examples[:3])
         return self._known.get(name, False)
 
-    def _undone(self, point: Point) -> Iterator[tuple[Lever, tuple[Choice, Changes]]]:
+    def _undone(self, point: Tuned) -> Iterator[tuple[Lever, tuple[Choice, Changes]]]:
         """Each change of a point, and the point without it."""
         for index, (lever, step) in enumerate(zip(self.levers, point.choice, strict=True)):
             if step != UNCHANGED:
@@ -450,7 +450,7 @@ class SpeedSearch:
                 effect = f"{names.get(path, 'gpu_memory_utilization')} goes{start} to {new:,}"
                 yield Lever(path, (), 0, effect), (point.choice, {path: old})
 
-    def _gain(self, point: Point, without: tuple[Choice, Changes]) -> str:
+    def _gain(self, point: Tuned, without: tuple[Choice, Changes]) -> str:
         choice, sizes = without
         other = self._tried(choice, self._snapped(choice, point.trial.job) | sizes)
         if other.trial.seconds and other.trial.step_s > point.trial.step_s * (1 + WORTH_A_CHANGE / 2):
@@ -458,11 +458,11 @@ class SpeedSearch:
         return "" if other.safe else "; the rest needs it"
 
 
-def _cannot_start(trial: Trial) -> bool:
+def _cannot_start(trial: SpeedTrial) -> bool:
     return trial.excess.get(Stage.INITIALIZING, 0) > 0
 
 
-def _gain(trial: Trial, stage: Stage, least: dict[Stage, float]) -> float:
+def _gain(trial: SpeedTrial, stage: Stage, least: dict[Stage, float]) -> float:
     """The share of the step that a stage could still save."""
     return (trial.seconds.get(stage, 0) - least.get(stage, 0)) / trial.step_s
 

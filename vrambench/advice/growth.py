@@ -48,7 +48,8 @@ def with_lengths(reading: Reading, observed: ObservedLengths, constants: Constan
     notes = list(observed.notes)
     if observed.steps:
         hardest = _hardest(job, observed, constants)
-        job = _at(job, observed, hardest)
+        usual = median(step.mean_response or 1 for step in observed.steps)  # which the time goes by
+        job = _at(job, observed, hardest).changed({"lengths.profile.usual_response": usual})
         notes.append(f"Lengths are those of the log's hardest step, {hardest.step}.")
         longest = max(step.longest_response or step.mean_response or 0 for step in observed.steps)
         if longest > job.lengths.max_response:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from vrambench.advice.fastest import Point, SpeedSearch
+from vrambench.advice.fastest import SpeedSearch, Tuned
 from vrambench.advice.levers import UTILIZATION, pass_sizes, saving_levers, speed_levers
 from vrambench.advice.options import Option, PlanContext, joined, refusal_keys, repaired
 from vrambench.advice.search import Overshoot
@@ -71,7 +71,7 @@ class _Attempt(NamedTuple):
     why: str = ""
     refused: bool = False  # which says nothing of the values beside it
     context: PlanContext | None = None
-    point: Point | None = None
+    point: Tuned | None = None
 
 
 def maximum(context: PlanContext, overshoot: Overshoot, name: str) -> Maximum:

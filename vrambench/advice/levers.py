@@ -21,7 +21,7 @@ _LARGEST_MICRO_BATCH = 128
 UTILIZATION = "rollout.utilization"
 
 
-class _Pass(NamedTuple):
+class _SizedPass(NamedTuple):
     name: str
     stem: str  # of its fields
     part: Trainer | Critic
@@ -117,14 +117,14 @@ def pass_sizes(job: Job) -> list[PassSize]:
     return found
 
 
-def _passes(trainer: Trainer) -> Iterator[_Pass]:
-    yield _Pass("update", "trainer.", trainer, Stage.ACTOR_UPDATE, 0.6)
-    yield _Pass("log-probability", "trainer.logprob_", trainer, Stage.OLD_LOGPROB, 0.3)
+def _passes(trainer: Trainer) -> Iterator[_SizedPass]:
+    yield _SizedPass("update", "trainer.", trainer, Stage.ACTOR_UPDATE, 0.6)
+    yield _SizedPass("log-probability", "trainer.logprob_", trainer, Stage.OLD_LOGPROB, 0.3)
     if trainer.reference:
-        yield _Pass("reference", "trainer.reference_", trainer, Stage.REFERENCE_LOGPROB, 0.3)
-    if critic := trainer.critic:
-        yield _Pass("critic", "trainer.critic.", critic, Stage.CRITIC_UPDATE, 0.6)
-        yield _Pass("value", "trainer.critic.forward_", critic, Stage.CRITIC_VALUES, 0.3)
+        yield _SizedPass("reference", "trainer.reference_", trainer, Stage.REFERENCE_LOGPROB, 0.3)
+    if (critic := trainer.critic) and not critic.like_actor:
+        yield _SizedPass("critic", "trainer.critic.", critic, Stage.CRITIC_UPDATE, 0.6)
+        yield _SizedPass("value", "trainer.critic.forward_", critic, Stage.CRITIC_VALUES, 0.3)
 
 
 def _sequences(job: Job, trainer: Trainer, part: Trainer | Critic) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vrambench.errors import InputError
+from vrambench.frameworks.edits import edits_for
 from vrambench.frameworks.fields import option_fields
 from vrambench.frameworks.overrides import overrides_clearing, overrides_for, reading_with, refusals_in
 from vrambench.frameworks.refusals import Refusal, find_refusals
@@ -120,6 +121,7 @@ class Option:
     changes_training: bool
     time_ratio: float | None = None  # its step over the job's own
     cost: Cost | None = None  # in a plan by cost
+    edits: tuple[str, ...] = ()  # the overrides as lines to change, where the job was read from code
 
     @property
     def step_s(self) -> float:
@@ -131,6 +133,7 @@ class Option:
         job, time = self.forecast.job, self.forecast.time
         return {
             "overrides": list(self.overrides),
+            "edits": list(self.edits),
             **brief(self.forecast),
             "gpu": job.device.name,
             "gpus": job.gpus,
@@ -229,9 +232,10 @@ class PlanContext:
             return None
         if result.unmodelled and not self.allow_unmodelled:
             result = forecast_reading(changed, self.constants, worst_case=self.worst_case)
-        repair = self.repair
+        repair, written = self.repair, joined((*self.repair.overrides, *overrides))
         return Option(
-            overrides=joined((*repair.overrides, *overrides)),
+            overrides=written,
+            edits=tuple(edits_for(self.reading, written)),
             changes=dict(repair.changes) | changes,
             forecast=result,
             costs=tuple(dict.fromkeys((*repair.costs, *(lever.effect for lever in levers)))),

@@ -11,7 +11,7 @@ from vrambench.advice.largest import Maximum, maximum
 from vrambench.advice.levers import saving_levers, spending_levers
 from vrambench.advice.options import Option, PlanContext, brief, refusal_keys, repaired
 from vrambench.advice.search import SAFE, UNCHANGED, Choice, LeverSearch, Overshoot
-from vrambench.advice.setups import Setups, setups
+from vrambench.advice.setups import Setups, priced_devices, setups
 from vrambench.advice.sizing import Sizing, fewest_gpus
 from vrambench.catalog.devices import speed_of
 from vrambench.errors import InputError, first_few
@@ -90,7 +90,7 @@ def plan(
     failed_stage: Stage | None = None,
     among: Collection[Job] | None = None,
     objective: str = "changes",
-    prices: Mapping[Device, float] | None = None,
+    prices: Mapping[str, float] | None = None,
     steps: int | None = None,
     maximize: str | None = None,
 ) -> Plan:
@@ -100,7 +100,8 @@ def plan(
     whatever its forecast says. `among` limits the options to those jobs. `prices`, in dollars for an hour
     of one GPU, and `steps` belong to the objective `cost`. `maximize` names one of the user's options.
     """
-    _check_request(reading.job.device, objective, prices or {}, devices, steps, maximize)
+    priced = priced_devices(reading.job.device, prices or {})
+    _check_request(reading.job.device, objective, priced, devices, steps, maximize)
     constants = constants or shipped()
     reading = replace(reading, assumed=reading.assumed | {e.key: e.sentence for e in refusals_in(reading)})
     result = forecast_reading(reading, constants, worst_case=worst_case, allow_unmodelled=allow_unmodelled)
@@ -122,7 +123,7 @@ def plan(
         limits = {each.value: each.option for each in (most.with_changes, most.unchanged) if each.option}
         found = list(limits.values())
     elif objective == "cost":
-        table = setups(context, overshoot, prices or {}, devices, steps)
+        table = setups(context, overshoot, priced, devices, steps)
         found, devices = table.table, ()
     elif objective == "time":
         found = _fastest(context, overshoot, has_room)

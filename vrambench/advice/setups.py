@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from vrambench.advice.fastest import WORTH_A_PLAN, Point, SpeedSearch
+from vrambench.advice.fastest import WORTH_A_PLAN, SpeedSearch, Tuned
 from vrambench.advice.options import Cost, Option, PlanContext
 from vrambench.advice.search import Overshoot
 from vrambench.advice.sizing import clusters_of
+from vrambench.catalog.devices import resolve_device
+from vrambench.errors import InputError
 from vrambench.memory.levers import Changes
 from vrambench.spec import Device, Job
 
@@ -27,9 +29,9 @@ class Setups(NamedTuple):
     too_small: list[Device]  # no count of these is enough
 
 
-class _Found(NamedTuple):
+class _Setup(NamedTuple):
     search: SpeedSearch
-    point: Point
+    point: Tuned
 
     @property
     def step_s(self) -> float:
@@ -84,6 +86,19 @@ def setups(
     return Setups(table, cheapest, [device for device, options in counts.items() if not options])
 
 
+def priced_devices(own: Device, prices: Mapping[str, float]) -> dict[Device, float]:
+    """A name that leaves the size open, such as A100, means the job's own card if that is one."""
+    priced: dict[Device, float] = {}
+    for name, price in prices.items():
+        if isinstance(price, bool) or not isinstance(price, int | float) or not 0 < price < math.inf:
+            raise InputError(f"the price of {name!s:.40} is {price!r:.40}; it must be dollars, above 0.")
+        is_own = name.strip().lower() in (own.name.lower(), own.name.partition("-")[0].lower())
+        device = own if is_own else resolve_device(name)[0]
+        if priced.setdefault(own if device.name == own.name else device, price) != price:
+            raise InputError(f"{device.name} has two prices. Give one.")
+    return priced
+
+
 def frontier(options: Iterable[Option]) -> list[Option]:
     """Those that no other beats on both time and cost, cheapest first."""
     kept: list[Option] = []
@@ -98,7 +113,7 @@ def _cost(option: Option) -> Cost:
     return option.cost
 
 
-def _options(found: Iterable[_Found]) -> Iterator[Option]:
+def _options(found: Iterable[_Setup]) -> Iterator[Option]:
     return filter(None, (search.best_option(point) for search, point in found))
 
 
@@ -111,7 +126,7 @@ class _Walk:
         self._known: dict[str, bool] = {}
         self._cheapest: Job | None = None
 
-    def counts(self, device: Device, *, cheapest: bool = False) -> list[_Found]:
+    def counts(self, device: Device, *, cheapest: bool = False) -> list[_Setup]:
         """The counts of one card that are worth a row; with `cheapest`, only those near its least cost."""
         context, like = self._context.on(device), self._cheapest
         # A crash tells of the GPU that it happened on.
@@ -121,12 +136,12 @@ class _Walk:
         sizes = [abs(math.log(each.get("gpus", context.job.gpus) / wanted)) for each in self._clusters]
         start = sizes.index(min(sizes)) if sizes else 0
 
-        def fastest(cluster: Changes, like: Job | None) -> _Found | None:
+        def fastest(cluster: Changes, like: Job | None) -> _Setup | None:
             search = SpeedSearch(context, overshoot, self._patience, cluster, known=self._known)
             point = search.fastest(like)
-            return point and _Found(search, point)
+            return point and _Setup(search, point)
 
-        found: list[_Found] = []
+        found: list[_Setup] = []
         for cluster in self._clusters[start:]:
             last = found[-1] if found else None
             if not (more := fastest(cluster, last.point.trial.job if last else like)):

@@ -22,7 +22,7 @@ _BY_UTILIZATION = frozenset({"kv_cache", "engine_reservation"})
 
 
 @dataclass(frozen=True, slots=True)
-class Trial:
+class SpeedTrial:
     """Each excess is in MiB over what advice allows, and is negative where there is room.
 
     It tells a search which setting to move, and how far. Whether an option is safe is the forecast's to say.
@@ -58,10 +58,10 @@ def stage_seconds(job: Job, constants: Constants, cache_mib: float, worst_case: 
     return time.stages if time else {Stage.ROLLOUT: 1.0}
 
 
-def trial_of(job: Job, overshoot: Overshoot, worst_case: bool) -> Trial:
+def trial_of(job: Job, overshoot: Overshoot, worst_case: bool) -> SpeedTrial:
     """The judgement of `Overshoot.pressure`, stage by stage."""
     if not is_possible(job) or refusal_keys(job) - overshoot.refused:
-        return Trial(job, other_excess=inf)
+        return SpeedTrial(job, other_excess=inf)
     constants, capacity = overshoot.constants, job.device.capacity_mib
     stack, line = constants.stack(job), with_lessons(job, timeline(job), constants)
     _, beyond = weigh_evidence(
@@ -93,4 +93,4 @@ def trial_of(job: Job, overshoot: Overshoot, worst_case: bool) -> Trial:
     if job.residents or other_pools(job):
         other = other or (0 if max(*excess.values(), shortfall) > 0 else overshoot.pressure(job))
     seconds = stage_seconds(job, constants, cache.room_mib if cache else inf, worst_case)
-    return Trial(job, seconds, excess, engine_excess, cache, shortfall, other)
+    return SpeedTrial(job, seconds, excess, engine_excess, cache, shortfall, other)

@@ -1,6 +1,5 @@
 """`vrambench.predict` and `vrambench.plan`, and the question that they share with the command line."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -56,6 +55,7 @@ class JobOptions(TypedDict, total=False):
     margin: str | int
     env: Mapping[str, str]
     generation_only: bool
+    script_flags: Sequence[str]  # those after a Python script's name
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,8 +91,7 @@ class Question:
 
         if failed_stage is None and self._ending == "memory_failure" and self.run:
             failed_stage = self.run.diagnosis.stage or self.forecast(worst_case=worst_case).limiting_stage
-        priced = self._priced(prices or {})
-        if objective == "cost" and not devices and len(priced) < 2:
+        if objective == "cost" and not devices and len(prices or ()) < 2:
             devices = [resolve_device(name)[0] for name in _RENTED_GPUS]
         result = plan(
             self.reading,
@@ -103,23 +102,11 @@ class Question:
             devices=devices,
             failed_stage=failed_stage,
             objective=objective,
-            prices=priced,
+            prices=prices,
             steps=steps,
             maximize=maximize,
         )
         return replace(result, forecast=self._beside_log(result.forecast))
-
-    def _priced(self, prices: Mapping[str, float]) -> dict[Device, float]:
-        """A name that leaves the size open, such as A100, means the job's own card if that is one."""
-        own, priced = self.reading.job.device, dict[Device, float]()
-        for name, price in prices.items():
-            if isinstance(price, bool) or not isinstance(price, int | float) or not 0 < price < math.inf:
-                raise InputError(f"the price of {name!s:.40} is {price!r:.40}; it must be dollars, above 0.")
-            is_own = name.strip().lower() in (own.name.lower(), own.name.partition("-")[0].lower())
-            device = own if is_own else resolve_device(name)[0]
-            if priced.setdefault(own if device.name == own.name else device, price) != price:
-                raise InputError(f"{device.name} has two prices. Give one.")
-        return priced
 
     @property
     def _ending(self) -> str | None:

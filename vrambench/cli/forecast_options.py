@@ -1,8 +1,11 @@
 """The options that say how a job is forecast."""
 
+import re
 from typing import Annotated
 
 import typer
+
+from vrambench.errors import InputError
 
 LengthsOption = Annotated[
     str | None,
@@ -30,3 +33,33 @@ ProfileOption = Annotated[
     ),
 ]
 VerboseFlag = Annotated[bool, typer.Option("--verbose", "-v", help="Show every assumption and detail.")]
+PriceOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--price",
+        metavar="GPU=DOLLARS",
+        help="Of one GPU for an hour; one for each card.",
+        show_default=False,
+    ),
+]
+StepsOption = Annotated[
+    int | None,
+    typer.Option(
+        "--steps", metavar="N", help="The run's steps, for its cost; else the job's own.", show_default=False
+    ),
+]
+
+
+def prices_of(arguments: list[str] | None) -> dict[str, float]:
+    """By GPU name. One `--price` may hold several, between commas."""
+    prices: dict[str, float] = {}
+    for argument in arguments or ():
+        for part in re.split(r",(?=[^,]*=)", argument):
+            found = re.fullmatch(r"\s*([^=]+?)\s*=\s*\$?(\d{1,9}(?:\.\d*)?|\.\d+)\s*", part)
+            if found is None:
+                raise InputError(
+                    f"--price takes a GPU and its dollars an hour, like H100=2.5, not {part!r:.60}."
+                )
+            if prices.setdefault(found[1], float(found[2])) != float(found[2]):
+                raise InputError(f"{found[1]} has two prices. Give one.")
+    return prices

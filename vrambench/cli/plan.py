@@ -1,6 +1,5 @@
 """`vrambench plan`."""
 
-import re
 from typing import Annotated
 
 import typer
@@ -9,12 +8,14 @@ from vrambench.cli.common import JsonFlag, print_json
 from vrambench.cli.forecast_options import (
     AllowUnmodelled,
     LengthsOption,
+    PriceOption,
     ProfileOption,
+    StepsOption,
     VerboseFlag,
     WorstCaseFlag,
+    prices_of,
 )
 from vrambench.cli.job_options import with_job_options
-from vrambench.errors import InputError
 from vrambench.frameworks.inputs import JobRequest
 
 _COMMON_GPUS = ("RTX 4090", "A100-40GB", "L40S", "A100-80GB", "H100-80GB", "H20", "H200", "B200")
@@ -31,24 +32,8 @@ def command(
             help="The fewest changes, the fastest step on these GPUs, or the cheapest run on any.",
         ),
     ] = "changes",
-    price: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--price",
-            metavar="GPU=DOLLARS",
-            help="Of one GPU for an hour; one for each card.",
-            show_default=False,
-        ),
-    ] = None,
-    steps: Annotated[
-        int | None,
-        typer.Option(
-            "--steps",
-            metavar="N",
-            help="The run's steps, for its cost; else the job's own.",
-            show_default=False,
-        ),
-    ] = None,
+    price: PriceOption = None,
+    steps: StepsOption = None,
     maximize: Annotated[
         str | None,
         typer.Option(
@@ -90,7 +75,7 @@ def command(
         min_gpus=min_gpus,
         devices=devices,
         objective=objective,
-        prices=_prices(price or []),
+        prices=prices_of(price),
         steps=steps,
         maximize=maximize,
     )
@@ -101,17 +86,3 @@ def command(
         from vrambench.report.plans import print_plan
 
         print_plan(result, None if verbose else sift(result.forecast, question.reading, question.constants))
-
-
-def _prices(arguments: list[str]) -> dict[str, float]:
-    prices: dict[str, float] = {}
-    for argument in arguments:
-        for part in re.split(r",(?=[^,]*=)", argument):
-            found = re.fullmatch(r"\s*([^=]+?)\s*=\s*\$?(\d{1,9}(?:\.\d*)?|\.\d+)\s*", part)
-            if found is None:
-                raise InputError(
-                    f"--price takes a GPU and its dollars an hour, like H100=2.5, not {part!r:.60}."
-                )
-            if prices.setdefault(found[1], float(found[2])) != float(found[2]):
-                raise InputError(f"{found[1]} has two prices. Give one.")
-    return prices

@@ -8,7 +8,15 @@ import typer
 
 from vrambench.cli.benchmark import DataOption, output_option, refuse_overwrite
 from vrambench.cli.common import JsonFlag, print_json
-from vrambench.cli.forecast_options import AllowUnmodelled, LengthsOption, ProfileOption, WorstCaseFlag
+from vrambench.cli.forecast_options import (
+    AllowUnmodelled,
+    LengthsOption,
+    PriceOption,
+    ProfileOption,
+    StepsOption,
+    WorstCaseFlag,
+    prices_of,
+)
 from vrambench.cli.job_options import job_request, with_job_options
 from vrambench.errors import InputError, first_few
 from vrambench.frameworks.inputs import JobRequest
@@ -26,7 +34,7 @@ _SUBJECTS = {
     "predictions": "the benchmark",
 }
 _TAKES = {
-    "saved forecast": (),
+    "saved forecast": ("--price", "--steps"),
     "run": ("--profile",),
     "study": (),
     "predictions": ("--track", "--data", "--margin"),
@@ -52,6 +60,8 @@ def command(
     worst_case: WorstCaseFlag = False,
     allow_unmodelled: AllowUnmodelled = False,
     profile: ProfileOption = None,
+    price: PriceOption = None,
+    steps: StepsOption = None,
     track: Annotated[
         str | None,
         typer.Option("--track", metavar="NAME", help="One track of the benchmark; else every one."),
@@ -68,14 +78,15 @@ def command(
     request = replace(request, overrides=overrides)
     kind = inputs[0].kind if inputs else "job" if request.describes_job else "predictions"
     others = {"--lengths": lengths, "--worst-case": worst_case, "--profile": profile, "--track": track}
-    _refuse_idle_options(kind, request, others | {"--data": data})
+    _refuse_idle_options(kind, request, others | {"--data": data, "--price": price, "--steps": steps})
     refuse_overwrite(output, lengths, *(each.source for each in inputs))
+    prices = prices_of(price)
     if kind == "job":
-        page = _job_page(request, inputs, lengths, worst_case, allow_unmodelled, profile)
+        page = _job_page(request, inputs, lengths, worst_case, allow_unmodelled, profile, prices, steps)
     elif kind == "predictions":
         page = _benchmark_page(inputs, track or "every", data, request.margin)
     else:
-        page = _stored_page(inputs[0], profile)
+        page = _stored_page(inputs[0], profile, prices, steps)
     write_page(page, output)
     if as_json:
         print_json({"format_version": 1, "kind": page.kind, "output": str(output)})
@@ -127,6 +138,8 @@ def _job_page(
     worst_case: bool,
     allow_unmodelled: bool,
     profile: str | None,
+    prices: dict[str, float],
+    steps: int | None,
 ) -> "Page":
     from vrambench.advice.growth import growth_of
     from vrambench.advice.options import PlanContext
@@ -143,11 +156,15 @@ def _job_page(
     growth = growth_of(reading.job, question.observed, constants) if question.observed else None
     sentences = growth_sentences(growth, result.job)
     return forecast_page(
-        result, PlanContext(reading, constants, worst_case, allow_unmodelled), growth=sentences
+        result,
+        PlanContext(reading, constants, worst_case, allow_unmodelled),
+        growth=sentences,
+        prices=prices,
+        steps=steps,
     )
 
 
-def _stored_page(given: "Input", profile: str | None) -> "Page":
+def _stored_page(given: "Input", profile: str | None, prices: dict[str, float], steps: int | None) -> "Page":
     from vrambench.report.html.forecast import saved_page
     from vrambench.report.html.run import folder_page, record_page
 
@@ -157,7 +174,7 @@ def _stored_page(given: "Input", profile: str | None) -> "Page":
 
         return study_page(open_study(given.source))
     if given.kind == "saved forecast":
-        return saved_page(given.document(), given.name)
+        return saved_page(given.document(), given.name, prices, steps)
     if given.text is None:
         return folder_page(Path(given.source), profile)
     return record_page(given.document(), given.name, profile)

@@ -40,6 +40,9 @@ def _engine(job: Job) -> Iterator[Lever]:
     yield switch("graphs", rollout.enforce_eager, {"rollout.enforce_eager": False}, 1, effect)
     effect = "the engine keeps its memory while the trainer works"
     yield switch("awake", job.trainer and rollout.sleep, {"rollout.sleep": False}, 1, effect)
+    for field, what in (("offloads_model", "weights stay"), ("offloads_optimizer", "optimizer state stays")):
+        effect = f"the trainer's {what} on the GPU while the engine generates"
+        yield switch(f"no {field}", getattr(rollout, field), {f"rollout.{field}": False}, 1, effect)
 
 
 def _savings(trainer: Trainer) -> Iterator[Lever]:
@@ -57,6 +60,7 @@ def _savings(trainer: Trainer) -> Iterator[Lever]:
     for field, effect in (
         ("reference_param_offload", "the reference stays on the GPU"),
         ("activation_offload", "saved activations stay on the GPU"),
+        ("sleeps", "the trained models stay on the GPU between their turns"),
         ("fused_head", "logits are computed once, and whole"),
     ):
         yield switch(f"no {field}", getattr(trainer, field), {f"trainer.{field}": False}, 1, effect)

@@ -58,4 +58,5 @@ def wider(job: Job, current: int) -> list[int]:
 def trained_parts(trainer: Trainer) -> list[tuple[str, str, Trainer | Critic]]:
     """The actor's settings and the critic's, each with its word in a sentence and its path."""
     actor = ("", "trainer.", trainer)
-    return [actor, ("critic ", "trainer.critic.", trainer.critic)] if trainer.critic else [actor]
+    critic = trainer.critic
+    return [actor, ("critic ", "trainer.critic.", critic)] if critic and not critic.like_actor else [actor]

@@ -11,13 +11,15 @@ from typing import TYPE_CHECKING
 from vrambench.files.text import printable
 from vrambench.report import words
 from vrambench.report.terms import groups_in, named_terms, stacked
+from vrambench.report.times import starvation, time_sentences
 from vrambench.spec import Forecast
-from vrambench.spec.forecast import gib
+from vrambench.spec.forecast import duration, gib
 
 if TYPE_CHECKING:
     from vrambench.advice.plan import Plan
 
 _MARKS = {"green": "#2e9e5b", "yellow": "#d99a00", "red": "#e0483e"}
+_TIME = "#1f86cf"
 _SHADE = "background:rgba(128,128,128,.14)"
 _CODE = f"{_SHADE};color:inherit;margin:0;padding:.5em;white-space:pre-wrap;overflow-wrap:anywhere"
 _FAINT = "opacity:.75;font-size:.9em"
@@ -39,6 +41,7 @@ def forecast_html(forecast: Forecast) -> str:
     )
     terms = (f"{gib(term.mib)} GiB: {term.name}" for term in named_terms(forecast, stage))
     body = _bars(forecast) + _tag("div", legend, "font-size:.9em") + _line(facts)
+    body += _time(forecast)
     body += _folded("Pipeline stages", words.pipeline_sentences(forecast))
     return _framed(forecast, body + _folded(f"The terms of {stage.value}", terms))
 
@@ -103,6 +106,21 @@ def _bars(forecast: Forecast) -> str:
             ),
         ]
     return _grid(cells, "max-content max-content 1fr")
+
+
+def _time(forecast: Forecast) -> str:
+    time, sentences = forecast.time, time_sentences(forecast)
+    if not (time and sentences):
+        return "".join(map(_line, sentences))
+    cells, start = [], 0.0
+    for stage, seconds in time.stages.items():
+        place = f"margin-left:{start / time.step_s:.2%};width:{seconds / time.step_s:.2%};min-width:1px"
+        bar = _tag("div", _tag("span", "", f"{place};background:{_TIME}"), f"{_SHADE};display:flex")
+        cells += [_line(stage.value, "margin:0"), _line(duration(seconds), "margin:0;text-align:right"), bar]
+        start += seconds
+    warning = "".join(map(_line, filter(None, [starvation(forecast)])))
+    chart = _grid(cells, "max-content max-content 1fr")
+    return _line(sentences[0]) + chart + warning + _folded("What the time assumes", time.assumptions)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -9,7 +9,7 @@ from vrambench.advice.plan import Plan
 from vrambench.report import words
 from vrambench.spec.forecast import duration, figure, gib
 
-_STEPS_IF_UNKNOWN = 100
+STEPS_IF_UNKNOWN = 100
 _UNSAFE_COUNTS = "These counts are not safe until what blocks the plan is dealt with."
 _RUNGS = "For a row's overrides, set its value and give --objective time; --json has them all."
 Row = tuple[str, ...]
@@ -29,10 +29,10 @@ def own_step(plan: Plan) -> str:
     time = plan.forecast.time
     if time is None or not all(check.passed for check in plan.forecast.checks):
         return ""
-    low, high = (duration(seconds, time.step_s) for seconds in time.interval_s)
+    low, high = map(duration, time.interval_s)
     lengths = {"assumed": ", at assumed lengths", "caps": ", at the caps", "known": ""}[time.lengths]
     verb = "takes" if plan.has_room else "would take"
-    return f"As written, a step {verb} about {duration(time.step_s)} ({low.split()[0]} to {high}){lengths}."
+    return f"As written, a step {verb} about {duration(time.step_s)} (90%: {low} to {high}){lengths}."
 
 
 def sections(plan: Plan, *, every_row: bool = False) -> Iterator[Section]:
@@ -99,7 +99,7 @@ def _by_cost(plan: Plan, options: Sequence[Option], caveat: str, every_row: bool
     costs = [option.cost for option in options if option.cost]
     priced = any(cost.price for cost in costs)
     steps = next((each.cost.steps for each in (*options, *plan.other_gpus) if each.cost), None)
-    run = words.counted(steps or _STEPS_IF_UNKNOWN, "step")
+    run = words.counted(steps or STEPS_IF_UNKNOWN, "step")
     if options:
         remarks = ["* The fastest of those that cost within 15% of the least."]
         remarks += ["For the whole run, give --steps."] * (not steps)
@@ -127,7 +127,7 @@ def _cost_rows(options: Sequence[Option], priced: bool) -> Iterator[Row]:
     yield "GPUs", "Nodes", "Step", "Speed", "Hours", "GPU-hours", *["Dollars"] * priced
     for option in options:
         job, cost = option.forecast.job, option.cost or Cost(0, 0)
-        steps, elsewhere = cost.steps or _STEPS_IF_UNKNOWN, cost.gpus - job.gpus
+        steps, elsewhere = cost.steps or STEPS_IF_UNKNOWN, cost.gpus - job.gpus
         yield (
             f"{job.gpus}{f' + {elsewhere}' if elsewhere else ''} x {job.device.name}{' *' * cost.best_value}",
             str(job.nodes),

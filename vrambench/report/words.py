@@ -241,12 +241,16 @@ def near_sentences(forecast: Forecast) -> list[str]:
 def option_sentence(option: "Option") -> str:
     """What a plan's option leads to."""
     result = option.forecast
-    step = f"Step about {duration(option.step_s)}{_against(option.time_ratio)}. " if result.time else ""
     return (
-        f"{step}Peak {gib(result.peak_mib)} GiB in {result.limiting_stage.value}, up to "
+        f"{step_of(option)} Peak {gib(result.peak_mib)} GiB in {result.limiting_stage.value}, up to "
         f"{gib(result.interval_mib[1])} ({result.evidence.value}); "
         f"host RAM about {result.host_mib / 1024:,.0f} GiB."
-    )
+    ).lstrip()
+
+
+def step_of(option: "Option") -> str:
+    """An option's step against the job's own; nothing where the card's speed is unknown."""
+    return f"Step about {duration(option.step_s)}{_against(option.time_ratio)}." if option.step_s else ""
 
 
 def _against(ratio: float | None) -> str:
@@ -260,7 +264,12 @@ def _against(ratio: float | None) -> str:
 
 
 def arguments_of(option: "Option", indent: str = "") -> str:
-    """An option's overrides as its framework's command takes them. One in brackets says what to remove."""
+    """An option's overrides as its framework's command takes them; for code, the lines to change.
+
+    An argument in brackets says what to remove.
+    """
+    if option.edits:
+        return "\n".join(indent + edit for edit in option.edits)
     arguments = map(framework_named(option.forecast.job.framework).as_argument, option.overrides)
     return " \\\n".join(indent + (each if each.startswith("(") else shlex.quote(each)) for each in arguments)
 

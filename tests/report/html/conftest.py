@@ -1,7 +1,7 @@
 import pytest
 
 from tests.report.html.reading import parse
-from vrambench.report.html import drawing
+from vrambench.report.html import drawing, forecast
 
 
 @pytest.fixture
@@ -34,4 +34,7 @@ def refused(cli, tmp_path, monkeypatch):
 @pytest.fixture
 def no_charts(monkeypatch):
     """Drawing takes nearly all of a page's time, so tests of its words and tables leave it out."""
+    monkeypatch.setattr(
+        forecast, "speed_of", lambda _: None
+    )  # and the search for costs, unless it is asked for
     monkeypatch.setattr(drawing, "_svg", lambda *_: b'<svg viewBox="0 0 1 1"/>')

@@ -1,13 +1,15 @@
 """The page for a forecast, made now or saved by `predict --json` or `plan --json`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 from vrambench.advice.growth import Growth
-from vrambench.advice.options import PlanContext
-from vrambench.advice.plan import plan
+from vrambench.advice.options import Cost, PlanContext
+from vrambench.advice.plan import Plan, plan
+from vrambench.catalog.devices import speed_of
 from vrambench.catalog.workloads import profile_of
 from vrambench.errors import InputError
 from vrambench.fitting.profiles import SHIPPED, constants_for
@@ -19,36 +21,50 @@ from vrambench.report.html.fit_map import fit_map, tone_of
 from vrambench.report.html.page import Page
 from vrambench.report.html.stage_chart import stage_chart
 from vrambench.report.html.text import settings_of
+from vrambench.report.html.time_charts import cost_chart, time_chart
+from vrambench.report.plan_words import sections
 from vrambench.report.terms import groups_in, named_terms
+from vrambench.report.times import starvation, step_sentence
 from vrambench.report.words import (
+    arguments_of,
     chance,
     describe_job,
     growth_sentences,
     headline,
     log_sentences,
     near_sentences,
+    option_sentence,
     other_verdict,
-    pasteable,
     qualifications,
+    step_of,
     verdict_sentence,
 )
-from vrambench.spec import Forecast, Reading, codec
+from vrambench.spec import Forecast, Reading, State, codec
 from vrambench.spec.forecast import Check, gib
 
 _SAME_MIB = 1.0
-_LARGEST_MIB = 1e15
+_LARGEST = 1e15
 
 
 def forecast_page(
-    result: Forecast, context: PlanContext, *, growth: Sequence[str] = (), notices: Sequence[str] = ()
+    result: Forecast,
+    context: PlanContext,
+    *,
+    growth: Sequence[str] = (),
+    notices: Sequence[str] = (),
+    prices: Mapping[str, float] | None = None,
+    steps: int | None = None,
 ) -> Page:
-    """`context` is how the forecast was made; the map and the changes are made in the same way."""
-    advice = plan(
+    """`context` is how the forecast was made; the map, the changes and the costs are made in the same way."""
+    planned = partial(
+        plan,
         context.reading,
         context.constants,
         worst_case=context.worst_case,
         allow_unmodelled=context.allow_unmodelled,
     )
+    time = result.time if result.state is not State.MEMORY_FAILURE else None
+    has_costs = prices or steps is not None or speed_of(result.job.device)
     tone = tone_of(result)
     values = {
         "forecast": result,
@@ -66,15 +82,39 @@ def forecast_page(
         "groups": groups_in(result),
         "terms": {stage: named_terms(result, stage) for stage in result.stages},
         "map": fit_map(context),
-        "plan": advice,
-        "pasteable": pasteable,
+        "plan": planned(),
+        "time": time,
+        "time_chart": time and time_chart(time),
+        "starvation": starvation(result),
+        # Only a page calls it, so that the picture alone need not wait for the search.
+        "costs": lambda: has_costs and _costs(planned(objective="cost", prices=prices, steps=steps)),
+        "step_sentence": step_sentence,
+        "step_of": step_of,
+        "option_sentence": option_sentence,
+        "arguments_of": arguments_of,
         "other_verdict": other_verdict,
         "settings": settings_of(result.job),
     }
     return Page("forecast", describe_job(result.job), values, stage_chart(result, alone=True))
 
 
-def saved_page(document: Any, name: str) -> Page:
+def _costs(by_cost: Plan) -> dict[str, Any] | None:
+    """The job as it is written joins the chart if it runs, and its card has a price in the chart's unit."""
+    if not by_cost.options:
+        return None
+    own, time = by_cost.forecast, by_cost.forecast.time
+    costs = (each.cost for each in by_cost.options if each.forecast.job.device == own.job.device)
+    like = next(costs, None) if by_cost.fits else None
+    written = Cost(time.step_s, time.gpus, like.steps, like.price) if time and like else None
+    return {
+        "chart": cost_chart(by_cost.options, written),
+        "sections": list(sections(by_cost, every_row=True)),
+    }
+
+
+def saved_page(
+    document: Any, name: str, prices: Mapping[str, float] | None = None, steps: int | None = None
+) -> Page:
     """The figures as they were saved. The map and the changes, which were not saved, are forecast now."""
     if isinstance(document, dict) and isinstance(document.get("forecast"), dict):
         document = document["forecast"]
@@ -92,7 +132,12 @@ def saved_page(document: Any, name: str) -> Page:
         )
     growth = document.get("growth") and codec.decode(Growth, document["growth"], f"{name}: growth")
     return forecast_page(
-        saved, context, growth=growth_sentences(growth, saved.job) if growth else (), notices=notices
+        saved,
+        context,
+        growth=growth_sentences(growth, saved.job) if growth else (),
+        notices=notices,
+        prices=prices,
+        steps=steps,
     )
 
 
@@ -114,9 +159,15 @@ def read_forecast(document: Any, name: str) -> Forecast:
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     sizes = [mib for stage in saved.stages.values() for mib in (stage.peak_mib, *stage.terms.values())]
-    plausible = all(abs(mib) < _LARGEST_MIB for mib in (saved.peak_mib, *interval, *sizes))
+    plausible = all(abs(mib) < _LARGEST for mib in (saved.peak_mib, *interval, *sizes))
+    if time := saved.time:
+        seconds = (time.step_s, *time.interval_s, *time.stages.values(), time.tokens_per_gpu_s)
+        plausible &= len(time.interval_s) == 2 and all(0 <= each < _LARGEST for each in seconds)
+        plausible &= time.step_s > 0 and sum(time.stages.values()) > 0
     if len(interval) != 2 or not saved.stages or not plausible:
-        raise InputError(f"{name} has a damaged interval or stages. Save it again with `predict --json`.")
+        raise InputError(
+            f"{name} has a damaged interval, time or stages. Save it again with `predict --json`."
+        )
     return saved
 
 

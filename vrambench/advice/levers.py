@@ -7,6 +7,7 @@ from typing import NamedTuple
 from vrambench.memory.alternatives import alternatives
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.engines import serving_engine
+from vrambench.memory.handover import handover_levers
 from vrambench.memory.levers import Changes, Lever, divisors, halvings, ladder, switch, trained_parts, wider
 from vrambench.memory.residents import resident_levers
 from vrambench.memory.tokens import longest_sequence
@@ -43,7 +44,7 @@ def saving_levers(job: Job) -> list[Lever]:
     engine = serving_engine(job)
     levers = list(engine.levers(job)) if engine else []
     if job.trainer:
-        levers += _sync_levers(job, job.trainer) if engine else ()
+        levers += _sync_levers(job, job.trainer) if engine else handover_levers(job)
         levers += [*_batch_levers(job, job.trainer), *_trainer_levers(job, job.trainer)]
         levers += resident_levers(job)
         levers += _training_levers(job, job.trainer)

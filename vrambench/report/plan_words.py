@@ -1,6 +1,7 @@
 """A plan in sections, for the terminal, the page and the notebook. Standard library only."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median
 from typing import NamedTuple
 
 from vrambench.advice.largest import Largest, Maximum
@@ -90,9 +91,10 @@ def _maximum(most: Maximum, caveat: str) -> Iterator[Section]:
 
 def _rung_rows(rungs: Sequence[Largest]) -> Iterator[Row]:
     yield "Value", "Step", "Speed", "Overrides", "Host GiB"
+    step = _in_one_unit([each.option for each in rungs])
     for value, option in ((each.value, each.option) for each in rungs if each.option):
-        step, host = duration(option.step_s) if option.step_s else "-", option.forecast.host_mib / 1024
-        yield f"{value:,}", step, _speed(option), str(len(option.overrides)), f"{host:,.0f}"
+        host = option.forecast.host_mib / 1024
+        yield f"{value:,}", step(option), _speed(option), str(len(option.overrides)), f"{host:,.0f}"
 
 
 def _by_cost(plan: Plan, options: Sequence[Option], caveat: str, every_row: bool) -> Iterator[Section]:
@@ -101,13 +103,15 @@ def _by_cost(plan: Plan, options: Sequence[Option], caveat: str, every_row: bool
     steps = next((each.cost.steps for each in (*options, *plan.other_gpus) if each.cost), None)
     run = words.counted(steps or STEPS_IF_UNKNOWN, "step")
     if options:
-        remarks = ["* The fastest of those that cost within 15% of the least."]
+        remarks = ["The best value is the fastest of those that cost within 15% of the least."]
         remarks += ["For the whole run, give --steps."] * (not steps)
         remarks += [f"For dollars, give --price {options[0].forecast.job.device.name}=DOLLARS."] * (
             not priced
         )
         title = f"The setups that no other beats on both time and cost, for {run}{caveat}"
-        yield Section(title, list(_cost_rows(options, priced)), remarks)
+        marks = ["", *("best value" * cost.best_value or "cheapest" * (cost is costs[0]) for cost in costs)]
+        rows = [(*row, mark) for row, mark in zip(_cost_rows(options, priced), marks, strict=True)]
+        yield Section(title, rows, remarks)
     if plan.other_gpus:
         unit = "dollars an hour" if priced else f"times the price of the {plan.forecast.job.device.name}"
         heading, *rows = _cost_rows(plan.other_gpus, False)
@@ -125,29 +129,28 @@ def _by_cost(plan: Plan, options: Sequence[Option], caveat: str, every_row: bool
 
 def _cost_rows(options: Sequence[Option], priced: bool) -> Iterator[Row]:
     yield "GPUs", "Nodes", "Step", "Speed", "Hours", "GPU-hours", *["Dollars"] * priced
+    step = _in_one_unit(options)
     for option in options:
         job, cost = option.forecast.job, option.cost or Cost(0, 0)
         steps, elsewhere = cost.steps or STEPS_IF_UNKNOWN, cost.gpus - job.gpus
         yield (
-            f"{job.gpus}{f' + {elsewhere}' if elsewhere else ''} x {job.device.name}{' *' * cost.best_value}",
+            f"{job.gpus}{f' + {elsewhere}' if elsewhere else ''} x {job.device.name}",
             str(job.nodes),
-            duration(cost.step_s),
+            step(option),
             _speed(option),
-            figure(steps * cost.step_s / 3600),
-            figure(steps * cost.gpu_hours_per_step),
-            *[figure(steps * cost.per_step)] * priced,
+            _aligned(steps * cost.step_s / 3600),
+            _aligned(steps * cost.gpu_hours_per_step),
+            *[_aligned(steps * cost.per_step)] * priced,
         )
 
 
 def _fewest_rows(plan: Plan) -> Iterator[Row]:
+    step = _in_one_unit(
+        [each for row in plan.gpu_table for each in (row.unchanged, row.option, row.withheld)]
+    )
+
     def counted(option: Option | None) -> Row:
-        if option is None:
-            return "-", "-", "-"
-        return (
-            str(option.forecast.job.gpus),
-            duration(option.step_s) if option.step_s else "-",
-            _speed(option),
-        )
+        return (str(option.forecast.job.gpus), step(option), _speed(option)) if option else ("-", "-", "-")
 
     yield "GPU", "As it is", "Step", "Speed", "With changes", "Step", "Speed", "Peak GiB"
     for sizing in plan.gpu_table:
@@ -156,6 +159,22 @@ def _fewest_rows(plan: Plan) -> Iterator[Row]:
         yield sizing.device.name, *counted(sizing.unchanged), *counted(option), peak
 
 
+def _in_one_unit(options: Sequence[Option | None]) -> Callable[[Option], str]:
+    """How to write a column of steps."""
+    middle = median([each.step_s for each in options if each and each.step_s] or [1])
+
+    def written(option: Option) -> str:
+        number, unit = duration(option.step_s, middle).split()
+        return f"{_aligned(float(number.replace(',', '')))} {unit}" if option.step_s else "-"
+
+    return written
+
+
+def _aligned(value: float) -> str:
+    """Two digits, with a last zero kept, as a column of figures has it."""
+    return f"{value:#.2g}" if 0.001 <= value < 9.95 else figure(value)
+
+
 def _speed(option: Option) -> str:
     """Against the job as it is written."""
-    return f"{figure(1 / option.time_ratio)}x" if option.time_ratio else "-"
+    return f"{_aligned(1 / option.time_ratio)}x" if option.time_ratio else "-"

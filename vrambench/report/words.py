@@ -250,7 +250,9 @@ def option_sentence(option: "Option") -> str:
 
 def step_of(option: "Option") -> str:
     """An option's step against the job's own; nothing where the card's speed is unknown."""
-    return f"Step about {duration(option.step_s)}{_against(option.time_ratio)}." if option.step_s else ""
+    ratio = option.time_ratio
+    step = duration(option.step_s, option.step_s / ratio if ratio and 0.25 < ratio < 4 else None)
+    return f"Step about {step}{_against(ratio)}." if option.step_s else ""
 
 
 def _against(ratio: float | None) -> str:

@@ -59,9 +59,9 @@ def _draw_cost(options: Sequence[Option], own: Cost | None, width: float) -> Fig
         places = (_place(cost) for job, cost in rows if job.device.name == name)
         axes.plot(*zip(*places, strict=True), pen.marker, color=pen.colour, ms=7, label=label(name))
     for job, cost in rows:
-        words, weight = (f"{job.gpus} *", "bold") if cost.best_value else (str(job.gpus), "normal")
+        words, weight = (f"{job.gpus}, best value", "bold") if cost.best_value else (str(job.gpus), "normal")
         axes.annotate(
-            words, _place(cost), xytext=(-3, -13), textcoords="offset points", ha="right", weight=weight
+            words, _place(cost), xytext=(0, -14), textcoords="offset points", ha="center", weight=weight
         )
     if own:
         axes.plot(*_place(own), "o", color=INK, mfc="none", ms=9, label="as written")

@@ -57,11 +57,9 @@ def _anonymous(job: Job) -> Job:
         return replace(model, name=name, unmodelled=("a part of the model",) * bool(model.unmodelled))
 
     changes = {name: options_of(getattr(job, name)) for name in ("unmodelled", "uncounted_savings")}
-    critic = job.at("trainer.critic.model")
-    return job.changed(
-        {**changes, "model": unnamed(job.model)}
-        | ({"trainer.critic.model": unnamed(critic)} if critic else {})
-    )
+    paths = ["model", "trainer.critic.model", "trainer.reference_model"]
+    paths += [f"residents.{index}.model" for index in range(len(job.residents or ()))]
+    return job.changed(changes | {path: unnamed(model) for path in paths if (model := job.at(path))})
 
 
 def as_logged(run: Run) -> Job:
@@ -85,7 +83,8 @@ def lesson_of(run: Run, start: Constants) -> tuple[Lesson | None, list[str]]:
     lesson, notes = Lesson(job, logged, general=True), []
     pool, tensors = counter_mib(job, line, start) if job.trainer else (0, 0)
     wild = []
-    if (cache := line.cache) and (logged.kv_cache_gib or logged.kv_cache_tokens):
+    one_engine = not any(each.serving for each in job.residents or ())  # else the cache may be another's
+    if (cache := line.cache) and one_engine and (logged.kv_cache_gib or logged.kv_cache_tokens):
         token_mib = (
             cache.room_mib / cache.room_tokens if cache.room_tokens else cache.needed_mib / cache.tokens
         )

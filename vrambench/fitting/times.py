@@ -50,10 +50,11 @@ class _Pull(NamedTuple):
 def fit_times(runs: Iterable[TimedRun], start: Constants | None = None) -> Constants:
     """`start`, with time constants fitted to these runs alone. Any that it has are only a first guess."""
     start, runs = start or Constants(), list(runs)
-    if not runs:
+    # A whole step holds rewards and data loading, and does not say which constant is off. It only tests them.
+    if not (staged := [each for each in _settings(runs) if STEP not in each.seconds]):
         return replace(start, time=None)
     pull = _Pull(_logs(TimeConstants()), PRIOR_SPREAD, _NOISE)
-    found, tangent = _solve(_settings(runs), pull, _logs(values_of(fit_for(start, ANY_GPU))))
+    found, tangent = _solve(staged, pull, _logs(values_of(fit_for(start, ANY_GPU))))
     spread = _held_out_spread(runs, tangent, pull)
     fits = {ANY_GPU: _fit(found, spread, runs)}
     # Only the study varied one setting at a time, so only there can a card's own constants be told apart.

@@ -27,7 +27,8 @@ class TimeConstants(NamedTuple):
     routing_traffic: float = 10  # of each routed copy of a token
     layer_launch_s: float = 2e-3  # the host's work for one layer of one micro-batch
     adapter_launch_s: float = 1e-3  # more for each adapted module
-    expert_launch_s: float = 1e-4  # and for each expert, where a loop goes over them
+    expert_launch_s: float = 1e-4  # and for each expert of a grouped matmul
+    expert_loop_s: float = 5e-4  # or for each that is handled apart
     backward_launches: float = 2  # over a forward pass's
     dispatch_s: float = 0.2  # to start a stage and collect its results
     padded_token_s: float = 1e-7  # for each position of a batch that is passed around padded to the caps

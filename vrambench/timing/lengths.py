@@ -25,7 +25,7 @@ class Span(NamedTuple):
     generated: float  # tokens so far
 
 
-class StepLengths(NamedTuple):
+class BatchLengths(NamedTuple):
     """Tokens."""
 
     prompt: float
@@ -55,13 +55,13 @@ def are_assumed(lengths: Lengths) -> bool:
     return profile_of(lengths) is None and not lengths.forced_response
 
 
-def step_lengths(lengths: Lengths, sequences: int) -> StepLengths:
+def step_lengths(lengths: Lengths, sequences: int) -> BatchLengths:
     """The lengths of a usual step of so many responses. They are log-normal, and cut off at the longest."""
     return _step_lengths(lengths, lengths.profile and lengths.profile.usual_response, sequences)
 
 
 @lru_cache(maxsize=1024)
-def _step_lengths(lengths: Lengths, usual: float | None, sequences: int) -> StepLengths:
+def _step_lengths(lengths: Lengths, usual: float | None, sequences: int) -> BatchLengths:
     profile, cap = profile_of(lengths), float(lengths.forced_response or lengths.max_response)
     if profile is None:
         prompt, response = ASSUMED_PROMPT_SHARE * lengths.max_prompt, ASSUMED_RESPONSE_SHARE * cap
@@ -74,7 +74,7 @@ def _step_lengths(lengths: Lengths, usual: float | None, sequences: int) -> Step
     spread = min(stated or _ASSUMED_SPREAD * response, math.sqrt(response * (top - response)))
     longest = top if seen and not stated else _longest(response, spread, top, sequences)
     longest_prompt = max(prompt, min((profile and profile.longest_prompt) or 2 * prompt, lengths.max_prompt))
-    return StepLengths(prompt, response, spread, longest_prompt, longest, _spans(response, spread, longest))
+    return BatchLengths(prompt, response, spread, longest_prompt, longest, _spans(response, spread, longest))
 
 
 def _sigma(mean: float, spread: float) -> float:

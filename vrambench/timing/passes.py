@@ -19,17 +19,18 @@ from vrambench.spec import Job, Trainer
 from vrambench.spec.parallel import Megatron
 from vrambench.timing.constants import TimeConstants
 from vrambench.timing.hardware import Hardware
-from vrambench.timing.lengths import StepLengths
-from vrambench.timing.work import IDLE_TOKENS, ModelWork, work_of
+from vrambench.timing.lengths import BatchLengths
+from vrambench.timing.work import IDLE_TOKENS, ModelWork, expert_s, work_of
 
 _DATA_PARALLEL = Megatron()
 _ATTENTION_BACKWARD = 2.5  # forward passes; FlashAttention computes the scores again
 _LOGIT_BYTES, _ENTROPY_BYTES = 8, 12  # moved for each logit
 _ADAPTERS_OFF = 0.25  # of an adapter's launches, where it is switched off for the reference
-_GROUPED = 0.2  # of an expert's launches, in a grouped matmul
-_BALANCED = 0.25  # of the ranks' differences, what sorting or a token budget leaves
+_BALANCED = 0.15  # of the ranks' differences, what sorting or a token budget leaves
 _ACCUMULATED_BYTES = 10  # a gradient is written, and added to the sum so far
-_HOST_ADAM_PER_S = 3e9  # parameters that a node's cores step: about its memory bandwidth, at 28 bytes each
+# Parameters that a fused Adam steps on the host, at 28 bytes each: in one process, and on a whole node.
+_HOST_ADAM_PER_S, _NODE_ADAM_PER_S = 1e9, 3e9
+_UNFUSED = 2  # PyTorch's own reads and writes its states for every operation
 # The share of a layer's forward pass that Megatron's selective recomputation repeats.
 _MODULE_SHARES = {"mlp": 0.65, "moe": 0.65, "core_attn": 0.2, "shared_experts": 0.1, "mla_up_proj": 0.1}
 _SMALL_MODULE_SHARE = 0.02  # norms and activation functions
@@ -112,7 +113,7 @@ def pass_s(
     trainer: Trainer,
     net: Network,
     how: Pass,
-    lengths: StepLengths,
+    lengths: BatchLengths,
     gpu: Hardware,
     known: TimeConstants,
 ) -> float:
@@ -134,7 +135,8 @@ def pass_s(
     else:
         batches = math.ceil(own / how.micro_batch)
     together = own / batches if net.gathered or dims.expert > 1 else own
-    uneven = lengths.spread * math.sqrt(2 * math.log(replicas) / together)
+    together /= split if budget else 1  # sharing sequences among ranks is not counted on to even them out
+    uneven = lengths.spread * math.sqrt(2 * math.log(replicas * split) / max(1.0, together))
     length = lengths.sequence + uneven * (_BALANCED if budget or behaviour.sorts_by_length else 1)
     attended = lengths.weighted
     if how.packed and not behaviour.always_pads:
@@ -171,7 +173,7 @@ def _micro_batch_s(
     how: Pass,
     tokens: float,
     attended: float,
-    lengths: StepLengths,
+    lengths: BatchLengths,
     gpu: Hardware,
     known: TimeConstants,
 ) -> float:
@@ -235,8 +237,10 @@ def _micro_batch_s(
         net.adapted * (_ADAPTERS_OFF if how.adapters_off else 1) * (1 if net.gathered else _ADAPTERS_OFF)
     )
     launch_s += (modules + _ADAPTERS_OFF * work.linears * bool(role.base)) * known.adapter_launch_s
-    experts = shape.experts / dims.expert * (_GROUPED if role.megatron else 1)
-    launch_s += shape.expert_layers * (known.layer_launch_s + experts * known.expert_launch_s)
+    experts_s = (
+        shape.experts / dims.expert * (known.expert_launch_s if role.megatron else expert_s(job, known))
+    )
+    launch_s += shape.expert_layers * (known.layer_launch_s + experts_s)
     launch_s *= net.layer_share * (1 + again + training * known.backward_launches)
 
     fetch_s, group = 0.0, min(role.group, job.gpus) // (tensor * dims.pipeline)
@@ -268,9 +272,11 @@ def _optimizer_step_s(job: Job, net: Network, gpu: Hardware) -> float:
     if not net.gathered:  # whole weights take every rank's updates, in half the gradients' width
         seconds += _reduction_s(job, net, gpu) / 2
     if net.host_stepped:
-        # Gradients go down, and the new weights come back.
-        seconds += net.host_stepped * (gpu.node / _HOST_ADAM_PER_S + 6 * (not role.cpu_offload) / gpu.stream)
+        # Gradients go down and the new weights come back, unless each micro-batch has moved them already.
+        each_s = max(1 / _HOST_ADAM_PER_S, gpu.node / _NODE_ADAM_PER_S)
+        seconds += net.host_stepped * (_UNFUSED * each_s if role.cpu_offload else each_s + 6 / gpu.stream)
     if not net.host_stepped or role.megatron:
-        # Each state is read and written, and an optimizer that is not fused does so for every operation.
-        seconds += (net.optimizer + net.gradients) * (3 if role.fused_optimizer else 6) / gpu.memory
+        seconds += (
+            3 * (net.optimizer + net.gradients) * (1 if role.fused_optimizer else _UNFUSED) / gpu.memory
+        )
     return seconds

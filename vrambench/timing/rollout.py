@@ -11,6 +11,7 @@ from typing import NamedTuple
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.engines.base import engine_of
 from vrambench.memory.roles import Role
+from vrambench.memory.routing import excess_load
 from vrambench.memory.terms import ELEMENT_BYTES, MIB
 from vrambench.memory.vision import has_images
 from vrambench.memory.weights import engine_quantization, loaded_bytes
@@ -18,8 +19,8 @@ from vrambench.spec import Job, ModelShape
 from vrambench.spec.quantization import Quantization
 from vrambench.timing.constants import TimeConstants
 from vrambench.timing.hardware import Hardware
-from vrambench.timing.lengths import StepLengths
-from vrambench.timing.work import ModelWork, work_of
+from vrambench.timing.lengths import BatchLengths
+from vrambench.timing.work import ModelWork, expert_s, work_of
 
 _LARGEST_GRAPH = 512  # sequences, in vLLM's `config/vllm.py` and SGLang's `server_args.py`
 _SAMPLER_BYTES = 24  # for each logit: a few passes in fp32
@@ -96,7 +97,7 @@ def batched_generation(
     job: Job,
     sequences: float,
     gpus: int,
-    lengths: StepLengths,
+    lengths: BatchLengths,
     cache_mib: float,
     gpu: Hardware,
     known: TimeConstants,
@@ -129,6 +130,8 @@ def batched_generation(
     each_s += _SAMPLER_BYTES * shape.vocab_size / gpu.memory
     compute_s = (work.layer_flops + work.head_flops) / ways / gpu.flops
     dense_s, experts_s = model.dense / ways / gpu.memory, model.experts / ways / copies / gpu.memory
+    if rollout.expert_parallel:  # whole experts fall unevenly on the GPUs, where slices of them do not
+        experts_s *= 1 + excess_load(shape.experts, shape.experts_per_token, ways * copies) / 4
 
     def iteration_s(live: float, context: float) -> float:
         batch = max(1.0, live / stages)  # each stage works on its own part of them
@@ -154,7 +157,7 @@ def batched_generation(
 
 
 def padded_generation(
-    job: Job, actor: Role | None, sequences: float, lengths: StepLengths, gpu: Hardware, known: TimeConstants
+    job: Job, actor: Role | None, sequences: float, lengths: BatchLengths, gpu: Hardware, known: TimeConstants
 ) -> Generation:
     """The trainer's own model generates: every sequence of a GPU takes every iteration, without graphs."""
     shape, own = job.model, max(1, math.ceil(sequences / job.gpus))
@@ -164,7 +167,7 @@ def padded_generation(
     wrapped = shape.layers * (bool(actor and actor.lora_rank) + bool(stored))
     launch_s = _EAGER_MODULES * shape.layers * known.eager_layer_s + wrapped * known.eager_adapter_s
     touched = _touched(shape, own)
-    launch_s += shape.expert_layers * shape.experts * touched * known.expert_launch_s
+    launch_s += shape.expert_layers * shape.experts * touched * expert_s(job, known)
     read_s = (model.dense + model.experts * touched) / gpu.memory
     each = _CACHE_COPIES * model.cache(prompt + iterations / 2) + _SAMPLER_BYTES * shape.vocab_size
     busy_s = math.hypot(read_s, own * (work.layer_flops + work.head_flops) / gpu.flops)

@@ -18,7 +18,7 @@ from vrambench.spec import Job, Stage, Trainer
 from vrambench.spec.device import Speed
 from vrambench.timing.constants import TimeConstants
 from vrambench.timing.hardware import LARGEST_NODE, Hardware, hardware_of
-from vrambench.timing.lengths import StepLengths, step_lengths
+from vrambench.timing.lengths import BatchLengths, step_lengths
 from vrambench.timing.passes import Network, Pass, network_of, pass_s
 from vrambench.timing.rollout import Generation, batched_generation, padded_generation, prefill_s
 from vrambench.timing.sync import sleep_s, sync_s
@@ -122,7 +122,7 @@ def _passes(
     trainer: Trainer,
     roles: Roles,
     actor: Network,
-    lengths: StepLengths,
+    lengths: BatchLengths,
     gpu: Hardware,
     known: TimeConstants,
 ) -> dict[Stage, float]:
@@ -171,7 +171,7 @@ def _sized(fallback: Pass, micro_batch: int | None, budget: int | None) -> Pass:
 
 
 def _scoring_s(
-    job: Job, trainer: Trainer, lengths: StepLengths, gpu: Hardware, known: TimeConstants
+    job: Job, trainer: Trainer, lengths: BatchLengths, gpu: Hardware, known: TimeConstants
 ) -> float:
     """Reward models and teachers read every sequence once, after the rollout."""
     seconds, sequences = 0.0, sequences_of(job)

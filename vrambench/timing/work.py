@@ -3,8 +3,10 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from vrambench.spec import ModelShape
+from vrambench.catalog.versions import release_of
+from vrambench.spec import Job, ModelShape
 from vrambench.spec.layers import Attention, LatentAttention
+from vrambench.timing.constants import TimeConstants
 
 # Small matmuls leave part of the card idle, as if they had about this many more rows.
 IDLE_TOKENS = 128
@@ -56,3 +58,13 @@ def work_of(shape: ModelShape) -> ModelWork:
         tensors=linears + 2 * shape.layers + 3 * shape.expert_layers * shape.experts,
         tower_flops=2 * tower.parameters * tower.patches_per_token if tower else 0,
     )
+
+
+def expert_s(job: Job, known: TimeConstants) -> float:
+    """The host's work for one expert, in a model of transformers'.
+
+    Its release 4 loops over them, and vLLM takes 5 only from 0.20. Under LoRA each has an adapter to apply.
+    """
+    adapted = job.trainer and job.trainer.lora_rank and job.model.adaptable_experts
+    apart = job.model.experts and (adapted or release_of(job.versions.vllm) < (0, 20))
+    return known.expert_loop_s if apart else known.expert_launch_s

@@ -63,6 +63,7 @@ FLAGS: dict[str, Flag] = {
     "actor.freeze_visual_encoder": Flag("freeze_visual_encoder", since=(0, 10)),
     "algo.advantage.estimator": Flag("advantage_estimator", "gae"),
     "algo.kl.init_coef": Flag("init_kl_coef", 0.01),
+    "train.max_epochs": Flag("max_epochs", 1),
     "train.batch_size": Flag("train_batch_size", 128),
     "train.micro_batch_size": Flag("micro_train_batch_size", 1),
     "train.dynamic_batch_enable": Flag("use_dynamic_batch", since=(0, 8, 6)),
@@ -107,7 +108,7 @@ HARMLESS = re.compile(
     r"(?:ckpt|logger|eval|algo)\.[\w.]+|(?:actor|critic)\.(?:adam|muon)\.\w+|(?:\w+\.){0,2}(?:"
     r"\w*(?:seed|_clip|clip_\w+|learning_rate|lr_\w+|_ckpt|_key|_split|_probs|_steps|_coef|_checkpoint)"
     r"|(?:max_)?ckpt_\w+|save_\w+|\w*wandb\w*|use_tensorboard|use_ms|perf|local_rank|l2|lambd|gamma|top_p"
-    r"|max_(?:norm|epochs|samples)|num_episodes|prompt_data(?:set)?|input_template|apply_chat_template"
+    r"|max_(?:norm|samples)|num_episodes|prompt_data(?:set)?|input_template|apply_chat_template"
     r"|disable_fast_tokenizer|dataloader_num_workers|normalize_\w+|overlong_\w+|kl_\w+|use_kl_\w+|adam_betas"
     r"|(?:vllm_)?sync_\w+|\w*vllm_(?:enable_)?is_\w+|use_icepop|advantage_std_norm|async_queue_size|partial_rollout\w*"
     r"|dynamic_filtering\w*|eval_\w+|policy_loss_type|loss_agg_mode|value_head_prefix|ema_beta|min_lr_ratio"

@@ -226,7 +226,7 @@ def _trainer(config: OpenRlhfConfig, inputs: Inputs, samples: int, reward: Model
     rank = _take(config, "trainer.lora_rank", "ds.lora.rank", whole)
     targets = config.key("ds.lora.target_modules")
     reference = _take(config, "trainer.reference", "algo.kl.init_coef", number) > 0
-    critic = None
+    critic, epochs = None, options.value(config.key("train.max_epochs"), count, 1)
     if estimator == "gae":
         named = _has(config, "critic.model_name_or_path")
         model = _model(config, inputs, "critic", "trainer.critic.model") if named else reward
@@ -263,6 +263,7 @@ def _trainer(config: OpenRlhfConfig, inputs: Inputs, samples: int, reward: Model
         critic=critic,
         frozen_tower=_take(config, "trainer.frozen_tower", "actor.freeze_visual_encoder", flag),
         sleeps=_take(config, "trainer.sleeps", "ds.enable_sleep", flag),
+        epochs=epochs if epochs > 1 else None,
         apart=tuple(_pools(config)) or None,
     )
 

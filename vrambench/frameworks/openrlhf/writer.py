@@ -125,6 +125,7 @@ def _trainer(job: Job, trainer: Trainer, config: OpenRlhfConfig) -> Written:
         "remove_padding": {"ds.packing_samples": trainer.remove_padding},
         "entropy_in_update": {"actor.entropy_coef": 0.001 if trainer.entropy_in_update else None},
         "frozen_tower": {"actor.freeze_visual_encoder": trainer.frozen_tower},
+        "epochs": {"train.max_epochs": trainer.epochs or 1},
         "sleeps": {"ds.enable_sleep": trainer.sleeps},
     }
     if trainer.critic:

@@ -7,7 +7,7 @@ from typing import Any
 from vrambench.catalog.versions import release_of
 from vrambench.config.documents import load_mapping
 from vrambench.config.options import Config, Options
-from vrambench.config.settings import Source, flatten
+from vrambench.config.settings import Setting, Source, flatten
 from vrambench.files.locations import nearby_file
 from vrambench.frameworks.flagged import NOTED, by_key
 
@@ -61,6 +61,8 @@ DEFAULTS: dict[str, Any] = {
     "sglang-server-concurrency": 512,
     "sglang-speculative-num-draft-tokens": 4,
     "moe-router-topk": 2,
+    DISPATCH_TOKENS: 128,
+    "sglang-moe-a2a-backend": "none",
     "kv-lora-rank": 32,
     "qk-head-dim": 128,
     "qk-pos-emb-head-dim": 64,
@@ -108,4 +110,6 @@ def config_of(source: Source, version: str | None) -> SlimeConfig:
     release, keys = release_of(version), (each.key.replace("_", "-") for each in source.settings)
     given = by_key(zip((_ALIASES.get(key, key) for key in keys), source.settings, strict=True))
     defaults = DEFAULTS | {"rollout-max-response-len": 1024} if release < (0, 2, 2) else DEFAULTS
+    exported = {key: value for key, name in _VARIABLES.items() if (value := source.environment.get(name))}
+    given = {key: Setting(key, value, _VARIABLES[key]) for key, value in exported.items()} | given
     return SlimeConfig(Options(given, defaults, f"slime {version}", NOTED, source.environment), release)

@@ -2,7 +2,7 @@
 
 import re
 
-from vrambench.config.values import flag, number, word
+from vrambench.config.values import flag, word
 from vrambench.frameworks import sglang
 from vrambench.frameworks.flagged import note_effects
 from vrambench.frameworks.slime.config import SlimeConfig
@@ -74,8 +74,9 @@ _EFFECTS = {
     ),
     "sglang-quantization": Effect("less", "the engine is counted in 16 bits.", lambda name: name != "fp8"),
     "sglang-(?:moe-dense-tp-size|enable-dp-lm-head)": _SAME_SHARE,
-    "sglang-moe-a2a-backend": Effect("gpu", "its buffers are not counted.", lambda name: name != "none"),
-    "sglang-enable-deterministic-inference": Effect("gpu", "its larger workspace is not counted."),
+    "sglang-moe-a2a-backend": Effect(
+        "gpu", "its buffers are not counted.", lambda name: name not in ("none", "deepep")
+    ),
 }
 _UNMEASURED = (
     "No peak of slime has been measured: its terms come from the libraries' source, and the interval is "
@@ -92,11 +93,6 @@ def note_unsupported(job: Job, config: SlimeConfig, ran: bool) -> None:
     effects["custom-generate-function-path"] = (
         bounded if options.has("rollout-max-context-len") else unbounded
     )
-    effects["rollout-top-p"] = Effect(
-        "gpu",
-        "the mask and the second softmax that replay it in training are not counted.",
-        lambda share: config.release >= (0, 3, 1) and number(share) < 1,
-    )
     for key in options.given:
         name = key.removeprefix("sglang-").replace("-", "_")
         if key.startswith("sglang-") and key not in options.defaults and not _HARMLESS.fullmatch(key):
@@ -110,7 +106,5 @@ def note_unsupported(job: Job, config: SlimeConfig, ran: bool) -> None:
         record(
             job, options, "opd-type", Effect("nothing", "the teacher's server is taken to have other GPUs.")
         )
-    if options.environment.get(name := "OPEN_TRAINING_INT4_FAKE_QAT_FLAG") == "1":
-        options.unmodelled.append(f"{name}=1: the experts' rounded copies are not counted.")
     if config.release < (0, 2):
         options.unmodelled.append(f"version=old: {options.owner} is counted as 0.2, the first that was read.")

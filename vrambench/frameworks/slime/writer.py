@@ -1,7 +1,7 @@
 """From a job to slime's flags."""
 
 from vrambench.frameworks.base import Values, Written
-from vrambench.frameworks.slime.config import SlimeConfig
+from vrambench.frameworks.slime.config import DISPATCH_TOKENS, SlimeConfig
 from vrambench.frameworks.slime.reader import ENGINE, LAYOUT
 from vrambench.spec import Job, Rollout, Trainer
 from vrambench.spec.parallel import Megatron
@@ -62,11 +62,14 @@ def _engine(rollout: Rollout) -> Written:
     }
     drafts: Values = {"sglang-speculative-algorithm": "EAGLE" if rollout.draft_tokens else None}
     drafts |= {"sglang-speculative-num-draft-tokens": rollout.draft_tokens} if rollout.draft_tokens else {}
+    dispatch: Values = {"sglang-moe-a2a-backend": "deepep" if rollout.dispatch_tokens else "none"}
+    dispatch |= {DISPATCH_TOKENS: rollout.dispatch_tokens} if rollout.dispatch_tokens else {}
     written["data_parallel"] |= size | {"sglang-enable-dp-attention": rollout.data_parallel > 1}
     return written | {
         "tensor_parallel": size | experts,
         "expert_parallel": experts,
         "draft_tokens": drafts,
+        "dispatch_tokens": dispatch,
         "utilization": {"sglang-mem-fraction-static": rollout.utilization},
         "max_num_seqs": {"sglang-max-running-requests": rollout.max_num_seqs},
         "sleep": {"offload-rollout": rollout.sleep},
@@ -129,6 +132,7 @@ def _trainer(job: Job, trainer: Trainer) -> Written:
         "sequence_parallel": {"context-parallel-size": trainer.sequence_parallel},
         "gradient_checkpointing": recomputed,
         "entropy_in_update": {"entropy-coef": 0.001 if trainer.entropy_in_update else 0},
+        "replays_top_p": {"rollout-top-p": 0.95 if trainer.replays_top_p else 1},
         "sleeps": {"offload-train": trainer.sleeps},
         "weight_backups": {"use-opd": teacher, "opd-type": "megatron" if teacher else None}
         | {"keep-old-actor": earlier},

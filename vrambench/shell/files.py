@@ -15,6 +15,7 @@ from vrambench.shell.result import excerpt
 from vrambench.shell.state import Shell
 
 MAX_BYTES = 1_000_000
+_LONGEST_PATH = 70  # in a message
 # These choose the programs that run, and say nothing of a job.
 _TOOL_SETUP = re.compile(
     r"(?:^|/)(?:de)?activate$|/bin/(?:activate[\w.-]*|env)$|/\.cargo/env$|/profile\.d/|^/etc/(?:profile|bash)"
@@ -87,7 +88,10 @@ def printed_path(shell: Shell, program: str, arguments: list[str]) -> str | None
 
 def miss(shell: Shell, text: str, sentence: str) -> None:
     """Record settings that were not read. `text` is a file's path, or the unknown text itself."""
-    subject = f"{excerpt(shown(shell, text))} (line {shell.line})"
+    name = shown(shell, text)
+    if len(name) > _LONGEST_PATH and " " not in name:  # a path's end says the most
+        name = "…" + name[1 - _LONGEST_PATH :]
+    subject = f"{excerpt(name)} (line {shell.line})"
     if not sets_up_tools(shell, text):
         shell.sourced_unread = True
         shell.unread.gather(sentence, subject)

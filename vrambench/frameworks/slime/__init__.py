@@ -30,7 +30,7 @@ _TRAINING = frozenset({"rollout-batch-size", "actor-num-gpus-per-node", "colocat
 # Those of each release's Docker image. 0.2.1 and 0.2.2 had nightly builds, near these.
 _SGLANG: dict[Release, str] = {(0, 3, 1): "0.5.15.post1", (0, 3): "0.5.12.post1", (0, 2, 3): "0.5.9"}
 _SGLANG |= {(0, 2, 2): "0.5.7", (0, 2, 1): "0.5.6", (): "0.5.5.post1"}
-_UNREAD, _MODEL = "script=incomplete: Sourced", "MODEL_ARGS"
+_MODEL_FILE = re.compile(r"script=incomplete: Sourced [^:]*: [^,]*\b(models/[\w.-]+\.sh) \(line \d+\)\.")
 _BATCH = "--max-tokens-per-gpu or --micro-batch-size, or raise --context-parallel-size"
 _OPTION_NAMES = {
     "utilization": "--sglang-mem-fraction-static",
@@ -94,16 +94,16 @@ class Slime(Framework[SlimeConfig]):
 
     def read_command(self, source: Source) -> Source:
         """A missing file of the model's arguments says nothing that the checkpoint does not."""
-        unread = [part for part in source.unmodelled if part.startswith(_UNREAD)]
-        words = [word for word in source.arguments if not any(_MODEL in each.source for each in word.unknown)]
-        if len(words) < len(source.arguments) and len(re.findall(r"\(line \d+", " ".join(unread))) == 1:
-            note = (
-                f"The sourced file is not here: {unread[0].rpartition(': ')[2]} It is taken to put the "
-                f"model's dimensions in {_MODEL}, and nothing else; to have it read, put it there."
-            )
-            unmodelled = tuple(part for part in source.unmodelled if part not in unread)
-            source = replace(source, arguments=tuple(words), unmodelled=unmodelled).extended(notes=[note])
         source = with_custom_config(with_flags(source, SWITCHES))
+        described = any(setting.key == "num_layers" for setting in source.settings)
+        for part in () if described else source.unmodelled:
+            if missing := _MODEL_FILE.fullmatch(part):
+                note = (
+                    f"{missing[1]} is not here. It is taken to hold the model's dimensions and nothing else; "
+                    "to have it read, put it where the script sources it."
+                )
+                kept = tuple(each for each in source.unmodelled if each != part)
+                source = replace(source, unmodelled=kept).extended(notes=[note])
         return source.extended([Setting(ASYNC, True, source.name)] if "async" in source.entry else [])
 
     def as_argument(self, override: str) -> str:

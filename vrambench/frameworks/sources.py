@@ -107,7 +107,16 @@ def read_source(text: str, file: Source, overrides: tuple[Setting, ...] = ()) ->
             continue
         if source and source.framework:
             environment = {**file.environment, **source.environment}
-            return replace(source, environment=environment, folder=file.folder, name=name)
+            source = replace(source, environment=environment, folder=file.folder, name=name)
+            if (
+                source.framework == "trl"
+                and name.endswith((".yaml", ".yml"))
+                and not (source.command or source.ran)
+            ):
+                from vrambench.frameworks.trl.recipes import with_launch
+
+                return with_launch(source)
+            return source
     if errors:
         raise errors[0]
     raise InputError(

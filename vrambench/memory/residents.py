@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from vrambench.memory import joint
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.engines import ENGINES, CacheRoom, EngineMemory
 from vrambench.memory.levers import Lever, halvings, ladder
@@ -93,7 +94,7 @@ def lasting_terms(job: Job) -> Terms:
     if job.trainer is None:
         # A worker in a process of its own receives the weights, and hands them to the engine.
         return [_CONTEXT] if job.rollout.pool_gpus and behaviour_of(job).sync_bucket else []
-    terms: Terms = []
+    terms = joint.scores(job, 1)
     for each, engine in _sharing(job, []):
         terms += [_CONTEXT, *_named("reward", engine.asleep if each.job.rollout.sleep else engine.awake)]
     for part, backend, role in _unserved(job, job.trainer):
@@ -163,7 +164,11 @@ def _forward(job: Job, trainer: Trainer, part: Resident, backend: TrainerBackend
     size = part.micro_batch or trainer.batch_size * job.rollout.samples
     batch = fullest_batch(own, trainer.batch_size, size, part.token_budget, part.sequence_parallel)
     cache = part.keeps_cache * batch.tokens * part.model.kv_elements_per_token(1) * role.master_bytes / MIB
-    return [*backend.forward(own, trainer, role, batch), ("kv_cache", cache, EXACT)]
+    return [
+        *backend.forward(own, trainer, role, batch),
+        ("kv_cache", cache, EXACT),
+        *joint.outputs(job, role, batch),
+    ]
 
 
 def with_sending(job: Job, moments: list[Moment]) -> list[Moment]:

@@ -1,8 +1,9 @@
 """The trainer's side of a step: its passes, and what they leave behind."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from vrambench.memory import joint
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.routing import replayed
 from vrambench.memory.states import ModelStates, RoleStates
@@ -118,6 +119,7 @@ def _forward_passes(job: Job, trainer: Trainer, states: ModelStates) -> list[Pas
         if size != old:
             batch = fullest_batch(job, trainer.batch_size, *size, trainer.sequence_parallel)
         added = states.backend.forward(job, trainer, states.reference or actor.role, batch)
+        added += joint.outputs(job, states.reference or actor.role, batch)
         beside = loaded
         if states.reference:
             # The pass counts its own root. The actor's is still there from the pass before.
@@ -130,10 +132,12 @@ def _forward_passes(job: Job, trainer: Trainer, states: ModelStates) -> list[Pas
         size = _size(
             part.forward_micro_batch, part.forward_token_budget, (part.micro_batch, part.token_budget)
         )
+        size = old if joint.is_joint(job) else size
         batch = fullest_batch(job, trainer.batch_size, *size, part.sequence_parallel)
         added = states.backend.forward(job, trainer, critic.role, batch)
+        added += joint.outputs(job, critic.role, batch)
         passes.append((Stage.CRITIC_VALUES, [*resident, *critic.reloaded], added))
-    return passes
+    return passes[1:] if joint.is_joint(job) else passes  # its generation gives the old log-probabilities
 
 
 def _updates(job: Job, trainer: Trainer, states: ModelStates) -> list[Pass]:
@@ -155,6 +159,15 @@ def _updates(job: Job, trainer: Trainer, states: ModelStates) -> list[Pass]:
     actor, critic = states.actor, states.critic
     if critic is None:
         return update(Stage.ACTOR_UPDATE, actor, [])
+    if joint.is_joint(job):  # one backward pass goes through the policy, and then through the value model
+        policy = update(Stage.ACTOR_UPDATE, actor, critic.optimizer)
+        value = update(Stage.CRITIC_UPDATE, replace(critic, settings=actor.settings), actor.optimizer)
+        saved = joint.waiting(value[0][2], "saved_activations", "gradients", "gathered_weights")
+        computed = joint.waiting(policy[-1][2], "gradients")
+        return [
+            *((stage, resident, added + saved) for stage, resident, added in policy[:-1]),
+            *((stage, resident, added + computed) for stage, resident, added in value),
+        ]
     return [
         *update(Stage.CRITIC_UPDATE, critic, [] if first_step else actor.optimizer),
         *update(Stage.ACTOR_UPDATE, actor, critic.optimizer),

@@ -9,7 +9,7 @@ from typing import Any
 from vrambench.config.hydra_syntax import parse_value
 from vrambench.config.python import parsers
 from vrambench.config.python.cells import cells_of, parse_cell
-from vrambench.config.python.result import Function, Program, Table
+from vrambench.config.python.result import Program, Table
 from vrambench.config.python.state import Stop
 from vrambench.config.python.statements import Evaluator
 from vrambench.config.settings import Source
@@ -71,7 +71,7 @@ def _parsed(value: Any) -> Any:
 def _enter_functions(state: Evaluator) -> None:
     """Where the code builds no trainer by itself, a launcher or the user calls the function that does."""
     own = [each for each in state.functions if each.scope is state.scope and each.owner is None]
-    waiting = [each for each in own if each.name == "main" or _SETS_UP.search(_text(each))][-_MAX_ENTRIES:]
+    waiting = [each for each in own if each.name == "main" or _SETS_UP.search(each.written)][-_MAX_ENTRIES:]
     used = {node.id for each in waiting for node in ast.walk(each.node) if isinstance(node, ast.Name)}
     for function in sorted(waiting, key=lambda each: (each.name != "main", each.name in used)):
         if any(re.search(r"(?:O|Ray\w+)Trainer$|^run_ppo$|^VERL$", call.function) for call in state.calls):
@@ -87,7 +87,3 @@ def _enter_functions(state: Evaluator) -> None:
                     parsers.with_flags(state, function) if takes_flags else state.call(function, [], Table())
                 )
                 state.scope.variables[f"{function.name}()"] = result
-
-
-def _text(function: Function) -> bytes:
-    return b"\n".join(function.code.lines[function.node.lineno - 1 : function.node.end_lineno])

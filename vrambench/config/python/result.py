@@ -137,6 +137,10 @@ class Function:
     def name(self) -> str:
         return getattr(self.node, "name", "lambda")
 
+    @property
+    def written(self) -> bytes:
+        return b"\n".join(self.code.lines[self.node.lineno - 1 : self.node.end_lineno])
+
 
 @dataclass(eq=False, repr=False)
 class Class:

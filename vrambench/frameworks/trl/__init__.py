@@ -1,4 +1,4 @@
-"""TRL's GRPO trainer: its options, its checks and what it does with memory."""
+"""TRL's GRPO, RLOO and PPO trainers: their options, their checks and what they do with memory."""
 
 import re
 from collections.abc import Sequence
@@ -12,13 +12,14 @@ from vrambench.config.settings import Source, Unparsed, flatten
 from vrambench.frameworks import vllm
 from vrambench.frameworks.base import Framework, Match
 from vrambench.frameworks.refusals import EngineUse
-from vrambench.frameworks.trl import reader, unsupported, writer
-from vrambench.frameworks.trl.config import DEFAULTS, TrlConfig, config_of, name_of
+from vrambench.frameworks.trl import ppo, reader, unsupported, writer
+from vrambench.frameworks.trl.config import DEFAULTS, PPO_KEYS, TrlConfig, config_of, name_of
 from vrambench.frameworks.trl.residents import SERVER
 from vrambench.frameworks.trl.rules import RULES
 from vrambench.frameworks.trl.writer import launch_config, launch_shape
 from vrambench.memory.behaviour import FRAMEWORKS, Behaviour
 from vrambench.memory.heads import ResponseLogits
+from vrambench.memory.joint import JointLogits
 from vrambench.spec import Job, Versions
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = ["launch_config", "launch_shape"]
 
-_OWN_ENTRIES = ("trl grpo", "trl.scripts.grpo")
+_OWN_ENTRIES = ("trl grpo", "trl.scripts.grpo", "trl rloo", "trl.scripts.rloo")
 _SERVERS = ("vllm-serve", "vllm_serve", "vllm_serve.py")
 _FLAG = re.compile(
     r"--(?:num.generations|max.completion.length|use.vllm|vllm.\w+|per.device.train.batch.size)"
@@ -63,8 +64,9 @@ class Trl(Framework[TrlConfig]):
     rules = (*RULES.listed, *vllm.RULES.listed)
     engine_versions = MappingProxyType({"vllm": _VLLM})
     option_names = _OPTION_NAMES
-    command_mark = r"\btrl grpo\b"
-    log_mark = r"/trl/|grpo_trainer|GRPOTrainer|transformers/trainer\.py"
+    command_mark = r"\btrl (?:grpo|rloo)\b"
+    log_mark = r"/trl/|grpo_trainer|GRPOTrainer|RLOOTrainer|transformers/trainer\.py"
+    removed_options = MappingProxyType(dict.fromkeys(("value_model", *PPO_KEYS), ppo.LAST_RELEASE))
     progress_bar = "untitled"
 
     configure = staticmethod(config_of)
@@ -76,7 +78,7 @@ class Trl(Framework[TrlConfig]):
     def behaviour(self, versions: Versions) -> Behaviour:
         """From `trainer/grpo_trainer.py`, `kernels/chunked_logprob.py` and Accelerate's `fsdp_utils.py`."""
         return Behaviour(
-            head=ResponseLogits(tiled=release_of(versions.trl) >= (1, 15)),
+            head=JointLogits(ResponseLogits(tiled=release_of(versions.trl) >= (1, 15))),
             always_pads=True,
             upcasts_trained=True,
             fused_optimizer=True,
@@ -90,7 +92,7 @@ class Trl(Framework[TrlConfig]):
         if source.entry.endswith(_OWN_ENTRIES):
             return Match.SURE
         if source.command:
-            named = source.runs_python and "grpo" in source.entry.lower()
+            named = source.runs_python and re.search("grpo|rloo", source.entry.lower())
             flagged = any(_FLAG.match(word.text) for word in source.arguments)
             return Match.POSSIBLE if (named or flagged) and source.entry != "trl vllm-serve" else Match.NO
         keys = [setting.key for setting in source.settings]
@@ -127,7 +129,8 @@ class Trl(Framework[TrlConfig]):
         return source
 
     def settings_of(self, job: Job, place: str) -> Source:
-        return Source(self.name, tuple(flatten(launch_config(job) | launch_shape(job), place)), stored=job)
+        settings = launch_config(job) | launch_shape(job) | writer.trainer_arguments(job)
+        return Source(self.name, tuple(flatten(settings, place)), stored=job)
 
     def engine_use(self, job: Job, options: Options, release: Release) -> EngineUse | None:
         """It caps prompts only if asked, sends merged weights, and leaves the dtype to vLLM."""

@@ -1,7 +1,7 @@
 """TRL's options on which memory depends: their defaults by release, their other names, and launch files."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,9 @@ from vrambench.config.settings import Setting, Source, flatten, merged, named_te
 from vrambench.config.values import canonical, is_unset
 
 TRAINER = "trl_trainer"  # no option of TRL's: which of its trainers the job is for, where not GRPO
+LOADED = "from_pretrained"  # nor this: the script loads the model itself
+TOOL_IMAGES = "tool_images"  # nor this: the tools may return images
+BY_HAND = "gradient_checkpointing_enable"  # nor this: the script calls that method of its model
 # From `GRPOConfig`, `ModelConfig` and `accelerate launch`. None stands for an option that is unset.
 DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("model_name_or_path", "steps_per_generation", "generation_batch_size", "num_prompts")),
@@ -50,8 +53,27 @@ _EARLIER: tuple[tuple[Release, dict[str, Any]], ...] = (
     ((0, 21), {"optim": "adamw_torch"}),  # fused from transformers 4.55, which TRL 0.21 asks for
     ((0, 19), {"beta": 0.04, "bf16": False}),
 )
+_OF_TRAINERS: dict[str, dict[str, Any]] = {
+    "rloo": {"num_generations": 2, "beta": 0.05},
+    "ppo": {
+        "response_length": 53,
+        "temperature": 0.7,
+        "local_rollout_forward_batch_size": 64,
+        BY_HAND: False,
+    },
+    "asyncgrpo": {"use_vllm": True, "vllm_mode": "server"},
+}
+_PPO_NAMES = {"max_completion_length": "response_length"}
+PPO_KEYS = {
+    "num_ppo_epochs",
+    "local_rollout_forward_batch_size",
+    "sft_model_path",
+    "vf_coef",
+    "cliprange_value",
+}
 _OTHER_NAMES = {
-    "model_name_or_path": "model model_id model_name model_path base_model model.name model.path",
+    "model_name_or_path": "sft_model_path model model_id model_name model_path base_model "
+    "model.name model.path",
     "per_device_train_batch_size": "per_device_batch_size per_gpu_train_batch_size micro_batch_size",
     "max_completion_length": "max_new_tokens max_response_length",
     "use_vllm": "fast_inference",
@@ -119,9 +141,12 @@ class TrlConfig(Config):
     keys: dict[str, str]  # by TRL's name, the key under which the user gave an option
     filed: frozenset[str]  # the keys that come from an accelerate or DeepSpeed file
     unread_script: bool = False  # Python of the user's own, which may do more than its flags show
+    trainer: str = "grpo"  # as in its class's name, in lower case
 
     def key(self, name: str) -> str:
         """The user's key for one of TRL's options, else TRL's own."""
+        if self.trainer == "ppo" and name in _PPO_NAMES:
+            return _PPO_NAMES[name]
         until, earlier = _EARLIER_NAMES.get(name, ((), name))
         return self.keys.get(name, earlier if self.release < until else name)
 
@@ -186,7 +211,8 @@ def config_of(source: Source, version: str | None) -> TrlConfig:
             found = merged(_launch_settings(name, given[key], source, notes, unread))
             kept = {k: s for k, s in found.items() if not _is_idle(s) and k != "activation_checkpointing"}
             given = kept | given
-    defaults = defaults_of(release)
+    trainer = _trainer_of(source, own)
+    defaults = defaults_of(release) | _OF_TRAINERS.get(trainer, {})
     # `TrlParser` exports a configuration's `env` section.
     exported = {key[4:]: str(setting.value) for key, setting in own.items() if key.startswith("env.")}
     options = Options(given, defaults, f"TRL {version}", _NOTED, {**source.environment, **exported})
@@ -195,7 +221,18 @@ def config_of(source: Source, version: str | None) -> TrlConfig:
         options.assumed["launch_files"] = " ".join(notes)
     unread_script = source.entry.endswith(".py") and not source.from_code
     keys = keys_by_name(key for key in given if release >= (0, 25) or not key.endswith("use_liger_kernel"))
-    return TrlConfig(options, release, keys, frozenset(given.keys() - own), unread_script)
+    return TrlConfig(options, release, keys, frozenset(given.keys() - own), unread_script, trainer)
+
+
+def _trainer_of(source: Source, given: Mapping[str, Setting]) -> str:
+    """The class that the code builds, else the one that the options or the script's name tell."""
+    if TRAINER in given:
+        return str(given[TRAINER].value).lower()
+    if source.from_code:
+        return "grpo"
+    if "rloo_k" in given or "rloo" in source.entry.rpartition("/")[2].lower():
+        return "rloo"
+    return "ppo" if given.keys() & PPO_KEYS else "grpo"
 
 
 def _launch_settings(

@@ -10,12 +10,13 @@ from vrambench.catalog import study
 from vrambench.catalog.versions import installed_version
 from vrambench.config.hydra_syntax import format_value
 from vrambench.config.settings import Setting, Source, merged
+from vrambench.errors import InputError
 from vrambench.frameworks.inputs import JobRequest
 from vrambench.frameworks.launching.launcher import FrameworkLauncher, Launch, LaunchContext, Problem
 from vrambench.frameworks.launching.software import software_checks
 from vrambench.frameworks.launching.variables import QUIET
 from vrambench.frameworks.request import read_job
-from vrambench.frameworks.trl import launch_config, launch_shape
+from vrambench.frameworks.trl import launch_config, launch_shape, trainer_arguments
 from vrambench.spec import Device, Job, Lengths, ModelShape, Reading, Rollout, Trainer, Versions
 
 TINY_MODEL = ModelShape(
@@ -42,6 +43,11 @@ class TrlLauncher(FrameworkLauncher):
     def launch(self, context: LaunchContext) -> Launch:
         """Our own GRPO script, with the job's settings."""
         job, steps = context.job, context.job.schedule.steps
+        if trainer_arguments(job):
+            raise InputError(
+                "of TRL's trainers only GRPO without tools is launched from its settings; "
+                "give your own command, as in vrambench measure --output DIR -- python train.py."
+            )
         on_cpu, samples = job.device.vendor == "cpu", job.rollout.samples
         settings = dict(launch_config(job)) | {
             "model_name_or_path": str(context.model or job.model.name),

@@ -15,10 +15,10 @@ from vrambench.config.python import (
     settings_of,
     unknown_in,
 )
-from vrambench.config.python.result import cause_of
+from vrambench.config.python.result import Class, Function, cause_of
 from vrambench.config.settings import Setting, Source
-from vrambench.errors import first_few
-from vrambench.frameworks.trl.config import DEFAULTS, TRAINER, name_of
+from vrambench.errors import InputError, first_few
+from vrambench.frameworks.trl.config import BY_HAND, DEFAULTS, LOADED, TOOL_IMAGES, TRAINER, name_of
 
 _KIND = re.compile(r"(\w*?(?:GRPO|GSPO|GMPO|GFPO|PAPO|RLOO|PPO)\w*?)(Trainer|Config)")
 _POSITIONAL = {
@@ -32,6 +32,7 @@ _MODEL_CLASS = re.compile(r"(?:Model|For[A-Z]\w+|LM)\w*\.from_pretrained$")
 _ON_THE_GPU = re.compile(r"(?:^|\.)(?:SentenceTransformer|CrossEncoder|LLM|pipeline|PairRMJudge)$")
 _WRAPPERS = ("get_peft_model", "prepare_model_for_kbit_training", "PeftModel.from_pretrained", "PeftModel")
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
+_PASSES = re.compile(r"loss|generate|logps|training_step|prepare_inputs|optimizer|^train$")
 _PEFT_RANK = 8
 _OF_ACCELERATE = (
     *("num_processes", "num_machines", "nproc_per_node", "offload_optimizer_device", "offload_param_device"),
@@ -47,6 +48,15 @@ def read_python(program: Program, file: Source) -> Source | None:
     trainer = trainers[0] if trainers else _imagined(program, configs[-1])
     kind = trainer.function.removesuffix("Trainer").lower()
     given = trainer.arguments(*_POSITIONAL.get(kind, _POSITIONAL[""]))
+    if (
+        kind == "ppo"
+        and "value_model" not in given
+        and program.find("AutoModelForCausalLMWithValueHead.from_pretrained")
+    ):
+        raise InputError(
+            f"{trainer.place}: the PPOTrainer of TRL 0.11 and before, which the script steps itself, is not "
+            "modelled; the one that takes a value_model is."
+        )
     config = given.get("args", given.get("config"))
     chain = list(_chain(given.get("model", given.get("policy"))))
     settings = [
@@ -62,8 +72,18 @@ def read_python(program: Program, file: Source) -> Source | None:
             for each in _named(key, given[key], given.places[key])
         ),
     ]
-    before = program.calls[: program.calls.index(trainer)] if trainers else program.calls
+    if any(_shows_images(given[key]) for key in ("tools", "environment_factory") if given.get(key)):
+        settings.append(Setting(TOOL_IMAGES, True, trainer.place))
+    starts = (
+        n for n, call in enumerate(program.calls) if call.receiver is trainer and call.function == "train"
+    )
+    before = program.calls[: next(starts, None)]
     others, unmodelled = _other_models(program, before, given, chain)
+    own = [name for each in (trainer.own_class.lineage if trainer.own_class else ()) for name in each.members]
+    if replaced := list(filter(_PASSES.search, own)):
+        unmodelled.append(
+            f"trainer_methods={','.join(replaced)}: the script's own passes are counted as TRL's."
+        )
     if len(trainers) > 1:
         places = first_few(list(dict.fromkeys(each.place for each in trainers[1:])))
         why = f"more trainers are built ({places}); only the first, at {trainer.place}, is read."
@@ -97,6 +117,7 @@ def _edits(trainer: Call, config: Any, chain: list[Call]) -> dict[str, str]:
     return edits | {
         "": f"{own.place}: add {{key}}={{value}} to {own.function}",
         "use_peft": peft,
+        BY_HAND: f"{loader.place}: call the policy's {BY_HAND}() once it is loaded",
         "lora_r": "set r={value} in the LoraConfig",
         "lora_target_modules": "set target_modules={value} in the LoraConfig",
         **dict.fromkeys(("load_in_4bit", "load_in_8bit"), quantization + "({key}={value})"),
@@ -159,6 +180,19 @@ def _named(key: str, value: Any, place: str) -> list[Setting]:
     return [Setting(key, ",".join(name.rpartition(".")[2] for name in names), place)] if value else []
 
 
+def _shows_images(tools: Any) -> bool:
+    """Whether a tool may return an image: its code says so, or is not here."""
+    if isinstance(tools, list | tuple):
+        return any(_shows_images(each) for each in tools if not isinstance(each, list | tuple))
+    members = (
+        [member for each in tools.lineage for member in each.members.values()]
+        if isinstance(tools, Class)
+        else [tools]
+    )
+    functions = [each for each in members if isinstance(each, Function)]
+    return not functions or any(re.search(rb"[\"']image[\"']", each.written) for each in functions)
+
+
 def _training(config: Any, place: str, loads_model: bool) -> list[Setting]:
     if config is None:
         return []
@@ -170,6 +204,7 @@ def _training(config: Any, place: str, loads_model: bool) -> list[Setting]:
         is_default = isinstance(value, Part) and value.path == key and value.call.from_flags
         # TRL ignores how to load a model that it is given loaded, and the fields that a subclass adds.
         unused = key == "model_init_kwargs" and not loads_model
+        unused = unused or (key in ("sft_model_path", "reward_model_path") and not loads_model)
         if is_default or unused or (key in own and key not in DEFAULTS and name_of(key)):
             del given[key]
     loading = given.get("model_init_kwargs")
@@ -206,7 +241,9 @@ def _policy(program: Program, given: Table, chain: list[Call], place: str) -> li
         if call.function == "add_adapter":
             adapters = _adapters(call.arguments("adapter_config").get("adapter_config"), call.place)
         elif call.function == "gradient_checkpointing_enable":
-            settings.append(Setting("gradient_checkpointing", True, call.place))
+            settings.append(
+                Setting(BY_HAND if "value_model" in given else "gradient_checkpointing", True, call.place)
+            )
     return settings + adapters
 
 
@@ -247,6 +284,7 @@ def _loaded(program: Program, loader: Call) -> list[Setting]:
     name = _name_of(loader)
     return [
         *([] if name is None else settings_of("model", name, loader.place)),
+        Setting(LOADED, True, loader.place),
         *settings_of("", own, loader.place),
         *_quantization(given.get("quantization_config"), given.places.get("quantization_config", "")),
     ]
@@ -298,6 +336,11 @@ def _other_models(
     settings = [
         Setting(f"{index}.reward_model".removeprefix("0."), each, place) for index, each in enumerate(names)
     ]
+    for key in ("value_model", "reward_model"):  # PPO's
+        if key in given and not (
+            isinstance(given[key], Call) and "SequenceClassification" in given[key].name
+        ):
+            settings.append(_unknown(key, given[key], given.places[key]))
     held = [call_behind(value) for value in program.variables.values()]
     policy, unmodelled = _name_of(chain[-1]) if chain else given.get("model"), []
     for index, call in enumerate(calls):
@@ -309,9 +352,11 @@ def _other_models(
             settings += settings_of("ref_model", name, call.place)
         elif is_model and "SequenceClassification" in call.name:
             prefix = "value_" if call is given.get("value_model") else f"line_{index}.reward_"
+            prefix = "reward_" if call is given.get("reward_model") else prefix
             settings += settings_of(f"{prefix}model", name, call.place)
-            dtype = own.get("dtype", own.get("torch_dtype"))
-            settings += settings_of(f"{prefix}dtype", dtype, call.place) if dtype else []
+            settings += settings_of(
+                f"{prefix}dtype", own.get("dtype") or own.get("torch_dtype") or "float32", call.place
+            )
         elif (name != policy or call in held) and "cpu" not in (own.get("device"), own.get("device_map")):
             why = f"the model that is loaded at {call.place} is not counted."
             unmodelled.append(f"other_model={name if isinstance(name, str) else call.function}: {why}")

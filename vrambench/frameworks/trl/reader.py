@@ -3,10 +3,11 @@
 import re
 from typing import Any, NamedTuple
 
-from vrambench.config.values import count, dtype, flag, number, optional, whole, word
+from vrambench.config.values import count, dtype, flag, is_set, number, optional, whole, word
 from vrambench.frameworks.fields import length_cap, lora_targets, nodes_for
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.trl.config import TrlConfig, config_of
+from vrambench.frameworks.trl.config import LOADED, TrlConfig, config_of
+from vrambench.frameworks.trl.ppo import as_ppo
 from vrambench.frameworks.trl.residents import with_residents
 from vrambench.frameworks.vllm import with_engine_choice
 from vrambench.spec import Job, Lengths, ModelShape, Rollout, Schedule, Trainer
@@ -21,6 +22,7 @@ _NO_LARGER = re.compile(
     r"^(?!.*(?:galore|apollo|anyprecision|grok)).*(?:adamw|lion|sgd|adafactor|adagrad|rmsprop)"
 )
 _PEFT_TARGETS = ("q_proj", "v_proj")
+TOOLS = ("tools", "environment_factory", "max_tool_calling_iterations")
 HYBRID = "option.hybrid_shard"  # on one node it is full sharding
 # Older accelerate files give FSDP's `ShardingStrategy` by its number.
 _BY_NUMBER = {"2": "shard_grad_op", "3": "no_shard", "4": "hybrid_shard", "5": "hybrid_shard_zero2"}
@@ -49,6 +51,8 @@ def read(inputs: Inputs) -> tuple[Job, TrlConfig]:
         schedule=Schedule() if inputs.generation_only else read_schedule(config),
     )
     job = with_residents(job, config.options, inputs.source.stored)
+    if config.trainer == "ppo":
+        return as_ppo(job, config), config
     return with_engine_choice(job, inputs.source.environment, inputs.source.stored), config
 
 
@@ -56,6 +60,9 @@ def read_batch(config: TrlConfig, gpus: int) -> BatchSizes:
     """As `GRPOConfig.__post_init__`. A run configuration's `num_prompts` are those of one step."""
     options, key = config.options, config.key
     micro_batch = options.take("trainer.micro_batch", key("per_device_train_batch_size"), count)
+    if config.trainer == "ppo":
+        steps = options.take("trainer.batch_size", key("gradient_accumulation_steps"), count)
+        return BatchSizes(micro_batch, steps, steps, 1)
     samples = options.take("rollout.samples", key("num_generations"), count)
     sized_by = options.latest(key("num_prompts"), key("generation_batch_size"), key("steps_per_generation"))
     if sized_by is None:
@@ -108,7 +115,10 @@ def _rollout(config: TrlConfig, batch: BatchSizes, lengths: Lengths) -> Rollout:
         "samples": batch.samples,
         "temperature": options.take("rollout.temperature", key("temperature"), number),
         "load_format": "auto",
+        "multi_turn": any(options.peek(name, is_set, options.has(name)) for name in TOOLS),
     }
+    if config.trainer == "ppo":
+        return Rollout("transformers", **common)
     if not options.take("rollout.engine", key("use_vllm"), flag):
         if not config.has("use_vllm"):
             options.assumed["rollout.engine"] = "use_vllm is not set, so transformers generates, not vLLM."
@@ -142,16 +152,22 @@ def _trainer(config: TrlConfig, model: ModelShape, batch: BatchSizes, gpus: int)
     options, key = config.options, config.key
     master = options.take("trainer.master_dtype", key("dtype"), dtype)
     if not config.has("dtype"):
-        options.assumed["trainer.master_dtype"] = "dtype is not set, so TRL loads the model in float32."
+        options.assumed["trainer.master_dtype"] = (
+            "dtype is not set, so the model is counted in float32, as transformers 4 loads it; transformers "
+            "5 keeps the checkpoint's own."
+            if config.options.has(LOADED)
+            else "dtype is not set, so TRL loads the model in float32."
+        )
     rank = _lora_rank(config)
     step = batch.micro_batch * gpus
     return Trainer(
+        algorithm=config.trainer if config.trainer in ("rloo", "ppo") else "grpo",
         batch_size=-(-step * batch.steps // batch.samples),
         mini_batch_size=-(-step * batch.accumulation // batch.samples)
         if batch.accumulation < batch.steps
         else None,
         micro_batch=batch.micro_batch,
-        reference=options.take("trainer.reference", key("beta"), number) != 0,
+        reference=config.trainer == "ppo" or options.take("trainer.reference", key("beta"), number) != 0,
         lora_rank=rank,
         lora_targets=_targets(config, model) if rank else None,
         master_dtype=master,
@@ -166,7 +182,8 @@ def _trainer(config: TrlConfig, model: ModelShape, batch: BatchSizes, gpus: int)
             lambda on: on == "unsloth" or flag(on),
         ),
         remove_padding=False,
-        fused_head=options.take("trainer.fused_head", key("use_liger_kernel"), flag),
+        fused_head=config.trainer not in ("rloo", "ppo")  # where Liger leaves the loss as it is
+        and options.take("trainer.fused_head", key("use_liger_kernel"), flag),
         entropy_in_update=options.get(key("entropy_coef"), number) != 0
         or options.get(key("use_adaptive_entropy"), flag),
         **_read_sharding(config),
@@ -261,6 +278,11 @@ def _read_cluster(config: TrlConfig, inputs: Inputs) -> tuple[int, int]:
             "as on this machine" if inputs.local_gpus else "as none is named",
         )
     options.assumed["gpus"] = f"{per_node * nodes} GPU(s), {why}; give another number with --gpus."
+    if per_node * nodes == 1 and not (visible or inputs.source.command or config.has("accelerate_config")):
+        options.assumed["launch"] = (
+            "No launch command or accelerate file is given, so one GPU is assumed; give "
+            "accelerate_config=FILE, or --gpus."
+        )
     return per_node * nodes, nodes
 
 

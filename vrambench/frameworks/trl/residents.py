@@ -62,7 +62,9 @@ def _rewards(trainer: Trainer, options: Options) -> Iterator[Resident]:
     """`grpo_trainer.py` loads each as it does the policy, and scores a GPU's whole batch in one pass."""
     for key in filter(options.has, filter(REWARD_KEY.fullmatch, options.given)):
         own = trainer.master_dtype
-        if key.startswith("line_"):  # the script loads it itself
+        if key == "reward_model":
+            own = options.value("reward_dtype", dtype, own)
+        elif key.startswith("line_"):  # the script loads it itself
             own = options.value(key.removesuffix("model") + "dtype", dtype, "fp32")
         for model in reward_models(options, key) or ():
             yield Resident("reward", model, placement=_placement(trainer), dtype=own, keeps_cache=True)

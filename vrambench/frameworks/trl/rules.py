@@ -35,10 +35,10 @@ def _value(case: Setup, name: str, convert: Callable[[Any], T], otherwise: T) ->
     return case.options.value(_key(case, name), convert, otherwise)
 
 
-@RULES.add(fix="Raise num_generations to 2 or more.", prints="grpo requires at least 2 generations")
+@RULES.add(fix="Raise num_generations to 2 or more.", prints="(?:grpo|rloo) requires at least 2 generations")
 def one_generation(case: Setup) -> Iterator[Fault]:
-    if case.job.trainer and case.job.rollout.samples < 2:
-        reason = "GRPO needs at least 2 generations per prompt"
+    if case.job.trainer and not case.job.trainer.critic and case.job.rollout.samples < 2:
+        reason = f"{case.job.trainer.algorithm.upper()} needs at least 2 generations per prompt"
         yield Fault("rollout.samples", reason, {"rollout.samples": 2}, changes_training=True)
 
 
@@ -167,7 +167,11 @@ def adapted_head(case: Setup) -> Iterator[Fault]:
 )
 def sampling_correction(case: Setup) -> Iterator[Fault]:
     key = _key(case, "vllm_importance_sampling_correction")
-    if case.job.trainer is None or case.job.rollout.engine != "vllm" or not case.is_on(key, True):
+    if (
+        case.job.at("trainer.algorithm") != "grpo"
+        or case.job.rollout.engine != "vllm"
+        or not case.is_on(key, True)
+    ):
         return
     narrowed = _value(case, "top_p", number, 1.0) < 1 or _value(case, "min_p", number, 0.0) > 0
     if narrowed and _value(case, "top_k", whole, 0) == 0:

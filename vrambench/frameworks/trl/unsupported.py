@@ -6,8 +6,18 @@ from math import ceil
 from vrambench.config.settings import COMMAND_LINE
 from vrambench.config.values import count, is_set
 from vrambench.errors import first_few
-from vrambench.frameworks.trl.config import DEFAULTS, NAMES, TRAINER, TrlConfig, name_of
-from vrambench.frameworks.trl.reader import HYBRID
+from vrambench.frameworks.trl.config import (
+    BY_HAND,
+    DEFAULTS,
+    LOADED,
+    NAMES,
+    PPO_KEYS,
+    TOOL_IMAGES,
+    TRAINER,
+    TrlConfig,
+    name_of,
+)
+from vrambench.frameworks.trl.reader import HYBRID, TOOLS
 from vrambench.frameworks.trl.residents import REWARD_KEY, SERVER, SERVER_OPTIONS, reward_models
 from vrambench.frameworks.unsupported import (
     EAGER,
@@ -36,6 +46,10 @@ _GENUINE = re.compile(
 )
 
 _UNKNOWN_REWARD = Effect("gpu", f"{REWARD_MODEL.what} Name a known model, or a folder with its config.json.")
+# `GRPOTrainer._tool_call_loop` drops or cuts whatever would pass the cap.
+_TOOLS = Effect("nothing", "TRL keeps all turns within max_completion_length; tools are taken to use no GPU.")
+# Subclasses that change the loss's arithmetic, or keep token ids, and make GRPO's passes.
+_LIKE_GRPO = ("grpo", "gmpo", "gfpo", "grpowithreplaybuffer", "ppo")
 _SERVED = Effect("gpu", "this argument of the server's is not modelled.")
 _PAGED = Effect("gpu", "generation is counted as transformers' plain `generate`.")
 _TRAINED_IN_FULL = Effect("gpu", "these modules are trained in full, which is not counted.")
@@ -59,9 +73,7 @@ _EFFECTS = {
     "cast_lm_head_to_fp32": Effect("gpu", "the head's fp32 copy is not counted."),
     "auto_find_batch_size": Effect("nothing", "the forecast is for the batch size that is tried first."),
     **dict.fromkeys(("use_transformers_paged", "use_transformers_continuous_batching"), _PAGED),
-    **dict.fromkeys(
-        ("max_tool_calling_iterations", "rollout_func", "tools", "environment_factory"), MULTI_TURN
-    ),
+    "rollout_func": MULTI_TURN,
     **dict.fromkeys(("activation_offloading", "exclude_modules", "layers_to_transform"), SAVING),
     "ds3_gather_for_generation": SAVING._replace(when=is_off),
     "cache_activations": Effect("gpu", "the activations that it keeps are not counted."),
@@ -112,7 +124,13 @@ def effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
     *sections, name = parts = key.split(".")
     strategy = job.trainer.strategy if job.trainer else ""
     if key == TRAINER:
-        return Effect("gpu", "it is counted as GRPO.")
+        return _trainer(config)
+    if key in TOOLS:
+        return _TOOLS
+    if key == TOOL_IMAGES:
+        return Effect("gpu", "the images that tools return are not counted.", lambda _: bool(job.model.tower))
+    if key in (LOADED, BY_HAND, "value_model", "value_dtype", "reward_dtype", "response_length", *PPO_KEYS):
+        return Effect("nothing", "", lambda _: False)
     if REWARD_KEY.fullmatch(key):
         return (
             _UNKNOWN_REWARD
@@ -144,8 +162,16 @@ def effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
     if name == "pad_to_multiple_of":
         return Effect("gpu", "the padding beyond the caps is not counted.", lambda size: _pads(job, size))
     if name == "use_liger_kernel":  # where it is not the loss's option
-        return SAVING if key != config.key(name) else None
+        return SAVING if key != config.key(name) or config.trainer in ("rloo", "ppo") else None
     return next((_EFFECTS[part] for part in parts if part in _EFFECTS), None)
+
+
+def _trainer(config: TrlConfig) -> Effect:
+    return Effect(
+        "gpu",
+        "this trainer's own passes are not modelled; it is counted as GRPO.",
+        lambda _: config.trainer not in (*_LIKE_GRPO, "rloo"),
+    )
 
 
 def _other_model(role: str, config: TrlConfig) -> Effect:
@@ -201,11 +227,15 @@ def note_unsupported(job: Job, config: TrlConfig, ran: bool) -> None:
                 options.leave_out(key, UNKNOWN)
             elif setting.place == COMMAND_LINE:
                 ignored.append(key)
+    if config.trainer == "rloo" and config.release < (0, 22):
+        options.unmodelled.append(
+            f"{TRAINER}=rloo: before TRL 0.22 it had PPO's loop, and is counted with GRPO's."
+        )
     if ignored:
         options.assumed["overrides"] = f"Taken not to affect memory: {first_few(ignored)}."
     if job.nodes > 1 and HYBRID in options.assumed:
         options.unmodelled.append(f"fsdp_sharding_strategy=hybrid_shard: {options.assumed.pop(HYBRID)}")
-    if job.trainer and job.schedule.validation:
+    if job.trainer and job.schedule.validation and not job.trainer.critic:
         _evaluation(job.trainer, config)
     if config.has("max_prompt_length") and config.release >= (0, 26):
         options.assumed["option.max_prompt_length"] = (

@@ -6,12 +6,13 @@ from vrambench.config.hydra_syntax import format_value
 from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
 from vrambench.frameworks.base import Values, Written, framework_named
-from vrambench.frameworks.trl.config import TrlConfig
+from vrambench.frameworks.trl import ppo
+from vrambench.frameworks.trl.config import TRAINER, TrlConfig
 from vrambench.frameworks.trl.reader import rank_implies_lora
 from vrambench.spec import Job, Trainer
 
 # TRL works these out from other options, so they follow a change and cannot be set.
-DERIVED = ("rollout.max_num_seqs", "rollout.max_batched_tokens")
+DERIVED = ("rollout.max_num_seqs", "rollout.max_batched_tokens", *ppo.DERIVED)
 _ACCELERATE = (
     "accelerate_config",
     "offload_optimizer_device",
@@ -36,6 +37,14 @@ def launch_config(job: Job) -> dict[str, Any]:
 def launch_shape(job: Job) -> dict[str, Any]:
     """What `launch_config` cannot hold, because the launcher and the data decide it."""
     return {"num_processes": job.gpus, "num_machines": job.nodes, "max_prompt_length": job.lengths.max_prompt}
+
+
+def trainer_arguments(job: Job) -> dict[str, Any]:
+    """What only Python can say: a trainer other than GRPO's, and its tools."""
+    own: Values = {"tools": True} if job.rollout.multi_turn else {}
+    if job.trainer and job.trainer.algorithm in ("rloo", "ppo"):
+        own[TRAINER] = job.trainer.algorithm
+    return own | ({"response_length": job.lengths.max_response} if own.get(TRAINER) == "ppo" else {})
 
 
 def _strategy_arguments(trainer: Trainer) -> Values:
@@ -103,6 +112,8 @@ def options_for(job: Job, config: TrlConfig) -> Written:
         own |= dict.fromkeys(("micro_batch", "batch_size", "mini_batch_size"), batch)
         written |= {f"trainer.{name}": values for name, values in own.items()}
         written |= {"gpus": cluster | batch, "nodes": cluster | batch}
+    if trainer and trainer.critic:
+        written = ppo.options_for(job, written)
     return {path: {config.key(name): value for name, value in part.items()} for path, part in written.items()}
 
 

@@ -1,5 +1,6 @@
 """transformers' `generate`: a padded batch, prefilled at once."""
 
+from vrambench.memory import joint
 from vrambench.memory.engines.base import ENGINES, EngineMemory, RolloutEngine
 from vrambench.memory.layers import scan_bytes
 from vrambench.memory.states import actor_of
@@ -21,6 +22,8 @@ class Transformers(RolloutEngine):
         prompt = lengths.max_prompt if lengths.profile is None else 2 * mean_lengths(lengths)[0]
         prompt = min(prompt, lengths.max_prompt)
         tokens = longest_sequence(lengths) - lengths.max_prompt + prompt
+        if job.rollout.multi_turn:  # a later turn prefills all so far, and is cut only once it is generated
+            prompt, tokens = tokens, tokens + lengths.max_response
         per_token = 3 * 2 * shape.active_intermediate_size + 4 * stream * shape.hidden_size
         per_token = max(per_token, scan_bytes(shape) // 2)
         # A window is a view of the prompt's keys until the first new token. Recurrent states are fp32.
@@ -41,6 +44,7 @@ class Transformers(RolloutEngine):
                 ("prefill_activations", sequences * prompt * per_token / MIB, EXACT),
                 *images.beside(sequences * prompt * per_token / MIB),
                 ("sampler", sequences * shape.vocab_size * 4 / MIB, "sampler_warm_up"),
+                *joint.scores(job, 2),
             ],
         )
 

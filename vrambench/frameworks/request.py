@@ -62,7 +62,7 @@ def opened(request: JobRequest) -> JobRequest:
         shows_run = (
             run.steps or run.diagnosis.outcome in ("memory_failure", "host_oom") or run.logged.kv_cache_gib
         )
-        request = replace(request, run=run if shows_run else None)
+        request = replace(request, run=run.beside_code(head) if shows_run else None)
     if len(head) > MAX_BYTES:
         raise InputError(
             f"{file.name} is larger than {MAX_BYTES / 1e6:.0f} MB, too large for this kind of file."
@@ -226,8 +226,7 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
         request, assumed["config"] = _on_the_study(request)
     run = request.run
     source = _source(request, overrides)
-    if run and run.name == source.name and (changed := _repinned(source, run.versions)):
-        run, assumed["outputs"] = replace(run, versions={}, measured={}), changed
+    assumed |= {"outputs": run.superseded} if run and run.superseded else {}
     framework, stored = source.framework or DEFAULT, source.stored
     named = dict(stored.versions.items() if stored else ()) | dict(request.versions.items())
     named |= {framework: request.framework_version} if request.framework_version else {}
@@ -262,17 +261,6 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     local = local_gpu_count() if is_local and not stored and not run else 0
     flags = (request.gpus, local, workload, bool(request.config), request.generation_only, request.model)
     return Inputs(source, model, device, versions, overrides, *flags, run), assumed | notes
-
-
-def _repinned(source: Source, printed: Mapping[str, str]) -> str:
-    """A notebook's code may be newer than its saved outputs, whose versions then say nothing about it."""
-    for name, pinned in source.pins.items():
-        if printed.get(name, pinned) != pinned:
-            return (
-                f"The saved outputs show {name} {printed[name]} and the code installs {pinned}, so they are "
-                "of an earlier run, and their versions and figures are not used."
-            )
-    return ""
 
 
 def _on_the_study(request: JobRequest) -> tuple[JobRequest, str]:

@@ -1,11 +1,12 @@
 """All that a log shows of its run, from one pass over it."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from vrambench.config.settings import Source
-from vrambench.logs.diagnosis import Diagnosis
+from vrambench.logs.diagnosis import Diagnosis, Outcome
 from vrambench.logs.facts import Facts
 from vrambench.logs.metrics import Step, whole_lines
 from vrambench.logs.scanner import Excerpt, LogScanner
@@ -38,10 +39,26 @@ class RunLog:
     settings: dict[str, Any] = field(default_factory=dict, repr=False)  # by dotted key
     model: str | None = None  # as the settings name it
     told_versions: dict[str, str] = field(default_factory=dict)  # by the configuration's keys
+    superseded: str = ""  # why a notebook's outputs are not those of its present code
 
     @property
     def framework(self) -> str | None:
         return self.source.framework
+
+    def beside_code(self, notebook: bytes) -> "RunLog":
+        """If the notebook installs other versions than its outputs show, only their card still holds."""
+        for name, printed in self.versions.items():
+            pins = re.findall(rb"\b%b==(\d[\w.]{0,30})" % re.escape(name).encode(), notebook)
+            if pins and not any(printed.startswith(pin.decode()) for pin in pins):
+                why = (
+                    f"The saved outputs show {name} {printed} and the code installs {pins[-1].decode()}, so "
+                    "they are of an earlier run, and their versions and figures are not used."
+                )
+                card = {key: getattr(self, key) for key in ("gpu", "gpu_basis", "gpu_total_gib")}
+                return RunLog(
+                    self.name, Diagnosis(Outcome.UNDETERMINED, "unfinished"), superseded=why, **card
+                )
+        return self
 
     @property
     def logged(self) -> Logged:

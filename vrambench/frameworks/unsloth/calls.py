@@ -17,7 +17,9 @@ from vrambench.frameworks.unsloth.config import (
     PEFT,
     SUPERVISED,
     TRAINER,
+    VARIABLE,
     WHOLE_LENGTH,
+    config_of,
 )
 
 _LOADING = ("model_name", "max_seq_length", "dtype", "load_in_4bit", "load_in_8bit")
@@ -54,7 +56,24 @@ def read_program(program: Program, file: Source) -> Source | None:
     for stage in (call for call in before if call.named("SFTTrainer")):
         settings += _supervised(stage)
     unmodelled = [part for part in under.unmodelled if not part.startswith("stage=SFTTrainer")]
-    return Source("unsloth", from_code=True).extended(settings, under.notes, unmodelled)
+    source = Source("unsloth", from_code=True, edits=_edits(settings, config, file.name))
+    return source.extended(settings, under.notes, unmodelled)
+
+
+def _edits(settings: list[Setting], config: Any, name: str) -> dict[str, str]:
+    """Where each argument that the code does not give yet belongs."""
+    places = {each.key: each.place for each in settings}
+    calls = {LOAD: places.get(LOADER), PEFT: places.get(PEFT + "model"), GRPO: getattr(config, "place", None)}
+    edits = {"num_processes": "start it with torchrun --nproc_per_node {flag}"}
+    for key in config_of(Source(), None).options.defaults:
+        call, _, argument = key.rpartition(".")
+        if key.startswith(VARIABLE):
+            edits[key] = f'set os.environ["{argument}"] = "{{flag}}" before Unsloth is imported'
+        elif place := calls.get(f"{call}."):
+            edits[key] = f"{place}: add {argument}={{value}} to {call}"
+        elif call:
+            edits[key] = f"{name}: call {call} with {argument}={{value}}"
+    return edits
 
 
 def _is_rl(call: Call, ending: str) -> bool:

@@ -123,9 +123,11 @@ def _lengths(config: UnslothConfig, inputs: Inputs, trl: Release) -> Lengths:
         prompt = options.value(prompt_key, count, 0) if options.has(prompt_key) else 0
         response = options.value(response_key, count, 0)
         prompt = prompt or (max(1, total - response) if response else -(-total // _PROMPT_SHARE))
-        response = response or max(1, total - prompt)
+        # A prompt cap that the code states is not what it subtracts.
+        apart = options.has(prompt_key) and prompt_key not in unknown and not options.overridden(prompt_key)
+        response = response or max(1, total - prompt * (not apart))
         options.assumed["lengths.max_response"] = (
-            f"The length caps depend on the data ({options.given[unknown[-1]].place}) and add up to "
+            f"The length caps depend on the data ({options.given[unknown[-1]].place}) and are cut from "
             f"{total:,} tokens. They are taken as {prompt:,} and {response:,}; give max_prompt_length=N for "
             "another split."
         )
@@ -201,7 +203,11 @@ def _rollout(config: UnslothConfig, model: ModelShape, batch: BatchSizes) -> Rol
     options, text_only = config.options, config.options.get(LOADER, str) == "FastLanguageModel"
     temperature = options.take("rollout.temperature", config.key("temperature"), number)
     common = Rollout(samples=batch.samples, temperature=temperature, load_format="auto", sleep=False)
-    if not options.take("rollout.engine", LOAD + "fast_inference", flag):
+    served = options.take("rollout.engine", LOAD + "fast_inference", flag)
+    if served and config.release < (2025, 9) and not _is_hand_written(model):
+        served = False
+        options.assumed["rollout.engine"] = f"{options.owner} ignores fast_inference for {model.model_type}."
+    if not served:
         limit = 0 if text_only and model.tower else None
         sequences = batch.micro_batch * batch.steps
         return replace(
@@ -244,6 +250,11 @@ def _note_sizing(job: Job, options: Options) -> None:
         )
 
 
+def _is_hand_written(model: ModelShape) -> bool:
+    as_llama = model.model_type == "phi3" and not model.fused_projections
+    return (model.model_type in HAND_WRITTEN or as_llama) and not model.tower
+
+
 def _checkpointing(value: Any) -> str | bool:
     return "unsloth" if str(value).strip().lower() == "unsloth" else flag(value)
 
@@ -268,11 +279,8 @@ def _trainer(config: UnslothConfig, model: ModelShape, batch: BatchSizes, gpus: 
     epochs = options.get(GRPO + "num_iterations", count)
     off_policy = batch.accumulation % (batch.steps * epochs)
     corrected = options.value(GRPO + "vllm_importance_sampling_correction", flag, False)
-    own_layers = (
-        options.get(LOADER, str) == "FastLanguageModel"
-        and model.model_type in HAND_WRITTEN + ("phi3",) * (not model.fused_projections)
-        and not (model.tower or options.get(LOAD + "load_in_8bit", flag))
-    )
+    own_layers = options.get(LOADER, str) == "FastLanguageModel" and _is_hand_written(model)
+    own_layers = own_layers and not options.get(LOAD + "load_in_8bit", flag)
     targets = _targets(options, model) if rank else None
     fuses = rank and not options.peek(PEFT + "lora_dropout", number, 1) and {*_MLP} <= {*(targets or _MLP)}
     offloads = options.peek(LOAD + "offload_embedding", flag, False) and release >= (2025, 9)

@@ -1,5 +1,6 @@
 """The checks of Unsloth's loaders and of `load_vllm`, and those of TRL's that it leaves in place."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,6 +10,16 @@ from vrambench.frameworks.trl import rules as trl
 from vrambench.frameworks.unsloth.config import GRPO, LOAD, PEFT
 from vrambench.frameworks.unsloth.reader import ANY_MICRO_BATCH
 from vrambench.memory.engines.unsloth import RANKS, before_ampere, sizing, slot_rank
+
+_SERVED_TOWERS = (
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_5",
+    "gemma",
+    "mistral",
+    "ministral",
+)  # `VLLM_SUPPORTED_VLM`
+_AMPERE = re.compile(r"A\d|RTX.?(?:A\d|30)")
 
 RULES = Rules("unsloth")
 RULES.listed.extend(
@@ -76,6 +87,36 @@ def tower_with_vllm(case: Setup) -> Iterator[Fault]:
     job, path = case.job, "trainer.frozen_tower"
     if _serves(case) and job.model.tower and job.at("trainer.lora_rank") and not job.at(path):
         yield Fault(path, "vLLM serves no adapters on a vision tower", {path: True}, changes_training=True)
+
+
+@RULES.add(
+    (2025, 9),
+    fix="Set fast_inference=False.",
+    prints="""fast inference is only supported for language models
+    does not support bitsandbytes weights
+    fast inference does not support `trust_remote_code`""",
+)
+def model_without_vllm(case: Setup) -> Iterator[Fault]:
+    job, key, reason = case.job, LOAD + "fast_inference", ""
+    if job.model.tower and not job.model.model_type.startswith(_SERVED_TOWERS):
+        reason = f"fast_inference does not take a {job.model.model_type} model"
+    elif job.model.experts and job.at("trainer.base_format") and case.release >= (2026, 10):
+        reason = "fast_inference does not take experts that bitsandbytes has quantised"
+    elif job.at("trainer.fused_layers") and case.is_on(LOAD + "trust_remote_code"):
+        reason = "fast_inference does not take trust_remote_code"
+    if reason and _serves(case):
+        yield Fault(key, reason, settings={key: False})
+
+
+@RULES.add(
+    (2025, 10),
+    fix="Load the model in 4 or 16 bits: fp8 needs an L4, an RTX 40 card, an H100 or later.",
+    prints="fp8 quantization is only supported on",
+)
+def fp8_before_ada(case: Setup) -> Iterator[Fault]:
+    job, path = case.job, "rollout.quantization"
+    if job.at(path) and (before_ampere(job) or job.device.vendor == "amd" or _AMPERE.match(job.device.name)):
+        yield Fault(path, f"it has no fp8 on the {job.device.name}", {path: None}, changes_training=True)
 
 
 @RULES.add(

@@ -77,6 +77,10 @@ def _note_combinations(job: Job, config: UnslothConfig) -> None:
     if not served and options.value(GRPO + "use_vllm", flag, False):
         what = f"without {LOAD}fast_inference=True, TRL starts a vLLM of its own, which is not counted."
         options.leave_out(GRPO + "use_vllm", what)
+    if served and (base := job.at("trainer.base_format")) and (base == "8bit" or job.model.experts):
+        options.leave_out(
+            LOAD + "fast_inference", "vLLM may load this model in 16 bits, which is not counted."
+        )
     key = GRPO + "per_device_eval_batch_size"
     if job.schedule.validation and options.peek(key, count, micro_batch + 1) > micro_batch:
         options.leave_out(key, "evaluation is counted at the training's smaller batch.")

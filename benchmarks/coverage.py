@@ -37,7 +37,7 @@ _RL = {
 }
 _SUPERVISED = re.compile(r"sft_trainer|sft_loss|main_generation|main_eval")
 _OTHER_ACCELERATOR = re.compile(r"ascend|(?<![a-z])npu|mindspeed", re.I)
-_OTHER_TRAINER = re.compile(r"veomni|torchtitan|automodel|megatron_lite|megatron_fsdp")
+_OTHER_TRAINER = re.compile(r"veomni|torchtitan|automodel|megatron_lite|megatron_fsdp|fsdp_turbo")
 _MOST_REASONS = 12
 
 

@@ -95,7 +95,7 @@ def _calibrated(runs: list[TimedRun], start: Constants) -> Iterator[tuple[TimedR
         yield from ((run, constants) for run in others)
 
 
-def main() -> None:
+def blocks() -> dict[str, str]:
     runs = list(timed_runs())
     fits = {
         group: fit_times((run for run in runs if run.group != group), shipped())
@@ -108,18 +108,14 @@ def main() -> None:
     def coverage(change: Callable[[Job], Job]) -> Callable[[list[TimedRun]], list[float]]:
         return lambda own: [_covered(r, fits[r.group], change(r.job)) for r in own if STEP in r.seconds]
 
-    print("Median error, and the share of steps within the 90% interval (runs):\n")
     columns = [(errors(timer), median) for timer in _TIMERS]
     columns += [(coverage(lambda job: job), fmean), (coverage(at_caps), fmean)]
-    print(
-        table("Left out | Rollout | Update | Step | Covered | Covered, lengths unknown", _rows(runs, columns))
-    )
+    header = "Left out | Rollout | Update | Step | Covered | Covered, lengths unknown"
+    found = {"time": table(header, _rows(runs, columns))}
 
-    print("\nThe faster of two settings is named (pairs):\n")
     columns = [(lambda own, s=same: _rankings(own, fits, same_model=s), fmean) for same in (False, True)]
-    print(table("Source | Any two | Two of one model", _rows(runs, columns)))
+    found["time-ranking"] = table("Source | Any two | Two of one model", _rows(runs, columns))
 
-    print("\nThe step, with a whole source left out and then one of its logs calibrated on (pairs):\n")
     starts = {
         source: fits.get(source) or fit_times((run for run in runs if run.source != source), shipped())
         for source in _by(runs, lambda run: run.source)
@@ -130,14 +126,17 @@ def main() -> None:
         (lambda own: [_error(run, fit, STEP) for run, fit in pairs[own[0].source]], median),
         (lambda own: [_covered(run, fit) for run, fit in pairs[own[0].source]], fmean),
     ]
-    print(table("Source | Error before | Error after | Covered after", _rows(runs, columns)))
+    header = "Source | Error before | Error after | Covered after"
+    return found | {"time-calibrated": table(header, _rows(runs, columns))}
 
-    jobs = {run.job: cache_room_mib(run.job) for run in runs}
+
+def speed() -> str:
+    jobs = {run.job: cache_room_mib(run.job) for run in timed_runs()}
     seconds = timeit(
         lambda: [step_time(job, None, mib) for job, mib in jobs.items()], timer=process_time, number=5
     )
-    print(f"\n`step_time` takes {seconds / 5 / len(jobs) * 1e6:.0f} microseconds, given the KV cache.")
+    return f"`step_time` takes {seconds / 5 / len(jobs) * 1e6:.0f} microseconds, given the KV cache."
 
 
 if __name__ == "__main__":
-    main()
+    print(*blocks().values(), speed(), sep="\n\n")

@@ -14,9 +14,7 @@ class TimeConstants(NamedTuple):
     # The card
     matmul_share: float = 0.85
     amd_matmul_share: float = 0.55  # the best measured on an MI300X is 51% of its peak; on an H100, 80%
-    flops_per_byte: float = (
-        600  # a matmul also waits for memory, so an H20 comes nearer its peak than an H100
-    )
+    flops_per_byte: float = 600  # a matmul also waits for memory, so an H20 comes nearer its peak
     bandwidth_share: float = 0.7
     link_share: float = 0.6
     host_share: float = 0.25  # a model's states, to the host and back

@@ -126,6 +126,11 @@ def test_an_earlier_name_dates_the_file_and_is_kept():
     assert overrides_for(reading, {"trainer.lora_rank": 32}) == ["train_type=lora", "lora_rank=32"]
 
 
+def test_what_changes_only_the_time_is_read():
+    job = read("num_iterations=2", "async_generate=true", text=SERVED).job
+    assert (job.trainer.epochs, job.rollout.overlapped) == (2, True)
+
+
 def test_early_releases_accumulate_to_sixteen():
     text = f"NPROC_PER_NODE=2 swift rlhf {COMMON}"
     assert read(text=text, framework_version="3.6.4").job.trainer.batch_size == 4
@@ -150,6 +155,24 @@ def test_the_nodes_of_one_job_are_not_several_jobs():
 def test_its_named_configurations(override, fields):
     trainer = read(override).job.trainer
     assert (trainer.strategy, trainer.optimizer_offload, trainer.cpu_offload) == fields
+
+
+def test_an_fsdp_file_is_read_or_missed(tmp_path):
+    (file := tmp_path / "mine.json").write_text('{"fsdp_config": {"reshard_after_forward": false}}')
+    trainer = read(text=f"{SCRIPT.strip()} --fsdp {file.as_posix()}").job.trainer
+    assert (trainer.strategy, trainer.reshard_after_forward) == ("fsdp2", False)
+    with pytest.raises(InputError, match="line 1: fsdp must be fsdp2 or a file"):
+        read(text=f"{SCRIPT.strip()} --fsdp absent.json")
+
+
+def test_the_arguments_that_a_run_saved():
+    saved = {"model": MODEL, "ref_model": MODEL, "rlhf_type": "grpo", "swift_version": "4.6.0", "fsdp": []}
+    saved |= {"tuner_type": "full", "global_world_size": 16, "local_world_size": 8, "max_length": 32768}
+    saved |= {"deepspeed": {"zero_optimization": {"stage": 3}}, "adapters": [], "sglang_tp_size": 1}
+    reading = read(text=json.dumps(saved))
+    job = reading.job
+    assert (job.gpus, job.nodes, job.trainer.strategy, job.lengths.max_prompt) == (16, 2, "zero3", 512)
+    assert not reading.unmodelled
 
 
 def test_a_server_has_its_own_pool_and_bounds_the_prompt():
@@ -291,9 +314,9 @@ def test_a_smaller_micro_batch_keeps_an_optimizer_step_that_spans_generations():
 @pytest.mark.parametrize(
     ("override", "argument"),
     [
-        ("offload_model=True", "--offload_model true"),
-        ("target_modules=[q_proj,v_proj]", "--target_modules q_proj v_proj"),
-        ("vllm_limit_mm_per_prompt={video:0}", """--vllm_limit_mm_per_prompt '{"video": 0}'"""),
+        ("offload_model=True", "--offload_model=true"),
+        ("target_modules=[q_proj,v_proj]", "(give --target_modules q_proj v_proj)"),
+        ("vllm_limit_mm_per_prompt={video:0}", '--vllm_limit_mm_per_prompt={"video": 0}'),
         ("nproc_per_node=8", "(set NPROC_PER_NODE=8)"),
         ("deepspeed=null", "(remove --deepspeed)"),
     ],

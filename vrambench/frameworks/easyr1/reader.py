@@ -135,6 +135,7 @@ def _trainer(config: EasyConfig, inputs: Inputs, gpus: int) -> Trainer:
         kahan_optimizer=options.take("trainer.kahan_optimizer", ACTOR + "optim.strategy", _is_kahan),
         frozen_tower=bool(inputs.model.tower and (frozen or excluded)),
         critic=_critic(config, inputs) if estimator == "gae" else None,
+        epochs=epochs if (epochs := options.value(ACTOR + "ppo_epochs", count, 1)) > 1 else None,
         **_plain(options, "trainer."),
     )
     if trainer.sequence_parallel > 1 and not trainer.remove_padding:
@@ -189,6 +190,7 @@ def _trained(trainer: Trainer, config: EasyConfig) -> Written:
         "algorithm": {"algorithm.adv_estimator": "gae" if trainer.critic else trainer.algorithm},
         "batch_size": {"data.rollout_batch_size": trainer.batch_size},
         "mini_batch_size": {ACTOR + "global_batch_size": trainer.mini_batch_size or trainer.batch_size},
+        "epochs": {ACTOR + "ppo_epochs": trainer.epochs or 1},
         "reference": {"algorithm.disable_kl": not trainer.reference},
         "reference_param_offload": {REF + "fsdp.enable_cpu_offload": trainer.reference_param_offload},
         "shard_group_size": {ACTOR + "fsdp.fsdp_size": trainer.shard_group_size or -1},
@@ -205,6 +207,12 @@ def _trained(trainer: Trainer, config: EasyConfig) -> Written:
     if trainer.lora_rank and not trainer.frozen_tower:
         written["frozen_tower"][LORA + "exclude_modules"] = None
     if trainer.critic:
+        shared = {"padding_free": trainer.remove_padding, "dynamic_batching": trainer.dynamic_batching}
+        written["critic"] = {CRITIC + key: value for key, value in shared.items()} | {
+            key.replace(ACTOR, CRITIC): value
+            for name in ("mini_batch_size", "master_dtype", "kahan_optimizer", "shard_group_size")
+            for key, value in written[name].items()
+        }
         written["critic.sequence_parallel"] = {config.ulysses(CRITIC): trainer.critic.sequence_parallel}
     return written
 

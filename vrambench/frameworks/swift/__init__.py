@@ -82,6 +82,7 @@ class Swift(Framework[SwiftConfig]):
             offloads_around_rollout=True,
             syncs_in_groups=True,
             syncs_full_by_tensor=release < (3, 10),
+            counts_updates=True,
             entropy_with_old_logprobs=False,
         )
 

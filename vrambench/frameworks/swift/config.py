@@ -22,7 +22,7 @@ _COMMON: dict[str, Any] = {
     **dict.fromkeys(("max_turns", "move_model_batches", "eval_strategy", PER_NODE)),
     **dict.fromkeys(("vllm_enforce_eager", "vllm_enable_lora", "offload_model", "offload_optimizer"), False),
     **dict.fromkeys(("freeze_vit", "freeze_aligner", "vllm_enable_prefix_caching"), True),
-    "log_entropy": False,
+    **dict.fromkeys(("log_entropy", "async_generate"), False),
     "top_entropy_quantile": 1.0,
     "beta": 0.04,
     "temperature": 0.9,

@@ -4,7 +4,10 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from vrambench.config.settings import Setting, flatten
+from vrambench.config.documents import mapping_in
+from vrambench.config.settings import Setting, Source, flatten, named_text
+from vrambench.config.values import is_set
+from vrambench.errors import InputError
 from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.inputs import Inputs
 from vrambench.frameworks.swift.config import SwiftConfig
@@ -24,7 +27,12 @@ _NAMED = re.compile(r"zero([0-3])|zero([23])_offload")
 def passed_on(config: SwiftConfig, inputs: Inputs) -> dict[str, Any]:
     """Those fields of the trainer, as TRL's reader takes them from the options and the files they name."""
     options, trl = config.options, framework_named("trl")
-    settings = [part for key, each in options.given.items() if KEYS.fullmatch(key) for part in _whole(each)]
+    settings = [
+        part
+        for key, each in options.given.items()
+        if KEYS.fullmatch(key)
+        for part in _whole(each, inputs.source)
+    ]
     if not settings:
         options.assumed["trainer.strategy"] = (
             "No deepspeed or fsdp is given, so each GPU holds the whole model."
@@ -46,11 +54,17 @@ def passed_on(config: SwiftConfig, inputs: Inputs) -> dict[str, Any]:
     return {name: job.at(f"trainer.{name}") for name in _FIELDS}
 
 
-def _whole(setting: Setting) -> list[Setting]:
+def _whole(setting: Setting, source: Source) -> list[Setting]:
     """A configuration that ms-swift ships under a name, as far as it departs from the libraries' defaults."""
     name = "" if setting.unknown else str(setting.value).strip("'\"")
     if setting.key == "fsdp" and name == "fsdp2":
         return flatten({"fsdp": True, "fsdp_config": {"version": 2}}, setting.place)
+    if (
+        setting.key == "fsdp" and is_set(setting.value) and "shard" not in name
+    ):  # as a run saves it, it is FSDP's words
+        if (file := named_text(name, source)) is None:
+            raise InputError(f"{setting.place}: fsdp must be fsdp2 or a file, and {name!r:.80} is not here.")
+        return flatten({"fsdp": True} | mapping_in(*file), file[0])
     if setting.key != "deepspeed" or not (found := _NAMED.fullmatch(name)):
         return [setting]
     offloaded = {None: (), "2": ("optimizer",), "3": ("optimizer", "param")}[found[2]]

@@ -117,7 +117,8 @@ def _rollout(config: SwiftConfig, model: ModelShape, per_gpu: int) -> Rollout:
             common["bucket_mib"] = count(options.environment.get(name))
     if served:
         limit = options.value(SERVER + "max_num_seqs", count, 256)
-        return Rollout(colocated=False, sleep=False, max_num_seqs=limit, **common)
+        overlapped = options.take("rollout.overlapped", "async_generate", flag)
+        return Rollout(colocated=False, sleep=False, max_num_seqs=limit, overlapped=overlapped, **common)
     ways = options.take("rollout.tensor_parallel", config.key("vllm_tensor_parallel_size"), count)
     level = options.take("rollout.sleep", "sleep_level", _sleep_level)
     stated = options.get("vllm_max_num_seqs", optional(count)) if config.release >= (3, 11) else None
@@ -225,6 +226,7 @@ def _trainer(config: SwiftConfig, inputs: Inputs, sequences: Sequences, samples:
         entropy_in_update=options.get("log_entropy", flag) or options.get("top_entropy_quantile", number) < 1,
         frozen_tower=bool(model.tower)
         and all(options.get(each, flag) for each in ("freeze_vit", "freeze_aligner")),
+        epochs=epochs if (epochs := options.value("num_iterations", count, 1)) > 1 else None,
         **own,
     )
 

@@ -45,9 +45,13 @@ def as_argument(override: str) -> str:
     value = {entry: value} if dot and value is not None else value
     if value is None:
         return f"(remove --{name})"
-    words = value if isinstance(value, list) else [value]
-    flag = shlex.join([f"--{name}", *(each if isinstance(each, str) else json.dumps(each) for each in words)])
-    return f"(give swift rollout {flag})" if key.startswith(SERVER) else flag
+    words = [
+        each if isinstance(each, str) else json.dumps(each)
+        for each in (value if isinstance(value, list) else [value])
+    ]
+    if key.startswith(SERVER) or len(words) != 1:
+        return f"(give {'swift rollout ' * key.startswith(SERVER)}{shlex.join([f'--{name}', *words])})"
+    return f"--{name}={words[0]}"
 
 
 def options_for(job: Job, config: SwiftConfig) -> Written:
@@ -108,7 +112,7 @@ def _rollout(job: Job) -> Written:
         **{f"{kind}_limit": {prefix + "limit_mm_per_prompt": limits} for kind in limits},
     }
     if not rollout.colocated:
-        return written
+        return written | {"overlapped": {"async_generate": rollout.overlapped}}
     return written | {
         "max_num_seqs": {"vllm_max_num_seqs": rollout.max_num_seqs},
         "max_batched_tokens": {ENGINE + "max_num_batched_tokens": rollout.max_batched_tokens},
@@ -150,6 +154,7 @@ def _trainer(trainer: Trainer, config: SwiftConfig) -> Written:
         "reference": {"beta": 0.04 if trainer.reference else 0.0},
         "master_dtype": {"torch_dtype": DTYPE_NAMES[trainer.master_dtype]},
         "compute_dtype": {"bf16": trainer.compute_dtype == "bf16", "fp16": trainer.compute_dtype == "fp16"},
+        "epochs": {"num_iterations": trainer.epochs or 1},
         "remove_padding": {"padding_free": trainer.remove_padding},
         "entropy_in_update": {"log_entropy": trainer.entropy_in_update},
         "frozen_tower": dict.fromkeys(("freeze_vit", "freeze_aligner"), trainer.frozen_tower),

@@ -273,6 +273,7 @@ def test_rays_sections_win_and_its_engine_has_a_process_of_its_own():
         True,
     )
     assert overrides_for(reading, {"rollout.utilization": 0.3}) == ["rollout.vllm_gpu_memory_utilization=0.3"]
+    assert read(text=RAY.replace("rlhf_type: grpo", "")).job.id == reading.job.id
     apart = read(text=RAY.replace("[[train, rollout]]", "[]")).job.rollout
     assert (apart.colocated, apart.pool_gpus, apart.utilization) == (False, 4, 0.4)
 

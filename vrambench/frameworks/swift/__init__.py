@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from vrambench.shell import Command
 
 _ENTRY = re.compile(r"^(?:swift|megatron) rlhf$|swift[./]cli[./](?:_megatron[./])?rlhf(?:\.py)?$")
-_OWN_KEYS = frozenset({"rlhf_type", "tuner_type", "swift_version", "move_model_batches"})
+_OWN_KEYS = frozenset({"rlhf_type", "tuner_type", "swift_version", "move_model_batches", "colocate_groups"})
+_OWN_KEYS |= {"train.tuner_type", "offload_model", "vllm_enable_lora"}
 _RUN = re.compile(r"(?m)^[^#\n]{0,200}?run sh: `(\S*python\S* [^`\n]*rlhf\.py [^`\n]*)`")
 # The newest that each release's README recommends.
 _VLLM: dict[Release, str] = {(4, 4): "0.23.0", (4, 3): "0.21.0", (4, 2): "0.19.1", (4, 1): "0.17.1"}

@@ -62,6 +62,8 @@ def _check_grpo(options: Options, whole_launch: bool) -> None:
     kind = options.get("rlhf_type", optional(word))
     if kind not in (None, "grpo"):
         raise options.error("rlhf_type", f"is {kind!r:.40}, which is not modelled; of ms-swift's, grpo is.")
+    if kind is None:
+        options.assumed["trainer.algorithm"] = "rlhf_type is not given, and is taken as grpo."
     if kind is None and whole_launch:
         raise options.error(
             "rlhf_type", "is not given, so ms-swift runs DPO, which is not modelled; grpo is."

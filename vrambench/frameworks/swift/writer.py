@@ -154,6 +154,7 @@ def _trainer(trainer: Trainer, config: SwiftConfig) -> Written:
         "reference": {"beta": 0.04 if trainer.reference else 0.0},
         "master_dtype": {"torch_dtype": DTYPE_NAMES[trainer.master_dtype]},
         "compute_dtype": {"bf16": trainer.compute_dtype == "bf16", "fp16": trainer.compute_dtype == "fp16"},
+        "algorithm": {"rlhf_type": "grpo"} if trainer.algorithm == "grpo" else {},
         "epochs": {"num_iterations": trainer.epochs or 1},
         "remove_padding": {"padding_free": trainer.remove_padding},
         "entropy_in_update": {"log_entropy": trainer.entropy_in_update},

@@ -1,17 +1,42 @@
 """Unsloth's start-ups in the field records, against what is forecast from the notebooks' own arguments."""
 
+from dataclasses import replace
 from statistics import median
 
+from vrambench.catalog.versions import release_of
 from vrambench.dataset.field import load_field
 from vrambench.dataset.field_jobs import job_of, why_no_job
 from vrambench.memory.constants import shipped
 from vrambench.memory.engines.unsloth import sizing
 from vrambench.memory.forecast import forecast
 from vrambench.memory.states import actor_of
+from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import State
 
+_LOADING = ("from_pretrained.", "get_peft_model.")
 
-def main() -> None:
+
+def loaded_sizes() -> None:
+    """The supervised notebooks load a model as GRPO's do, and print what is reserved before they train."""
+    errors = []
+    for record in load_field():
+        printed, version = record.measured.get("before_training_reserved_gib"), record.versions.get("unsloth")
+        # Before 2025 no name led to a dynamic copy.
+        if not printed or release_of(version or "0") < (2025,):
+            continue
+        loading = {key: value for key, value in record.settings.items() if key.startswith(_LOADING)}
+        job = job_of(replace(record, task="rl", settings=loading))
+        if job and job.trainer and not job.model.unmodelled:
+            size = TRAINERS["unsloth"].footprint(actor_of(job, job.trainer)).weights_mib / 1024
+            errors.append(size / printed - 1)
+            print(f"{record.model or '':50} {size:6.2f} {printed:6.2f} {errors[-1]:+6.1%}")
+    print(
+        f"Of {len(errors)} loaded models, the weights are within 10% of what was reserved in "
+        f"{sum(abs(error) <= 0.1 for error in errors)}; the median error is {median(errors):+.1%}."
+    )
+
+
+def start_ups() -> None:
     rows, errors, ran = [], [], 0
     print(f"{'':36} {'utilization':>13} {'sequences':>9} {'KV cache, GiB':>13} {'trained, M':>11}  forecast")
     for record in (each for each in load_field() if each.framework == "unsloth" and each.task == "rl"):
@@ -44,4 +69,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    start_ups()
+    loaded_sizes()

@@ -43,6 +43,18 @@ _ADAPTING: dict[str, Any] = {
 # What `unsloth/models/rl.py` puts in the place of TRL's.
 _TRAINING = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "optim": "adamw_8bit"}
 _TRAINING |= {"per_device_eval_batch_size": 4, "num_iterations": 1, "bf16": False, "loss_type": "dapo"}
+_AS_IN_TRL = (
+    *(
+        "num_generations",
+        "steps_per_generation",
+        "generation_batch_size",
+        "num_prompts",
+        "temperature",
+        "beta",
+    ),
+    *("max_prompt_length", "max_completion_length", "max_steps", "eval_strategy", "save_strategy"),
+    *("use_vllm", "fp16", "gradient_checkpointing"),
+)
 _CALLS = dict.fromkeys(_LOADING, LOAD) | dict.fromkeys(_ADAPTING, PEFT)
 _CALLS |= dict.fromkeys(("device_map", "quantization_config", "unsloth_tiled_mlp", "qat_scheme"), LOAD)
 _CALLS |= dict.fromkeys(("lora_alpha", "use_rslora", "use_dora", "target_parameters"), PEFT)
@@ -103,7 +115,8 @@ def config_of(source: Source, version: str | None, trl_version: str | None = Non
         if name.startswith("UNSLOTH_")
     )
     given = merged((*exported, *(replace(each, key=qualified(each.key)) for each in source.settings)))
-    training = {**trl.defaults_of(release_of(trl_version)), **_TRAINING}
+    under = trl.defaults_of(release_of(trl_version))
+    training = {name: under[name] for name in _AS_IN_TRL} | _TRAINING
     training |= {"beta": 0.001} if release >= (2025, 6) else {}
     defaults: dict[str, Any] = {STANDBY: "0", KEEPS_UTILIZATION: "0"} | dict.fromkeys(CLUSTER, 1)
     for call, values in ((LOAD, _LOADING), (PEFT, _ADAPTING), (GRPO, training)):

@@ -20,7 +20,10 @@ _OWN_CHOICE = Effect("nothing", "Unsloth has started vLLM by then, so from_pretr
 _EFFECTS = {
     **dict.fromkeys(("unsloth_tiled_mlp", "UNSLOTH_TILED_MLP", "unsloth_grpo_mini_batch"), SAVING),
     **dict.fromkeys(("finetune_last_n_layers", "offload_layers", "text_only"), SAVING),
-    **dict.fromkeys(("deepspeed", "fsdp", "use_deepspeed", "use_fsdp", "config_file"), _SHARDED),
+    **dict.fromkeys(("deepspeed", "fsdp", "use_deepspeed", "use_fsdp", "zero_stage"), _SHARDED),
+    "accelerate_config": Effect(
+        "gpu", "the file is not read; give the GPUs with --gpus. They are taken as DDP."
+    ),
     **dict.fromkeys(("UNSLOTH_RETURN_LOGITS", "UNSLOTH_COMPILE_DISABLE"), _WHOLE_LOGITS),
     **dict.fromkeys(("UNSLOTH_VLLM_FP32_LM_HEAD", "UNSLOTH_GRPO_TRUNCATED_SUPPORT"), _WHOLE_LOGITS),
     **dict.fromkeys(("vllm_gpu_memory_utilization", "vllm_max_model_length", "vllm_mode"), _OWN_CHOICE),

@@ -13,17 +13,19 @@ _DYNAMIC = re.compile(
     r"|deepseek-r1-(?:0528-qwen3|distill-(?:qwen-(?:1\.5|7|14)b|llama-8b))|(?:med|function)?gemma-[34]"
     r"|mistral-small-(?:24b|3)|ministral-3|magistral|devstral|pixtral|mixtral-8x7b|granite-(?:3\.2|4)|olmo-3"
 )
+# gpt-oss's has the size of a plain copy, and `BAD_MAPPINGS` turns the large Qwen3s away from theirs.
+_PLAIN = re.compile(r"gpt-oss|qwen3-32b|qwen3.*-a\d+b")
 _UNFUSED = re.compile(r"phi-3|phi-4(?!-mini|-reasoning)")
 
 
 def four_bit_format(name: str) -> BaseFormat:
-    """A folder is loaded as it is. gpt-oss's dynamic copy has the size of a plain one."""
+    """A folder is loaded as it is."""
     model = folder_name(name).lower()
     if model.endswith("-bnb-4bit"):
-        dynamic = model.endswith("-unsloth-bnb-4bit") and not model.startswith("gpt-oss")
+        dynamic = model.endswith("-unsloth-bnb-4bit")
     else:
         dynamic = bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and _DYNAMIC.match(model))
-    return "4bit_dynamic" if dynamic else "4bit_nested"
+    return "4bit_dynamic" if dynamic and not _PLAIN.match(model) else "4bit_nested"
 
 
 def as_loaded(shape: ModelShape, name: str) -> ModelShape:

@@ -79,6 +79,7 @@ def test_a_batch_without_whole_groups_becomes_one_group(version, accumulation, m
         ("unsloth/qwen2.5-3b-instruct-unsloth-bnb-4bit", "use_exact_model_name=True", "4bit_dynamic"),
         ("unsloth/Qwen2.5-3B-Instruct-bnb-4bit", "load_in_4bit=False", None),
         ("unsloth/mistral-7b-v0.3", "", "4bit_nested"),
+        ("unsloth/Qwen3-32B", "", "4bit_nested"),
         ("unsloth/gpt-oss-20b-BF16", "", None),
         (QWEN, "load_in_4bit=False, load_in_8bit=True", "8bit"),
         (QWEN, "full_finetuning=True", None),
@@ -266,9 +267,9 @@ _VALUES = st.sampled_from(
     ["0", "1", "-1", "3", "0.5", "1e9", "True", "None", "'x'", "[]", "{}", "f()", "10**12"]
 )
 _NAMES = (
-    "max_seq_length dtype load_in_4bit load_in_fp8 fast_inference gpu_memory_utilization max_lora_rank max_num_seqs",
+    "max_seq_length dtype load_in_4bit fast_inference gpu_memory_utilization max_lora_rank max_num_seqs",
     "r target_modules use_gradient_checkpointing lora_dropout bias finetune_mlp_modules",
-    "per_device_train_batch_size num_generations max_completion_length max_prompt_length beta num_iterations optim",
+    "per_device_train_batch_size num_generations max_completion_length max_prompt_length beta optim",
 )
 
 

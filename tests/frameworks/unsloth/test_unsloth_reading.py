@@ -184,6 +184,13 @@ def test_what_unsloth_refuses(overrides, flags, reason):
     assert reason in refusal
 
 
+def test_a_reward_model_keeps_the_dtype_in_which_it_is_loaded():
+    named = script().replace("[len]", f"[len, {QWEN!r}]")
+    loaded = f"judge = AutoModelForSequenceClassification.from_pretrained({QWEN!r}, dtype='float16')"
+    own = script(between=loaded).replace("[len]", "[judge]")
+    assert [[each.dtype for each in job_of(text).residents] for text in (named, own)] == [["fp32"], ["fp16"]]
+
+
 def test_trls_version_alone_dates_unsloth():
     versions = job_of(script(), framework_version=None, vllm_version=None, trl_version="0.15.0").versions
     assert versions.items() == [("trl", "0.15.0"), ("vllm", "0.7.3"), ("unsloth", "2025.3.19")]

@@ -77,7 +77,17 @@ def read(inputs: Inputs) -> tuple[Job, UnslothConfig]:
     job = replace(job, trainer=replace(trainer, supervised_tokens=earlier), rollout=rollout)
     if rollout.engine == "vllm":
         _note_sizing(job, options)
-    return with_residents(job, options, inputs.source.stored), config
+    return _with_rewards(job, options, inputs.source.stored), config
+
+
+def _with_rewards(job: Job, options: Options, stored: Job | None) -> Job:
+    """Unsloth does not load them, so they are in float32 unless the script gives each another dtype."""
+    job = with_residents(job, options, stored)
+    if stored or not job.residents:
+        return job
+    stated = [options.value(key, dtype, "fp32") for key in options.given if key.endswith(".reward_dtype")]
+    own: Dtype = stated[0] if len(stated) == len(job.residents) and "fp32" not in stated else "fp32"
+    return replace(job, residents=tuple(replace(each, dtype=own) for each in job.residents))
 
 
 def _cluster(options: Options, inputs: Inputs) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from vrambench.config.settings import COMMAND_LINE
 from vrambench.config.values import count, flag, is_set, number
 from vrambench.errors import first_few
 from vrambench.frameworks.trl.unsupported import effect_of
-from vrambench.frameworks.unsloth.config import GRPO, LOAD, SUPERVISED, WHOLE_LENGTH, UnslothConfig
+from vrambench.frameworks.unsloth.config import GRPO, LOAD, SUPERVISED, WHOLE_LENGTH, UnslothConfig, qualified
 from vrambench.frameworks.unsupported import SAVING, UNKNOWN, Effect, above, is_off, near_miss, record
 from vrambench.memory.engines.unsloth import before_ampere
 from vrambench.spec import Job
@@ -56,13 +56,12 @@ def note_unsupported(job: Job, config: UnslothConfig, ran: bool) -> None:
         is_read = key in options.defaults and not key.startswith(GRPO) and name != "modules_to_save"
         if is_read or key in (SUPERVISED, WHOLE_LENGTH) or _IDLE.match(key):
             continue
+        typed = setting.place == COMMAND_LINE
+        if typed and key not in options.defaults and key.count(".") == 1 and name in known:
+            raise options.error(key, f"is an argument of another call. Did you mean {qualified(name)}?")
         if effect := _EFFECTS.get(name) or effect_of(key.removeprefix(GRPO), job, config):
             record(job, options, key, effect)
         elif key not in options.defaults:
-            typed = setting.place == COMMAND_LINE
-            if typed and name in known:
-                right = next(each for each in options.defaults if each.endswith(f".{name}"))
-                raise options.error(key, f"is an argument of another call. Did you mean {right}?")
             if typed and (meant := near_miss(name, known)):
                 raise options.error(key, f"is not an argument of Unsloth's. Did you mean {meant}?")
             if _ABOUT_MEMORY.search(name) and options.peek(key, is_set, True):

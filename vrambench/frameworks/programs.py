@@ -10,9 +10,9 @@ from vrambench.config.flags import launcher_settings
 from vrambench.config.python import UNPACKED, Call, Program, Unknown, evaluate_python, settings_of
 from vrambench.config.python.result import ShellText
 from vrambench.config.settings import Setting, Source, setting_from
-from vrambench.errors import InputError
+from vrambench.errors import InputError, first_few
 from vrambench.frameworks.base import Match, detect, framework_named, frameworks, hinted
-from vrambench.frameworks.foreign import foreign_calls, foreign_to, refusal
+from vrambench.frameworks.foreign import check_is_ours, foreign_calls, foreign_to, refusal
 from vrambench.memory.behaviour import FRAMEWORKS
 
 _MAX_CANDIDATES = 200
@@ -213,12 +213,25 @@ def _held(program: Program, file: Source) -> Source | None:
             if title := foreign_to(source):
                 raise refusal(file.name, title)
             found.append((is_handed, len(source.settings), order, replace(source, framework=name)))
-    if not found or (not max(found)[0] and foreign_calls(call.name for call in program.calls)):
+    if not found:
         return None
-    source = max(found)[-1]
+    is_handed, _, _, source = max(found)
+    if framework_named(source.framework or "").detect(source) < Match.SURE:
+        if foreign_calls(call.name for call in program.calls):
+            return None
+        check_is_ours(source, file)
+    own = {(each.key, str(each.value)) for each in source.settings}
+    rivals = [
+        other.settings[0].place
+        for handed, size, _, other in found
+        if handed == is_handed
+        and 2 * size > len(own)
+        and {(s.key, str(s.value)) for s in other.settings} - own
+    ]
     first = source.settings[0].place
     note = f"The job is taken to be the options at {first}; what the code does with them is not read."
-    return replace(source, from_code=True).extended(notes=[note])
+    why = f"jobs={len(rivals) + 1}: there are others ({first_few(rivals)}); those at {first} are read."
+    return replace(source, from_code=True).extended(notes=[note], unmodelled=[why] if rivals else [])
 
 
 def _candidates(program: Program) -> Iterator[tuple[bool, Any, str]]:
@@ -231,7 +244,10 @@ def _candidates(program: Program) -> Iterator[tuple[bool, Any, str]]:
             *call.kwargs.values(),
         )
     ]
-    values += [(False, value, program.name) for value in program.variables.values()]
+    values += [
+        (isinstance(value, dict) and isinstance(value.get(UNPACKED), Call), value, program.name)
+        for value in program.variables.values()
+    ]
     held = [each for each in values if isinstance(each[1], dict | list | tuple | Call) and each[1]]
     held = [
         each for each in held if not isinstance(each[1], Call) or each[1].named("compose", "from_dotlist")

@@ -25,6 +25,7 @@ _FILES = {  # the most exact first
     "REQUIRED_*.txt": r"(?m)^PIP_INSTALL=pip install {name}=={version}$",  # of each of verl's recipes
     **dict.fromkeys(("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml"), _LOCKED),
     **dict.fromkeys(("requirements.txt", "requirements*.txt", "environment.y*ml", "pyproject.toml"), _PINNED),
+    "setup.py": _PINNED,
 }
 _PLACES = ("{}", "{0}/{0}", "*/{0}/{0}")  # in the repository itself, as a submodule, or among others
 
@@ -46,7 +47,9 @@ def pinned_versions(script: Path, libraries: Iterable[str]) -> dict[str, tuple[s
                 text = _text(file)
                 if file.name == "pyproject.toml":  # An extra may or may not be installed.
                     text = "".join(re.findall(r"(?ms)^dependencies *= *(\[.*?\] *$)", text))
-                for name in (name for name in libraries if name in text.lower()):
+                # Engines are extras in a `setup.py`, so it pins the framework alone, which comes first.
+                asked = list(libraries)[: 1 if file.name == "setup.py" else None]
+                for name in (name for name in asked if name in text.lower()):
                     found = set(re.findall(pattern.format(name=re.escape(name), version=_VERSION), text))
                     if len(found) == 1:
                         pins.setdefault(name, (found.pop(), file))

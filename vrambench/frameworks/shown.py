@@ -51,6 +51,10 @@ def versions_of(
             told, whose = framework.version_of(copy.keys), f"{copy.folder}'s"
         elif framework.name not in seen:  # a recipe may hold the whole configuration of its release
             told = framework.version_of({setting.key for setting in source.settings})
+    own_pins = {
+        name: ShownVersion(pin, "as its own pip install pins it") for name, pin in source.pins.items()
+    }
+    seen = own_pins | seen if run else seen | own_pins
     # A checkout is numbered after the next release, and may shadow the package that is installed.
     own = seen.get(framework.name)
     newer = own and told == framework.current and release_of(own.version) > release_of(told)

@@ -112,7 +112,7 @@ def test_a_later_turn_prefills_the_whole_completion():
 @pytest.fixture
 def repository(tmp_path):
     (tmp_path / "recipes" / "accelerate").mkdir(parents=True)
-    (tmp_path / "setup.py").touch()
+    (tmp_path / "setup.py").write_text('needs = ["trl[vllm]==0.18.0"]')
     for stage in (2, 3):
         text = f"distributed_type: DEEPSPEED\nnum_processes: 4\ndeepspeed_config:\n  zero_stage: {stage}\n"
         (tmp_path / "recipes" / "accelerate" / f"z{stage}.yaml").write_text(text)
@@ -124,6 +124,7 @@ def test_a_recipe_finds_its_accelerate_file(repository):
     recipe = repository / "recipes" / "a.yaml"
     alone = read(source=recipe)
     assert alone.job.gpus == 1
+    assert job_of(source=recipe, trl_version=None).versions.trl == "0.18.0"
     assert "one GPU is assumed" in said(alone) and "z2.yaml" in said(alone)
     command = "accelerate launch --config_file recipes/accelerate/z3.yaml --num_processes=2 \\\n  grpo.py"
     other = "accelerate launch --num_processes 8 grpo.py --config other/a.yaml"

@@ -5,6 +5,7 @@ import json
 import re
 import textwrap
 import warnings
+from functools import partial
 from typing import NamedTuple
 
 from vrambench.config.python.result import Code
@@ -24,6 +25,8 @@ _BARE_COMMAND = re.compile(
     r"([ \t]*)((?:pip3?|conda|uv) (?:install|pip|uninstall) .*|(?:cd|ls) [\w/.~-]+\s*)"
 )
 _NEW_CELL = re.compile(r"(?m)^(?=# ?%%|%%\w)")
+_SENTENCE = re.compile(r"(?:[A-Z][a-z']*+|i|my|the|and|then)[ ,:][^=(]*")
+_F_STRING = re.compile(r"""\bf(["'])[^{\n]*+\{.*\1""")
 _MAX_MAGICS = 20
 
 
@@ -102,19 +105,35 @@ def parse_cell(cell: Cell) -> Code:
     """Raises `InputError` if it is not Python."""
     if len(cell.text) > MAX_LENGTH:
         raise InputError(f"{cell.name} is larger than {MAX_LENGTH / 1e6:.0f} MB, too large for a script.")
-    before = [""] * (cell.first_line - 1)
-    text = "\n".join([*before, cell.text.replace("\r\n", "\n").replace("\r", "\n")])
+    text = "\n" * (cell.first_line - 1) + cell.text.replace("\r\n", "\n").replace("\r", "\n")
     tree = first = _parse(text)
-    for attempt in (_dedented, _with_magics, _first_line_cut):
+    is_pasted = not re.search(r"\.py$|, cell \d+$", cell.name)
+    for attempt in (_dedented, _with_magics, partial(_repaired, is_pasted=is_pasted), _first_line_cut):
         if isinstance(tree, ast.Module):
             break
-        text = attempt(text)
+        first, text = tree, attempt(text)
         tree = _parse(text)
-        first = tree if attempt is _with_magics else first
     if isinstance(tree, ast.Module):
         return Code(cell.name, tree, text.encode(errors="replace").split(b"\n"))
     line, reason = getattr(first, "lineno", None) or 1, getattr(first, "msg", "it is nested too deeply")
     raise InputError(f"{cell.name}, line {line}: not valid Python ({reason:.100}). Is it complete?")
+
+
+def _repaired(text: str, is_pasted: bool) -> str:
+    """Without the sentences around pasted code, and the f-strings that only a later Python parses."""
+    lines = text.split("\n")
+    for _ in range(_MAX_MAGICS if len(text) < 50_000 else 0):
+        error = _parse("\n".join(lines))
+        if not isinstance(error, SyntaxError) or not 0 < (error.lineno or 0) <= len(lines):
+            break
+        line = lines[index := (error.lineno or 0) - 1]
+        repaired = (
+            "" if is_pasted and _SENTENCE.fullmatch(line) else _F_STRING.sub("an_f_string", line[:2000])
+        )
+        if repaired == line or len(line) > 2000:
+            break
+        lines[index] = repaired
+    return "\n".join(lines)
 
 
 def _parse(text: str) -> ast.Module | Exception:

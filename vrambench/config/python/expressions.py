@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from vrambench.config.python.result import (
+    HOLE,
     MAX_ITEMS,
     MAX_TEXT,
     SCALARS,
@@ -131,7 +132,9 @@ class Expressions(State, ABC):
         for scope in self.scope.chain():
             if name in scope.variables:
                 return scope.variables[name]
-        return self.given[name] if name in self.given else Name(name, self.place(node))
+        if name in self.given:
+            self.taken.add(name)
+        return self.given.get(name, Name(name, self.place(node)))
 
     def function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Function:
         own = node.args
@@ -190,12 +193,12 @@ class Expressions(State, ABC):
 
     def joined(self, parts: Sequence[Any]) -> Any:
         """Texts, one after another. An unknown one leaves the rest known, as the key of `key={value}`."""
-        texts = [part if isinstance(part, str) else getattr(part, "text", "") for part in parts]
+        texts = [part if isinstance(part, str) else getattr(part, "holed", "") or HOLE for part in parts]
         if sum(map(len, texts)) > MAX_TEXT:
             return self.unknown()
         text = self.bounded("".join(texts))
         unknown = next((cause_of(part) for part in parts if not isinstance(part, str)), None)
-        return replace(unknown.bare, text=text) if unknown else text
+        return replace(unknown.bare, holed=text) if unknown else text
 
     def _formatted(self, node: ast.FormattedValue) -> Any:
         value, spec = self.value(node.value), self.value(node.format_spec) if node.format_spec else ""

@@ -117,6 +117,8 @@ class Objects(Expressions, ABC):
 
     def call(self, function: Any, args: Sequence[Any], kwargs: Table) -> Any:
         match function:
+            case Function() if not (args or kwargs) and parsers.takes_flags(function):
+                return parsers.with_flags(self, function)
             case Function():
                 return self._enter(function, [*function.bound, *args], kwargs)
             case Class():
@@ -181,7 +183,7 @@ class Objects(Expressions, ABC):
         self.scope, self.code = Scope(variables, function.scope), function.code
         self.stack.append(function)
         try:
-            return self.body_of(function)
+            return self.rationed(function.node, lambda: self.body_of(function))
         finally:
             self.stack.pop()
             self.scope, self.code, self.node = outer

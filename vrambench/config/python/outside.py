@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vrambench.config.documents import load_json, load_yaml, parse_python
-from vrambench.config.python.result import MAX_TEXT, SCALARS, Call, ShellText, Table, Unknown, cause_of
+from vrambench.config.python.result import HOLE, MAX_TEXT, SCALARS, Call, ShellText, Table, Unknown, cause_of
 from vrambench.config.python.state import MISSING
 from vrambench.config.settings import named_text
 from vrambench.errors import InputError
@@ -103,15 +103,16 @@ def document(state: "Objects", text: str, name: str) -> Any:
 
 def _word(state: "Objects", value: Any) -> str:
     text = state.computed(str, value) if not isinstance(value, Unknown) else value
-    return shlex.quote(text) if isinstance(text, str) else (text.text and shlex.quote(text.text)) + _HOLE
+    if isinstance(text, str):
+        return shlex.quote(text)
+    return _HOLE.join(part and shlex.quote(part) for part in (text.holed or HOLE).split(HOLE))
 
 
 def _start(state: "Objects", command: Any, environment: Any) -> None:
     if isinstance(command, list | tuple):
         text = " ".join(_word(state, word) for word in command)
-    elif isinstance(command, Unknown):  # where in the text the unknown part stood is lost
-        state.unread.gather("The command at {} is made of values that are not known.", state.place())
-        text = re.sub(r"(?<==)(?=\s|$)", _HOLE, command.text)
+    elif isinstance(command, Unknown):
+        text = command.holed.replace(HOLE, _HOLE)
     else:
         text = command if isinstance(command, str) else ""
     _emit(state, text, environment if isinstance(environment, Table) else state.environment)
@@ -129,8 +130,8 @@ def _emit(state: "Objects", text: str, environment: Table, offset: int = 0) -> N
 
 
 def magic(state: "Objects", kind: str, line: str, cell: str) -> Any:
-    if kind in ("!", "!!", "%sx", "%system", "%cd", "%run"):
-        program = {"%cd": "cd ", "%run": "python "}.get(kind, "")
+    if kind in ("!", "!!", "%sx", "%system", "%cd", "%run", "%pip"):
+        program = {"%cd": "cd ", "%run": "python ", "%pip": "pip "}.get(kind, "")
         _emit(state, program + _filled(state, line), state.environment)
     elif kind in _SHELL_CELLS:
         _emit(state, cell, state.environment, 1)

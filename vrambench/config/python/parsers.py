@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vrambench.config.python import outside
-from vrambench.config.python.result import UNPACKED, Call, Class, Function, Name, Table, Unknown
+from vrambench.config.python.result import HOLE, UNPACKED, Call, Class, Function, Name, Table, Unknown
 from vrambench.config.python.state import MISSING
 from vrambench.config.settings import COMMAND_LINE, named_text
 from vrambench.errors import InputError, first_few
@@ -85,16 +85,45 @@ def call(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any
     return MISSING
 
 
+def takes_flags(function: Function) -> bool:
+    """Whether a decorator gives a function its arguments."""
+    return any(
+        isinstance(each, Call) and each.named("hydra.main", "click.option") for each in function.decorators
+    )
+
+
 def with_flags(state: "Objects", target: Function | Class) -> Any:
     """Call a function whose parameters are the script's flags, as with Fire, Typer and Click."""
-    given = Table()
-    for option in getattr(target, "decorators", ()):
+    given, decorators = Table(), getattr(target, "decorators", ())
+    target = replace(target, decorators=[]) if isinstance(target, Function) else target
+    for option in decorators:
         if isinstance(option, Call) and option.named("click.option") and (names := _names(option)):
             default = option.kwargs.get("default", False if option.kwargs.get("is_flag") else None)
             given.put(_destination(option, names), default, option.place)
+        elif isinstance(option, Call) and option.named("hydra.main"):
+            return state.call(target, [_composed(state, option)], Table())
     for flag in _flags(state, None)[0]:
         given.put(flag.key, _guessed(state, flag.values), flag.place)
     return state.call(target, [], given)
+
+
+def _composed(state: "Objects", main: Call) -> Any:
+    """The one file that `hydra.main` names, under the `key=value` words. A defaults list is not followed."""
+    given = main.arguments("config_path", "config_name")
+    name = f"{given.get('config_path') or '.'}/{str(given.get('config_name')).removesuffix('.yaml')}.yaml"
+    table = outside.call(state, "OmegaConf.load", [name], Table())
+    if not isinstance(table, Table) or table.get("defaults", []) not in ([], ["_self_"]):
+        return Unknown(main.source, main.place, "give its YAML file in the script's place")
+    for word in _flags(state, None)[1]:
+        key, equals, text = (word if isinstance(word, str) else word.text).lstrip("+").partition("=")
+        *sections, last = key.split(".")
+        section = table
+        for each in sections if equals else ():
+            if not isinstance(section.get(each), Table):
+                section[each] = Table()
+            section = section[each]
+        section.put(last, _guessed(state, [text]) if isinstance(word, str) else word.bare, main.place)
+    return table
 
 
 def method(state: "Objects", parser: Call, name: str, args: Sequence[Any], kwargs: Table) -> Any:
@@ -131,7 +160,7 @@ def word_value(state: "Objects") -> Callable[[Word], Any]:
             return word.text
         cause = word.unknown[0]
         remedy = f"set it with --env {cause.variable}=VALUE" if cause.variable else ""
-        return Unknown(cause.source, _place(state, word), remedy, word.text)
+        return Unknown(cause.source, _place(state, word), remedy, word.text + HOLE)
 
     return value
 
@@ -152,7 +181,7 @@ def _flags(state: "Objects", listed: Any) -> tuple[list[Flag], list[Any]]:
     for word, place in words:
         state.budget.spend()
         if found := _FLAG.fullmatch(word if isinstance(word, str) else getattr(word, "text", "")):
-            value = found[2] if isinstance(word, str) else replace(word, text=found[2] or "")
+            value = found[2] if isinstance(word, str) else replace(word, holed=(found[2] or "") + HOLE)
             flags.append(Flag(found[1], [] if value is None else [value], place))
         elif not (isinstance(word, Unknown) and not word.text and (not flags or flags[-1].values)):
             (flags[-1].values if flags else first).append(word)

@@ -8,14 +8,13 @@ from typing import Any
 
 from vrambench.config.hydra_syntax import parse_value
 from vrambench.config.python import parsers
-from vrambench.config.python.cells import cells_of, parse_cell
-from vrambench.config.python.result import Program, Table
-from vrambench.config.python.state import Stop
+from vrambench.config.python.cells import Cell, cells_of, parse_cell
+from vrambench.config.python.result import Program, Table, Unknown
+from vrambench.config.python.state import SETS_UP, Stop
 from vrambench.config.python.statements import Evaluator
 from vrambench.config.settings import Source
 from vrambench.errors import InputError
 
-_SETS_UP = re.compile(rb"Trainer\b|GRPO|RLOO|PPO|actor_rollout_ref|from_pretrained|Config\(")
 _MAX_ENTRIES = 8
 
 
@@ -27,21 +26,11 @@ def evaluate_python(text: str, file: Source, forced: Collection[str] = ()) -> Pr
     variable of its name whose value cannot be known; those that `forced` names also replace a known one.
     """
     given = {**file.environment, **{setting.key: setting.value for setting in file.overrides}}
-    cells, codes, errors = cells_of(text, file.name), [], []
-    for cell in cells:
-        try:
-            codes.append(parse_cell(cell))
-        except InputError:
-            if len(cells) == 1 or _SETS_UP.search(cell.text.encode(errors="replace")):
-                raise
-            errors.append(cell.name.rpartition(", ")[2])
     state = Evaluator(file, {name: _parsed(value) for name, value in given.items()}, forced)
-    for name in errors:
-        state.notes.gather("Skipped, as not valid Python: {}.", name)
+    cells = cells_of(text, file.name)
     try:
-        for code in codes:
-            if place := state.run_code(code, state.scope):
-                state.notes.gather("The code stops at {}.", place)
+        for cell in cells:
+            _run_cell(state, cell, is_whole=len(cells) == 1)
         _enter_functions(state)
     except RecursionError:
         raise state.budget.too_deep() from None
@@ -62,6 +51,27 @@ def evaluate_python(text: str, file: Source, forced: Collection[str] = ()) -> Pr
     )
 
 
+def _run_cell(state: Evaluator, cell: Cell, is_whole: bool) -> None:
+    """A notebook goes on after a cell that fails, but what that cell was to set is not known."""
+    state.budget.name, state.budget.line = cell.name, 1
+    state.budget.spend(10, len(cell.text))
+    try:
+        code = parse_cell(cell)
+    except InputError:
+        if is_whole or (SETS_UP.search(cell.text.encode(errors="replace")) and not _has_trainer(state)):
+            raise
+        state.notes.gather("Skipped, as not valid Python: {}.", cell.name)
+        for name in re.findall(r"(?m)^[ \t]*+(\w+) *=", cell.text):
+            state.bind(name, Unknown(name, cell.name, "mend that cell"))
+        return
+    if place := state.run_code(code, state.scope):
+        state.notes.gather("The code stops at {}.", place)
+
+
+def _has_trainer(state: Evaluator) -> bool:
+    return any(re.search(r"(?:O|Ray\w+)Trainer$|^run_ppo$|^VERL$", call.function) for call in state.calls)
+
+
 def _parsed(value: Any) -> Any:
     with suppress(ValueError):
         value = parse_value(str(value))
@@ -71,10 +81,10 @@ def _parsed(value: Any) -> Any:
 def _enter_functions(state: Evaluator) -> None:
     """Where the code builds no trainer by itself, a launcher or the user calls the function that does."""
     own = [each for each in state.functions if each.scope is state.scope and each.owner is None]
-    waiting = [each for each in own if each.name == "main" or _SETS_UP.search(each.written)][-_MAX_ENTRIES:]
+    waiting = [each for each in own if each.name == "main" or SETS_UP.search(each.written)][-_MAX_ENTRIES:]
     used = {node.id for each in waiting for node in ast.walk(each.node) if isinstance(node, ast.Name)}
     for function in sorted(waiting, key=lambda each: (each.name != "main", each.name in used)):
-        if any(re.search(r"(?:O|Ray\w+)Trainer$|^run_ppo$|^VERL$", call.function) for call in state.calls):
+        if _has_trainer(state):
             return
         if function.node not in state.called:
             state.code, state.node = function.code, function.node

@@ -7,11 +7,14 @@ A value is None, a number, a text, a list, a tuple or a `Table`; or it is a `Cal
 import ast
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NamedTuple
 
 UNPACKED = "**"  # the key under which a mapping holds what was unpacked into it and is not known
+HOLE = "\0"
 MAX_ITEMS = 10_000
 MAX_TEXT = 200_000
+SERIAL = count()
 SCALARS = (type(None), bool, int, float, str)
 
 
@@ -20,6 +23,7 @@ class Table(dict[Any, Any]):
 
     def __init__(self, *items: Any) -> None:
         super().__init__(*items)
+        self.born = next(SERIAL)
         self.places: dict[Any, str] = dict(getattr(items[0], "places", ())) if items else {}
 
     def put(self, key: Any, value: Any, place: str) -> None:
@@ -33,9 +37,14 @@ class Unknown:
     source: str  # as the code spells it
     place: str  # "train.py, line 12", "grpo.ipynb, cell 5, line 3"
     remedy: str = ""  # a way to supply it, other than an override
-    text: str = ""  # the known parts of a text
+    holed: str = ""  # a text, with `HOLE` for each part that is not known
     options: tuple[Any, ...] = field(default=(), repr=False)  # where it is one of several values
     minuend: int | None = None  # where it is this number less something unknown
+
+    @property
+    def text(self) -> str:
+        """The known parts of a text."""
+        return self.holed.replace(HOLE, "")
 
     @property
     def bare(self) -> "Unknown":

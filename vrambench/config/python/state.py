@@ -1,15 +1,19 @@
 """What the evaluator holds as it goes, its limits, and how it takes both sides of an undecidable test."""
 
 import ast
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 from vrambench.config.python.result import (
+    HOLE,
     MAX_ITEMS,
     MAX_TEXT,
     SCALARS,
+    SERIAL,
     Call,
     Code,
     Function,
@@ -29,15 +33,49 @@ from vrambench.shell.result import Notes, excerpt
 
 T = TypeVar("T")
 MISSING: Any = object()
+SETS_UP = re.compile(rb"Trainer\b|GRPO|RLOO|PPO|actor_rollout_ref|from_pretrained|Config\(")
+_SHARE = 5000  # steps
+_SPARE_SECONDS = 2.0  # for parsing its modules, beyond a shell script's time
 MAX_NUMBER = 1 << 128
-_Journal = dict[int, tuple[Any, Any]]  # by a container's id, it and a copy of what it held
+
+
+class _Journal(dict[int, tuple[Any, Any]]):
+    """By a container's id, it and a copy of what it held. A table that is made later has nothing to undo."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._opened = next(SERIAL)
+
+    def lacks(self, container: Any) -> bool:
+        return id(container) not in self and getattr(container, "born", 0) <= self._opened
 
 
 class Stop(Exception):
     """The code raises or exits here."""
 
 
+class Overrun(Exception):
+    """Code that sets nothing up has used its share of the budget."""
+
+
 class Budget(limits.Budget):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._deadline += _SPARE_SECONDS
+        self.share_ends: int | None = None
+
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    def spend(self, steps: int = 1, characters: int = 0) -> None:
+        self._steps += steps + characters // limits.CHARACTERS_PER_STEP
+        if self._steps >= self._next_check:
+            super().spend(0)
+        if self.share_ends is not None and self._steps > self.share_ends:
+            self.share_ends = None
+            raise Overrun
+
     def refusal(self, cause: str) -> InputError:
         return InputError(
             f"{self.name}, line {self.line}: the code {cause}. Give only the part that sets up the trainer."
@@ -70,7 +108,10 @@ class State(ABC):
         self.notes, self.unread = Notes(), Notes()
         self.read_flags = False
         self.conditions: list[Unknown] = []
+        self.trying = 0  # the `try` blocks around the statement at hand
         self._journals: list[_Journal] = []
+        self._sets_up: dict[ast.AST, bool] = {}
+        self._overran: set[ast.AST] = set()
 
     @abstractmethod
     def value(self, node: ast.expr) -> Any:
@@ -147,7 +188,7 @@ class State(ABC):
         if isinstance(container, dict | list):
             if len(container) > MAX_ITEMS:
                 raise self.budget.exhausted()
-            if self._journals and id(container) not in self._journals[-1]:
+            if self._journals and self._journals[-1].lacks(container):
                 self.budget.spend(len(container) // 64)
                 self._journals[-1][id(container)] = (container, container.copy())
         return container
@@ -157,7 +198,7 @@ class State(ABC):
         not the one on which the job runs."""
         results, endings = [], []
         for side in sides:
-            self._journals.append({})
+            self._journals.append(_Journal())
             self.conditions.append(test)
             made, stopped = len(self.calls), False
             try:
@@ -168,26 +209,64 @@ class State(ABC):
             finally:
                 self.conditions.pop()
                 journal = self._journals.pop()
-            if not stopped:
-                endings.append({key: (each, each.copy()) for key, (each, _) in journal.items()})
-            for container, before in journal.values():
-                _refill(container, before)
+                if not stopped:
+                    endings.append({key: (each, each.copy()) for key, (each, _) in journal.items()})
+                for container, before in journal.values():
+                    _refill(container, before)
         if not results:
             raise Stop
-        for key, (container, _) in {key: each for ending in endings for key, each in ending.items()}.items():
-            held = [ending[key][1] if key in ending else container for ending in endings]
-            _refill(self.changing(container), self._joined(container, held, test))
+        changed = {key: each for ending in endings for key, (each, _) in ending.items()}
+        held = {
+            key: [ending[key][1] if key in ending else container.copy() for ending in endings]
+            for key, container in changed.items()
+        }
+        for key in [*changed, *changed]:  # twice, since joining two tables reads what they hold
+            _refill(self.changing(changed[key]), self._joined(changed[key], held[key], test))
         return results
+
+    def rationed(self, node: ast.stmt | ast.Lambda, action: Callable[[], T]) -> T | Unknown:
+        """A function or a loop that sets nothing up, such as a game's solver, gets a share of the budget.
+
+        If it needs more, its result is unknown, and so is whatever it has changed.
+        """
+        budget, outer = self.budget, self.budget.share_ends
+        if node not in self._sets_up:
+            text = b"\n".join(self.code.lines[node.lineno - 1 : node.end_lineno])
+            self._sets_up[node] = bool(SETS_UP.search(text)) or b"add_argument" in text
+            budget.spend(characters=len(text))
+        if self._sets_up[node]:
+            budget.share_ends, start = None, budget.steps
+            try:
+                return action()
+            finally:
+                budget.share_ends = outer and outer + budget.steps - start
+        if outer is not None:
+            return action()
+        unknown, journal = self.unknown(node), _Journal()
+        if node in self._overran:
+            return unknown
+        self._journals.append(journal)
+        budget.share_ends = budget.steps + (_SHARE // 8 if budget.half_spent else _SHARE)
+        try:
+            return action()
+        except Overrun:
+            self._overran.add(node)
+            for container, before in journal.values():
+                _refill(container, self._joined(container, [before, container], unknown))
+            return unknown
+        finally:
+            budget.share_ends = None
+            self._journals.pop()
+            for key, entry in journal.items() if self._journals else ():
+                if self._journals[-1].lacks(entry[0]):
+                    self._journals[-1][key] = entry
 
     def _joined(self, container: Any, held: list[Any], test: Unknown) -> Any:
         self.budget.spend(sum(map(len, held)) // 32)
         if len(held) == 1:
             return held[0]
         if isinstance(container, list):
-            shared = 0
-            while all(shared < len(each) and each[shared] is held[0][shared] for each in held):
-                shared += 1
-            return held[0][:shared] + [doubted(item, test) for each in held for item in each[shared:]]
+            return self._joined_lists(held, test)
         joined = {}
         for key in {key: None for each in held for key in each}:
             values = [each.get(key, MISSING) for each in held]
@@ -195,6 +274,17 @@ class State(ABC):
                 values = [value for value in values if value is not MISSING]
             joined[key] = self.one_of(values, test)
         return joined
+
+    def _joined_lists(self, held: list[list[Any]], test: Unknown) -> list[Any]:
+        items = []
+        for column in zip_longest(*held, fillvalue=MISSING):
+            if all(item is column[0] for item in column):
+                items.append(column[0])
+                continue
+            self.budget.spend(2)
+            doubts = (doubted(item, test) for item in column if item is not MISSING)
+            items += {each.holed: each for each in doubts}.values()
+        return items
 
     def one_of(self, values: Sequence[Any], test: Unknown, depth: int = 0) -> Any:
         first = values[0]
@@ -211,9 +301,7 @@ class State(ABC):
             return table
         if depth < 4 and all(isinstance(each, list | tuple) and len(each) == len(first) for each in values):
             return type(first)(self.one_of(items, test, depth + 1) for items in zip(*values, strict=True))
-        return replace(
-            test.bare, text="", options=tuple(None if each is MISSING else each for each in values)
-        )
+        return replace(test.bare, options=tuple(None if each is MISSING else each for each in values))
 
     def truth(self, value: Any) -> bool | Unknown:
         if isinstance(value, (*SCALARS, list, tuple, dict)):
@@ -235,7 +323,9 @@ def doubted(item: Any, test: Unknown) -> Unknown:
     """An item that a list may or may not hold. Of `key=value` the key stays known."""
     text = item if isinstance(item, str) else getattr(item, "text", "")
     key, equals, _ = text.partition("=")
-    return replace(test.bare, text=key + equals if equals or text.startswith("--") else "", options=(item,))
+    return replace(
+        test.bare, holed=key + equals + HOLE if equals or text.startswith("--") else "", options=(item,)
+    )
 
 
 def _refill(container: Any, content: Any) -> None:

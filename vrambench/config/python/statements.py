@@ -29,11 +29,13 @@ from vrambench.errors import InputError
 from vrambench.shell.syntax import word_set
 
 _MAX_MODULES = 24
+_LAST_IMPORT = 30_000  # the step after which no more of them are read
 # Their calls are what is read, even where the script lies in their own repository.
 _LIBRARIES = word_set(
     "accelerate argparse copy dataclasses datasets deepspeed hydra json math numpy omegaconf openrlhf os "
     "pathlib peft ray re subprocess swift sys torch transformers trl typing unsloth verl vllm yaml"
 )
+_REPORTERS = word_set("display logging mlflow pprint rich swanlab trackio wandb")
 
 
 class Jump(NamedTuple):
@@ -82,7 +84,7 @@ class Evaluator(Objects):
             case ast.Expr(value=ast.Yield() | ast.YieldFrom()):
                 self.scope.outer.add("yields")
             case ast.Expr():
-                self.value(node.value)
+                self._note_handed_over(self.value(node.value))
             case ast.Assign():
                 value = self.value(node.value)
                 for target in node.targets:
@@ -92,9 +94,11 @@ class Evaluator(Objects):
             case ast.AugAssign():
                 self._augment(node)
             case ast.If():
-                return self._branch(self.truth(self.value(node.test)), node.body, node.orelse)
+                test, self.node = self.truth(self.value(node.test)), node
+                return self._branch(test, node.body, node.orelse)
             case ast.For() | ast.AsyncFor() | ast.While():
-                return self._loop(node)
+                jump = self.rationed(node, lambda: self._loop(node))
+                return self._in_doubt(node, jump) if isinstance(jump, Unknown) else jump
             case ast.With() | ast.AsyncWith():
                 for item in node.items:
                     value = self.value(item.context_expr)
@@ -129,6 +133,16 @@ class Evaluator(Objects):
             case ast.Raise():
                 raise Stop
         return None
+
+    def _note_handed_over(self, call: Any) -> None:
+        """A call for its effect alone, to code of the user's that is not here, may change its arguments."""
+        if not isinstance(call, Call) or call.receiver or call.function[:1].isupper():
+            return
+        if call.name.partition(".")[0] not in _LIBRARIES | _REPORTERS and any(
+            isinstance(each, Table) or (isinstance(each, Call) and each.function.endswith("Config"))
+            for each in call.args
+        ):
+            self.notes.gather("Not read, and taken to leave their arguments as they are: {}.", call.name)
 
     def bind(self, name: str, value: Any) -> None:
         scope = self.scope
@@ -187,7 +201,14 @@ class Evaluator(Objects):
 
     def _branch(self, test: bool | Unknown, *sides: Sequence[ast.stmt]) -> Jump | None:
         if not isinstance(test, Unknown):
-            return self.run(sides[0] if test else sides[1])
+            place = self.place()
+            try:
+                return self.run(sides[0] if test else sides[1])
+            except Stop:  # such as a check for a token, which the real run has
+                if self.trying or self.conditions:
+                    raise
+                self.notes.gather("The job is taken to get past the check at {}.", place)
+                return None
         if _gives_up(sides[0]) and not sides[1]:
             return None
         return self._one_jump(self.either(test, lambda: self.run(sides[0]), lambda: self.run(sides[1])), test)
@@ -230,12 +251,16 @@ class Evaluator(Objects):
 
     def _try(self, node: ast.Try | ast.TryStar) -> Jump | None:
         """Only a `raise` that is certain reaches a handler: the job's libraries are taken to be there."""
+        self.trying += bool(node.handlers)
         try:
-            jump = self.run(node.body) or self.run(node.orelse)
+            jump, rest = self.run(node.body), node.orelse
         except Stop:
             if not node.handlers:
                 raise
-            jump = self.run(node.handlers[0].body)
+            jump, rest = None, node.handlers[0].body
+        finally:
+            self.trying -= bool(node.handlers)
+        jump = jump or self.run(rest)
         return self.run(node.finalbody) or jump
 
     def _match(self, node: ast.Match, first: int = 0) -> Jump | None:
@@ -306,7 +331,7 @@ class Evaluator(Objects):
 
     def _module(self, name: str) -> Scope | None:
         """A module of the user's own, from the script's folder or one above it."""
-        if name in self.modules or name.partition(".")[0] in _LIBRARIES or self.budget.half_spent:
+        if name in self.modules or name.partition(".")[0] in _LIBRARIES or self.budget.steps > _LAST_IMPORT:
             return self.modules.get(name)
         self.modules[name] = None
         self.budget.spend(20)

@@ -15,8 +15,11 @@ from vrambench.spec import Job, Rollout
 from vrambench.spec.job import Critic
 
 LAST_RELEASE = "1.12.0"
-# They follow `local_rollout_forward_batch_size`. The value model has no batch sizes of its own.
-DERIVED = ("rollout.requests", "residents.0.micro_batch")
+# They follow `local_rollout_forward_batch_size`, or the policy: the value model has no options of its own.
+DERIVED = (
+    *("rollout.requests", "residents.0.micro_batch"),
+    *(f"trainer.critic.{name}" for name in ("optimizer", "optimizer_offload", "cpu_offload")),
+)
 _FORWARD, _EVALUATION = "local_rollout_forward_batch_size", "per_device_eval_batch_size"
 
 

@@ -57,7 +57,7 @@ def read_python(program: Program, file: Source) -> Source | None:
             f"{trainer.place}: the PPOTrainer of TRL 0.11 and before, which the script steps itself, is not "
             "modelled; the one that takes a value_model is."
         )
-    config = given.get("args", given.get("config"))
+    config: Any = given.get("args", given.get("config"))
     chain = list(_chain(given.get("model", given.get("policy"))))
     settings = [
         *([] if kind == "grpo" else [Setting(TRAINER, kind, trainer.place)]),
@@ -91,6 +91,10 @@ def read_python(program: Program, file: Source) -> Source | None:
     for stage in program.find("SFTTrainer", "DPOTrainer", "RewardTrainer")[:1]:
         unmodelled.append(f"stage={stage.function}: the training at {stage.place} is not forecast.")
     notes = [f"The trainer is built only if `{test.source}` allows." for test in [trainer.condition] if test]
+    if trainer not in program.calls:
+        notes.append(
+            f"No trainer is built, so the job is taken from the {config.function} and what is around it."
+        )
     if not any(each.key.startswith(("peft_config", "use_peft", "lora_")) for each in settings):
         notes += (
             f"The LoraConfig at {call.place} does not reach the trainer."
@@ -141,7 +145,10 @@ def _of_kind(program: Program, ending: str) -> list[Call]:
 
 
 def _imagined(program: Program, config: Call) -> Call:
-    """The trainer that a fragment's pieces would be given to."""
+    """The trainer of another name that takes a configuration, else the one that a fragment's pieces suit."""
+    for call in program.calls:
+        if call.function.endswith("Trainer") and config in (*call.args, *call.kwargs.values()):
+            return call
     models = [call for call in program.calls if _is_policy(call) or call.named(*_WRAPPERS)]
     given = Table({"args": config, "model": models[-1] if models else None})
     for key, name in (("peft_config", "LoraConfig"), ("quantization_config", "BitsAndBytesConfig")):
@@ -211,6 +218,9 @@ def _training(config: Any, place: str, loads_model: bool) -> list[Setting]:
     if loading is None or isinstance(loading, Table):
         given["model_init_kwargs"] = loading = Table(loading or ())
         quantization = loading.pop("quantization_config", None)
+        for key in ("dtype", "torch_dtype"):  # under their plain names, so that those override them
+            if key in loading:
+                given.put(key, loading.pop(key), loading.places.get(key, config.place))
     else:
         given["model_init_kwargs"], quantization = {UNPACKED: loading}, None
     if not given["model_init_kwargs"]:
@@ -321,7 +331,7 @@ def _adapters(config: Any, place: str) -> list[Setting]:
     given = Table({"r": _PEFT_RANK})
     given.update(own := config.arguments())
     given.places = own.places
-    return settings_of("peft_config", given, config.place)
+    return [Setting("use_peft", True, config.place), *settings_of("peft_config", given, config.place)]
 
 
 def _other_models(

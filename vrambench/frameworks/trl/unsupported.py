@@ -246,7 +246,7 @@ def note_unsupported(job: Job, config: TrlConfig, ran: bool) -> None:
 def _evaluation(trainer: Trainer, config: TrlConfig) -> None:
     options = config.options
     key = next((key for key in options.given if key.endswith("per_device_eval_batch_size")), "")
-    if (size := options.peek(key, count, _EVALUATION_BATCH)) > trainer.micro_batch:
+    if (size := options.get(key, count) if key else _EVALUATION_BATCH) > trainer.micro_batch:
         options.unmodelled.append(
             f"per_device_eval_batch_size={size}: {'' if key else 'that is the default, and '}"
             "evaluation is counted at the training's smaller batch."

@@ -9,7 +9,9 @@ CASES = Path(__file__).resolve().parents[2] / "shared" / "inputs" / "cases"
 
 
 @pytest.mark.parametrize(
-    "folder", sorted([*CASES.glob("verdicts/*/"), *CASES.glob("models/*/")]), ids=lambda folder: folder.name
+    "folder",
+    sorted(case for kind in ("verdicts", "models", "readers") for case in CASES.glob(f"{kind}/*/")),
+    ids=lambda folder: folder.name,
 )
 def test_the_answer_is_right(folder, cli, monkeypatch):
     case = json.loads((folder / "case.json").read_text())

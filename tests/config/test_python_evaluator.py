@@ -195,6 +195,7 @@ def test_flags_are_taken_as_argparse_takes_them(flags):
 def test_a_flag_that_the_script_lacks_is_refused():
     with pytest.raises(InputError, match=r"takes no --batch; its flags are -n, --num-samples"):
         program(PARSER.format(""), "--batch", "2")
+    assert value(PARSER.format("").replace("x =", "add_more(p)\nx ="), "--batch", "2")["batch"] == 2
 
 
 def test_the_environment_is_the_given_one():

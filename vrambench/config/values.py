@@ -98,7 +98,7 @@ def module_names(value: Any) -> tuple[str, ...] | None:
     names = value.split(",") if isinstance(value, str) else value
     if not isinstance(names, list | tuple) or not names or not all(isinstance(name, str) for name in names):
         raise ValueError("all-linear or a list of module names")
-    return None if "all-linear" in names else tuple(name.strip() for name in names)
+    return None if "all-linear" in names else tuple(name.strip(" ,") for name in names)
 
 
 def canonical(key: str, value: Any) -> str:

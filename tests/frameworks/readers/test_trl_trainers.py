@@ -1,5 +1,7 @@
 """RLOO, PPO, tools and recipes."""
 
+import json
+
 import pytest
 
 from tests.frameworks.readers.inputs import QWEN, job_of, read, said
@@ -36,6 +38,7 @@ def test_rloo_has_its_own_defaults_and_no_fused_loss():
     assert (job.trainer.algorithm, job.rollout.samples, job.trainer.reference) == ("rloo", 2, True)
     assert not job.trainer.fused_head and not reading.unmodelled
     assert job_of(f"trl rloo --model_name_or_path {SMALL} --use_liger_kernel").id == job.id
+    assert job_of(f"model_name_or_path: {SMALL}\nuse_vllm: false", source="rloo.yaml").trainer.reference
     assert "PPO's loop" in read(trainer("RLOO"), trl_version="0.19.0").unmodelled[0]
 
 
@@ -92,8 +95,6 @@ def test_the_old_ppo_trainer_is_refused():
 
 @pytest.mark.parametrize("text", [PPO, trainer("RLOO"), trainer("GRPO", extra="tools=[search]")])
 def test_a_saved_forecast_reads_back(text):
-    import json
-
     saved = predict(text=text, gpu="H100")
     assert predict(text=json.dumps(saved.to_dict())).job == saved.job
 

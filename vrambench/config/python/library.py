@@ -71,7 +71,7 @@ def call(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any
     if name in _EXITS:
         raise Stop
     if name == MAGIC:
-        return outside.magic(state, *args) if len(args) == 3 and not state.opaque(args) else None
+        return outside.magic(state, *args) if [type(each) for each in args] == [str] * 3 else None
     if name in _UNCHANGED and args:
         return args[0]
     if name in _PURE and not (name.startswith("yaml.") and len(args) > 1):
@@ -103,6 +103,8 @@ def _builtin(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) ->
             return None
         case "str", [value]:
             return value if isinstance(value, Unknown) else state.computed(str, value)
+        case "len" | "list" | "tuple", [Unknown() as value]:
+            return value.bare
         case "bool", [value]:
             return state.truth(value)
         case "len", [list() | tuple() | str() | dict() as value]:

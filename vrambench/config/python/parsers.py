@@ -130,12 +130,12 @@ def method(state: "Objects", parser: Call, name: str, args: Sequence[Any], kwarg
     if not name.startswith("parse_") or "Parser" not in parser.function:
         return MISSING
     listed = args[0] if args else kwargs.get("args")
-    if name in ("parse_args", "parse_known_args") and not parser.args:
+    kinds = parser.arguments("dataclass_types").get("dataclass_types")
+    if name in ("parse_args", "parse_known_args"):
+        if not isinstance(kinds, str | None):  # a text is the program's name
+            return MISSING
         namespace = _namespace(state, parser, listed, strict=name == "parse_args")
         return namespace if name == "parse_args" else (namespace, [])
-    kinds = parser.arguments("dataclass_types").get("dataclass_types")
-    if name in ("parse_args", "parse_known_args") and isinstance(kinds, str):  # the program's name
-        return method(state, replace(parser, args=[]), name, args, kwargs) if parser.args else MISSING
     if name == "parse_dict" or name.endswith("_file"):
         path = listed or next(iter(kwargs.values()), None)
         given = (
@@ -307,8 +307,12 @@ def _namespace(state: "Objects", parser: Call, listed: Any, strict: bool) -> Cal
         words += left
     for (key, option), word in zip(positional, words, strict=False):
         values.put(key, _converted(state, option, word), option.place)
-    partly_read = any(each.function == "add_argument" and not _names(each) for each in own) or not own
-    if refused and strict and not partly_read:
+    # Code that is not read may have added flags.
+    handed = "parents" in parser.kwargs or any(parser in each.args for each in state.calls)
+    if handed or not own or any(each.function == "add_argument" and not _names(each) for each in own):
+        for flag in refused:
+            values.put(flag.key, _guessed(state, flag.values), flag.place)
+    elif refused and strict:
         raise InputError(
             f"{refused[0].place}: {state.file.name} takes no {first_few([flag.name for flag in refused])}; "
             f"its flags are {first_few(list(by_name), 12)}."

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 UNPACKED = "**"  # the key under which a mapping holds what was unpacked into it and is not known
 HOLE = "\0"
 MAX_ITEMS = 10_000
+_MAX_CONTAINERS = 200  # which also bounds the depth
 MAX_TEXT = 200_000
 SERIAL = count()
 SCALARS = (type(None), bool, int, float, str)
@@ -210,17 +211,17 @@ def cause_of(value: Any) -> Unknown:
 
 def survey(value: Any) -> tuple[Unknown | None, int]:
     """The first thing in a value that is not plain, and its size. Sharing makes a few lists a huge tree."""
-    pending, items, characters = [value], 0, 0
+    pending, items, characters, containers = [value], 0, 0, 0
     while pending:
         each = pending.pop()
         if isinstance(each, str):
             characters += len(each)
         elif isinstance(each, dict | list | tuple):
-            items += len(each)
+            items, containers = items + len(each), containers + 1
             pending += [*each, *each.values()] if isinstance(each, dict) else reversed(each)
         elif not isinstance(each, SCALARS):
             return cause_of(each), items
-        if items > MAX_ITEMS or characters > MAX_TEXT:
+        if items > MAX_ITEMS or characters > MAX_TEXT or containers > _MAX_CONTAINERS:
             return Unknown("a very large value", "the script"), items
     return None, items + characters // 64
 

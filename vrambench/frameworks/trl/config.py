@@ -61,7 +61,7 @@ _OF_TRAINERS: dict[str, dict[str, Any]] = {
         "local_rollout_forward_batch_size": 64,
         BY_HAND: False,
     },
-    "asyncgrpo": {"use_vllm": True, "vllm_mode": "server"},
+    "asyncgrpo": {"use_vllm": True, "vllm_mode": "server", "max_completion_length": 2048},
 }
 _PPO_NAMES = {"max_completion_length": "response_length"}
 PPO_KEYS = {
@@ -225,12 +225,13 @@ def config_of(source: Source, version: str | None) -> TrlConfig:
 
 
 def _trainer_of(source: Source, given: Mapping[str, Setting]) -> str:
-    """The class that the code builds, else the one that the options or the script's name tell."""
+    """The class that the code builds, else the one that the options or the file's name tell."""
     if TRAINER in given:
         return str(given[TRAINER].value).lower()
     if source.from_code:
         return "grpo"
-    if "rloo_k" in given or "rloo" in source.entry.rpartition("/")[2].lower():
+    named = (source.entry or source.name).rpartition("/")[2].lower()
+    if ("rloo" in named and "grpo" not in named) or given.keys() & {"rloo_k", "reward_clip_range"}:
         return "rloo"
     return "ppo" if given.keys() & PPO_KEYS else "grpo"
 

@@ -1,4 +1,4 @@
-"""TRL's PPO trainer (`experimental/ppo/ppo_trainer.py` of 1.12, its last release; alike from 0.12).
+"""TRL's PPO trainer, from `experimental/ppo/ppo_trainer.py` of 1.12, the last release that has it.
 
 It generates with transformers, once for each prompt, and trains a value model beside the policy in one
 backward pass. It has a loop of its own, which never switches gradient checkpointing on.

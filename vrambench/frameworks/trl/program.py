@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from vrambench.config.python import (
@@ -34,6 +35,7 @@ _WRAPPERS = ("get_peft_model", "prepare_model_for_kbit_training", "PeftModel.fro
 _CASTS = {"half": "float16", "bfloat16": "bfloat16", "float": "float32"}
 _PASSES = re.compile(r"loss|generate|logps|training_step|prepare_inputs|optimizer|^train$")
 _PEFT_RANK = 8
+_LONGEST_CHAIN = 16  # a model may be made its own attribute
 _OF_ACCELERATE = (
     *("num_processes", "num_machines", "nproc_per_node", "offload_optimizer_device", "offload_param_device"),
     *("fsdp_reshard_after_forward", "fsdp_offload_params"),
@@ -58,7 +60,7 @@ def read_python(program: Program, file: Source) -> Source | None:
             "modelled; the one that takes a value_model is."
         )
     config: Any = given.get("args", given.get("config"))
-    chain = list(_chain(given.get("model", given.get("policy"))))
+    chain = list(islice(_chain(given.get("model", given.get("policy"))), _LONGEST_CHAIN))
     settings = [
         *([] if kind == "grpo" else [Setting(TRAINER, kind, trainer.place)]),
         *_training(config, trainer.place, loads_model=not chain),
@@ -91,6 +93,8 @@ def read_python(program: Program, file: Source) -> Source | None:
     for stage in program.find("SFTTrainer", "DPOTrainer", "RewardTrainer")[:1]:
         unmodelled.append(f"stage={stage.function}: the training at {stage.place} is not forecast.")
     notes = [f"The trainer is built only if `{test.source}` allows." for test in [trainer.condition] if test]
+    if not chain and not isinstance(model := given.get("model"), str | None):
+        notes.append(f"How `{cause_of(model).source}` loads the model is not read.")
     if trainer not in program.calls:
         notes.append(
             f"No trainer is built, so the job is taken from the {config.function} and what is around it."

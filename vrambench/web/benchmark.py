@@ -26,13 +26,19 @@ _AXES = {
     "device_gib": "Peak by NVML, GiB",
     "allocated_gib": "max_memory_allocated, GiB",
     "reserved_gib": "max_memory_reserved, GiB",
+    "stated_gib": "Peak as its authors state it, GiB",
     "kv_cache_gib": "KV cache, GiB",
     "step_s": "Step, seconds",
     "response_tokens": "Mean response, tokens",
     "micro_batch": "Micro-batch",
     "utilization": "gpu_memory_utilization",
 }
-_PEAKS = {"device_gib": "by NVML", "allocated_gib": "allocated", "reserved_gib": "reserved"}
+_PEAKS = {
+    "device_gib": "by NVML",
+    "allocated_gib": "allocated",
+    "reserved_gib": "reserved",
+    "stated_gib": "stated",
+}
 _TONES = {"ran": "good", State.WITHIN_MARGIN: "good", State.ABOVE_MARGIN: "warn"}
 # What tells apart the study's runs of one model and cluster.
 _SETTINGS = {
@@ -68,7 +74,8 @@ def benchmark() -> Json:
 @cache
 def measured_runs() -> list[Json]:
     """A row for each public record, and for each configuration of the study that has a label."""
-    return [*map(_of_record, load_field()), *map(_of_configuration, load_dataset().labelled)]
+    records = sorted(load_field(), key=lambda record: (record.task != "rl", not record.stock, not record.gpu))
+    return [*map(_of_record, records), *map(_of_configuration, load_dataset().labelled)]
 
 
 def _of_record(record: FieldRecord) -> Json:
@@ -79,6 +86,7 @@ def _of_record(record: FieldRecord) -> Json:
         "device_gib": measured.get("device_peak_gib"),
         "allocated_gib": measured.get(ALLOCATED),
         "reserved_gib": measured.get(RESERVED),
+        "stated_gib": measured.get("stated_gib"),
         "kv_cache_gib": measured.get(KV_CACHE),
         "step_s": record.timing.get("step_s"),
         "response_tokens": record.timing.get("response_mean"),

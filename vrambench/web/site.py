@@ -9,12 +9,12 @@ from typing import Any
 
 from vrambench._version import __version__
 from vrambench.catalog import registry
-from vrambench.catalog.devices import DEVICES
+from vrambench.catalog.devices import NAMES
 from vrambench.catalog.workloads import WORKLOADS
 from vrambench.errors import InputError, MissingRequirementError
 from vrambench.files.atomic import write_bytes
 from vrambench.files.locations import bundled
-from vrambench.frameworks.base import frameworks
+from vrambench.frameworks.base import DEFAULT, frameworks
 from vrambench.memory.constants import SHIPPED_FILE
 from vrambench.web.calls.request import MAX_FILE_BYTES
 
@@ -31,7 +31,15 @@ _PYODIDE_FILES = (
 )
 _PACKAGE = Path(__file__).resolve().parent.parent
 _NOT_IN_A_BROWSER = {"_data", "bench", "cli", "release", "study", "tuning"}
-_FROM_MODEL = {"model": "Qwen/Qwen2.5-7B-Instruct", "gpu": "H100-80GB", "gpus": "8"}
+# For a job that starts from a model, the overrides without which a framework would not start.
+_STARTERS = {
+    "easyr1": "worker.rollout.n=4",
+    "openrlhf": "vllm.num_engines=8 train.colocate_all=True vllm.enable_sleep=True ds.enable_sleep=True "
+    "vllm.gpu_memory_utilization=0.5 algo.advantage.estimator=group_norm rollout.n_samples_per_prompt=8 "
+    "reward.remote_url=reward.py",
+    "slime": "rollout-batch-size=32 n-samples-per-prompt=8 rollout-max-response-len=1024 colocate=True",
+}
+_FROM_MODEL = {"framework": DEFAULT, "model": "Qwen/Qwen2.5-7B-Instruct", "gpu": "H100-80GB", "gpus": "8"}
 # The first is what a first visit shows.
 _EXAMPLES: tuple[tuple[str, str | None, dict[str, str]], ...] = (
     ("verl: GRPO of a 7B model on eight H100", "train.sh", {"gpu": "H100-80GB"}),
@@ -84,11 +92,12 @@ def _catalog(pyodide: str | None) -> dict[str, Any]:
         "pyodide": pyodide,
         "max_file_bytes": MAX_FILE_BYTES,
         "models": sorted(registry.entries(), key=str.lower),
-        "gpus": list(DEVICES),
+        "gpus": NAMES,
         "frameworks": {each.name: each.title for each in frameworks()},
         "workloads": list(WORKLOADS),
         "examples": examples,
-        "from_model": {"flags": _FROM_MODEL, "overrides": ""},
+        "from_model": _FROM_MODEL,
+        "starters": _STARTERS,
     }
 
 

@@ -20,6 +20,7 @@ interface Job {
   worst_case: boolean;
   allow_unmodelled: boolean;
   price: string;
+  steps: string;
   card?: string;
 }
 
@@ -34,6 +35,7 @@ type Answer<W extends keyof Answers> = Partial<Answers[W]> & { error?: Failure }
 
 interface Answers {
   forecast: { forecast: Forecast; diagnosis: Diagnosis };
+  assumptions: { deciding: string[]; versions: string[] };
   plan: { plan: Plan };
   map: { map: MapRow };
   near: { runs: Run[] };
@@ -98,8 +100,6 @@ interface Forecast {
   pipeline: string[];
   in_log: string[];
   time: string[];
-  deciding: string[];
-  versions: string[];
   assumptions: string[];
   variables: string[];
   card_assumed: boolean;
@@ -128,7 +128,7 @@ interface Plan {
   notes: string[];
   blocked_by: string[];
   present: Strings;
-  sections: { title: string; options: PlanOption[]; table: string[][] }[];
+  sections: { title: string; options: PlanOption[]; table: string[][]; remarks: string[] }[];
   command: string;
 }
 
@@ -165,7 +165,8 @@ interface Catalog {
   frameworks: Strings;
   workloads: string[];
   examples: { title: string; name: string | null; text: string | null; flags: Strings }[];
-  from_model: Pick<Job, "flags" | "overrides">;
+  from_model: Strings;
+  starters: Strings;
 }
 
 declare const Plotly: {

@@ -43,9 +43,11 @@ class Answerer:
             self._session.receive(request)
             runs = self._measured_runs() if request.want == "near" else []
             with confined(self._folder):
-                if request.want == "forecast" and (run := self._session.log_of(request)):
-                    result["diagnosis"] = answer.diagnosis_of(run)  # which stands even if no job is found
-                result |= self._answer(request, runs)
+                try:
+                    result = self._answer(request, runs)
+                finally:  # A diagnosis stands even if no job is found.
+                    if request.want == "forecast" and (run := self._session.log_of(request)):
+                        result["diagnosis"] = answer.diagnosis_of(run)
             return self._text(result)
         except UnsentError:
             return json.dumps({"resend": True})
@@ -64,6 +66,8 @@ class Answerer:
             return share.restored_from(request.link)
         if request.want == "forecast":
             return answer.answer_of(self._session.ask(request))
+        if request.want == "assumptions":
+            return answer.assumptions_of(self._session.ask(request))
         if request.want == "share":
             return share.link_of(self._session.ask(request))
 

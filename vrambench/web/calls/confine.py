@@ -86,7 +86,10 @@ def _importing() -> bool:
     """Whether Python is looking for a module, or for a package's version. No request names those."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        if str(frame.f_globals.get("__name__")).startswith(_IMPORT_SYSTEM):
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_IMPORT_SYSTEM):
             return True
+        if module.startswith("vrambench.") and module != __name__:
+            return False
         frame = frame.f_back
     return False

@@ -25,12 +25,12 @@ _TOKENS = tuple(sorted({*_doublings(256, 65536), *_doublings(1536, 49152)}))
 # By path: the title, and the values that its slider stops at. `plan`'s levers add the rest.
 _FIRST: dict[str, tuple[str, Sequence[Any]]] = {
     GPUS: ("GPUs", _doublings(1, 256)),
-    "lengths.max_prompt": ("Longest prompt, tokens", _doublings(128, 32768)),
-    "lengths.max_response": ("Longest response, tokens", _TOKENS),
+    "lengths.max_prompt": ("Prompt cap", _doublings(128, 32768)),
+    "lengths.max_response": ("Response cap", _TOKENS),
     "trainer.micro_batch": ("Micro-batch", _doublings(1, 128)),
     "trainer.token_budget": ("Token budget", _TOKENS[3:]),
-    "rollout.utilization": ("Engine's share of the GPU", [step / 20 for step in range(2, 20)]),
-    "rollout.tensor_parallel": ("Engine's tensor parallelism", _doublings(1, 8)),
+    "rollout.utilization": ("Engine's memory share", [step / 20 for step in range(2, 20)]),
+    "rollout.tensor_parallel": ("Tensor parallelism", _doublings(1, 8)),
     "trainer.lora_rank": ("LoRA rank (0 for none)", (0, *_doublings(8, 256))),
     "trainer.gradient_checkpointing": ("Gradient checkpointing", ()),
     "trainer.param_offload": ("Parameter offload", ()),
@@ -137,3 +137,13 @@ def overrides_of(reading: Reading, controls: dict[str, Control], moved: dict[str
     return [
         framework.format_override(key, value, config) or f"{key}={value}" for key, value in values.items()
     ]
+
+
+def check_moved(job: Job, controls: dict[str, Control], moved: dict[str, str]) -> None:
+    """An answer is never passed off as that for a value which the job did not take."""
+    for path in moved.keys() & controls.keys():
+        control, taken = controls[path], explicit(job).at(path)
+        if taken not in (None, wanted := control.parsed(moved[path])):
+            raise InputError(
+                f"{control.title} cannot be {wanted} beside this job's other settings, which make it {taken}."
+            )

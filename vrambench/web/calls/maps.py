@@ -4,8 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from vrambench.errors import InputError, VrambenchError
+from vrambench.spec import State
 from vrambench.spec.forecast import duration, gib
-from vrambench.web.calls.answer import Json, verdict_of
+from vrambench.web.calls.answer import Json, timed, verdict_of
 from vrambench.web.calls.controls import GPUS, Control
 from vrambench.web.calls.request import Request
 from vrambench.web.calls.session import Session
@@ -39,9 +40,10 @@ def row_of(session: Session, request: Request) -> Json:
             result = session.ask(replace(request, changes=request.changes | changes)).forecast()
         except VrambenchError as error:
             return known | {"verdict": {"words": str(error), "tone": "none"}, "peak": "", "time": ""}
-        peak = "refused" if result.refusals else gib(result.peak_mib)
-        verdict = verdict_of(result)
-        time = duration(result.time.step_s) if result.time and verdict["tone"] != "bad" else ""
+        peak = "stops" if result.refusals else gib(result.peak_mib)
+        time = duration(step.step_s) if (step := timed(result)) else ""
+        # The figure is for the worst lengths, so its sign is too, though shorter ones may fit.
+        verdict = verdict_of(result) | ({"tone": "bad"} if result.state is State.MEMORY_FAILURE else {})
         return known | {"verdict": verdict, "peak": peak, "time": time}
 
     found = {

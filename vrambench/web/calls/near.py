@@ -16,8 +16,11 @@ def runs_near(asked: Asked, rows: list[Json]) -> Json:
         same = (row for row in rows if (row["url"], row["gpus"]) == (run.url, run.gpus))
         # One page may publish several runs, and then none of their figures is known to be this one's.
         own = [row for row in same if row["result"] == run.outcome and row["model"] in (run.model, "")]
+        own = [row for row in own if row["gpu"].startswith(run.gpu)] or own
         known = {"model": run.model, "gpu": run.gpu, "gpus": run.gpus}
-        near += [own[0] | known | ({} if len(own) == 1 else {"peak": ""})] if own else []
+        near += (
+            [own[0] | known | ({} if len(own) == 1 else {"peak": "", "about": run.strategy})] if own else []
+        )
 
     def apart(row: Json) -> int:
         return sum(job.at(path) != value for path, value in row["settings"].items())

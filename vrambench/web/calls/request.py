@@ -1,5 +1,6 @@
 """What the page asks. Values are text as the user typed it, so that only Python says what is wrong."""
 
+import re
 import shlex
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
@@ -27,7 +28,7 @@ class File:
 class Request:
     """A job, and what is wanted for it. `source`, `script` and `lengths` name some of the `files`."""
 
-    want: Literal["forecast", "plan", "map", "near", "share", "restore", "roles"]
+    want: Literal["forecast", "assumptions", "plan", "map", "near", "share", "restore", "roles"]
     files: tuple[File, ...] = ()
     source: str | None = None
     script: str | None = None  # the launch script, where the source is a log
@@ -40,10 +41,23 @@ class Request:
     allow_unmodelled: bool = False
     card: str = "H100-80GB"  # where neither the input nor this machine shows one
     price: str = ""  # dollars for an hour of one GPU
-    goal: str = "changes"  # of a plan
+    steps: str = ""  # of the whole run
+    goal: str = "changes"  # of a plan: an objective, or the path of the control to maximize
     axes: tuple[str, ...] = ()  # of a map
     row: int = 0  # of a map
     link: str = ""
+
+    def dollars(self) -> float | None:
+        """The price, as a number."""
+        if not (text := self.price.strip().removeprefix("$").strip()):
+            return None
+        if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{0,9}", text) or not text.strip("0."):
+            raise InputError(f"the price is {self.price!r:.40}; it must be dollars above 0, like 2.5.")
+        return float(text)
+
+    def step_count(self) -> int | None:
+        """The steps, as a number."""
+        return (self.steps.strip() and whole_number("--steps", self.steps)) or None
 
     def with_flags(self, request: JobRequest) -> JobRequest:
         """The command line's request with these flags and overrides."""

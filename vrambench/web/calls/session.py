@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, NamedTuple
 from vrambench.advice.options import joined
 from vrambench.api.diagnosis import completed_by_log
 from vrambench.api.question import Question, ask
+from vrambench.config.settings import Source
 from vrambench.errors import InputError, MissingRequirementError, VrambenchError
 from vrambench.fitting.profiles import constants_for
 from vrambench.frameworks.inputs import JobRequest
 from vrambench.frameworks.request import opened
+from vrambench.frameworks.sources import read_source
 from vrambench.spec import Forecast
-from vrambench.web.calls.controls import GPUS, Control, controls_of, overrides_of
+from vrambench.web.calls.controls import GPUS, Control, check_moved, controls_of, overrides_of
 from vrambench.web.calls.request import FLAGS, Request
 from vrambench.web.calls.share import as_shared
 from vrambench.web.calls.uploads import Uploads
@@ -92,6 +94,7 @@ class Session:
         if more := overrides_of(asked.question.reading, asked.controls, request.changes):
             arguments = replace(asked.arguments, overrides=joined((*asked.arguments.overrides, *more)))
             asked = asked._replace(arguments=arguments, question=self._question(request, arguments))
+        check_moved(asked.question.reading.job, asked.controls, request.changes)
         return asked._replace(request=request)
 
     def _open(self, request: Request, name: str | None) -> JobRequest:
@@ -122,10 +125,14 @@ class Session:
         from vrambench.frameworks.runs import read_run
 
         file = self._open(request, request.source)
-        if file.source is None or file.run or (file.text or "").lstrip().startswith("#!"):
+        if file.source is None or file.text is None or file.text.lstrip().startswith("#!"):
+            return False
+        with suppress(InputError):
+            read_source(file.text, Source(environment=request.env))
             return False
         with suppress(VrambenchError):
-            if (run := read_run(file.source)).diagnosis.outcome in _FAILURES:
+            run = read_run(file.source)
+            if run.diagnosis.outcome in _FAILURES and not run.diagnosis.evidence.startswith("#"):
                 key = next(key for key, each in self._opened.items() if each is file)
                 self._opened[key] = replace(file, text=None, run=run)
                 return True
@@ -157,5 +164,5 @@ class Session:
         return Asked(request, arguments, question, controls_of(question.reading), tuple(notes), assumed)
 
     def _question(self, request: Request, arguments: JobRequest) -> Question:
-        question = replace(ask(arguments, request.lengths), constants=self.constants)
+        question = ask(arguments, request.lengths, self.constants)
         return replace(question, reading=as_shared(question.reading))

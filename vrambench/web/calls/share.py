@@ -8,12 +8,13 @@ from dataclasses import is_dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from vrambench.catalog import registry
+from vrambench.catalog.devices import resolve_device
 from vrambench.errors import InputError, VrambenchError
 from vrambench.files.schema import parse_json
 from vrambench.frameworks.inputs import JobRequest
 from vrambench.frameworks.request import read_job
 from vrambench.memory.forecast import forecast_reading
-from vrambench.spec import PREDICTABLE, Forecast, Job, ModelShape, Reading, codec
+from vrambench.spec import PREDICTABLE, Device, Forecast, Job, ModelShape, Reading, codec
 from vrambench.spec.reading import REFUSED
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 _VERSION = "1."
 _MAX_BYTES = 200_000
-_WORD = re.compile(r"[\w .+-]{0,30}", re.ASCII)
+_WORD = re.compile(r"[a-z0-9_]{0,24}")  # as a library names one of its choices
 _OPTION = re.compile(r"[\w.+-]{1,120}(?==)", re.ASCII)
 _RELEASE = re.compile(r"\d+(?:\.\d+)*(?:\.?(?:a|b|rc|dev|post)\d{0,4})?")
 _LEFT_OUT = "withheld: the shared job has this, and the link leaves out the details."
@@ -90,6 +91,8 @@ def _scrubbed(part: Any, name: str = "") -> Any:
     """Every text of a job is vetted here, so that a field which is added later cannot leak either."""
     if isinstance(part, ModelShape):
         return _model(part)
+    if isinstance(part, Device):
+        return _device(part)
     if name == "versions":
         pairs = {library: (_RELEASE.match(version) or ["0.0"])[0] for library, version in part.items()}
         others = tuple((pair[0], pairs[pair[0]]) for pair in part.others or ()) or None
@@ -111,6 +114,14 @@ def _without_value(sentence: str) -> str:
     if sentence in (_WAS_REFUSED, _WAS_UNSAFE):
         return sentence
     return f"{(_OPTION.match(sentence) or ['part'])[0]}={_LEFT_OUT}"
+
+
+def _device(device: Device) -> Device:
+    try:
+        resolve_device(device.name)
+    except InputError:
+        return replace(device, name="an unnamed GPU")
+    return device
 
 
 def _model(shape: ModelShape) -> ModelShape:

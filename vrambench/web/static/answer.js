@@ -4,7 +4,7 @@ import { showChart } from "./chart.js";
 import { showControls } from "./controls.js";
 import { button, copyable, field, fields, fill, h, list, notice, part, sign, table } from "./dom.js";
 import { pick, setFlag, showVariables } from "./inputs.js";
-import { job, update } from "./job.js";
+import { job, update, upload } from "./job.js";
 
 const OF_A_FORECAST = ["answer", "fix", "where", "take", "basis", "brief"];
 
@@ -50,6 +50,15 @@ function cardChooser() {
   return h("label", "inline", "Your card", select);
 }
 
+function scriptField() {
+  const area = h("textarea", { rows: 3, spellcheck: false, value: job.script?.text ?? "" });
+  area.onchange = () => {
+    if (area.value !== job.script?.text) update({ script: upload("launch.sh", area.value) });
+  };
+  area.onpaste = () => setTimeout(() => area.blur());
+  return h("label", "wide", "Paste the launch script", area);
+}
+
 /** @param {Failure} error @param {boolean} diagnosed */
 function showProblem({ message, missing, variables }, diagnosed) {
   const model = h("input", { spellcheck: false, onchange: () => setFlag("model", model.value) });
@@ -60,6 +69,7 @@ function showProblem({ message, missing, variables }, diagnosed) {
     ...(missing.includes("model") ? [h("label", {}, "The model", model)] : []),
     ...(missing.includes("gpu") ? [cardChooser()] : []),
   );
+  if ((missing.includes("script") || job.script) && diagnosed) asked.append(scriptField());
   const isAsking = asked.children.length > 0 || diagnosed;
   const words = isAsking ? "The forecast needs one more thing" : "No forecast";
   fill(
@@ -72,7 +82,7 @@ function showProblem({ message, missing, variables }, diagnosed) {
       "div",
       "row",
       missing.includes("answer") && button("Try again", () => update({}, "again")),
-      missing.includes("script") && diagnosed && button("Add the launch script", () => pick("script")),
+      missing.includes("script") && diagnosed && button("Open the launch script", () => pick("script")),
       !missing.includes("answer") &&
         !diagnosed &&
         job.source &&
@@ -128,9 +138,10 @@ function showForecast(forecast) {
       table(beside, ["Figure", "Forecast", "In the log", "Off by"], forecast.measured),
   );
   showChart(forecast.chart);
+  part("to-fix").hidden = verdict.tone === "good";
   fill(
     part("copies"),
-    forecast.overrides && h("h3", {}, "Your changes, as overrides to append"),
+    forecast.overrides && h("h3", {}, "Your changes, for the job itself"),
     forecast.overrides && copyable("the overrides", forecast.overrides),
     h("h3", {}, "The same forecast on the command line"),
     job.source?.text !== undefined && h("p", "aside", `With the text saved as ${job.source.name}:`),
@@ -143,12 +154,10 @@ function showForecast(forecast) {
   );
   fill(
     part("assumed"),
-    list("Assumptions that could change the verdict", forecast.deciding),
     list("Time", forecast.time),
     list("As responses grow", forecast.growth),
     list("Pipeline stages (the fullest decides)", forecast.pipeline),
     list("To check it against a run", forecast.in_log),
-    list("Versions", forecast.versions),
   );
   fill(part("assumptions"), list("", forecast.assumptions));
 }

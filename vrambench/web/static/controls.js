@@ -1,7 +1,7 @@
 // The job's own settings. A control stays in place from one answer to the next, since it may be in use.
 
 import { h, options, part } from "./dom.js";
-import { job, merged, update } from "./job.js";
+import { merged, update } from "./job.js";
 
 /** @typedef {{element: HTMLElement, show: (value: Value) => void}} Widget */
 
@@ -71,8 +71,7 @@ function make({ path, title, option, own, values }) {
     set(typed.value);
   };
   const show = (/** @type {Value} */ value) => {
-    const asked = job.changes[path] ?? String(value);
-    if (!isTyping) typed.value = asked;
+    if (!isTyping) typed.value = String(value);
     slider.value = String(Math.max(0, values.filter((each) => Number(each) <= Number(value)).length - 1));
     slider.ariaValueText = String(value);
   };

@@ -9,6 +9,7 @@ import { begin, job, merged, origin, past, undo, update, upload, uploads } from 
 const PASTED = "pasted.txt";
 const LINK = /^(?:https?:\/\/\S*)?#job=(\S*)$/;
 const LONGEST_SHOWN = 1_000_000; // a text area takes seconds to lay out more
+const FOR_THE_COST = /** @type {const} */ (["price", "steps"]);
 const SWITCHES = /** @type {const} */ (["worst_case", "allow_unmodelled"]);
 
 /** @type {Lane} */
@@ -17,11 +18,14 @@ let lane;
 let report;
 /** @type {Purpose} */
 let purpose = "any";
+/** @type {Strings} */
+let starters = {};
 
 /** @param {Catalog} catalog @param {Lane} quick @param {typeof report} onFailure */
 export function setUpInputs(catalog, quick, onFailure) {
   lane = quick;
   report = onFailure;
+  starters = catalog.starters;
   const named = (/** @type {string[]} */ names) => options(names.map((name) => [name, name]));
   part("models").append(...named(catalog.models));
   part("gpu").append(...named(catalog.gpus));
@@ -33,7 +37,7 @@ export function setUpInputs(catalog, quick, onFailure) {
     openExample(catalog.examples[Number.parseInt(field("examples").value, 10)]);
   };
   part("from-model").onclick = () => {
-    begin(catalog.from_model);
+    begin({ flags: catalog.from_model });
     field("model").select();
   };
   part("undo").onclick = undo;
@@ -156,7 +160,7 @@ function setUpFlags(catalog) {
   field("model").oninput = () =>
     catalog.models.includes(field("model").value) && setFlag("model", field("model").value);
   field("overrides").onchange = () => update({ overrides: field("overrides").value });
-  field("price").oninput = () => update({ price: field("price").value }, "price");
+  for (const name of FOR_THE_COST) field(name).oninput = () => update({ [name]: field(name).value }, name);
   for (const name of SWITCHES) field(name).onchange = () => update({ [name]: field(name).checked });
 }
 
@@ -164,7 +168,9 @@ function setUpFlags(catalog) {
  * @param {string} flag @param {string} value */
 export function setFlag(flag, value) {
   const flags = merged("flags", flag === "gpu" ? { gpu: value, gpu_memory: "" } : { [flag]: value });
-  update(flag === "framework" && !job.source ? { ...flags, overrides: "" } : flags);
+  update(
+    flag === "framework" && !job.source ? { ...flags, overrides: starters[value] ?? "", changes: {} } : flags,
+  );
 }
 
 /** Make the fields show the job. */
@@ -174,12 +180,15 @@ export function showInputs() {
   };
   set(field("text"), job.source?.text ?? "");
   set(field("overrides"), job.overrides);
-  set(field("price"), job.price);
+  for (const name of FOR_THE_COST) set(field(name), job[name]);
   const card = job.flags.gpu;
   if (card && !fields("#gpu option").some(({ value }) => value === card))
     part("gpu").append(new Option(card, card));
   for (const input of fields("[data-flag]")) set(input, job.flags[input.dataset.flag ?? ""] ?? "");
   for (const name of SWITCHES) field(name).checked = job[name];
+  const [withoutText, withText] = fields(".fields.first, #machine .fields");
+  const holder = job.source || job.flags.config ? withText : withoutText;
+  if (part("framework-field").parentElement !== holder) holder?.prepend(part("framework-field"));
   field("undo").disabled = past.length === 0;
   field("reset").disabled = [job, origin]
     .map(({ flags, overrides, changes }) => JSON.stringify([flags, overrides, changes]))

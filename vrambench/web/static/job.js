@@ -10,6 +10,7 @@ export const BLANK = {
   worst_case: false,
   allow_unmodelled: false,
   price: "",
+  steps: "",
 };
 const GESTURE_MS = 1000;
 const MOST_STEPS = 100;

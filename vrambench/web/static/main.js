@@ -74,7 +74,7 @@ function setUpTheme() {
   const { style } = document.documentElement;
   const isDark = () => (style.colorScheme ? style.colorScheme === "dark" : system.matches);
   const show = () => {
-    fill(part("theme"), isDark() ? "Light" : "Dark");
+    part("theme").ariaPressed = String(isDark());
     if (location.hash === "#benchmark") route();
   };
   part("theme").onclick = () => {
@@ -82,7 +82,7 @@ function setUpTheme() {
     show();
   };
   system.onchange = show;
-  fill(part("theme"), isDark() ? "Light" : "Dark");
+  part("theme").ariaPressed = String(isDark());
 }
 
 fill(part("privacy"), `Nothing that you paste leaves this ${catalog.pyodide ? "browser" : "machine"}.`);
@@ -92,6 +92,10 @@ fill(
 );
 part("share").onclick = share;
 part("skip").onclick = () => part("results").focus();
+part("to-fix").onclick = () => {
+  part("fix").focus();
+  part("fix").scrollIntoView();
+};
 part("brief").onclick = () => part("answer").scrollIntoView();
 setUpTheme();
 setUpSearches(new Lane("search", catalog));

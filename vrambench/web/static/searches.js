@@ -1,4 +1,4 @@
-// What takes longer than a forecast: the plan, the map and the nearest runs.
+// What takes longer than a forecast: the assumptions that matter, the plan, the map and the nearest runs.
 
 import {
   button,
@@ -18,7 +18,7 @@ import {
 import { callFor, job, merged, update } from "./job.js";
 
 const SETTLE_MS = 250; // a slider that is still moving starts no search
-const PARTS = ["plan", "map", "near"];
+const PARTS = ["deciding", "plan", "map", "near"];
 
 /** @type {import("./transport.js").Lane} */
 let lane;
@@ -71,6 +71,11 @@ export async function startSearches(latest) {
   };
   await new Promise((resolve) => setTimeout(resolve, SETTLE_MS));
 
+  const assumed = await lane.call(callFor("assumptions"), wanted);
+  if (!wanted()) return;
+  const deciding = list("Assumptions that could change the verdict", assumed?.deciding ?? []);
+  show("deciding", assumed?.error, deciding, list("Versions", assumed?.versions ?? []));
+
   const planned = await lane.call(callFor("plan", { goal }), wanted);
   if (!wanted()) return;
   show("plan", planned?.error, ...(planned?.plan ? planParts(planned.plan) : []));
@@ -99,9 +104,10 @@ export async function startSearches(latest) {
 function planParts(plan) {
   const all = plan.sections.flatMap(({ options }) => options);
   const undo = button("Undo", () => part("undo").click());
-  const sections = plan.sections.flatMap(({ title, options, table: [headers, ...rows] }) => [
+  const sections = plan.sections.flatMap(({ title, options, remarks, table: [headers, ...rows] }) => [
     title && h(options.length > 0 || headers ? "h3" : "p", {}, title),
     headers && table(title, headers, rows),
+    ...remarks.map((remark) => h("p", "aside", remark)),
     ...options.map((option) => optionCard(option, all.indexOf(option) + 1)),
   ]);
   const columns = [plan.present, ...all.map(({ figures }) => figures)];
@@ -180,7 +186,7 @@ function mapParts(rows) {
   const key = /** @type {const} */ ([
     ["good", "safe"],
     ["warn", "tight or in doubt"],
-    ["bad", "will not run"],
+    ["bad", "fails at these lengths, or is refused"],
     ["none", "no such job"],
   ]);
   return [

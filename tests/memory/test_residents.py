@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.frameworks.readers.inputs import ACTOR, FIXED, QWEN, REF, ROLLOUT, job_of, read, said, script
+from tests.memory.toy import moments, toy
 from vrambench.advice.plan import plan
 from vrambench.catalog.models import resolve_model
 from vrambench.errors import InputError
@@ -13,6 +14,7 @@ from vrambench.memory.forecast import forecast, forecast_reading
 from vrambench.memory.terms import MIB
 from vrambench.report import words
 from vrambench.spec import Job, Stage, State
+from vrambench.spec.job import Resident
 
 SEVEN, LARGE = "Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-72B-Instruct"
 RM, TEACHER = "reward.reward_model.", "distillation.teacher_models.teacher_model."
@@ -254,3 +256,9 @@ def test_verl_agent_counts_each_turn_as_a_sample():
         script(*small, "env.max_steps=15", "env.rollout.n=8"), verl_version=None, vllm_version=None
     )
     assert not reading.refusals and not reading.unmodelled and reading.job.trainer.batch_size == 768
+
+
+def test_a_sharded_resident_gathers_its_layers_beside_a_whole_trainer():
+    job = toy({"residents": (Resident("teacher", toy().model, placement="sharded"),)}, strategy="zero2")
+    # The embedding of 64 Mi elements and two layers of 15, in 16 bits.
+    assert moments(job, Stage.ROLLOUT)[-1]["teacher_gathered_weights"] == 2 * (64 + 2 * 15)

@@ -86,6 +86,8 @@ def _unserved(job: Job, trainer: Trainer) -> Iterator[tuple[Resident, TrainerBac
                 each.model, 1 if whole else job.gpus, element, element, value_head=True, trained=False
             )
             backend = TRAINERS["ddp" if whole else trainer.strategy]
+            if each.placement == "sharded" and not (backend.sharded or trainer.megatron):
+                backend = TRAINERS["zero3"]  # it has a DeepSpeed stage of its own
             yield each, backend, role._replace(cpu_offload=each.placement == "host")
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vrambench.config.python import Call, Program, Unknown, call_behind, call_settings, settings_of
+from vrambench.config.python import Call, Program, Table, Unknown, call_behind, call_settings, settings_of
 from vrambench.config.settings import Setting, Source
 from vrambench.errors import InputError, first_few
 from vrambench.frameworks.trl import program as trl
@@ -37,7 +37,7 @@ def read_program(program: Program, file: Source) -> Source | None:
         return None
     trainer = next((call for call in program.calls if _is_rl(call, "Trainer")), None)
     before = program.calls[: program.calls.index(trainer)] if trainer else program.calls
-    given = trainer.arguments("model", "reward_funcs", "args") if trainer else {}
+    given = trainer.arguments("model", "reward_funcs", "args") if trainer else Table()
     configs = [call for call in before if _is_rl(call, "Config")]
     config = given.get("args") if trainer else configs[-1] if configs else None
     settings = [*_model(given.get("model"), [call for call in loaders if call in before], before)]

@@ -86,7 +86,7 @@ def _with_rewards(job: Job, options: Options, stored: Job | None) -> Job:
     if stored or not job.residents:
         return job
     stated = [options.value(key, dtype, "fp32") for key in options.given if key.endswith(".reward_dtype")]
-    own: Dtype = stated[0] if len(stated) == len(job.residents) and "fp32" not in stated else "fp32"
+    own: Dtype = "fp16" if len(stated) == len(job.residents) and "fp32" not in stated else "fp32"
     return replace(job, residents=tuple(replace(each, dtype=own) for each in job.residents))
 
 
@@ -292,7 +292,7 @@ def _trainer(config: UnslothConfig, model: ModelShape, batch: BatchSizes, gpus: 
     own_layers = options.get(LOADER, str) == "FastLanguageModel" and _is_hand_written(model)
     own_layers = own_layers and not options.get(LOAD + "load_in_8bit", flag)
     targets = _targets(options, model) if rank else None
-    fuses = rank and not options.peek(PEFT + "lora_dropout", number, 1) and {*_MLP} <= {*(targets or _MLP)}
+    fuses = rank and not options.peek(PEFT + "lora_dropout", number, 1.0) and {*_MLP} <= {*(targets or _MLP)}
     offloads = options.peek(LOAD + "offload_embedding", flag, False) and release >= (2025, 9)
     return Trainer(
         batch_size=-(-step * batch.steps // batch.samples),

@@ -23,8 +23,10 @@ AUTOMATIC_SEQUENCES = 256
 RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # of vLLM's adapter slots
 OFFLOADS_FROM_TOKENS = 512  # of `max_seq_length`; from 2026.2 checkpoints stay on the GPU below it
 _LEAST_CONTEXT = 256
-_OF_THE_ENGINE = ("utilization", "keeps_utilization", "max_model_len", "max_lora_rank")
-_OF_THE_ENGINE += ("enforce_eager", "kv_cache_dtype")
+_OF_THE_ENGINE = (
+    *("utilization", "keeps_utilization", "max_model_len", "max_lora_rank"),
+    *("enforce_eager", "kv_cache_dtype"),
+)
 _UTILIZATIONS = tuple(step / 20 for step in range(4, 19))
 # By the GiB that the estimate leaves for the KV cache.
 _CACHE_GIB = (2, 4, 8, 12, 16, 24, 40, 48, 80)

@@ -89,6 +89,7 @@ def as_it_was_timed(job: Job, timing: Mapping[str, float], lengths: Mapping[str,
         return None
     sequences, response = sequences_of(job), timing.get("response_mean") or lengths.get("response_mean")
     tokens, prompt = _tokens(job, timing), lengths.get("prompt_mean")
+    prompt = prompt or job.at("lengths.profile.mean_prompt")  # as a forecast of this log takes them
     if tokens and response and prompt:
         # An agent's every turn is a sample, so its steps are larger than its settings say.
         prompts = max(1, round(tokens / (prompt + response) / job.rollout.samples))

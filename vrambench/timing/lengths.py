@@ -9,7 +9,7 @@ from typing import NamedTuple
 from vrambench.catalog.workloads import profile_of
 from vrambench.spec import Lengths
 
-# Where the lengths are unknown: shares of the caps, near the medians of the public logs.
+# Where the lengths are unknown: shares of the caps. The timed field records' medians are 0.13 and 0.21.
 ASSUMED_PROMPT_SHARE, ASSUMED_RESPONSE_SHARE = 0.2, 0.3
 _ASSUMED_SPREAD = 0.6  # of the mean response
 # The share of responses that run on to any cap. Public logs whose mean is far below it cut 0.1 to 1%.
@@ -17,7 +17,7 @@ _RUNAWAYS = 0.001
 _NORMAL = NormalDist()
 
 
-class Span(NamedTuple):
+class DecodeSpan(NamedTuple):
     """A run of decode iterations, when all responses begin together."""
 
     iterations: float
@@ -33,7 +33,7 @@ class BatchLengths(NamedTuple):
     spread: float  # the responses' standard deviation
     longest_prompt: float
     longest_response: float
-    spans: tuple[Span, ...]
+    spans: tuple[DecodeSpan, ...]
 
     @property
     def sequence(self) -> float:
@@ -91,7 +91,7 @@ def _longest(mean: float, spread: float, top: float, count: float) -> float:
     return top - (top - max(mean, min(usual, top))) * math.exp(-_RUNAWAYS * count)
 
 
-def _spans(mean: float, spread: float, longest: float) -> tuple[Span, ...]:
+def _spans(mean: float, spread: float, longest: float) -> tuple[DecodeSpan, ...]:
     sigma = _sigma(mean, spread)
 
     def generated_by(step: float) -> float:
@@ -103,6 +103,6 @@ def _spans(mean: float, spread: float, longest: float) -> tuple[Span, ...]:
     scale = mean / generated_by(longest)  # the mean is that of responses already cut off
     marks = [(0.0, 0.0), *((end, scale * generated_by(end)) for end in ends)]
     return tuple(
-        Span(end - start, (after - before) / (end - start), (start + end) / 2)
+        DecodeSpan(end - start, (after - before) / (end - start), (start + end) / 2)
         for (start, before), (end, after) in pairwise(marks)
     )

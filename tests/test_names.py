@@ -32,7 +32,7 @@ def test_what_a_package_exports_is_listed():
 
 
 def test_what_the_manual_and_the_examples_import_is_listed():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "examples").glob("*.py")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md"), *(ROOT / "examples").glob("*.py")]
     text = "\n".join(page.read_text() for page in pages)
     imports = re.findall(r"^ *from (vrambench[\w.]*) import (\([^)]*\)|[\w, ]+)", text, re.MULTILINE)
     used = {(module, name) for module, names in imports for name in re.findall(r"\w+", names)}

@@ -154,6 +154,7 @@ MOVED = {
 }
 # Modules whose dataclasses have gained fields, at their end, which an old pickle lacks.
 GROWN = (
+    "bench.predictor",
     "advice.options",
     "advice.plan",
     "advice.sizing",

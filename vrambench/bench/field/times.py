@@ -88,7 +88,7 @@ class Roofline:
         return _answers(task, lambda job: (seconds, None) if (seconds := roofline_s(job)) else None)
 
 
-class SourceLabel:
+class StepSourceLabel:
     """The step of the nearest timed run."""
 
     def predict(self, task: FieldTask) -> Iterator[Prediction]:
@@ -98,7 +98,7 @@ class SourceLabel:
         )
 
 
-class LightGBM:
+class StepLightGBM:
     """Gradient-boosted trees on logarithms of the job's sizes and of its step."""
 
     def predict(self, task: FieldTask) -> Iterator[Prediction]:
@@ -111,7 +111,7 @@ class LightGBM:
         return _answers(task, estimate)
 
 
-class TimelineRule:
+class StepTimelineRule:
     """vrambench's time model, fitted without the task's own source."""
 
     def constants(self, task: FieldTask) -> Constants:
@@ -130,7 +130,7 @@ class TimelineRule:
         return _answers(task, estimate)
 
 
-class Shipped(TimelineRule):
+class StepShipped(StepTimelineRule):
     """The time as `predict` gives it. Its constants were fitted to every bundled record."""
 
     saw_targets = True

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.bench.predictor import Predictor
-from vrambench.bench.tasks import ALL, ALL_FIELD, TIME_TRACK, is_field_track
+from vrambench.bench.tasks import ALL, ALL_FIELD, FIELD_TRACKS, TIME_TRACK
 from vrambench.errors import InputError, suggest
 
 RULES = {
@@ -29,14 +29,20 @@ _FIELD_RULES = RULES | {
     if name not in TRIVIAL_RULES
 }
 _TIME_RULES = {"roofline": "vrambench.bench.field.times:Roofline"} | {
-    name: f"vrambench.bench.field.times:{RULES[name].partition(':')[2]}"
+    name: f"vrambench.bench.field.times:Step{RULES[name].partition(':')[2]}"
     for name in ("source_label", "lightgbm", "timeline", "shipped")
 }
 
 
 def rules_of(selection: str) -> Mapping[str, str]:
     """The reference rules of a selection of tracks."""
-    return _TIME_RULES if selection == TIME_TRACK else _FIELD_RULES if is_field_track(selection) else RULES
+    return (
+        _TIME_RULES
+        if selection == TIME_TRACK
+        else _FIELD_RULES
+        if selection in (ALL_FIELD, *FIELD_TRACKS)
+        else RULES
+    )
 
 
 def load_rule(name: str, *, field: bool = False, track: str = ALL) -> type[Predictor]:

@@ -6,7 +6,10 @@ from dataclasses import replace
 
 from vrambench.catalog.devices import speed_of
 from vrambench.memory import forecast as memory
+from vrambench.memory.behaviour import FRAMEWORKS
 from vrambench.memory.constants import Constants, shipped
+from vrambench.memory.engines import ENGINES
+from vrambench.memory.trainers import TRAINERS
 from vrambench.spec import Forecast, Job, Profile, Reading
 from vrambench.spec.device import Speed
 from vrambench.spec.forecast import AmpleCache
@@ -108,4 +111,11 @@ def _assumptions(job: Job, speed: Speed, untimed: list[str]) -> Iterator[str]:
     if speed.recalled and job.device.name in untimed:
         yield f"The {job.device.name}'s peak rates were not checked against its data sheet."
     if untimed:
-        yield f"No timed run had {', '.join(untimed)}, so the interval is wider."
+        titles = {
+            job.framework: FRAMEWORKS[job.framework].title,
+            rollout.engine: ENGINES[rollout.engine].title,
+        }
+        if job.trainer:
+            titles.setdefault(job.trainer.strategy, TRAINERS[job.trainer.strategy].title)
+        named = ", ".join(titles.get(each, each) for each in untimed)
+        yield f"No timed run had {named}, so the interval is wider."

@@ -75,7 +75,7 @@ def traits_of(job: Job) -> list[str]:
             "several turns": rollout.multi_turn,
         }
         traits += [name for name, used in uses.items() if used]
-    return traits
+    return list(dict.fromkeys(traits))
 
 
 def evidence_for(job: Job, constants: Constants) -> tuple[float, list[str]]:

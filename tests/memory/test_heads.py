@@ -68,3 +68,9 @@ def test_old_trl_holds_the_responses_logits_in_fp32(trl):
 )
 def test_new_trl_holds_one_tile_and_two_slices_of_the_head(changes, rows):
     assert logits(TRL, changes) == ((rows + 2 * 1024) * 32 * 2 / 1024,) * 3
+
+
+def test_under_deepspeed_old_trl_s_logits_stay_in_16_bits():
+    elements, cast_head = 2 * 768 * 64 / 1024, 64 * 2
+    update, forward = elements * 4 * 2 + cast_head, elements * 3 * 2 + cast_head
+    assert logits(TRL, {"versions.trl": "0.19.0", "trainer.strategy": "zero2"}) == (update, forward, forward)

@@ -76,7 +76,12 @@ class ResponseLogits:
             rows = min(batch.response_tokens, _TILE_TOKENS) + 2 * shape.hidden_size
             return rows * _TILE_VOCABULARY * role.compute_bytes
         # Accelerate returns the logits in fp32; the temperature and log-softmax each copy them.
-        logits = batch.response_tokens * shape.vocab_size * (16 if training else 10)
+        width = 16 if training else 10
+        if trainer.strategy.startswith("zero") and role.compute_bytes == 2:
+            # Under DeepSpeed it neither autocasts nor converts (`Accelerator.__init__`), so they stay in 16
+            # bits: the logits, their quotient and its log-softmax, and in the update a gradient.
+            width = 8 if training else 6
+        logits = batch.response_tokens * shape.vocab_size * width
         return logits + shape.embedding_parameters * role.compute_bytes
 
 

@@ -80,7 +80,7 @@ def note_effects(
     job: Job, options: Options, effects: Mapping[str, Effect], harmless: re.Pattern[str], ran: bool
 ) -> None:
     """Record each option that no field holds. `effects` are by regular expression."""
-    for key in options.given:
+    for key in filter(options.has, options.given):
         if effect := next((each for names, each in effects.items() if re.fullmatch(names, key)), None):
             record(job, options, key, effect)
         elif key not in options.defaults and not harmless.fullmatch(key):

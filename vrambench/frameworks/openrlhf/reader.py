@@ -42,9 +42,9 @@ def read(inputs: Inputs) -> tuple[Job, OpenRlhfConfig]:
     nodes, per_node = _take(config, "nodes", _ACTOR[0], count), _take(config, "gpus", _ACTOR[1], count)
     lengths = _lengths(config, inputs)
     rollout = _rollout(config, inputs, lengths)
-    if inputs.generation_only:
+    if inputs.generation_only or (inputs.source.stored and not inputs.source.stored.trainer):
         gpus = rollout.pool_gpus or nodes * per_node
-        rollout = replace(rollout, colocated=True, pool_gpus=None)
+        rollout = replace(rollout, colocated=True, pool_gpus=None, requests=None, overlapped=False)
         return inputs.job(gpus, nodes_for(gpus, per_node), lengths=lengths, rollout=rollout), config
     steps = config.options.peek(config.key("eval.steps"), whole, -1)
     reward = _model(config, inputs, "reward", "residents.0.model") if scores_with_model(config) else None

@@ -22,9 +22,18 @@ Plain = dict[str, tuple[str, Callable[[Any], Any]]]  # by field: its one flag, a
 _USUAL_PROMPT = 512
 _ANY_REQUESTS, _SPECULATING_REQUESTS = 4096, 48  # SGLang's own limits, where it is given none
 _ACTOR = "actor-num-nodes", "actor-num-gpus-per-node"
+_MOST_STAGES = 1024
+
+
+def _stages(value: Any) -> int:
+    if (stages := count(value)) > _MOST_STAGES:
+        raise ValueError(f"at most {_MOST_STAGES:,}")
+    return stages
+
+
 LAYOUT: Plain = {
     "tensor": ("tensor-model-parallel-size", count),
-    "pipeline": ("pipeline-model-parallel-size", count),
+    "pipeline": ("pipeline-model-parallel-size", _stages),
     "expert": ("expert-model-parallel-size", count),
     "expert_tensor": ("expert-tensor-parallel-size", optional(count)),
     "split_sequence": ("sequence-parallel", flag),
@@ -75,7 +84,8 @@ def read(inputs: Inputs) -> tuple[Job, SlimeConfig]:
     lengths, rollout = _lengths(options, inputs), _rollout(config, inputs.model, gpus)
     if inputs.generation_only or options.get("debug-rollout-only", flag):
         gpus = gpus if rollout.colocated else rollout.pool_gpus or gpus
-        alone = replace(rollout, colocated=True, pool_gpus=None)
+        requests = options.get("sglang-server-concurrency", count)
+        alone = replace(rollout, colocated=True, pool_gpus=None, requests=requests)
         job = inputs.job(gpus, nodes_for(gpus, gpus // nodes or None), lengths=lengths, rollout=alone)
     else:
         steps = options.value("num-rollout", count, 0) or None
@@ -246,10 +256,10 @@ def _layout(options: Options, model: ModelShape, granularity: str | None) -> Meg
     own = "trainer.megatron."
     values = _plain(options, own, LAYOUT)
     stages, key = values["pipeline"], "num-virtual-stages-per-pipeline-rank"
-    virtual = options.take(own + "virtual", key, optional(count)) or 1
+    virtual = options.take(own + "virtual", key, optional(_stages)) or 1
     if layers := options.get("num-layers-per-virtual-pipeline-stage", optional(count)):
         counted = model.layers + values["counts_embedding"] + values["counts_loss"]
-        virtual = max(1, counted // stages // layers)
+        virtual = min(max(1, counted // stages // layers), _MOST_STAGES)
     key = "pipeline-model-parallel-layout"
     if chunks := options.take(own + "chunk_layers", key, optional(megatron.chunk_layers)):
         virtual = max(1, len(chunks) // stages)

@@ -22,7 +22,7 @@ def options_for(job: Job, config: SlimeConfig) -> Written:
     lengths, schedule, rollout = job.lengths, job.schedule, job.rollout
     cluster: Values = {"actor-num-nodes": job.nodes, "actor-num-gpus-per-node": job.gpus // job.nodes}
     caps = {"rollout-max-prompt-len": lengths.max_prompt, "rollout-max-response-len": lengths.max_response}
-    if config.options.has("rollout-max-context-len"):
+    if config.options.has("rollout-max-context-len") or (rollout.multi_turn and not config.options.given):
         caps["rollout-max-context-len"] = sum(caps.values())
     pool = rollout.pool_gpus and rollout.pool_gpus + job.gpus * rollout.colocated
     placement = {
@@ -39,9 +39,8 @@ def options_for(job: Job, config: SlimeConfig) -> Written:
         "schedule.checkpoint": {"save-interval": 1 if schedule.checkpoint else None},
     }
     if not (trainer := job.trainer):
-        return written | {
-            "trainer": {"debug-rollout-only": True, "rollout-batch-size": rollout.requests or 1}
-        }
+        alone = {"debug-rollout-only": True, "rollout-batch-size": 1}
+        return written | {"trainer": alone | {"sglang-server-concurrency": rollout.requests or 1}}
     if rollout.requests:  # so many at once, from a batch that has them
         engines = (pool or job.gpus) // _engine_gpus(rollout)
         prompts = max(trainer.batch_size, rollout.requests * engines // rollout.samples)

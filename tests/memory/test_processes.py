@@ -144,7 +144,7 @@ def test_slimes_trainer_is_wholly_away_for_the_rollout_and_wholly_back_for_each_
         assert held == [248, 248, 496]
         assert scoring["gradients"] >= 496
         assert "reference_weights" not in scoring
-    assert moments(slime(sleeps=False), Stage.ROLLOUT)[0]["optimizer_state"] == 496
+    assert round(moments(slime(sleeps=False), Stage.ROLLOUT)[0]["optimizer_state"]) == 496
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import takewhile
 from math import ceil
 
 from vrambench.config.documents import load_json, load_mapping
@@ -15,7 +16,7 @@ from vrambench.files.locations import nearby_file
 from vrambench.frameworks.base import detect, framework_named, hinted
 from vrambench.frameworks.foreign import foreign_to, refusal
 from vrambench.shell import Command, Launcher, Script, ShellSyntaxError, Word, evaluate_script, unwrap
-from vrambench.shell.launchers import size_mib, slurm_variables
+from vrambench.shell.launchers import SHELLS, program_name, size_mib, slurm_variables
 
 _WITH_SUBCOMMANDS = ("trl", "swift", "megatron", "tune", "axolotl", "llamafactory-cli", "lmf")
 _TRAINS_NOTHING = re.compile(
@@ -163,6 +164,13 @@ def _built_by_python(source: Source) -> Source | None:
     return read_started(source, *found)
 
 
+def _runs(command: Command, script: str) -> bool:
+    """Whether a command starts a script, and does not just name it, as `dirname` and `cp` do."""
+    before = takewhile(lambda word: word.text != script, command.words)
+    programs = [program_name(word) for word in before]
+    return not programs or not programs[0] or bool({*SHELLS, *_SLURM, "qsub", "bsub"}.intersection(programs))
+
+
 def _explain(commands: list[Command], script: Script, file: Source) -> None:
     name = file.name
     for command in commands:
@@ -170,7 +178,7 @@ def _explain(commands: list[Command], script: Script, file: Source) -> None:
             raise refusal(f"{name}, line {command.line}", title)
     for command in commands:
         entry, place = _split(command)[0], f"{name}, line {command.line}"
-        if entry.endswith(".sh"):
+        if entry.endswith(".sh") and _runs(command, entry) and entry != name:
             raise InputError(f"{place} starts {entry}. Give that script, and its variables with --env.")
     if stopped := [note for note in script.notes if "stops" in note]:
         raise InputError(

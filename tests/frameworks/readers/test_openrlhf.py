@@ -64,6 +64,15 @@ def test_a_ray_job_with_arrays_is_the_same_job_and_starts_no_script(tmp_path):
     assert read(None, source=script).job == read(HYBRID).job
 
 
+@pytest.mark.parametrize(
+    "line", ['cd "$(dirname "$0")"', 'cp "$0" other.sh', "chmod +x other.sh", 'sbatch "$0"']
+)
+def test_a_script_that_names_a_script_does_not_start_it(tmp_path, line):
+    (script := tmp_path / "run.sh").write_text(f"#!/bin/bash\n{line}\nmake data\n")
+    with pytest.raises(InputError, match=r"holds no|starts no job"):
+        read(None, source=script)
+
+
 def test_the_spelling_dates_a_script():
     assert read(HYBRID).job.versions.of("openrlhf") == "0.11.2"
     assert read(formerly(HYBRID)).job.versions.of("openrlhf") == "0.10.1"

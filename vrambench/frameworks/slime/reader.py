@@ -255,6 +255,7 @@ def _layout(options: Options, model: ModelShape, granularity: str | None) -> Meg
     """slime always distributes the optimizer, and Megatron reduces bf16 gradients in fp32 unless told."""
     own = "trainer.megatron."
     values = _plain(options, own, LAYOUT)
+    values |= {} if model.experts else {"expert_tensor": None}  # it cuts nothing
     stages, key = values["pipeline"], "num-virtual-stages-per-pipeline-rank"
     virtual = options.take(own + "virtual", key, optional(_stages)) or 1
     if layers := options.get("num-layers-per-virtual-pipeline-stage", optional(count)):

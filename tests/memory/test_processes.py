@@ -1,4 +1,4 @@
-"""A process for each model. The toy's ZeRO-3 shard is 124 MiB of weights, and a critic's, without a head, 92."""
+"""A process for each model. The toy's ZeRO-3 shard is 124 MiB of weights, and a headless critic's 92."""
 
 from dataclasses import replace
 

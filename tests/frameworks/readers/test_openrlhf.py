@@ -18,9 +18,11 @@ JUDGE = "Qwen/Qwen2.5-1.5B"
 START = "python3 -m openrlhf.cli.train_ppo_ray "
 PPO = START + (
     f"--actor.model_name_or_path {QWEN} --reward.model_name_or_path {JUDGE} --actor.num_gpus_per_node 4 "
-    "--ref.num_gpus_per_node 4 --critic.num_gpus_per_node 4 --reward.num_gpus_per_node 4 --vllm.num_engines 2 "
+    "--ref.num_gpus_per_node 4 --critic.num_gpus_per_node 4 --reward.num_gpus_per_node 4 "
+    "--vllm.num_engines 2 "
     "--vllm.tensor_parallel_size 2 --vllm.gpu_memory_utilization 0.6 --ds.zero_stage 3 --ds.packing_samples "
-    "--rollout.batch_size 64 --rollout.n_samples_per_prompt 4 --train.batch_size 128 --train.micro_batch_size 4 "
+    "--rollout.batch_size 64 --rollout.n_samples_per_prompt 4 --train.batch_size 128 "
+    "--train.micro_batch_size 4 "
     "--rollout.micro_batch_size 8 --data.max_len 3072 --rollout.max_new_tokens 2048 --actor.adam.lr 5e-7 "
     "--actor.gradient_checkpointing_enable "
 )
@@ -59,7 +61,8 @@ def test_a_ray_job_with_arrays_is_the_same_job_and_starts_no_script(tmp_path):
     script = tmp_path / "train_openrlhf.sh"
     script.write_text(
         f"#!/bin/bash\nHERE=$(dirname $0)\nARGS=(\n{HYBRID.removeprefix(START)}\n# --ds.adam_offload\n)\n"
-        f'ray job submit --runtime-env-json=\'{{"working_dir": "/openrlhf"}}\' -- {START} ${{ARGS[@]}} $MORE\n'
+        f'ray job submit --runtime-env-json=\'{{"working_dir": "/openrlhf"}}\' "
+        f"-- {START} ${{ARGS[@]}} $MORE\n'
     )
     assert read(None, source=script).job == read(HYBRID).job
 

@@ -29,9 +29,11 @@ LATENT = (
 )
 APART = (
     "python3 train.py --actor-num-nodes 1 --actor-num-gpus-per-node 4 --hf-checkpoint /data/Qwen3-8B "
-    "--rollout-batch-size 32 --n-samples-per-prompt 8 --global-batch-size 128 --rollout-max-response-len 4096 "
+    "--rollout-batch-size 32 --n-samples-per-prompt 8 --global-batch-size 128 "
+    "--rollout-max-response-len 4096 "
     "--use-kl-loss --tensor-model-parallel-size 2 --sequence-parallel --use-dynamic-batch-size "
-    "--max-tokens-per-gpu 8192 --recompute-granularity full --recompute-method uniform --recompute-num-layers 1 "
+    "--max-tokens-per-gpu 8192 --recompute-granularity full --recompute-method uniform "
+    "--recompute-num-layers 1 "
     "--rollout-num-gpus-per-engine 2 --sglang-mem-fraction-static 0.7 --lr 1e-6 --num-rollout 50 "
 )
 COLOCATED = APART + "--colocate "
@@ -39,7 +41,8 @@ SCRIPT = """#!/bin/bash
 HERE="$(cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)"
 source "${HERE}/models/policy.sh"
 LINKS=$(nvidia-smi topo -m | wc -l)
-ray job submit --runtime-env-json="{\\"env_vars\\": {\\"LINKS\\": \\"$LINKS\\", \\"MORE\\": \\"1\\"}}" -- %s ${MODEL_ARGS[@]}
+ray job submit --runtime-env-json="{\\"env_vars\\": {\\"LINKS\\": \\"$LINKS\\", \\"MORE\\": \\"1\\"}}" \\
+  -- %s ${MODEL_ARGS[@]}
 """
 
 
@@ -137,7 +140,8 @@ def test_an_engines_gpus_are_shared_among_its_data_ranks():
     flags = (
         "--rollout-num-gpus-per-engine 4 --sglang-dp-size 2 --sglang-enable-dp-attention --sglang-ep-size 4 "
     )
-    flags += "--sglang-moe-a2a-backend deepep --sglang-speculative-algorithm EAGLE --sglang-cuda-graph-bs 1 $(seq 8 8 16)"
+    flags += "--sglang-moe-a2a-backend deepep --sglang-speculative-algorithm EAGLE "
+    flags += "--sglang-cuda-graph-bs 1 $(seq 8 8 16)"
     reading = read(COLOCATED + flags, model="Qwen/Qwen3-30B-A3B")
     rollout = reading.job.rollout
     assert (rollout.tensor_parallel, rollout.data_parallel, rollout.graph_sizes) == (2, 2, (1, 8, 16))

@@ -61,8 +61,8 @@ def test_a_ray_job_with_arrays_is_the_same_job_and_starts_no_script(tmp_path):
     script = tmp_path / "train_openrlhf.sh"
     script.write_text(
         f"#!/bin/bash\nHERE=$(dirname $0)\nARGS=(\n{HYBRID.removeprefix(START)}\n# --ds.adam_offload\n)\n"
-        f'ray job submit --runtime-env-json=\'{{"working_dir": "/openrlhf"}}\' "
-        f"-- {START} ${{ARGS[@]}} $MORE\n'
+        """ray job submit --runtime-env-json='{"working_dir": "/openrlhf"}' """
+        f"-- {START} ${{ARGS[@]}} $MORE\n"
     )
     assert read(None, source=script).job == read(HYBRID).job
 

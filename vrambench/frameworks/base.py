@@ -32,6 +32,7 @@ _HINTS["unsloth"] = ("FastLanguageModel", "FastModel", "FastVisionModel", "FastT
 _HINTS["trl"] = ("trl", "GRPOConfig")
 _HINTS["easyr1"] = ("worker.actor", "verl.trainer.main ", "(Runner pid=")
 _HINTS["swift"] = ("swift", "rlhf_type")
+_HINTS |= {"openrlhf": ("openrlhf",), "slime": ("--hf-checkpoint",)}
 
 
 class Match(IntEnum):

@@ -256,7 +256,9 @@ def test_a_traceback_shows_its_stage(cli, tmp_path, actor, file, function, stage
 
 
 def test_a_traced_launch_in_a_log_is_its_job():
-    log = f"+ ray job submit -- {HYBRID}\n" + crash_log("PolicyModelActor.fit", ("openrlhf/a.py", "fit"))
+    log = f"+ ray job submit -- {HYBRID} --ds.overlap_comm\n" + crash_log(
+        "PolicyModelActor.fit", ("openrlhf/a.py", "fit")
+    )
     assert read(log).job.trainer == read(HYBRID).job.trainer
 
 

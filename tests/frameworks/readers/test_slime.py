@@ -298,7 +298,9 @@ def test_a_traceback_shows_its_stage(cli, tmp_path, functions, stage):
 
 
 def test_a_traced_launch_in_a_log_is_its_job():
-    log = f"+ ray job submit -- {COLOCATED}\n" + crash_log("MegatronTrainRayActor.train", ("a.py", "train"))
+    log = f"+ ray job submit -- {COLOCATED} --overlap-grad-reduce\n" + crash_log(
+        "MegatronTrainRayActor.train", ("a.py", "train")
+    )
     assert read(log).job.trainer == read(COLOCATED).job.trainer
 
 

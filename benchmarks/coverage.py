@@ -2,7 +2,8 @@
 
 Run as `python benchmarks/coverage.py FOLDER... [--verbose] [--failures]`. Shell scripts, Python, notebooks
 and recipes are read, never run. A file is whole when it gives a forecast with nothing unmodelled, from a card
-alone. Its own words decide whether it is in scope, so that refusing a file cannot raise the share.
+alone. Its own words decide whether it is in scope, so that refusing a file cannot raise the share. A file that
+leaves its model to the user, or names one that is not found, is not whole; it is tried again with `--model`.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import vrambench
 from vrambench.errors import VrambenchError
 from vrambench.spec import Forecast, State
 
-USUAL_GPU = "H100"
+USUAL_GPU, USUAL_MODEL = "H100", "Qwen/Qwen2.5-7B-Instruct"
 _CARD = re.compile(
     r"(?<![A-Za-z0-9])(GB200|B[23]00|H[128]00|H20|A[18]00|L40S|MI3\d\dX|(?-i:T4|L4))(?![A-Za-z0-9])", re.I
 )
@@ -47,6 +48,7 @@ class Result:
     missing: tuple[str, ...] = ()
     failure: str | None = None
     crashed: bool = False
+    lacks_only_model: bool = False
 
 
 def code_of(path: Path) -> str:
@@ -83,6 +85,13 @@ def failure_of(result: Forecast) -> str | None:
     return why + (f" It fits at responses of {lengths.mean_response_tokens:,}." if lengths else "")
 
 
+def is_whole_with_model(path: Path, card: str, version: str | None) -> bool:
+    try:
+        return not vrambench.predict(path, gpu=card, framework_version=version, model=USUAL_MODEL).unmodelled
+    except VrambenchError:
+        return False
+
+
 def forecast(path: Path, name: str, gpu: str | None, version: str | None) -> Result:
     """On the card that the file names, else the usual one."""
     named = _CARD.search(f"{name}\n{path.read_text(encoding='utf-8', errors='replace')}")
@@ -91,7 +100,9 @@ def forecast(path: Path, name: str, gpu: str | None, version: str | None) -> Res
         result = vrambench.predict(path, gpu=card, framework_version=version)
     except VrambenchError as error:
         cause = re.sub(r"^.*?, (?:cell \d+, )?line \d+: ", "", str(error)).replace(str(path), "it")
-        return Result(name, (f"not read: {cause}",))
+        return Result(
+            name, (f"not read: {cause}",), lacks_only_model=is_whole_with_model(path, card, version)
+        )
     except Exception as error:
         return Result(name, (f"CRASHED: {error!r}",), crashed=True)
     place = f"{result.job.gpus} x {card}{'' if named or gpu else ', assumed'}"
@@ -103,8 +114,10 @@ def share(results: list[Result]) -> str:
     whole = sum(not result.missing for result in results)
     crashes = sum(result.crashed for result in results)
     failures = sum(bool(result.failure) for result in results)
+    more = sum(result.lacks_only_model for result in results)
     return (
-        f"{whole} of {len(results)} whole ({whole / max(len(results), 1):.0%}), {crashes} crash(es), "
+        f"{whole} of {len(results)} whole ({whole / max(len(results), 1):.0%}), {more} more with --model, "
+        f"{crashes} crash(es), "
         f"{failures} called failures at the length caps or refused"
     )
 

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
-from vrambench.advice.fastest import SpeedSearch, Tuned
+from vrambench.advice.choices import Choices, Settable
+from vrambench.advice.fastest import SpeedSearch
 from vrambench.advice.levers import UTILIZATION, pass_sizes, saving_levers, speed_levers
 from vrambench.advice.options import Option, PlanContext, joined, refusal_keys, repaired
 from vrambench.advice.search import Overshoot
+from vrambench.advice.sizes import Tuned
 from vrambench.errors import InputError, first_few, suggest
 from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.fields import explicit, option_fields
-from vrambench.frameworks.overrides import inputs_of, overrides_for, reading_with
+from vrambench.frameworks.overrides import inputs_of, reading_with
 from vrambench.memory.forecast import at_caps, forecast_once
 from vrambench.memory.tokens import longest_sequence
 from vrambench.memory.validate import validate
@@ -21,9 +23,12 @@ from vrambench.spec import Job, Reading
 Number = int | float
 _TOP = 1 << 21
 _NOTCHES = 32  # in a doubling; they are round numbers, and hold nearly every divisor of a batch
-_PATIENCE_TO_FIT, _PATIENCE_FOR_SPEED = 40, 150
+_PATIENCE_TO_FIT, _PATIENCE_FOR_SPEED = 25, 100
 _RUNGS = 4
 _CONTEXT = "rollout.max_model_len"
+_HARMLESS = frozenset(
+    {UTILIZATION, _CONTEXT, "rollout.max_batched_tokens", "rollout.bucket_mib"}
+)  # beside the levers
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +86,7 @@ def maximum(context: PlanContext, overshoot: Overshoot, name: str) -> Maximum:
     dropped = any(path.startswith("lengths.") for path in paths) and at_caps(job) != job
     if dropped:  # lengths that were seen under one cap say nothing of those under a higher one
         context = replace(context, reading=replace(context.reading, job=at_caps(job)))
-    limits = _Limits(context, overshoot, key, paths)
+    limits = _Limits(context, overshoot, key, present, paths)
     coarse = _coarse(present)
     unchanged = _largest(coarse, present, cache(limits.as_it_is))
     attempt = cache(limits.with_changes)
@@ -138,7 +143,8 @@ def _option_named(reading: Reading, name: str) -> tuple[str, Number, frozenset[s
         if (changed := _with_value(reading, key, other)) and not isinstance(changed, str):
             before, after = option_fields(reading.job), option_fields(changed[1].job)
             if moved := frozenset(path for path in after if before.get(path) != after[path]):
-                return key, present, moved - set(framework.derived)
+                named = frozenset(path for path in moved if reading.spelling.get(path) == key)
+                return key, present, named or moved - set(framework.derived) or moved
     raise InputError(
         f"--maximize: {key} changes nothing that is forecast for this job, so it has no limit here."
     )
@@ -160,6 +166,12 @@ def _with_value(reading: Reading, key: str, value: Number) -> tuple[str, Reading
         return _sentence(error)
 
 
+def _longer_context(reading: Reading, tokens: int) -> tuple[str, Reading] | None:
+    """By its option, and not by its field, so that a length which it held back may follow."""
+    read = _with_value(reading, key, tokens) if (key := reading.spelling.get(_CONTEXT)) else ""
+    return None if isinstance(read, str) or read[1].job.at(_CONTEXT) != tokens else read
+
+
 def _sentence(error: InputError) -> str:
     return str(error)[:1].upper() + str(error)[1:]
 
@@ -167,21 +179,22 @@ def _sentence(error: InputError) -> str:
 class _Limits:
     """What stands in the way of each value."""
 
-    def __init__(self, context: PlanContext, overshoot: Overshoot, key: str, paths: frozenset[str]) -> None:
+    def __init__(
+        self, context: PlanContext, overshoot: Overshoot, key: str, present: Number, paths: frozenset[str]
+    ) -> None:
         self._context, self._overshoot, self._key, self._paths = context, overshoot, key, paths
         job, savers = context.job, saving_levers(context.job)
-        levers = speed_levers(job, savers)
-        harmless = {path for lever in levers for step in lever.steps for path in step} | {
-            UTILIZATION,
-            _CONTEXT,
-        }
-        harmless |= {each.path for each in pass_sizes(job)} | {
-            "rollout.max_batched_tokens",
-            "rollout.bucket_mib",
-        }
-        self._changes_training = not paths <= harmless
+        steps = (
+            step
+            for lever in (*speed_levers(job, savers), *savers)
+            if not lever.changes_training
+            for step in lever.steps
+        )
+        harmless = {path for step in steps for path in step} | {each.path for each in pass_sizes(job)}
+        self._changes_training = not paths <= harmless | _HARMLESS
+        self._as_given = [path for path in paths if job.at(path) == present]
         self._lengthens = any(path.startswith("lengths.") for path in paths)
-        self._known: dict[str, bool] = {}
+        self._settable = Settable()
         self._like: Job | None = None
 
     def as_it_is(self, value: Number) -> _Attempt:
@@ -226,12 +239,7 @@ class _Limits:
         return Largest(value if option else None, "", option)
 
     def _search(self, context: PlanContext, patience: int) -> SpeedSearch:
-        fixed = {
-            path
-            for path in self._paths
-            if not path.endswith(("logprob_token_budget", "reference_token_budget"))
-        }
-        return SpeedSearch(context, self._overshoot, patience, fixed=fixed or self._paths, known=self._known)
+        return SpeedSearch(Choices(context, {}, self._paths, self._settable), self._overshoot, patience)
 
     def _at(self, value: Number, *, repair: bool) -> _Attempt:
         """The plan's context with the value in it, unless a library would stop or cut the sequences short."""
@@ -244,16 +252,17 @@ class _Limits:
         except InputError as error:
             return _Attempt(_sentence(error), refused=True)
         job, costs = reading.job, list[str]()
-        longest, positions = longest_sequence(job.lengths), job.model.max_positions
+        withheld = max([0, *(value - job.at(path) for path in self._as_given)])
+        longest, positions = longest_sequence(job.lengths) + withheld, job.model.max_positions
         if self._lengthens and longest > positions:
             return _Attempt(f"{job.model.name} has {positions:,} positions, for the prompt and the response.")
-        if self._lengthens and longest > (job.rollout.max_model_len or positions):
-            if not (repair and (more := overrides_for(reading, {_CONTEXT: longest}))):
-                return _Attempt(
-                    f"The engine cuts sequences off at its context of {job.rollout.max_model_len:,} tokens."
-                )
-            overrides, reading = overrides + more, reading_with(reading, more)
+        if self._lengthens and longest > (context := job.rollout.max_model_len or positions):
+            if not (repair and (more := _longer_context(reading, int(longest)))):
+                return _Attempt(f"The engine cuts sequences off at its context of {context:,} tokens.")
+            overrides, reading = [*overrides, more[0]], more[1]
             costs.append("the engine's context holds the longest sequence")
+        for taken in (reading.job.at(path) for path in self._as_given if reading.job.at(path) < value):
+            return _Attempt(f"The next value would not take effect: other options hold it to {taken:,}.")
         if repair and self._refusals(reading):
             mended, how = repaired(reading)
             if not how.changes_training and not any(

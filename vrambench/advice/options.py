@@ -185,24 +185,20 @@ class PlanContext:
 
     def expressible(self, levers: Sequence[Lever], beside: Changes | None = None) -> list[Lever]:
         """The levers that the user's framework has, and that do not crash it even at a checkpoint."""
-        saving = self.job.changed((beside or {}) | {"schedule.checkpoint": True})
-        known = refusal_keys(saving)
+        steps = ((beside or {}) | lever.steps[0] for lever in levers)
         return [
             lever
-            for lever in levers
-            if refusal_keys(saving.changed(lever.steps[0])) <= known
-            and overrides_for(self.reading, (beside or {}) | lever.steps[0])
+            for lever, changes in zip(levers, steps, strict=True)
+            if self.can_save(changes) and overrides_for(self.reading, changes)
         ]
 
-    def can_set(self, changes: Changes) -> bool:
-        """Whether some changes are `expressible`, and bring nothing that is not modelled."""
+    def can_save(self, changes: Changes) -> bool:
+        """Whether some changes add no refusal, even to a job that saves a checkpoint."""
         saving = self.job.changed({"schedule.checkpoint": True})
-        return refusal_keys(saving.changed(changes)) <= refusal_keys(saving) and bool(
-            self._read_back(changes)
-        )
+        return refusal_keys(saving.changed(changes)) <= refusal_keys(saving)
 
     def job_with(self, changes: Changes) -> Job | None:
-        """The changed job, with the fields that its framework derives from the others."""
+        """The changed job, with the fields that its framework derives; None if it cannot express that job."""
         read = self._read_back(changes)
         return read and replace(self, reading=read[1]).job
 

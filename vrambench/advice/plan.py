@@ -6,12 +6,14 @@ from functools import reduce
 from importlib import import_module
 from typing import Any
 
-from vrambench.advice.fastest import WORTH_A_PLAN, SpeedSearch
+from vrambench.advice.choices import Choices
+from vrambench.advice.fastest import SpeedSearch
 from vrambench.advice.largest import Maximum, maximum
 from vrambench.advice.levers import saving_levers, spending_levers
 from vrambench.advice.options import Option, PlanContext, brief, refusal_keys, repaired
 from vrambench.advice.search import SAFE, UNCHANGED, Choice, LeverSearch, Overshoot
 from vrambench.advice.setups import Setups, priced_devices, setups
+from vrambench.advice.sizes import WORTH_A_PLAN
 from vrambench.advice.sizing import Sizing, fewest_gpus
 from vrambench.catalog.devices import speed_of
 from vrambench.errors import InputError, first_few
@@ -25,7 +27,7 @@ from vrambench.timing.forecast import forecast_reading
 
 OBJECTIVES = ("changes", "time", "cost")
 _OPTIONS, _OPTIONS_THAT_CHANGE_TRAINING = 3, 2
-_PATIENCE = 400  # of a search for the fastest settings
+_PATIENCE = 350  # of a search for the fastest settings
 _CLEAR_GAIN = 0.2  # the difference from which the time model has been tested to name the faster job
 _BEYOND_THE_CRASH = 1.1  # a crash shows only that the need was above capacity, not by how much
 
@@ -139,7 +141,7 @@ def plan(
     if table.too_small:
         names = first_few(device.name for device in table.too_small)
         notes += (f"No number of {names} up to 64 nodes is enough without altering the training.",)
-    if objective == "time" and options and has_room and (options[0].time_ratio or 0) > 1 - _CLEAR_GAIN:
+    if objective == "time" and options and fits and (options[0].time_ratio or 0) > 1 - _CLEAR_GAIN:
         notes += ("A gain of less than a fifth is within the time model's error; time a few steps of both.",)
     if most and most.at_caps:
         notes += ("The job's real lengths are set aside, since they were seen under its present caps.",)
@@ -191,14 +193,14 @@ def _check_request(
 
 def _fastest(context: PlanContext, overshoot: Overshoot, has_room: bool) -> list[Option]:
     """The fastest settings, then those that give up a clear part of the gain for fewer changes."""
-    search = SpeedSearch(context, overshoot, _PATIENCE)
+    search = SpeedSearch(Choices(context), overshoot, _PATIENCE)
     best = search.fastest()
     first = best and search.best_option(best, explained=True)
     if not (best and first and first.overrides):
         return []
     options, ceiling = [first], (context.own_step_s or 0) * (1 - WORTH_A_PLAN) if has_room else 0
     for point in search.simpler(best):
-        if len(options) < _OPTIONS and point.trial.step_s < ceiling:
+        if len(options) < _OPTIONS and point.step_s < ceiling:
             option = search.option(point, explained=True)
             last = options[-1]
             if option and len(option.overrides) < len(last.overrides) and option.step_s >= last.step_s:

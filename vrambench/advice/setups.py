@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from vrambench.advice.fastest import WORTH_A_PLAN, SpeedSearch, Tuned
+from vrambench.advice.choices import Choices, Settable
+from vrambench.advice.fastest import SpeedSearch
 from vrambench.advice.options import Cost, Option, PlanContext
 from vrambench.advice.search import Overshoot
+from vrambench.advice.sizes import WORTH_A_PLAN, Tuned
 from vrambench.advice.sizing import clusters_of
 from vrambench.catalog.devices import resolve_device
 from vrambench.errors import InputError
 from vrambench.memory.levers import Changes
 from vrambench.spec import Device, Job
 
-_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 600, 15, 60  # of the whole table, and of one of its rows
+_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 480, 12, 45  # of the whole table, and of one of its rows
 _USUAL_COUNTS, _COUNTS_FOR_THE_CHEAPEST = 7, 3
 _WORTH_DOUBLING = 0.15  # of the step; beyond a cluster that gains less, none is tried
 _DEAREST = 2.5  # times the least cost of a card; nor is one tried beyond that
@@ -35,11 +37,11 @@ class _Setup(NamedTuple):
 
     @property
     def step_s(self) -> float:
-        return self.point.trial.step_s
+        return self.point.step_s
 
     @property
     def gpu_s(self) -> float:
-        return self.step_s * self.search.job.gpus
+        return self.step_s * self.point.trial.job.gpus
 
 
 def setups(
@@ -123,7 +125,7 @@ class _Walk:
     def __init__(self, context: PlanContext, overshoot: Overshoot, patience: float) -> None:
         self._context, self._overshoot, self._patience = context, overshoot, patience
         self._clusters = clusters_of(context.job, overshoot)
-        self._known: dict[str, bool] = {}
+        self._settable = Settable()
         self._cheapest: Job | None = None
 
     def counts(self, device: Device, *, cheapest: bool = False) -> list[_Setup]:
@@ -137,7 +139,7 @@ class _Walk:
         start = sizes.index(min(sizes)) if sizes else 0
 
         def fastest(cluster: Changes, like: Job | None) -> _Setup | None:
-            search = SpeedSearch(context, overshoot, self._patience, cluster, known=self._known)
+            search = SpeedSearch(Choices(context, cluster, (), self._settable), overshoot, self._patience)
             point = search.fastest(like)
             return point and _Setup(search, point)
 
@@ -148,7 +150,7 @@ class _Walk:
                 continue
             gain = 1 - more.step_s / last.step_s if last else 1
             found += [more] * (gain >= WORTH_A_PLAN)
-            doubled = last and more.search.job.gpus >= 2 * last.search.job.gpus
+            doubled = last and more.point.trial.job.gpus >= 2 * last.point.trial.job.gpus
             if more.gpu_s > _DEAREST * min(each.gpu_s for each in found):
                 break
             if last and (more.gpu_s > last.gpu_s if cheapest else doubled and gain < _WORTH_DOUBLING):

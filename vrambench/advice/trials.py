@@ -1,4 +1,4 @@
-"""One job of a search for speed: how long its step takes, and what room each stage leaves."""
+"""One job of a search for speed, and the room that each of its stages leaves."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -6,8 +6,6 @@ from math import inf
 
 from vrambench.advice.options import refusal_keys
 from vrambench.advice.search import CACHE_RESERVE_MIB, CUSHION_MIB, Overshoot, is_possible
-from vrambench.memory.constants import Constants
-from vrambench.memory.engines import CacheRoom
 from vrambench.memory.evidence import weigh_evidence
 from vrambench.memory.forecast import unmodelled_of
 from vrambench.memory.lessons import tensor_doubt, with_lessons
@@ -15,8 +13,7 @@ from vrambench.memory.processes import other_pools
 from vrambench.memory.timeline import timeline
 from vrambench.memory.uncertainty import Z_90, room_spread_mib, uncertainty_of
 from vrambench.memory.usage import Usage, usages_of
-from vrambench.spec import Job, Profile, Stage
-from vrambench.timing import step_time
+from vrambench.spec import Job, Stage
 
 _BY_UTILIZATION = frozenset({"kv_cache", "engine_reservation"})
 
@@ -29,10 +26,9 @@ class SpeedTrial:
     """
 
     job: Job
-    seconds: dict[Stage, float] = field(default_factory=dict)
     excess: dict[Stage, float] = field(default_factory=dict)
     engine_excess: float = 0  # of the moments that grow with `gpu_memory_utilization`
-    cache: CacheRoom | None = None
+    cache_mib: float = inf
     cache_shortfall: float = -inf
     other_excess: float = 0  # of the host and of other models' GPUs; infinite for a job that is refused
 
@@ -41,24 +37,8 @@ class SpeedTrial:
         """Zero if the job is safe."""
         return sum(max(0.0, mib) for mib in (*self.excess.values(), self.cache_shortfall, self.other_excess))
 
-    @property
-    def step_s(self) -> float:
-        return sum(self.seconds.values())
 
-    @property
-    def cache_mib(self) -> float:
-        return self.cache.room_mib if self.cache else inf
-
-
-def stage_seconds(job: Job, constants: Constants, cache_mib: float, worst_case: bool) -> dict[Stage, float]:
-    """With so much KV cache beside the trainer. On a card of unknown speed, all jobs take as long."""
-    if worst_case:
-        job = job.changed({"lengths.profile": Profile(job.lengths.max_prompt, job.lengths.max_response)})
-    time = step_time(job, constants, cache_mib if job.rollout.colocated else None)
-    return time.stages if time else {Stage.ROLLOUT: 1.0}
-
-
-def trial_of(job: Job, overshoot: Overshoot, worst_case: bool) -> SpeedTrial:
+def trial_of(job: Job, overshoot: Overshoot) -> SpeedTrial:
     """The judgement of `Overshoot.pressure`, stage by stage."""
     if not is_possible(job) or refusal_keys(job) - overshoot.refused:
         return SpeedTrial(job, other_excess=inf)
@@ -92,5 +72,4 @@ def trial_of(job: Job, overshoot: Overshoot, worst_case: bool) -> SpeedTrial:
     other = overshoot.host_excess(job, line)
     if job.residents or other_pools(job):
         other = other or (0 if max(*excess.values(), shortfall) > 0 else overshoot.pressure(job))
-    seconds = stage_seconds(job, constants, cache.room_mib if cache else inf, worst_case)
-    return SpeedTrial(job, seconds, excess, engine_excess, cache, shortfall, other)
+    return SpeedTrial(job, excess, engine_excess, cache.room_mib if cache else inf, shortfall, other)

@@ -170,3 +170,27 @@ def test_the_readmes_picture_is_current(cli, tmp_path):
 def test_a_png(cli, tmp_path):
     assert cli("report", "--config", "c5", "--output", tmp_path / "new.PNG").code == 0
     assert (tmp_path / "new.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_time_by_stage_and_cost_against_time(cli, report):
+    job = ("--config", "c2", "--gpu", "H100")
+    money = ("--price", "H100=2.5", "--steps", "300")
+    said, page = (
+        cli("plan", *job, *money, "--objective", "cost", "--compare", "H100", "--json").json,
+        report(*job, *money),
+    )
+    labels = {text.text for text in page.section("Time by stage").all("svg", "wide")[0].all("text")}
+    assert labels >= set(said["time"]["stages"])
+    section = page.section("Cost against time")
+    assert {"dollars", "hours for 300 steps"} <= {
+        text.text for text in section.all("svg", "wide")[0].all("text")
+    }
+    rows = section.rows()
+    for option in said["options"]:
+        dollars = rows[f"{option['gpus']} x H100-80GB"][rows["GPUs"].index("Dollars")]
+        assert float(dollars.replace(",", "")) == pytest.approx(option["cost"]["dollars"], rel=0.05)
+        assert all(override in section.text for override in option["overrides"])
+
+
+def test_a_job_that_fails_has_no_time_by_stage(report, no_charts):
+    assert "Time by stage" not in report("--config", "c5").text

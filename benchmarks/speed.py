@@ -9,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import vrambench
@@ -45,6 +47,26 @@ def in_library() -> None:
     for job in jobs:
         forecast(job)
     print(f"{'one forecast in the library':48} {(time.perf_counter() - start) / len(jobs) * 1e3:7.2f} ms")
+
+
+def searches() -> None:
+    """Each search's CPU time, which a busy machine distorts less; the least of three."""
+    prices = {"H100": 2.5, "H200": 3.5, "A100-80GB": 1.5}
+    asked = {
+        "--objective time": {"objective": "time"},
+        "--objective cost": {"objective": "cost"},
+        "--objective cost, three prices": {"objective": "cost", "prices": prices},
+        "--maximize the response": {"maximize": "data.max_response_length"},
+    }
+    jobs = {
+        "8B": ("qwen3_8b.sh", {}),
+        "32B": ("dapo_32b.sh", {}),
+        "235B": ("qwen3_30b_a3b.sh", {"model": "Qwen/Qwen3-235B-A22B", "gpus": 256}),
+    }
+    for (size, (script, flags)), (title, how) in itertools.product(jobs.items(), asked.items()):
+        search = partial(vrambench.plan, _EXAMPLES / script, gpu="H100", **flags, **how)
+        seconds = min(timeit.repeat(search, "gc.enable()", time.process_time, repeat=3, number=1))
+        print(f"{f'plan {title}, {size}':48} {seconds:7.2f} s of CPU", flush=True)
 
 
 def write_table(path: Path, rows: int) -> Path:
@@ -112,6 +134,7 @@ def main(folder: Path) -> None:
     plan = (*_VRAMBENCH, "plan", _EXAMPLES / "too_big.sh", "--gpu", "A100-80GB")
     measure("plan too_big.sh", *plan)
     measure("plan too_big.sh --min-gpus", *plan, "--min-gpus")
+    searches()
     measure("leaderboard, from the stored predictions", *_VRAMBENCH, "leaderboard")
     for rows in (1444, 14440, 100_000):
         table = write_table(folder / "runs.csv", rows)

@@ -7,9 +7,9 @@ import pytest
 
 import vrambench
 from vrambench.advice import choices, levers, setups
+from vrambench.advice.choices import WORTH_A_CHANGE, WORTH_A_PLAN
 from vrambench.advice.options import refusal_keys
 from vrambench.advice.search import SAFE, Overshoot
-from vrambench.advice.sizes import WORTH_A_CHANGE, WORTH_A_PLAN
 from vrambench.memory.constants import shipped
 from vrambench.memory.engines import base
 from vrambench.spec import Profile
@@ -158,7 +158,7 @@ def test_the_longest_response(only):
     only(*grid)
     fixed = {f"{A}.use_dynamic_bsz": False, f"{R}.max_model_len": 32768}
     sizes = {f"{A}.ppo_micro_batch_size_per_gpu": 1, f"{R}.log_prob_micro_batch_size_per_gpu": 1}
-    job = job_of("Qwen2.5-3B-Instruct", "A100-40GB", 4, fixed | sizes)
+    job = job_of("Qwen2.5-3B-Instruct", "4090", 4, fixed | sizes)
     found = vrambench.plan(job, maximize="max_response_length").maximum
     caps = range(31744, 0, -256)
     at = {cap: job.changed({"lengths.max_response": cap, "lengths.profile": None}) for cap in caps}

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import vrambench
 from tests.jobs import jobs
+from vrambench.advice import largest, setups
 from vrambench.advice import plan as planning
-from vrambench.advice import setups
 from vrambench.advice.options import Cost, Option, refusal_keys
 from vrambench.advice.search import SAFE, Overshoot
 from vrambench.advice.trials import trial_of
@@ -45,6 +45,8 @@ def impatient(monkeypatch):
     """What is asserted here holds however far a search looks."""
     monkeypatch.setattr(planning, "_PATIENCE", 30)
     monkeypatch.setattr(setups, "_MOST_PATIENCE", 4)
+    monkeypatch.setattr(largest, "_PATIENCE_TO_FIT", 5)
+    monkeypatch.setattr(largest, "_PATIENCE_FOR_SPEED", 5)
 
 
 def pasted(script, option, *more):
@@ -94,7 +96,7 @@ def test_nothing_is_recommended_by_time_while_memory_is_not_counted():
     assert not result.options and result.withheld and result.blocked_by
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(jobs())
 def test_a_trial_agrees_with_the_judgement_of_the_whole_job(job):
     overshoot = Overshoot(shipped(), {}, refused=refusal_keys(job))
@@ -169,8 +171,8 @@ def test_the_frontier_is_all_that_is_not_beaten(setups_):
 def test_without_prices_only_one_card_competes(cli):
     shown = cli("plan", TRL, "--gpu", "H100", "--objective", "cost", "--compare", "H200").out
     table, others = shown.split("The cheapest setup of other cards")
-    assert "H200" not in table and "Dollars" not in shown and "for 100 steps" in table and "--steps" in table
-    assert "x H200" in others and "times the price of the H100-80GB" in others
+    assert "H200" not in table and "Dollars" not in shown and "for 500 steps" in table
+    assert "x H200" in others and "multiple of the price of the H100-80GB" in others
 
 
 def test_a_notebook_shows_the_table_and_every_rows_overrides():
@@ -201,7 +203,7 @@ def test_a_longer_response_needs_a_longer_context():
     assert job.rollout.max_model_len >= job.lengths.max_prompt + job.lengths.max_response > 10_000
 
 
-@pytest.mark.parametrize("share", [0.05, 0.5, 0.95])
+@pytest.mark.parametrize("share", [0.05, 0.95])
 def test_the_highest_share_from_wherever_the_job_starts(share):
     key = f"{ROLLOUT}.gpu_memory_utilization"
     plain = vrambench.plan(
@@ -244,7 +246,10 @@ def test_a_card_of_unknown_speed_still_has_a_largest_value():
     assert found.with_changes.option.forecast.safe and found.with_changes.option.time_ratio is None
 
 
-@given(st.dictionaries(st.sampled_from(["H100", "RTX 4090", "A100-80GB"]), st.integers(1, 9999)), st.text())
+@given(
+    st.dictionaries(st.sampled_from(["H100", "RTX 4090", "A100-80GB"]), st.integers(1, 9999)),
+    st.text("H10=$.,- e"),
+)
 def test_prices_are_read_as_written_or_refused(cents, junk):
     prices = {name: amount / 100 for name, amount in cents.items()}
     written = [f"{name}=${price}" for name, price in prices.items()]

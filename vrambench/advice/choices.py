@@ -14,6 +14,9 @@ from vrambench.memory.levers import Changes, Lever
 from vrambench.spec import Job
 
 Move = tuple[int, int]  # a lever and its step
+# Shares of the step. The time model ranks settings that differ by a fifth, so far less than this is noise.
+WORTH_A_CHANGE, WORTH_A_PLAN = 0.02, 0.05
+_ORDINARY_EFFORT = 2.5
 _EXAMPLES = 3  # one value may be refused where the next is not
 
 
@@ -69,6 +72,11 @@ class Choices:
             if step != UNCHANGED and (only is None or lever.name in only):
                 changes |= lever.steps[step]
         return changes
+
+    def penalty(self, choice: Choice) -> float:
+        """The share of the step that a choice has to gain. A drastic lever, less tried, has to gain more."""
+        efforts = (lever.effort for lever, step in zip(self.levers, choice, strict=True) if step != UNCHANGED)
+        return WORTH_A_CHANGE * sum(max(1.0, effort / _ORDINARY_EFFORT) for effort in efforts)
 
     def unsized(self, choice: Choice) -> Unsized | None:
         """None if no machine could run the choice, or the framework cannot express it."""

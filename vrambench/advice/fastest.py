@@ -11,10 +11,10 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain
 
-from vrambench.advice.choices import Choices, Move, moved, pulled
+from vrambench.advice.choices import WORTH_A_CHANGE, WORTH_A_PLAN, Choices, Move, moved, pulled
 from vrambench.advice.options import Option
 from vrambench.advice.search import SAFE, UNCHANGED, Choice, Overshoot
-from vrambench.advice.sizes import TIMING_WORK, WORTH_A_CHANGE, WORTH_A_PLAN, SizeFitter, Tuned, score_of
+from vrambench.advice.sizes import TIMING_WORK, SizeFitter, Tuned, score_of
 from vrambench.memory.levers import Changes, Lever
 from vrambench.spec import Job
 
@@ -114,7 +114,10 @@ class SpeedSearch:
             if point.choice[index] != UNCHANGED:
                 choice = moved(point.choice, [(index, UNCHANGED)])
                 sizes = self.choices.sizes_like(choice, point.trial.job)
-                if score_of(choice, self._fitter.seconds(choice, sizes, math.inf)) < point.score:
+                if (
+                    score_of(self._fitter.seconds(choice, sizes, math.inf), self.choices.penalty(choice))
+                    < point.score
+                ):
                     point = min(point, self._fitter.tried(choice, sizes), key=lambda each: each.score)
         return point
 
@@ -122,7 +125,7 @@ class SpeedSearch:
         """The nearest better choice. At one distance, those that promise most come first."""
         fitter, job, moves = self._fitter, best.trial.job, list(self.choices.moves(best.choice))
         limit = min(fitter.work + self._patience, _SPARE_TRIALS + 3 * self._patience)
-        spare = best.score - score_of(best.choice, fitter.least(best.choice, best.sizes))
+        spare = best.score - score_of(fitter.least(best.choice, best.sizes), best.penalty)
         fitter.first_tried.clear()
 
         @cache
@@ -130,7 +133,7 @@ class SpeedSearch:
             """At the present sizes. A move that is impossible alone may be possible beside another."""
             choice = moved(best.choice, [move])
             seconds = fitter.seconds(choice, self.choices.sizes_like(choice, job), best.trial.cache_mib)
-            return best.score - score_of(choice, seconds or best.seconds)
+            return best.score - score_of(seconds or best.seconds, self.choices.penalty(choice))
 
         def is_promising(together: tuple[Move, ...]) -> bool:
             """More memory could pay for a lone move. Of several, each is faster or makes room for another."""
@@ -174,9 +177,9 @@ class SpeedSearch:
 
         for index, (lever, step) in enumerate(zip(choices.levers, point.choice, strict=True)):
             if step != UNCHANGED:
-                if len(lever.sizes) == 1:
-                    change = goes(lever.name, lever.sizes[0], lever.steps[step][lever.sizes[0]])
-                    lever = replace(lever, effect=change + (lever.effect and f": {lever.effect}"))
+                if not lever.effect:
+                    path = lever.sizes[0]
+                    lever = replace(lever, effect=goes(lever.name, path, lever.steps[step][path]))
                 yield lever, (moved(point.choice, [(index, UNCHANGED)]), {})
         unsized = choices.unsized(point.choice)
         names = {each.path: f"the {each.name}" for each in (unsized.passes if unsized else ())}

@@ -6,14 +6,13 @@ from functools import reduce
 from importlib import import_module
 from typing import Any
 
-from vrambench.advice.choices import Choices
+from vrambench.advice.choices import WORTH_A_PLAN, Choices
 from vrambench.advice.fastest import SpeedSearch
 from vrambench.advice.largest import Maximum, maximum
 from vrambench.advice.levers import saving_levers, spending_levers
 from vrambench.advice.options import Option, PlanContext, brief, refusal_keys, repaired
 from vrambench.advice.search import SAFE, UNCHANGED, Choice, LeverSearch, Overshoot
 from vrambench.advice.setups import Setups, priced_devices, setups
-from vrambench.advice.sizes import WORTH_A_PLAN
 from vrambench.advice.sizing import Sizing, fewest_gpus
 from vrambench.catalog.devices import speed_of
 from vrambench.errors import InputError, first_few
@@ -192,13 +191,14 @@ def _check_request(
 
 
 def _fastest(context: PlanContext, overshoot: Overshoot, has_room: bool) -> list[Option]:
-    """The fastest settings, then those that give up a clear part of the gain for fewer changes."""
+    """The fastest settings, then those that keep half of the gain or more with fewer changes."""
     search = SpeedSearch(Choices(context), overshoot, _PATIENCE)
     best = search.fastest()
     first = best and search.best_option(best, explained=True)
     if not (best and first and first.overrides):
         return []
-    options, ceiling = [first], (context.own_step_s or 0) * (1 - WORTH_A_PLAN) if has_room else 0
+    options, own_s = [first], context.own_step_s or 0
+    ceiling = min((own_s + first.step_s) / 2, own_s * (1 - WORTH_A_PLAN)) if has_room else 0
     for point in search.simpler(best):
         if len(options) < _OPTIONS and point.step_s < ceiling:
             option = search.option(point, explained=True)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from vrambench.advice.choices import Choices, Settable
+from vrambench.advice.choices import WORTH_A_PLAN, Choices, Settable
 from vrambench.advice.fastest import SpeedSearch
 from vrambench.advice.options import Cost, Option, PlanContext
 from vrambench.advice.search import Overshoot
-from vrambench.advice.sizes import WORTH_A_PLAN, Tuned
+from vrambench.advice.sizes import Tuned
 from vrambench.advice.sizing import clusters_of
 from vrambench.catalog.devices import resolve_device
 from vrambench.errors import InputError

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from vrambench.advice.choices import Choices, pulled
+from vrambench.advice.choices import WORTH_A_CHANGE, Choices
 from vrambench.advice.levers import UTILIZATION, PassSize
 from vrambench.advice.search import Choice, Overshoot
 from vrambench.advice.trials import SpeedTrial, trial_of
@@ -12,9 +12,7 @@ from vrambench.spec import Job, Profile, Stage
 from vrambench.timing import step_time
 from vrambench.timing.lengths import are_assumed
 
-# Shares of the step. The time model ranks settings that differ by a fifth, so far less than this is noise.
-WORTH_A_CHANGE, WORTH_A_PLAN = 0.02, 0.05
-_WORTH_A_NOTCH = 0.004  # of a size that moves anyway
+_WORTH_A_NOTCH = 0.004  # of the step, for a size that moves anyway
 TIMING_WORK = 0.2  # of a trial's
 _CORRECTIONS = 3  # of the utilization, from the room that each trial shows
 Seconds = dict[Stage, float]
@@ -27,6 +25,7 @@ class Tuned(NamedTuple):
     sizes: Changes
     trial: SpeedTrial
     seconds: Seconds
+    penalty: float
 
     @property
     def safe(self) -> bool:
@@ -39,16 +38,16 @@ class Tuned(NamedTuple):
     @property
     def score(self) -> float:
         """Lower is better."""
-        return score_of(self.choice, self.seconds) if self.safe else math.inf
+        return score_of(self.seconds, self.penalty) if self.safe else math.inf
 
     def could_save(self, stage: Stage, least: Seconds) -> bool:
         """Whether a stage is far enough from its least to matter."""
         return self.seconds.get(stage, 0) - least.get(stage, 0) > _WORTH_A_NOTCH * self.step_s
 
 
-def score_of(choice: Choice, seconds: Seconds) -> float:
-    """The step's logarithm. Each lever has to pay for being moved."""
-    return math.log(sum(seconds.values()) or math.inf) + WORTH_A_CHANGE * pulled(choice)
+def score_of(seconds: Seconds, penalty: float) -> float:
+    """The step's logarithm, and what the levers have to gain."""
+    return math.log(sum(seconds.values()) or math.inf) + penalty
 
 
 class SizeFitter:
@@ -62,9 +61,10 @@ class SizeFitter:
         """A choice at these very sizes."""
         self.work += 1
         if not (unsized := self._choices.unsized(choice)):
-            return Tuned(choice, sizes, SpeedTrial(self._choices.job, other_excess=math.inf), {})
+            return Tuned(choice, sizes, SpeedTrial(self._choices.job, other_excess=math.inf), {}, 0)
         trial = trial_of(unsized.job.changed(sizes), self._overshoot)
-        return Tuned(choice, sizes, trial, self._timed(trial.job, trial.cache_mib) if trial.excess else {})
+        seconds = self._timed(trial.job, trial.cache_mib) if trial.excess else {}
+        return Tuned(choice, sizes, trial, seconds, self._choices.penalty(choice))
 
     def seconds(self, choice: Choice, sizes: Changes, cache_mib: float) -> Seconds:
         """With so much KV cache, whether there is room for it or not."""
@@ -88,7 +88,7 @@ class SizeFitter:
         """The choice at its best sizes, starting from another job's. None if it cannot beat that score."""
         sizes = self._choices.sizes_like(choice, like)
         unsized, least = self._choices.unsized(choice), self.least(choice, sizes)
-        if not unsized or score_of(choice, least) >= to_beat:
+        if not unsized or score_of(least, self._choices.penalty(choice)) >= to_beat:
             return None
         point = self._with_cache(choice, sizes, least, to_beat)
         while point and not point.safe:
@@ -104,7 +104,7 @@ class SizeFitter:
             for stage in (each.stage for each in blamed if point and each.stage in point.seconds):
                 assert point
                 least[stage] = max(least[stage], min(point.seconds[stage], before.seconds[stage]))
-            if score_of(choice, least) >= to_beat:
+            if score_of(least, self._choices.penalty(choice)) >= to_beat:
                 return None
         for size in unsized.passes:
             for direction in (1, -1):
@@ -172,7 +172,7 @@ class SizeFitter:
             sizes = sizes | {UTILIZATION: allowed[-1]}
             if to_beat < math.inf and trial.job.rollout.sleep:
                 seconds = self.seconds(choice, sizes, trial.cache_mib + (allowed[-1] - share) * mib)
-                if score_of(choice, least | {Stage.ROLLOUT: seconds[Stage.ROLLOUT]}) >= to_beat:
+                if score_of(least | {Stage.ROLLOUT: seconds[Stage.ROLLOUT]}, point.penalty) >= to_beat:
                     return None
             point = self.tried(choice, sizes)
         return point

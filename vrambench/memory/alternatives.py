@@ -14,7 +14,10 @@ _ZERO = ("zero1", "zero2", "zero3")
 
 
 def alternatives(job: Job) -> Iterator[Lever]:
-    """A lever's steps are in no order of strength, and none is what the job has."""
+    """A lever's steps are in no order of strength, and none is what the job has.
+
+    One without an effect sets a single size, and is named as that is in a sentence.
+    """
     if serving_engine(job):
         yield from _engine(job)
     if trainer := job.trainer:

@@ -113,11 +113,12 @@ def _by_cost(plan: Plan, options: Sequence[Option], caveat: str, every_row: bool
         rows = [(*row, mark) for row, mark in zip(_cost_rows(options, priced), marks, strict=True)]
         yield Section(title, rows, remarks)
     if plan.other_gpus:
-        unit = "dollars an hour" if priced else f"times the price of the {plan.forecast.job.device.name}"
+        own = plan.forecast.job.device.name
+        unit = "in dollars an hour" if priced else f"a multiple of the price of the {own}"
         heading, *rows = _cost_rows(plan.other_gpus, False)
         evens = [each.cost and each.cost.break_even for each in plan.other_gpus]
         table = [(*row, f"{even:.2g}" if even else "-") for row, even in zip(rows, evens, strict=True)]
-        remarks = [f"A card is the cheaper one below its break-even, in {unit}."] * any(evens)
+        remarks = [f"A card is the cheaper one below its break-even, {unit}."] * any(evens)
         yield Section("The cheapest setup of other cards", [(*heading, "Break-even"), *table], remarks)
     for option in (*options, *plan.other_gpus):
         if every_row or (option.cost and option.cost.best_value):

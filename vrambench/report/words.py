@@ -1,5 +1,6 @@
 """A forecast and a plan in words, for the terminal, the page and the notebook. Standard library only."""
 
+import re
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -38,6 +39,7 @@ _OUTCOMES = {
     "other_failure": ("Failed, but not for lack of memory", "yellow"),
     "undetermined": ("Undetermined: the log states no cause", "yellow"),
 }
+_READY = re.compile(r"\(|--[\w.-]+ ")  # a remark in brackets, or a flag and its values, quoted already
 _OTHER_LENGTHS = {
     "caps": "At the worst lengths that the caps allow",
     "typical": "At the real lengths",
@@ -266,14 +268,11 @@ def _against(ratio: float | None) -> str:
 
 
 def arguments_of(option: "Option", indent: str = "") -> str:
-    """An option's overrides as its framework's command takes them; for code, the lines to change.
-
-    An argument in brackets says what to remove.
-    """
+    """An option's overrides as its framework's command takes them; for code, the lines to change."""
     if option.edits:
         return "\n".join(indent + edit for edit in option.edits)
     arguments = map(framework_named(option.forecast.job.framework).as_argument, option.overrides)
-    return " \\\n".join(indent + (each if each.startswith("(") else shlex.quote(each)) for each in arguments)
+    return " \\\n".join(indent + (each if _READY.match(each) else shlex.quote(each)) for each in arguments)
 
 
 def plan_sections(plan: "Plan") -> Iterator[tuple[str, list["Option"]]]:

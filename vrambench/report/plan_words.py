@@ -7,10 +7,12 @@ from typing import NamedTuple
 from vrambench.advice.largest import Largest, Maximum
 from vrambench.advice.options import Cost, Option
 from vrambench.advice.plan import Plan
+from vrambench.advice.sizing import Sizing
 from vrambench.report import words
 from vrambench.spec.forecast import duration, figure, gib
 
 STEPS_IF_UNKNOWN = 100
+_NO_HARMLESS_CHANGE = "No change that leaves the training result as it is makes it fit on these GPUs."
 _UNSAFE_COUNTS = "These counts are not safe until what blocks the plan is dealt with."
 _RUNGS = "For a row's overrides, set its value and give --objective time; --json has them all."
 Row = tuple[str, ...]
@@ -47,12 +49,9 @@ def sections(plan: Plan, *, every_row: bool = False) -> Iterator[Section]:
     elif plan.objective == "time":
         yield from _by_time(plan, options, caveat)
     else:
-        yield from (Section(title, options=listed) for title, listed in words.plan_sections(plan))
-        if plan.fits and plan.forecast.time:
-            yield Section("For the fastest settings of every kind, give --objective time.")
+        yield from _by_changes(plan, options, caveat)
     if plan.min_gpus:
-        title, listed = words.fewest_section(plan.min_gpus)
-        yield Section(title, options=listed)
+        yield _fewest(plan.min_gpus)
     if plan.gpu_table:
         remarks = [_UNSAFE_COUNTS] * any(sizing.withheld for sizing in plan.gpu_table)
         remarks.append("For a row's overrides, plan again with its --gpu and --min-gpus.")
@@ -61,13 +60,42 @@ def sections(plan: Plan, *, every_row: bool = False) -> Iterator[Section]:
         yield Section("The fewest GPUs are seldom the best buy; --objective cost weighs them against time.")
 
 
+def _by_changes(plan: Plan, options: Sequence[Option], caveat: str) -> Iterator[Section]:
+    harmless = [option for option in options if not option.changes_training]
+    if plan.fits:
+        full = "Neither the micro-batch nor gpu_memory_utilization can rise safely."
+        yield Section("To use the room that is left" if harmless else full, options=harmless)
+        if plan.forecast.time:
+            yield Section("For the fastest settings of every kind, give --objective time.")
+        return
+    if harmless:
+        yield Section(f"Changes that leave the training result as it is{caveat}", options=harmless)
+    elif not plan.has_room:
+        yield Section(_NO_HARMLESS_CHANGE)
+    elif not options:
+        yield Section("The memory that is counted fits with no change.")
+    if others := [option for option in options if option.changes_training]:
+        yield Section(f"Changes that alter the training result{caveat}", options=others)
+
+
+def _fewest(sizing: Sizing) -> Section:
+    name, option = sizing.device.name, sizing.option or sizing.withheld
+    if option is None:
+        return Section(f"No number of {name} up to 64 nodes is enough without altering the training.")
+    as_it_is = f"; {sizing.gpus_unchanged} with no other change" if sizing.gpus_unchanged else ""
+    caveat = "" if sizing.option else ", not yet safe"
+    return Section(
+        f"The fewest GPUs{caveat}: {option.forecast.job.gpus} x {name}{as_it_is}", options=[option]
+    )
+
+
 def _by_time(plan: Plan, options: Sequence[Option], caveat: str) -> Iterator[Section]:
     if options:
         yield Section(f"The fastest safe settings on these GPUs{caveat}", options=options[:1])
     elif plan.has_room:
         yield Section("No safe change is forecast to shorten the step by 5% or more.")
     else:
-        yield Section("No change that leaves the training result as it is makes it fit on these GPUs.")
+        yield Section(_NO_HARMLESS_CHANGE)
     if options[1:]:
         yield Section("With fewer changes", options=options[1:])
 

@@ -1,6 +1,5 @@
 """A forecast and a plan in words, for the terminal, the page and the notebook. Standard library only."""
 
-import re
 import shlex
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -17,8 +16,6 @@ from vrambench.spec.forecast import FittingLengths, duration, figure, gib
 if TYPE_CHECKING:
     from vrambench.advice.growth import Crossing, Growth
     from vrambench.advice.options import Option
-    from vrambench.advice.plan import Plan
-    from vrambench.advice.sizing import Sizing
     from vrambench.logs import Diagnosis
 
 VERDICTS = {
@@ -39,7 +36,6 @@ _OUTCOMES = {
     "other_failure": ("Failed, but not for lack of memory", "yellow"),
     "undetermined": ("Undetermined: the log states no cause", "yellow"),
 }
-_READY = re.compile(r"\(|--[\w.-]+ ")  # a remark in brackets, or a flag and its values, quoted already
 _OTHER_LENGTHS = {
     "caps": "At the worst lengths that the caps allow",
     "typical": "At the real lengths",
@@ -268,40 +264,14 @@ def _against(ratio: float | None) -> str:
 
 
 def arguments_of(option: "Option", indent: str = "") -> str:
-    """An option's overrides as its framework's command takes them; for code, the lines to change."""
+    """An option's overrides as its framework's command takes them; for code, the lines to change.
+
+    An argument in brackets is a remark, such as what to remove.
+    """
     if option.edits:
         return "\n".join(indent + edit for edit in option.edits)
     arguments = map(framework_named(option.forecast.job.framework).as_argument, option.overrides)
-    return " \\\n".join(indent + (each if _READY.match(each) else shlex.quote(each)) for each in arguments)
-
-
-def plan_sections(plan: "Plan") -> Iterator[tuple[str, list["Option"]]]:
-    """The options under their titles. A title without options is a sentence."""
-    options = (*plan.options, *plan.withheld)
-    harmless = [option for option in options if not option.changes_training]
-    caveat = ", if that is dealt with" if plan.withheld else ""
-    if plan.fits:
-        full = "Neither the micro-batch nor gpu_memory_utilization can rise safely."
-        yield "To use the room that is left" if harmless else full, harmless
-        return
-    if harmless:
-        yield f"Changes that leave the training result as it is{caveat}", harmless
-    elif not plan.has_room:
-        yield "No change that leaves the training result as it is makes it fit on these GPUs.", []
-    elif not options:
-        yield "The memory that is counted fits with no change.", []
-    if others := [option for option in options if option.changes_training]:
-        yield f"Changes that alter the training result{caveat}", others
-
-
-def fewest_section(sizing: "Sizing") -> tuple[str, list["Option"]]:
-    """The fewest GPUs of one type, as one more of `plan_sections`."""
-    name, option = sizing.device.name, sizing.option or sizing.withheld
-    if option is None:
-        return f"No number of {name} up to 64 nodes is enough without altering the training.", []
-    as_it_is = f"; {sizing.gpus_unchanged} with no other change" if sizing.gpus_unchanged else ""
-    caveat = "" if sizing.option else ", not yet safe"
-    return f"The fewest GPUs{caveat}: {option.forecast.job.gpus} x {name}{as_it_is}", [option]
+    return " \\\n".join(indent + (each if each.startswith("(") else shlex.quote(each)) for each in arguments)
 
 
 def growth_sentences(growth: "Growth | None", job: Job) -> list[str]:

@@ -41,7 +41,7 @@ _STANDBY_OLD_VLLM = (0.9, 0.875, 0.85, 0.825, 0.8, 0.75, 0.7)
 _STANDBY = (0.925, 0.925, 0.9, 0.825, 0.8, 0.775, 0.75)
 
 
-class Sizing(NamedTuple):
+class EngineLimits(NamedTuple):
     """What Unsloth passes to vLLM, and prints."""
 
     utilization: float
@@ -79,7 +79,7 @@ def slot_rank(job: Job) -> int:
     return next((rank for rank in RANKS if rank >= asked), asked)
 
 
-def sizing(job: Job) -> Sizing:
+def sizing(job: Job) -> EngineLimits:
     """The utilization is a share of what is free, and a context that the estimate cannot hold is cut."""
     rollout, shape, total = job.rollout, job.model, job.device.usable_mib * MIB
     release, context = release_of(job.versions.of("unsloth")), rollout.max_model_len or shape.max_positions
@@ -112,7 +112,7 @@ def sizing(job: Job) -> Sizing:
     sequences = int(sequences * (1.05 if fp8 else 1))
     if rollout.max_num_seqs != AUTOMATIC_SEQUENCES and release > (2026, 10, 1):
         sequences = rollout.max_num_seqs
-    return Sizing(budget / total, context, sequences, max(tokens, sequences), left / MIB / 1024)
+    return EngineLimits(budget / total, context, sequences, max(tokens, sequences), left / MIB / 1024)
 
 
 class SharedVllm(Vllm):

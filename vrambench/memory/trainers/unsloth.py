@@ -59,7 +59,7 @@ def _rows(job: Job, batch: Batch) -> int:
     return max(1, round(batch.tokens / (job.lengths.max_prompt + job.lengths.max_response)))
 
 
-class Unsloth(Ddp):
+class UnslothTrainer(Ddp):
     title = "Unsloth"
     extrapolation_error = ExtrapolationError(300, 0.04)
     loads_whole_model = False
@@ -148,4 +148,4 @@ class Unsloth(Ddp):
             yield Lever("plain 4 bits", ({"trainer.base_format": "4bit_nested"},), 3, effect, True)
 
 
-TRAINERS.register("unsloth", Unsloth())
+TRAINERS.register("unsloth", UnslothTrainer())

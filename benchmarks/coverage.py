@@ -2,8 +2,8 @@
 
 Run as `python benchmarks/coverage.py FOLDER... [--verbose] [--failures]`. Shell scripts, Python, notebooks
 and recipes are read, never run. A file is whole when it gives a forecast with nothing unmodelled, from a card
-alone. Its own words decide whether it is in scope, so that refusing a file cannot raise the share. A file that
-leaves its model to the user, or names one that is not found, is not whole; it is tried again with `--model`.
+alone. Its own words decide whether it is in scope, so that refusing a file cannot raise the share. A file
+that leaves its model to the user, or names one that is not found, is not whole; it is tried with `--model`.
 """
 
 import argparse

@@ -135,3 +135,9 @@ def test_a_recipe_finds_its_accelerate_file(repository):
     assert "README.md, line 3" in said(found)
     assert read(None, "accelerate_config=zero2", source=recipe).job.trainer.strategy == "zero2"
     assert read(recipe.read_text()).job.gpus == 1
+
+
+def test_measure_launches_no_other_trainer_as_grpo(tmp_path, cli):
+    (tmp_path / "t.py").write_text(trainer("RLOO"))
+    result = cli("measure", tmp_path / "t.py", "--gpu", "H100", "--dry-run", "--output", tmp_path / "runs")
+    assert result.code == 2 and "give your own command" in result.err

@@ -258,7 +258,7 @@ class Expressions(State, ABC):
             return self.computed(lambda item, among: (item in among) == (kind is ast.In), left, among)
         if kind in (ast.Is, ast.IsNot) or (right is None and kind in (ast.Eq, ast.NotEq)):
             for side in (left, right):
-                if not (is_object(side) or getattr(side, "text", "")):
+                if not (is_object(side) or (isinstance(side, Unknown) and side.text)):
                     return self.opaque(side)
             return (left is right) == (kind in (ast.Is, ast.Eq))
         return self.computed(_OPERATORS[kind], left, right)

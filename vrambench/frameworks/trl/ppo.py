@@ -106,8 +106,8 @@ def options_for(job: Job, written: Written) -> Written:
     """Of GRPO's options those that PPO has, and its own."""
     trainer = job.trainer
     assert trainer and trainer.critic
-    lacking = ("rollout.engine", "rollout.samples", "trainer.reference", "trainer.fused_head")
-    lacking += ("trainer.entropy_in_update", "lengths.forced_response")
+    lacking = ["rollout.engine", "rollout.samples", "trainer.reference", "trainer.fused_head"]
+    lacking += ["trainer.entropy_in_update", "lengths.forced_response"]
     models = {"value_model": (trainer.critic.model or job.model).name}
     for each in (job.residents or ())[:1]:
         models |= {"reward_model": each.model.name, "reward_dtype": DTYPE_NAMES[each.dtype]}

@@ -16,7 +16,7 @@ from vrambench.frameworks.launching.launcher import FrameworkLauncher, Launch, L
 from vrambench.frameworks.launching.software import software_checks
 from vrambench.frameworks.launching.variables import QUIET
 from vrambench.frameworks.request import read_job
-from vrambench.frameworks.trl import launch_config, launch_shape, trainer_arguments
+from vrambench.frameworks.trl.writer import launch_config, launch_shape, trainer_arguments
 from vrambench.spec import Device, Job, Lengths, ModelShape, Reading, Rollout, Trainer, Versions
 
 TINY_MODEL = ModelShape(

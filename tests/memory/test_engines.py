@@ -179,6 +179,12 @@ def test_transformers_generates_on_the_whole_gathered_model():
     assert (found["weights"], found["gathered_weights"], found["optimizer_state"]) == (124, 248 * 2, 248 * 3)
 
 
+@pytest.mark.parametrize(("stage", "gradients"), [("zero2", 0), ("zero3", 248 * 2 / 4 + 1e9 / MI)])
+def test_zero3_keeps_its_gradients_and_bucket_beside_the_engine(stage, gradients):
+    for found in moments(toy(TRL, strategy=stage), Stage.ROLLOUT):
+        assert found.get("gradients", 0) == pytest.approx(gradients)
+
+
 @pytest.mark.parametrize(
     ("changes", "contexts"),
     [({}, 1), (TRL, 2 / 3), ({"trainer": None}, 2 / 3), ({"versions.verl": "0.7.0"}, 2 / 3)],

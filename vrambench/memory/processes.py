@@ -189,9 +189,8 @@ def _trained(
     job: Job, trainer: Trainer, states: ModelStates, own: RoleStates, batch: Batch, passes: list[Stage]
 ) -> _Process:
     backend, role, behaviour = states.backend, own.role, _behaviour(job)
-    prefix, stage = ("critic_", Stage.CRITIC_UPDATE) if role.value_head else ("", Stage.ACTOR_UPDATE)
-    buffers = [(prefix + name, mib, constant) for name, mib, constant in backend.between_updates(role)]
-    idle = scoring = awake = [*own.weights, *own.optimizer, *buffers]
+    stage = Stage.CRITIC_UPDATE if role.value_head else Stage.ACTOR_UPDATE
+    idle = scoring = awake = [*own.weights, *own.optimizer, *own.buffers]
     size, host = backend.footprint(role), backend.host_mib(role)
     if trainer.sleeps and behaviour.sleeps_whole:
         # The memory saver copies all but the gradients, and the weights where they have a backup already.
@@ -208,10 +207,11 @@ def _trained(
     turns = [(Stage.INITIALIZING, awake), *((each, [*scoring, *added]) for each in passes)]
     prompts = min(trainer.mini_batch_size or trainer.batch_size, trainer.batch_size)
     batch = fullest_batch(job, prompts, trainer.micro_batch, trainer.token_budget, trainer.sequence_parallel)
-    if buffers:  # the gradients' is there in the first micro-batch too
-        batch = batch._replace(micro_batches=max(2, batch.micro_batches))
     resident = [*own.weights, *replayed(job, batch.tokens), *_rounded_experts(role, saved=True)]
-    turns += [(stage, [*resident, *terms]) for terms in backend.update(job, trainer, role, batch, warm=True)]
+    turns += [
+        (stage, [*resident, *terms])
+        for terms in backend.update(job, trainer, role, own.update_batch(batch), warm=True)
+    ]
     if job.schedule.checkpoint and not role.value_head:
         turns.append((Stage.CHECKPOINT, [*scoring, ("sync_gather", sent_at_once_mib(job), EXACT)]))
     return _Process(idle, turns, host)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.roles import Role
 from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, Terms
+from vrambench.memory.tokens import Batch
 from vrambench.memory.trainers import TRAINERS, TrainerBackend
 from vrambench.memory.weights import base_quantization
 from vrambench.spec import Critic, Job, Trainer
@@ -20,11 +21,16 @@ class RoleStates:
     weights: Terms  # always on the GPU
     optimizer: Terms  # likewise, once it has stepped
     offloaded: Terms  # on the host, and brought back for each pass
+    buffers: Terms  # of its update, which stay between updates
 
     @property
     def reloaded(self) -> Terms:
         """The offloaded shards once they are back."""
         return [*self.offloaded, *((CACHE, mib, "reload_cache") for _, mib, _ in self.offloaded)]
+
+    def update_batch(self, batch: Batch) -> Batch:
+        """A lasting buffer of gradients is there in the first micro-batch, as it would be in a second."""
+        return batch._replace(micro_batches=max(2, batch.micro_batches)) if self.buffers else batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +74,10 @@ def model_states(job: Job, trainer: Trainer, stage: int = 0) -> ModelStates:
     """The trainer's roles, as its backend lays them out on the GPUs of a pipeline stage."""
     backend, roles = TRAINERS[trainer.strategy], roles_of(job, trainer, stage)
     actor, critic = _states(backend, roles.actor, trainer, ""), None
-    at_start, optimizers = [*actor.weights], [*actor.optimizer]
+    at_start, optimizers = [*actor.weights, *actor.buffers], [*actor.optimizer]
     if roles.critic and trainer.critic:
         critic = _states(backend, roles.critic, trainer.critic, "critic_")
-        at_start += critic.weights
+        at_start += [*critic.weights, *critic.buffers]
         optimizers += critic.optimizer
     gathered: Terms = []
     on_host = backend.reference_on_host(job, trainer)
@@ -124,17 +130,19 @@ def _role(job: Job, trainer: Trainer, part: Trainer | Critic, stage: int = 0) ->
 
 
 def _states(backend: TrainerBackend, role: Role, settings: Trainer | Critic, prefix: str) -> RoleStates:
+    buffers = [(prefix + name, mib, constant) for name, mib, constant in backend.between_updates(role)]
     if role.cpu_offload:
-        return RoleStates(role, settings, [], [], [])
+        return RoleStates(role, settings, [], [], [], buffers)
     size = backend.footprint(role)
     shards: Terms = [(f"{prefix}weights", size.weights_mib, EXACT)]
     state: Terms = [] if role.optimizer_offload else [(f"{prefix}optimizer_state", size.optimizer_mib, EXACT)]
     if role.param_offload:
-        return RoleStates(role, settings, backend.kept(role), state, shards)
+        return RoleStates(role, settings, backend.kept(role), state, shards, buffers)
     return RoleStates(
         role,
         settings,
         [*shards, *backend.kept(role), ("allocator_holes", size.fragmentation_mib, "holes")],
         state,
         [],
+        buffers,
     )

@@ -149,11 +149,12 @@ def _updates(job: Job, trainer: Trainer, states: ModelStates) -> list[Pass]:
     def update(stage: Stage, each: RoleStates, others: Terms) -> list[Pass]:
         part = each.settings
         batch = fullest_batch(job, prompts, part.micro_batch, part.token_budget, part.sequence_parallel)
-        resident = [*states.at_start, *states.gathered_reference, *others, *each.reloaded]
+        resident = [term for term in states.at_start if term not in each.buffers]  # the pass counts those
+        resident += [*states.gathered_reference, *others, *each.reloaded]
         resident += replayed(job, batch.tokens)
         return [
             (stage, resident, added)
-            for added in states.backend.update(job, trainer, each.role, batch, warm=warm)
+            for added in states.backend.update(job, trainer, each.role, each.update_batch(batch), warm=warm)
         ]
 
     actor, critic = states.actor, states.critic

@@ -61,7 +61,7 @@ def builds_trainer(head: bytes) -> bool:
 
     with suppress(InputError):
         cells = cells_of(decode(head, ""), "")
-        return any(re.search(r"(?:GRPO|RLOO|PPO)\w*(?:Trainer|Config)\(", cell.text) for cell in cells)
+        return any(re.search(r"(?:GRPO|RLOO|PPO)\w*Config\(|Trainer\(", cell.text) for cell in cells)
     return False
 
 

@@ -61,6 +61,7 @@ FORMS = {
         "--max_completion_length 768",
         "!bash r.sh 4",
     ),
+    "exported": f"{HEAD}get_ipython().run_cell_magic('capture', '', {'!ls' + chr(10) + PLAIN!r})",
     "fenced": f"My script:\n```python\n{PLAIN}```\nIt's slow.",
     "windows": "\ufeff" + PLAIN.replace("\n", "\r\n"),
 }
@@ -218,6 +219,7 @@ def test_an_option_of_verl_that_may_be_added_is_unknown():
             "supervised",
         ),
         ("from nemo_rl.algorithms.grpo import GRPOConfig\nGRPOConfig()", "NeMo-RL"),
+        (notebook("import trl\ntrl.SFTTrainer()", outputs=["Loading"]), "supervised"),
         (notebook(PLAIN)[:-30], "not valid JSON"),
     ],
 )

@@ -54,6 +54,7 @@ def test_ppo_holds_four_models():
     reading = read(PPO)
     job = reading.job
     assert (job.trainer.batch_size, job.rollout.samples, job.lengths.max_response) == (20, 1, 100)
+    assert job.trainer.epochs == 4
     assert job.trainer.reference and not job.trainer.gradient_checkpointing
     assert job.trainer.critic.model.name == job.residents[0].model.name == QWEN
     assert not reading.unmodelled and not reading.refusals
@@ -93,7 +94,9 @@ def test_the_old_ppo_trainer_is_refused():
         )
 
 
-@pytest.mark.parametrize("text", [PPO, trainer("RLOO"), trainer("GRPO", extra="tools=[search]")])
+@pytest.mark.parametrize(
+    "text", [PPO, trainer("RLOO", "num_iterations=2"), trainer("GRPO", extra="tools=[search]")]
+)
 def test_a_saved_forecast_reads_back(text):
     saved = predict(text=text, gpu="H100")
     assert predict(text=json.dumps(saved.to_dict())).job == saved.job

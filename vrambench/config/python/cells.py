@@ -20,7 +20,7 @@ _LINE_MAGIC = re.compile(
     r"([ \t]*)(?:(\w+ *= *)?(!!?|%[A-Za-z]\w*)(?!=)(.*)|\??\??[\w.]+\?\??\s*)", re.DOTALL
 )
 _CELL_MAGIC = re.compile(r"[ \t]*%%(\w+)(.*)")
-_PYTHON_CELLS = ("capture", "time", "timeit", "prun", "wandb", "python", "python3")
+PYTHON_CELLS = ("capture", "time", "timeit", "prun", "wandb", "python", "python3")
 _BARE_COMMAND = re.compile(
     r"([ \t]*)((?:pip3?|conda|uv) (?:install|pip|uninstall) .*|(?:cd|ls) [\w/.~-]+\s*)"
 )
@@ -161,7 +161,7 @@ def _with_magics(text: str) -> str:
     lines = text.split("\n")
     for index, line in enumerate(lines):
         if found := _CELL_MAGIC.match(line):
-            if found[1] not in _PYTHON_CELLS:
+            if found[1] not in PYTHON_CELLS:
                 body = "\n".join(lines[index + 1 :])
                 return "\n" * index + f"{MAGIC}({'%%' + found[1]!r}, {found[2].strip()!r}, {body!r})"
             lines[index] = ""

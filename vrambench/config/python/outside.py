@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vrambench.config.documents import load_json, load_yaml, parse_python
+from vrambench.config.python.cells import PYTHON_CELLS, Cell, parse_cell
 from vrambench.config.python.result import HOLE, MAX_TEXT, SCALARS, Call, ShellText, Table, Unknown, cause_of
 from vrambench.config.python.state import MISSING
 from vrambench.config.settings import named_text
@@ -42,7 +43,7 @@ def of_file(state: "Objects", opened: Call, name: str, args: Sequence[Any]) -> A
     """Also the calls to `get_ipython()` in a notebook that was exported as a script."""
     path = opened.args[0] if opened.args else None
     match name, args:
-        case "system", [str(command)]:
+        case "system" | "getoutput", [str(command)]:
             return magic(state, "!", command, "")
         case "run_line_magic" | "run_cell_magic", [str(kind), str(line), *cell] if not state.opaque(cell):
             return magic(state, "%" * (1 + len(cell)) + kind, line, str(cell[0]) if cell else "")
@@ -133,6 +134,9 @@ def magic(state: "Objects", kind: str, line: str, cell: str) -> Any:
     if kind in ("!", "!!", "%sx", "%system", "%cd", "%run", "%pip"):
         program = {"%cd": "cd ", "%run": "python ", "%pip": "pip "}.get(kind, "")
         _emit(state, program + _filled(state, line), state.environment)
+    elif kind[2:] in PYTHON_CELLS and cell:  # as an exported notebook spells them
+        state.budget.spend(20, 8 * len(cell))
+        state.run_code(parse_cell(Cell(state.code.name, cell, state.node.lineno)), state.scope)
     elif kind in _SHELL_CELLS:
         _emit(state, cell, state.environment, 1)
     elif kind in ("%%writefile", "%%file") and line.split():

@@ -134,6 +134,10 @@ class State(ABC):
         """What a function returns, in the scope at hand."""
 
     @abstractmethod
+    def run_code(self, code: Code, scope: Scope) -> str | None:
+        """The place at which a file or a cell raises or exits, if it does."""
+
+    @abstractmethod
     def imported(self, name: str) -> Any:
         """What a dotted name stands for."""
 

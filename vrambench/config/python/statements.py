@@ -348,7 +348,6 @@ class Evaluator(Objects):
         return scope
 
     def run_code(self, code: Code, scope: Scope) -> str | None:
-        """The place at which it raises or exits, if it does."""
         outer = self.scope, self.code, self.node
         self.scope, self.code = scope, code
         try:

@@ -79,6 +79,9 @@ class Trl(Framework[TrlConfig]):
         """From `trainer/grpo_trainer.py`, `kernels/chunked_logprob.py` and Accelerate's `fsdp_utils.py`."""
         return Behaviour(
             head=JointLogits(ResponseLogits(tiled=release_of(versions.trl) >= (1, 15))),
+            counts_updates=True,
+            # In between, vLLM's importance correction needs them from a pass of their own.
+            reuses_logprobs=not (0, 23) <= release_of(versions.trl) < (1, 20),
             always_pads=True,
             upcasts_trained=True,
             fused_optimizer=True,

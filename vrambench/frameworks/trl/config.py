@@ -154,6 +154,11 @@ class TrlConfig(Config):
     def model_key(self) -> str:
         return self.key("model_name_or_path")
 
+    @property
+    def epochs(self) -> tuple[str, int]:
+        """The option for the passes over each batch, and its default."""
+        return ("num_ppo_epochs", 4) if self.trainer == "ppo" else ("num_iterations", 1)
+
     def has(self, name: str) -> bool:
         return name in self.keys
 

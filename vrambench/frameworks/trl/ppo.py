@@ -67,7 +67,8 @@ def as_ppo(job: Job, config: TrlConfig) -> Job:
         load_format="auto",
         temperature=job.rollout.temperature,
     )
-    job = replace(job, trainer=trainer, rollout=rollout, residents=rewards or None)
+    schedule = replace(job.schedule, steps=None)  # it counts episodes, whatever `max_steps` says
+    job = replace(job, trainer=trainer, rollout=rollout, schedule=schedule, residents=rewards or None)
     _note_departures(job, config, sequences)
     return job
 

@@ -160,7 +160,9 @@ def _trainer(config: TrlConfig, model: ModelShape, batch: BatchSizes, gpus: int)
         )
     rank = _lora_rank(config)
     step = batch.micro_batch * gpus
+    epochs = options.value(config.epochs[0], count, config.epochs[1])
     return Trainer(
+        epochs=epochs if epochs > 1 else None,
         algorithm=config.trainer if config.trainer in ("rloo", "ppo") else "grpo",
         batch_size=-(-step * batch.steps // batch.samples),
         mini_batch_size=-(-step * batch.accumulation // batch.samples)

@@ -109,6 +109,9 @@ def options_for(job: Job, config: TrlConfig) -> Written:
     if trainer := job.trainer:
         batch = batch_options(job, trainer, config)
         own = _trainer(trainer, config) | _sharding(trainer, config)
+        passes, usual = ("num_ppo_epochs", 4) if trainer.critic else config.epochs
+        if (trainer.epochs or 1) != usual or config.options.has(passes):
+            own["epochs"] = {passes: trainer.epochs or 1}
         own |= dict.fromkeys(("micro_batch", "batch_size", "mini_batch_size"), batch)
         written |= {f"trainer.{name}": values for name, values in own.items()}
         written |= {"gpus": cluster | batch, "nodes": cluster | batch}

@@ -22,7 +22,7 @@ from vrambench.files.atomic import write_json, write_text
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = ROOT.parent / "shared"
-PAGES = ("docs/figures.md", "README.md")
+PAGES = ("docs/figures.md", "docs/planning.md", "README.md")
 
 # A step gets an empty folder and whether only to check, and returns the files that were stale.
 Step = Callable[[Path, bool], list[str]]
@@ -129,7 +129,7 @@ STEPS: dict[str, Step] = {
     "picture": _picture,
     **{
         module: partial(_figures, module)
-        for module in ("field", "accuracy", "calibration", "learning", "ablations")
+        for module in ("field", "accuracy", "calibration", "learning", "ablations", "step_time", "plans")
     },
 }
 

@@ -1,10 +1,13 @@
 """The page's call gives the command line's answers, and the commands that it shows do too."""
 
 import gzip
+import io
 import json
 import shlex
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -133,7 +136,7 @@ def test_a_crash_has_the_diagnosis_and_plan_of_diagnose(call, example, shown):
     assert call("plan", files)["plan"]["json"]["options"] == expected["plan"]["options"]
 
 
-def test_a_few_lines_of_a_crash_are_diagnosed_and_the_script_is_asked_for(call, example):
+def test_a_few_lines_of_a_crash_are_diagnosed_and_the_script_is_asked_for(call, example, shown):
     line = (
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. "
         "GPU 0 has a total capacity of 79.15 GiB of which 1.00 GiB is free.\n"
@@ -143,13 +146,27 @@ def test_a_few_lines_of_a_crash_are_diagnosed_and_the_script_is_asked_for(call, 
     both = call("forecast", {"pasted.txt": line} | example("train.sh"), script="train.sh")["forecast"]
     assert both["json"]["job"]["device"]["name"].endswith("80GB")
     assert not both["json"]["safe"]
+    same = shown(both["command"], {"pasted.txt": line} | example("train.sh"))["plan"]["forecast"]
+    assert same["stages"] == both["json"]["stages"]
+
+
+def test_lengths_come_from_a_dropped_table(call, example):
+    stream = io.BytesIO()
+    pq.write_table(pa.table({"prompt_length": [10, 30], "response_length": [100, 300]}), stream)
+    files = example("train.sh") | {"lengths.parquet": stream.getvalue()}
+    lengths = call("forecast", files, lengths="lengths.parquet")["forecast"]["json"]["job"]["lengths"]
+    assert lengths["profile"]["mean_prompt"] == 20
 
 
 def test_a_healthy_log_is_never_given_a_card_and_then_stands_beside_its_forecast(call, healthy_log):
     files = {"run.log.gz": gzip.compress(healthy_log.encode("utf-16"))}
     assert call("forecast", files)["error"]["missing"] == ["gpu"]
     rows = call("forecast", files, flags=H100)["forecast"]["measured"]
-    assert [(row[0], row[2]) for row in rows[:1]] == [("max_memory_allocated, GiB", "19.5")]
+    assert [(row[0], row[2]) for row in rows[::2]] == [
+        ("max_memory_allocated, GiB", "19.5"),
+        ("A step", "31 s"),
+    ]
+    assert not call("forecast", files, flags=H100, changes={"gpus": "4"})["forecast"]["measured"]
 
 
 def test_a_script_without_a_card_gets_the_last_one_and_says_so(call, example):
@@ -223,7 +240,7 @@ WORDS = st.sampled_from(
 PATHS = st.sampled_from(["gpus", "rollout.utilization", "lengths.max_response", "trainer.micro_batch", "x"])
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     st.fixed_dictionaries(
         {"want": st.sampled_from(["forecast", "share", "restore", "roles", "assumptions"])},

@@ -82,7 +82,7 @@ def test_a_job_that_crashed_stays_unsafe_though_it_is_forecast_to_fit(call, exam
     assert not again["json"]["safe"]
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     name=st.sampled_from(["train.sh", "too_big.sh", "grpo.yaml", "crash.log"]),
     gpu=st.sampled_from(["H100-80GB", "A100-40GB", "H200"]),

@@ -1,7 +1,7 @@
 """The page in Chromium, served and exported, against the command line."""
 
-import gzip
 import json
+import lzma
 import shlex
 from pathlib import Path
 
@@ -194,7 +194,7 @@ def test_a_crash_is_diagnosed_and_a_healthy_log_stands_beside_its_forecast(page,
     agrees()
     expected = cli("diagnose", "pasted.txt", "--json").json
     assert all(each in page.inner_text("#diagnosis") for each in (expected["evidence"], *expected["advice"]))
-    drop(page, {"run.log.gz": gzip.compress(healthy_log.encode("utf-16"))})
+    drop(page, {"run.log.xz": lzma.compress(healthy_log.encode("utf-16"))})
     page.select_option("#problem select", "A100-40GB")
     expected = agrees()["logged"]["max_memory_allocated_gib"]
     assert f"{expected:.1f}\t19.5" in page.inner_text("#beside")
@@ -315,10 +315,11 @@ def test_a_search_that_hangs_holds_up_no_forecast_and_is_never_shown(page, agree
     assert "To use the room" in page.inner_text("#plan")
 
 
-def test_the_benchmark_has_each_leaderboard_and_the_runs_with_their_credit(page, cli):
+def test_the_benchmark_has_each_leaderboard_and_the_runs_with_their_credit(page):
     page.click("#to-benchmark")
     page.wait_for_selector("#plot .point")
-    for track, rows in cli("leaderboard", "--json").json["tracks"].items():
+    boards = [json.loads(path.read_text()) for path in ROOT.glob("baselines/**/leaderboard.json")]
+    for track, rows in (each for board in boards for each in board["tracks"].items()):
         page.select_option("#track", track)
         methods = page.locator("#board td:nth-child(2)").all_inner_texts()
         assert [name.split(" (")[0] for name in methods] == [row["method"].split(" (")[0] for row in rows]

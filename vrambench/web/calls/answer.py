@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from vrambench.advice.options import Cost, Option
+from vrambench.api.question import Question
 from vrambench.errors import InputError
 from vrambench.frameworks.edits import edits_for
 from vrambench.frameworks.fields import explicit
@@ -88,7 +89,7 @@ def answer_of(asked: Asked) -> Json:
         "qualifications": [{"words": s, "tone": _TONES.get(c, "")} for s, c in qualifications if s],
         "facts": _facts(result, asked.request),
         "chart": _chart(result),
-        "measured": words.measured_rows(result),
+        "measured": _beside_log(result, question),
         "growth": words.growth_sentences(growth, job),
         "pipeline": words.pipeline_sentences(result),
         "in_log": words.log_sentences(result),
@@ -118,6 +119,16 @@ def timed(result: Forecast) -> StepTime | None:
     )
 
 
+def _beside_log(result: Forecast, question: Question) -> list[tuple[str, str, str, str]]:
+    """The log says nothing of a job that has been changed."""
+    if not (question.run and question.as_logged):
+        return []
+    rows = words.measured_rows(result)
+    if (time := timed(result)) and (seconds := question.run.timing.get("step_s")):
+        rows.append(("A step", duration(time.step_s), duration(seconds), f"{time.step_s / seconds - 1:+.0%}"))
+    return rows
+
+
 def _facts(result: Forecast, request: Request) -> list[Json]:
     capacity, room = result.job.device.capacity_mib, result.job.host_memory_mib
     low, high = map(gib, result.interval_mib)
@@ -138,12 +149,8 @@ def _time_and_cost(result: Forecast, request: Request) -> Iterator[tuple[str, st
         return
     step, _, unit = duration(time.step_s).partition(" ")
     low, high = (duration(seconds, time.step_s).partition(" ")[0] for seconds in time.interval_s)
-    yield (
-        "A step" + ", at assumed lengths" * (time.lengths == "assumed"),
-        step,
-        unit,
-        f"90%: {low} to {high}",
-    )
+    assumed = ", at assumed lengths" * (time.lengths == "assumed")
+    yield "A step", step, unit, f"90%: {low} to {high}{assumed}"
     try:
         price, steps = request.dollars(), request.step_count() or result.job.schedule.steps or _STEPS
     except InputError as error:  # which is no reason to hold back the rest

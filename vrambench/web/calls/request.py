@@ -10,8 +10,9 @@ from vrambench.frameworks.inputs import JobRequest
 
 MAX_FILE_BYTES = 40_000_000  # of all the files of a request
 MAX_REQUEST_BYTES = MAX_FILE_BYTES * 4 // 3 + 1_000_000  # in base64, with the rest
-_NOT_FLAGS = {"source", "text", "overrides", "env", "runs_here", "run", "generation_only"}
-FLAGS = tuple(each.name for each in fields(JobRequest) if each.name not in _NOT_FLAGS)
+FLAGS = tuple(
+    f.name for f in fields(JobRequest) if f.default is None and f.name not in ("source", "text", "run")
+)
 
 
 @dataclass(frozen=True, slots=True)

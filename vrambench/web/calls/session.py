@@ -49,11 +49,13 @@ class Asked(NamedTuple):
     def command(self, name: str, *more: str) -> str:
         """The equivalent command."""
         request, arguments = self.request, self.arguments
-        lengths = request.lengths
-        files = [request.source, request.script]
-        if request.script and name != "diagnose":
-            files, lengths = [request.script], lengths or request.source
-        flags = {flag: getattr(arguments, flag) for flag in FLAGS} | {"lengths": lengths}
+        files = [request.source]
+        flags = {flag: getattr(arguments, flag) for flag in FLAGS} | {"lengths": request.lengths}
+        if request.script and not more:  # Only `diagnose` takes a log beside a script.
+            name, files = "diagnose", [request.source, request.script]
+        elif request.script:
+            files, flags["gpu"] = [request.script], flags["gpu"] or self.question.reading.job.device.name
+            flags["lengths"] = request.lengths or (self.question.observed and request.source)
         words = [word for flag, value in flags.items() if value for word in (_flag(flag), str(value))]
         words += (word for pair in arguments.env.items() for word in ("--env", "=".join(pair)))
         words += (_flag(flag) for flag in ("worst_case", "allow_unmodelled") if getattr(request, flag))

@@ -17,10 +17,14 @@ export function showAnswer({ diagnosis, forecast, error }, latest = true) {
   part("problem").hidden = !error;
   for (const id of OF_A_FORECAST) part(id).hidden = !forecast;
   if (diagnosis) showDiagnosis(diagnosis);
+  // A crash is the news; of any other log, the forecast is.
+  part(diagnosis?.tone === "bad" || diagnosis?.tone === "warn" ? "loading" : "answer").after(
+    part("diagnosis"),
+  );
   if (error) showProblem(error, Boolean(diagnosis));
   if (forecast) showForecast(forecast);
   if (forecast && latest) showSettings(forecast);
-  if (error && latest && Object.keys(job.changes).length === 0) showControls([]);
+  if (error && latest && Object.keys(job.changes).length === 0) showSettings();
   if (hadFocus && !document.activeElement?.closest("#results :not([hidden])"))
     part("results").focus({ preventScroll: true });
 }
@@ -70,6 +74,7 @@ function showProblem({ message, missing, variables }, diagnosed) {
     ...(missing.includes("gpu") ? [cardChooser()] : []),
   );
   if ((missing.includes("script") || job.script) && diagnosed) asked.append(scriptField());
+  const isOfTheJob = !missing.includes("answer") && !missing.includes("back");
   const isAsking = asked.children.length > 0 || diagnosed;
   const words = isAsking ? "The forecast needs one more thing" : "No forecast";
   fill(
@@ -83,11 +88,9 @@ function showProblem({ message, missing, variables }, diagnosed) {
       "row",
       missing.includes("answer") && button("Try again", () => update({}, "again")),
       missing.includes("script") && diagnosed && button("Open the launch script", () => pick("script")),
-      !missing.includes("answer") &&
-        !diagnosed &&
-        job.source &&
-        button("Add a file that it needs", () => pick("companion")),
-      Object.keys(job.changes).length > 0 && button("Undo", () => part("undo").click()),
+      missing.includes("back") && button("Back to the job", () => update({}, "again")),
+      isOfTheJob && !diagnosed && job.source && button("Add a file that it needs", () => pick("companion")),
+      isOfTheJob && Object.keys(job.changes).length > 0 && button("Undo", () => part("undo").click()),
     ),
   );
 }
@@ -111,7 +114,8 @@ function showForecast(forecast) {
         "warn",
         "Not modelled, and it could take more memory:",
         list("", json.unmodelled),
-        button("Add a file that it names", () => pick("companion"), "quiet"),
+        json.unmodelled.some((each) => /\bfiles?\b|not read/.test(each)) &&
+          button("Add a file that it names", () => pick("companion"), "quiet"),
       ),
     forecast.card_assumed &&
       notice(
@@ -162,11 +166,12 @@ function showForecast(forecast) {
   fill(part("assumptions"), list("", forecast.assumptions));
 }
 
-/** @param {Forecast} forecast */
-function showSettings({ controls, variables, json }) {
+/** @param {Forecast} [forecast] */
+function showSettings(forecast) {
+  const { controls = [], variables = [], json } = forecast ?? {};
   showControls(controls);
   part("variables").hidden = showVariables(part("variable-fields"), variables) === 0;
-  field("model").placeholder = json.job.model.name;
+  field("model").placeholder = json?.job.model.name ?? "";
   const [unnamed] = fields("#gpu option");
-  if (unnamed) unnamed.textContent = job.flags.gpu ? "From the input" : json.job.device.name;
+  if (unnamed) unnamed.textContent = job.flags.gpu || !json ? "From the input" : json.job.device.name;
 }

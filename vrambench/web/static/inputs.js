@@ -18,14 +18,14 @@ let lane;
 let report;
 /** @type {Purpose} */
 let purpose = "any";
-/** @type {Strings} */
-let starters = {};
+/** @type {Catalog} */
+let offered;
 
 /** @param {Catalog} catalog @param {Lane} quick @param {typeof report} onFailure */
 export function setUpInputs(catalog, quick, onFailure) {
   lane = quick;
   report = onFailure;
-  starters = catalog.starters;
+  offered = catalog;
   const named = (/** @type {string[]} */ names) => options(names.map((name) => [name, name]));
   part("models").append(...named(catalog.models));
   part("gpu").append(...named(catalog.gpus));
@@ -44,7 +44,7 @@ export function setUpInputs(catalog, quick, onFailure) {
   part("reset").onclick = () => update({ flags: origin.flags, overrides: origin.overrides, changes: {} });
   setUpText();
   setUpFiles();
-  setUpFlags(catalog);
+  setUpFlags();
 }
 
 /** @param {Catalog["examples"][number] | undefined} example */
@@ -66,7 +66,6 @@ function setUpText() {
   };
   area.oninput = () => {
     const text = area.value;
-    field("examples").value = "";
     if (LINK.test(text.trim())) openLink(text.trim());
     else if (isEdit(job.source?.text ?? "", text))
       update({ source: upload(job.source?.name ?? PASTED, text) }, "text");
@@ -144,13 +143,12 @@ async function take(files, wanted) {
   const companions = sorted.map(({ file }) => file).filter((file) => file !== source && file !== script);
   /** @type {Strings} */
   const flags = model ? { model: model.name } : {};
-  field("examples").value = "";
   if (source) begin({ source, script, companions, flags });
   else update({ companions: [...job.companions.filter(isNew), ...companions], ...merged("flags", flags) });
 }
 
-/** A field is read when it is left, or at once if it holds one of its choices. @param {Catalog} catalog */
-function setUpFlags(catalog) {
+/** A field is read when it is left, or at once if it holds one of its choices. */
+function setUpFlags() {
   for (const input of fields("[data-flag]")) {
     const flag = input.dataset.flag ?? "";
     input.onchange = () => {
@@ -158,7 +156,7 @@ function setUpFlags(catalog) {
     };
   }
   field("model").oninput = () =>
-    catalog.models.includes(field("model").value) && setFlag("model", field("model").value);
+    offered.models.includes(field("model").value) && setFlag("model", field("model").value);
   field("overrides").onchange = () => update({ overrides: field("overrides").value });
   for (const name of FOR_THE_COST) field(name).oninput = () => update({ [name]: field(name).value }, name);
   for (const name of SWITCHES) field(name).onchange = () => update({ [name]: field(name).checked });
@@ -169,7 +167,9 @@ function setUpFlags(catalog) {
 export function setFlag(flag, value) {
   const flags = merged("flags", flag === "gpu" ? { gpu: value, gpu_memory: "" } : { [flag]: value });
   update(
-    flag === "framework" && !job.source ? { ...flags, overrides: starters[value] ?? "", changes: {} } : flags,
+    flag === "framework" && !job.source
+      ? { ...flags, overrides: offered.starters[value] ?? "", changes: {} }
+      : flags,
   );
 }
 
@@ -179,6 +179,11 @@ export function showInputs() {
     if (input.value !== value) input.value = value;
   };
   set(field("text"), job.source?.text ?? "");
+  field("text").placeholder = job.source
+    ? `${job.source.name} is not shown here.`
+    : "Empty: the settings are the job.";
+  const example = offered.examples.findIndex(({ flags }) => flags === origin.flags);
+  set(field("examples"), example < 0 ? "" : String(example));
   set(field("overrides"), job.overrides);
   for (const name of FOR_THE_COST) set(field(name), job[name]);
   const card = job.flags.gpu;

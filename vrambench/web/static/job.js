@@ -35,15 +35,16 @@ export function update(change, gesture = "") {
   if (!continues && job !== BLANK) past.push([job, origin]);
   past.splice(0, past.length - MOST_STEPS);
   lastGesture = { name: gesture, at: Date.now() };
-  job = { ...job, ...change };
+  const isOtherCard = change.flags && change.flags.gpu !== job.flags.gpu;
+  job = { ...job, ...(isOtherCard && { price: "" }), ...change };
   changed();
 }
 
-/** Another job altogether. Of the last one, only the card and its price are kept, for want of others.
+/** Another job altogether. Of the last one, only the card is kept, for want of another.
  * @param {Partial<Job>} start */
 export function begin(start) {
   if (job !== BLANK) past.push([job, origin]);
-  job = { ...BLANK, card: job.flags.gpu || job.card, price: job.price, ...start };
+  job = { ...BLANK, card: job.flags.gpu || job.card, ...start };
   origin = job;
   changed();
 }

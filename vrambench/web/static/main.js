@@ -3,7 +3,7 @@
 import { showAnswer } from "./answer.js";
 import { copyable, field, fill, h, notice, part } from "./dom.js";
 import { openExample, openLink, setUpInputs, showInputs } from "./inputs.js";
-import { callFor, job, onChange } from "./job.js";
+import { BLANK, callFor, job, onChange } from "./job.js";
 import { outdateSearches, setUpSearches, startSearches } from "./searches.js";
 import { Lane } from "./transport.js";
 
@@ -101,7 +101,7 @@ setUpTheme();
 setUpSearches(new Lane("search", catalog));
 setUpInputs(catalog, quick, (error) => {
   outdate();
-  showAnswer({ error });
+  showAnswer({ error: { ...error, missing: job === BLANK ? [] : ["back"] } });
   settled();
 });
 onChange(refresh);

@@ -15,7 +15,7 @@ import {
   sign,
   table,
 } from "./dom.js";
-import { callFor, job, merged, update } from "./job.js";
+import { callFor, job, merged, origin, update } from "./job.js";
 
 const SETTLE_MS = 250; // a slider that is still moving starts no search
 const PARTS = ["deciding", "plan", "map", "near"];
@@ -23,6 +23,7 @@ const PARTS = ["deciding", "plan", "map", "near"];
 /** @type {import("./transport.js").Lane} */
 let lane;
 let turn = 0;
+let shownOrigin = origin;
 let isComparing = false;
 /** @type {string[]} */
 let axes = [];
@@ -46,7 +47,11 @@ export function setUpSearches(search) {
 /** What is shown is of an earlier job, and cannot be applied until it is replaced. */
 export function outdateSearches() {
   turn++;
-  for (const id of PARTS) part(id).ariaBusy = "true";
+  for (const id of PARTS) {
+    part(id).ariaBusy = "true";
+    if (origin !== shownOrigin) fill(part(id));
+  }
+  shownOrigin = origin;
 }
 
 const isBusy = (/** @type {string} */ id) => part(id).ariaBusy === "true";
@@ -118,7 +123,7 @@ function planParts(plan) {
     h("summary", {}, "Compare them"),
     table(
       "The options compared",
-      ["", "As it is", ...all.map((_, index) => `Option ${index + 1}`)],
+      ["Figure", "As it is", ...all.map((_, index) => `Option ${index + 1}`)],
       names.map((name) => [name, ...columns.map((column) => column[name] ?? SIGNS.none)]),
     ),
   );
@@ -190,7 +195,12 @@ function mapParts(rows) {
     ["none", "no such job"],
   ]);
   return [
-    table(`${down.title} by ${across.title}`, ["", ...across.labels], body, "map"),
+    table(
+      `${down.title} by ${across.title}`,
+      [h("span", { role: "img", ariaLabel: down.title }, "↓"), ...across.labels],
+      body,
+      "map",
+    ),
     h("p", "aside key", ...key.map(([tone, words]) => h("span", "signed", sign(tone), words))),
     h(
       "p",

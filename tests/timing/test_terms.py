@@ -182,3 +182,10 @@ def test_a_layered_summon_that_falls_back_copies_the_whole_model():
     job = toy(trainer__strategy="fsdp", trainer__lora_rank=8, rollout__layered_summon=True)
     seconds = sync_s(job, TRAINERS["fsdp"], actor(job), INSTANT, FREE._replace(host_copy_gb_s=1))
     assert seconds == pytest.approx(4 * (PARAMETERS + TOY.lora_parameters(8)) / 1e9 + 0.02)
+
+
+def test_the_offload_policy_adds_gradients_and_steps_on_the_host():
+    adding, stepping = 3 * 3 * 4, 80  # bytes for a parameter: three later micro-batches, and Adam
+    assert run(toy(trainer__cpu_offload=True), 1) == pytest.approx(
+        (adding + stepping) * PARAMETERS / 4 / 12e9
+    )

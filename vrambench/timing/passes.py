@@ -31,6 +31,8 @@ _ACCUMULATED_BYTES = 10  # a gradient is written, and added to the sum so far
 # Parameters that a fused Adam steps on the host, at 28 bytes each: in one process, and on a whole node.
 _HOST_ADAM_PER_S, _NODE_ADAM_PER_S = 1e9, 3e9
 _UNFUSED = 2  # PyTorch's own reads and writes its states for every operation
+# Under FSDP2's offload policy it does so on the host, with a worker's one or two threads. A judgement.
+_THREAD_BYTES_PER_S, _UNFUSED_ADAM_BYTES = 12e9, 80
 # The share of a layer's forward pass that Megatron's selective recomputation repeats.
 _MODULE_SHARES = {"mlp": 0.65, "moe": 0.65, "core_attn": 0.2, "shared_experts": 0.1, "mla_up_proj": 0.1}
 _SMALL_MODULE_SHARE = 0.02  # norms and activation functions
@@ -151,6 +153,9 @@ def pass_s(
     seconds = rounds * (batches + (dims.pipeline - 1) / dims.virtual) * batch_s
     if training:
         seconds += rounds * _optimizer_step_s(job, net, gpu)
+    if training and role.cpu_offload and net.gathered:
+        # FSDP2's `foreach_reduce` waits for each later micro-batch's gradients, and adds them on the host.
+        seconds += rounds * (batches - 1) * net.gradients * (1 / gpu.stream + 3 / _THREAD_BYTES_PER_S)
     moved = net.weights * (role.param_offload if role.trained else how.on_host and not net.gathered)
     if (
         training
@@ -271,10 +276,12 @@ def _optimizer_step_s(job: Job, net: Network, gpu: Hardware) -> float:
         seconds += _reduction_s(job, net, gpu)
     if not net.gathered:  # whole weights take every rank's updates, in half the gradients' width
         seconds += _reduction_s(job, net, gpu) / 2
-    if net.host_stepped:
-        # Gradients go down and the new weights come back, unless each micro-batch has moved them already.
+    if role.cpu_offload:
+        seconds += net.host_stepped * _UNFUSED_ADAM_BYTES / _THREAD_BYTES_PER_S
+    elif net.host_stepped:
+        # Gradients go down and the new weights come back.
         each_s = max(1 / _HOST_ADAM_PER_S, gpu.node / _NODE_ADAM_PER_S)
-        seconds += net.host_stepped * (_UNFUSED * each_s if role.cpu_offload else each_s + 6 / gpu.stream)
+        seconds += net.host_stepped * (each_s + 6 / gpu.stream)
     if not net.host_stepped or role.megatron:
         seconds += (
             3 * (net.optimizer + net.gradients) * (1 if role.fused_optimizer else _UNFUSED) / gpu.memory

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from vrambench.config.python import Unknown, call_settings, evaluate_python, unknown_in
+from vrambench.config.python import UnknownValue, call_settings, evaluate_python, unknown_in
 from vrambench.config.settings import Source
 from vrambench.errors import InputError
 from vrambench.shell import Word
@@ -95,7 +95,7 @@ def test_a_known_item_is_right_on_either_side_of_a_test(block):
     for u in (0, 1, 3):
         right = run(f"u = {u}\n{text}")
         assert right.keys() <= found.keys()
-        assert all(isinstance(item, Unknown) or right.get(key) == item for key, item in found.items())
+        assert all(isinstance(item, UnknownValue) or right.get(key) == item for key, item in found.items())
 
 
 PIECES = [
@@ -224,6 +224,6 @@ def test_a_cell_that_is_no_python_leaves_its_variables_unknown():
     def notebook(*cells):
         return json.dumps({"cells": [{"cell_type": "code", "source": cell} for cell in cells]})
 
-    assert isinstance(value(notebook("x = 1", "x = (")), Unknown)
+    assert isinstance(value(notebook("x = 1", "x = (")), UnknownValue)
     with pytest.raises(InputError, match="cell 2, line 2: not valid Python"):
         program(notebook("x = 1", "\nGRPOConfig(a=="))

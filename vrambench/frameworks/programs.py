@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vrambench.config.flags import launcher_settings
-from vrambench.config.python import UNPACKED, Call, Program, Unknown, evaluate_python, settings_of
+from vrambench.config.python import UNPACKED, Call, Program, UnknownValue, evaluate_python, settings_of
 from vrambench.config.python.result import ShellText
 from vrambench.config.settings import Setting, Source, setting_from
 from vrambench.errors import InputError, first_few
@@ -273,7 +273,7 @@ def _options(value: Any, place: str) -> list[Setting]:
     for item in value if isinstance(value, list | tuple) else [value]:
         if isinstance(item, str):
             settings += filter(None, [setting_from(item, place)])
-        elif isinstance(item, Unknown):
+        elif isinstance(item, UnknownValue):
             setting = setting_from(item.text, item.place) or Setting(UNPACKED, "", item.place)
             settings.append(replace(setting, unknown=item.describe(setting.key)))
     return settings

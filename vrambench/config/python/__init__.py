@@ -6,9 +6,9 @@ from vrambench.config.python.result import (
     Call,
     Name,
     Part,
+    PlacedDict,
     Program,
-    Table,
-    Unknown,
+    UnknownValue,
     call_behind,
     unknown_in,
 )
@@ -19,12 +19,14 @@ __all__ = [
     "Call",
     "Name",
     "Part",
+    "PlacedDict",
     "Program",
-    "Table",
-    "Unknown",
+    "UnknownValue",
     "call_behind",
     "call_settings",
     "evaluate_python",
     "settings_of",
     "unknown_in",
 ]
+
+Table, Unknown = PlacedDict, UnknownValue  # as `frameworks.unsloth` imports them

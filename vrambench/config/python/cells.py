@@ -8,7 +8,7 @@ import warnings
 from functools import partial
 from typing import NamedTuple
 
-from vrambench.config.python.result import Code
+from vrambench.config.python.result import ParsedCode
 from vrambench.errors import InputError
 
 MAX_LENGTH = 1_000_000
@@ -30,13 +30,13 @@ _F_STRING = re.compile(r"""\bf(["'])[^{\n]*+\{.*\1""")
 _MAX_MAGICS = 20
 
 
-class Cell(NamedTuple):
+class CodeCell(NamedTuple):
     name: str
     text: str
     first_line: int = 1
 
 
-def cells_of(text: str, name: str) -> list[Cell]:
+def cells_of(text: str, name: str) -> list[CodeCell]:
     """A notebook's cells are numbered from 1, text cells included."""
     if not is_notebook(text):
         return _pasted(text, name)
@@ -44,7 +44,7 @@ def cells_of(text: str, name: str) -> list[Cell]:
         document = json.loads(text, strict=False)
         cells = document["cells"] if "cells" in document else document["worksheets"][0]["cells"]
         return [
-            Cell(f"{name}, cell {number}", "".join(cell.get("source") or cell.get("input") or ""))
+            CodeCell(f"{name}, cell {number}", "".join(cell.get("source") or cell.get("input") or ""))
             for number, cell in enumerate(cells, 1)
             if cell["cell_type"] == "code"
         ]
@@ -86,22 +86,22 @@ def _is_collection(node: ast.expr) -> bool:
     return any("=" in str(text) or (isinstance(node, ast.Dict) and len(node.keys) > 0) for text in texts)
 
 
-def _pasted(text: str, name: str) -> list[Cell]:
+def _pasted(text: str, name: str) -> list[CodeCell]:
     """Without prompts and their output. Several cells may have been pasted one under another."""
     if _FIRST_PROMPT.match(text.lstrip("\n")):
         lines = [(_PROMPT.match(line), line) for line in text.split("\n")]
         continued = any(found and "..." in found[0] for found, _ in lines)
         text = "\n".join(line[found.end() :] if found else "" if continued else line for found, line in lines)
     if not re.search(r"(?m)^%%\w", text) or isinstance(_parse(text), ast.Module):
-        return [Cell(name, text)]
+        return [CodeCell(name, text)]
     cells, line = [], 1
     for piece in _NEW_CELL.split(text, 500):
-        cells.append(Cell(name, piece, line))
+        cells.append(CodeCell(name, piece, line))
         line += piece.count("\n")
     return cells
 
 
-def parse_cell(cell: Cell) -> Code:
+def parse_cell(cell: CodeCell) -> ParsedCode:
     """Raises `InputError` if it is not Python."""
     if len(cell.text) > MAX_LENGTH:
         raise InputError(f"{cell.name} is larger than {MAX_LENGTH / 1e6:.0f} MB, too large for a script.")
@@ -114,7 +114,7 @@ def parse_cell(cell: Cell) -> Code:
         first, text = tree, attempt(text)
         tree = _parse(text)
     if isinstance(tree, ast.Module):
-        return Code(cell.name, tree, text.encode(errors="replace").split(b"\n"))
+        return ParsedCode(cell.name, tree, text.encode(errors="replace").split(b"\n"))
     line, reason = getattr(first, "lineno", None) or 1, getattr(first, "msg", "it is nested too deeply")
     raise InputError(f"{cell.name}, line {line}: not valid Python ({reason:.100}). Is it complete?")
 

@@ -15,15 +15,15 @@ from vrambench.config.python.result import (
     SCALARS,
     UNPACKED,
     Call,
-    Function,
     Name,
+    OwnFunction,
     Part,
+    PlacedDict,
     Scope,
-    Table,
-    Unknown,
+    UnknownValue,
     cause_of,
 )
-from vrambench.config.python.state import MISSING, State, doubted, is_object
+from vrambench.config.python.state import MISSING, EvaluatorState, doubted, is_object
 
 MAX_ROUNDS = 200  # of a loop; a longer one is taken once, as one whose length is not known
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -69,7 +69,7 @@ def _arithmetic(kind: type, left: Any, right: Any) -> Any:
     return _OPERATORS[kind](left, right)
 
 
-class Expressions(State, ABC):
+class Expressions(EvaluatorState, ABC):
     def value(self, node: ast.expr) -> Any:
         self.budget.spend()
         match node:
@@ -104,7 +104,7 @@ class Expressions(State, ABC):
                 return self.binary(type(node.op), left, right)
             case ast.UnaryOp(op=ast.Not()):
                 truth = self.truth(self.value(node.operand))
-                return truth.bare if isinstance(truth, Unknown) else not truth
+                return truth.bare if isinstance(truth, UnknownValue) else not truth
             case ast.UnaryOp():
                 return self.computed(_OPERATORS[type(node.op)], self.value(node.operand))
             case ast.BoolOp():
@@ -113,7 +113,7 @@ class Expressions(State, ABC):
                 return self._compare(node)
             case ast.IfExp():
                 test = self.truth(self.value(node.test))
-                if not isinstance(test, Unknown):
+                if not isinstance(test, UnknownValue):
                     return self.value(node.body if test else node.orelse)
                 sides = self.either(test, lambda: self.value(node.body), lambda: self.value(node.orelse))
                 return self.one_of(sides, test)
@@ -136,14 +136,14 @@ class Expressions(State, ABC):
             self.taken.add(name)
         return self.given.get(name, Name(name, self.place(node)))
 
-    def function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> Function:
+    def function(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> OwnFunction:
         own = node.args
         pairs = [
             *zip(reversed(own.posonlyargs + own.args), reversed(own.defaults), strict=False),
             *zip(own.kwonlyargs, own.kw_defaults, strict=True),
         ]
         defaults = {name.arg: self.value(default) for name, default in pairs if default}
-        return Function(node, self.scope, self.code, defaults)
+        return OwnFunction(node, self.scope, self.code, defaults)
 
     def items(self, nodes: Sequence[ast.expr]) -> list[Any]:
         found: list[Any] = []
@@ -165,8 +165,8 @@ class Expressions(State, ABC):
             )
         return [cause_of(value).bare]
 
-    def table(self, entries: Sequence[tuple[ast.expr | str | None, ast.expr, ast.AST]]) -> Table:
-        found = Table()
+    def table(self, entries: Sequence[tuple[ast.expr | str | None, ast.expr, ast.AST]]) -> PlacedDict:
+        found = PlacedDict()
         for key, node, at in entries:
             name = self.value(key) if isinstance(key, ast.expr) else key
             if key is None:
@@ -175,14 +175,14 @@ class Expressions(State, ABC):
                 self.store(found, name, self.value(node), self.place(at))
         return found
 
-    def store(self, table: Table, key: Any, value: Any, place: str) -> None:
+    def store(self, table: PlacedDict, key: Any, value: Any, place: str) -> None:
         unknown = self.opaque(key)
         if unknown or not isinstance(key, SCALARS):
             key, value = UNPACKED, unknown or self.unknown()
         self.changing(table).put(key, value, place)
 
-    def update(self, table: Table, other: Any, place: str) -> None:
-        if isinstance(other, Table):
+    def update(self, table: PlacedDict, other: Any, place: str) -> None:
+        if isinstance(other, PlacedDict):
             self.budget.spend(len(other) // 8)
             for key, value in list(other.items()):
                 self.changing(table).put(key, value, other.places.get(key, place))
@@ -203,7 +203,7 @@ class Expressions(State, ABC):
     def _formatted(self, node: ast.FormattedValue) -> Any:
         value, spec = self.value(node.value), self.value(node.format_spec) if node.format_spec else ""
         self.node = node
-        if isinstance(value, Unknown):
+        if isinstance(value, UnknownValue):
             return value
         if isinstance(spec, str) and WIDE_FORMAT.search(spec):
             return self.unknown()
@@ -213,8 +213,8 @@ class Expressions(State, ABC):
 
     def binary(self, kind: type, left: Any, right: Any) -> Any:
         sides = (left, right)
-        if kind is ast.BitOr and any(isinstance(side, Table) for side in sides):
-            table = Table()
+        if kind is ast.BitOr and any(isinstance(side, PlacedDict) for side in sides):
+            table = PlacedDict()
             for side in sides:
                 self.update(table, side, self.place())
             return table
@@ -223,7 +223,9 @@ class Expressions(State, ABC):
             return self.bounded(tuple(items) if isinstance(left, tuple) else items)
         if kind is ast.Sub and type(left) is int and (unknown := self.opaque(right)):
             return replace(unknown, minuend=left)
-        has_text = any(isinstance(side, str) or (isinstance(side, Unknown) and side.text) for side in sides)
+        has_text = any(
+            isinstance(side, str) or (isinstance(side, UnknownValue) and side.text) for side in sides
+        )
         if kind in (ast.Add, ast.Div) and has_text and self.opaque(sides):
             return self.joined([left, "/" if kind is ast.Div else "", right])
         return self.computed(lambda *both: _arithmetic(kind, *both), left, right)
@@ -235,7 +237,7 @@ class Expressions(State, ABC):
             truth = self.truth(value := self.value(operand))
             if truth is decisive:
                 break
-            if isinstance(truth, Unknown):
+            if isinstance(truth, UnknownValue):
                 doubt = doubt or truth.bare
         return value if doubt is None or value is decisive else doubt
 
@@ -258,7 +260,7 @@ class Expressions(State, ABC):
             return self.computed(lambda item, among: (item in among) == (kind is ast.In), left, among)
         if kind in (ast.Is, ast.IsNot) or (right is None and kind in (ast.Eq, ast.NotEq)):
             for side in (left, right):
-                if not (is_object(side) or (isinstance(side, Unknown) and side.text)):
+                if not (is_object(side) or (isinstance(side, UnknownValue) and side.text)):
                     return self.opaque(side)
             return (left is right) == (kind in (ast.Is, ast.Eq))
         return self.computed(_OPERATORS[kind], left, right)
@@ -279,7 +281,7 @@ class Expressions(State, ABC):
     def item(self, owner: Any, key: Any, default: Any = MISSING) -> Any:
         if not isinstance(key, SCALARS):
             return self.opaque(key) or self.unknown()
-        if isinstance(owner, Table):
+        if isinstance(owner, PlacedDict):
             if key in owner or UNPACKED in owner:
                 return owner.get(key, owner.get(UNPACKED))
             remedy = f"set it with --env {key}=VALUE" if owner is self.environment else ""
@@ -292,7 +294,7 @@ class Expressions(State, ABC):
             return self.attribute(owner, str(key))
         return self.opaque(owner) or self.unknown()
 
-    def rounds(self, value: Any) -> list[Any] | Unknown:
+    def rounds(self, value: Any) -> list[Any] | UnknownValue:
         """What a loop goes over, unless that is not known or too long."""
         if not isinstance(value, list | tuple | dict | str):
             return cause_of(value).bare
@@ -308,13 +310,13 @@ class Expressions(State, ABC):
             self.scope = outer
         if unknown or not isinstance(node, ast.DictComp):
             return unknown or self.bounded(found)
-        table = Table()
+        table = PlacedDict()
         self.update(table, found, self.place(node))
         return table
 
     def _generate(
-        self, node: _Comprehension, level: int, found: list[Any], doubt: Unknown | None
-    ) -> Unknown | None:
+        self, node: _Comprehension, level: int, found: list[Any], doubt: UnknownValue | None
+    ) -> UnknownValue | None:
         if level == len(node.generators):
             if isinstance(node, ast.DictComp):
                 key, value = self.value(node.key), self.value(node.value)
@@ -325,12 +327,12 @@ class Expressions(State, ABC):
         loop = node.generators[level]
         over = self.value(loop.iter)
         self.node = node
-        if isinstance(rounds := self.rounds(over), Unknown):
+        if isinstance(rounds := self.rounds(over), UnknownValue):
             return rounds
         for item in rounds:
             self.assign(loop.target, item)
             tests = [self.truth(self.value(test)) for test in loop.ifs]
-            own = next((test for test in tests if isinstance(test, Unknown)), doubt)
+            own = next((test for test in tests if isinstance(test, UnknownValue)), doubt)
             if False not in tests and (unknown := self._generate(node, level + 1, found, own)):
                 return unknown
         return None

@@ -17,14 +17,14 @@ from vrambench.config.python.result import (
     SCALARS,
     UNPACKED,
     Call,
-    Class,
     Name,
+    OwnClass,
     Part,
-    Table,
-    Unknown,
+    PlacedDict,
+    UnknownValue,
     cause_of,
 )
-from vrambench.config.python.state import MISSING, Stop
+from vrambench.config.python.state import MISSING, Raised
 
 if TYPE_CHECKING:
     from vrambench.config.python.objects import Objects
@@ -66,10 +66,10 @@ _EXITS = ("exit", "quit", "sys.exit", "os._exit")
 _BF16_TESTS = ("is_bf16_supported", "is_bfloat16_supported", "is_torch_bf16_gpu_available")
 
 
-def call(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def call(state: "Objects", name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     """MISSING for a function that is only recorded."""
     if name in _EXITS:
-        raise Stop
+        raise Raised
     if name == MAGIC:
         return outside.magic(state, *args) if [type(each) for each in args] == [str] * 3 else None
     if name in _UNCHANGED and args:
@@ -82,7 +82,7 @@ def call(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any
     return MISSING
 
 
-def method(state: "Objects", owner: Call, name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def method(state: "Objects", owner: Call, name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     """MISSING for a method that is only recorded."""
     if owner.named("open"):
         return outside.of_file(state, owner, name, args)
@@ -91,27 +91,27 @@ def method(state: "Objects", owner: Call, name: str, args: Sequence[Any], kwargs
     return parsers.method(state, owner, name, args, kwargs)
 
 
-def fields_of(state: "Objects", call: Call) -> Table:
+def fields_of(state: "Objects", call: Call) -> PlacedDict:
     """Those that a library's class has and that were not given stay at their defaults."""
     state.budget.spend(len(call.kwargs) // 8)
     return call.arguments()
 
 
-def _builtin(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def _builtin(state: "Objects", name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     match name, args:
         case "print", _:
             return None
         case "str", [value]:
-            return value if isinstance(value, Unknown) else state.computed(str, value)
-        case "len" | "list" | "tuple", [Unknown() as value]:
+            return value if isinstance(value, UnknownValue) else state.computed(str, value)
+        case "len" | "list" | "tuple", [UnknownValue() as value]:
             return value.bare
         case "bool", [value]:
             return state.truth(value)
         case "len", [list() | tuple() | str() | dict() as value]:
-            doubt = next((each for each in state.spread(value) if isinstance(each, Unknown)), None)
+            doubt = next((each for each in state.spread(value) if isinstance(each, UnknownValue)), None)
             return state.opaque(doubt) or len(value)
         case "dict" | "collections.OrderedDict" | "OrderedDict", _:
-            table = Table()
+            table = PlacedDict()
             for other in (*args, kwargs):
                 state.update(table, other, state.place())
             return table
@@ -126,7 +126,7 @@ def _builtin(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) ->
             return list(zip(*map(state.spread, args), strict=False))
         case "any" | "all", [items]:
             truths = [state.truth(item) for item in state.spread(items)]
-            rest = next((truth for truth in truths if isinstance(truth, Unknown)), name == "all")
+            rest = next((truth for truth in truths if isinstance(truth, UnknownValue)), name == "all")
             return name == "any" if (name == "any") in truths else rest
         case "isinstance", [value, kinds]:
             names = [getattr(kind, "name", "") for kind in (kinds if isinstance(kinds, tuple) else [kinds])]
@@ -139,7 +139,7 @@ def _builtin(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) ->
     return MISSING
 
 
-def _of_objects(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def _of_objects(state: "Objects", name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     match name.removeprefix("dataclasses.").removeprefix("copy.").removeprefix("omegaconf."), args:
         case "getattr" | "hasattr", [owner, str(key), *default]:
             found = state.attribute(owner, key)
@@ -150,7 +150,7 @@ def _of_objects(state: "Objects", name: str, args: Sequence[Any], kwargs: Table)
             absent = (
                 closed and isinstance(found, Part) and found.call is owner and UNPACKED not in owner.kwargs
             )
-            absent = absent or (isinstance(owner, Table) and key not in owner and UNPACKED not in owner)
+            absent = absent or (isinstance(owner, PlacedDict) and key not in owner and UNPACKED not in owner)
             if name == "hasattr":
                 return not absent and (cause_of(found) if isinstance(found, Part | Name) else True)
             return default[0] if absent and default else found
@@ -165,24 +165,24 @@ def _of_objects(state: "Objects", name: str, args: Sequence[Any], kwargs: Table)
             return made
         case "copy" | "deepcopy" | "OmegaConf.to_container", [value]:
             return _copied(state, value, 1 if name.endswith(".copy") else 8)
-        case "OmegaConf.create" | "DictConfig", [Table() as value] | [list() as value]:
+        case "OmegaConf.create" | "DictConfig", [PlacedDict() as value] | [list() as value]:
             return _copied(state, value, 8)
         case "OmegaConf.create", []:
-            return Table()
+            return PlacedDict()
         case "OmegaConf.merge", _:
-            merged = Table()
+            merged = PlacedDict()
             for each in args:
                 _merge(state, merged, _copied(state, each, 8), 8)
             return merged
-        case "OmegaConf.update", [Table() | Call() as owner, str(key), value]:
+        case "OmegaConf.update", [PlacedDict() | Call() as owner, str(key), value]:
             return state.set_attribute(owner, key, value)
     return MISSING
 
 
 def _copied(state: "Objects", value: Any, levels: int) -> Any:
     state.budget.spend()
-    if levels and isinstance(value, Table):
-        table = Table(value)
+    if levels and isinstance(value, PlacedDict):
+        table = PlacedDict(value)
         table.update({key: _copied(state, item, levels - 1) for key, item in value.items()})
         return table
     if levels and isinstance(value, Call):
@@ -193,18 +193,18 @@ def _copied(state: "Objects", value: Any, levels: int) -> Any:
     )
 
 
-def _merge(state: "Objects", table: Table, other: Any, levels: int) -> None:
-    if not isinstance(other, Table):
+def _merge(state: "Objects", table: PlacedDict, other: Any, levels: int) -> None:
+    if not isinstance(other, PlacedDict):
         table.put(UNPACKED, other, state.place())
         return
     for key, value in other.items():
-        if levels and isinstance(value, Table) and isinstance(table.get(key), Table):
+        if levels and isinstance(value, PlacedDict) and isinstance(table.get(key), PlacedDict):
             _merge(state, table[key], value, levels - 1)
         else:
             table.put(key, value, other.places.get(key, state.place()))
 
 
-def _of_machine(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def _of_machine(state: "Objects", name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     """What the GPU that the forecast is for would answer."""
     last = name.rpartition(".")[2]
     if name == "torch.cuda.is_available":
@@ -231,6 +231,6 @@ def constant(state: "Objects", name: str) -> Any:
 
 def base_of(bases: Sequence[Any]) -> str:
     """The library's class that a class derives from, leaving aside those that only hold fields."""
-    names = (each.base if isinstance(each, Class) else getattr(each, "name", "") for each in bases)
+    names = (each.base if isinstance(each, OwnClass) else getattr(each, "name", "") for each in bases)
     plain = ("", "object", "ABC", "BaseModel", "BaseSettings", "NamedTuple", "Enum", "str", "Generic")
     return next((name for name in names if name.rpartition(".")[2] not in plain), "")

@@ -7,7 +7,7 @@ from string import Formatter
 from typing import TYPE_CHECKING, Any
 
 from vrambench.config.python.expressions import WIDE_FORMAT
-from vrambench.config.python.result import MAX_TEXT, SCALARS, UNPACKED, Table
+from vrambench.config.python.result import MAX_TEXT, SCALARS, UNPACKED, PlacedDict
 from vrambench.config.python.state import MISSING
 
 if TYPE_CHECKING:
@@ -30,8 +30,8 @@ def property_of(state: "Objects", owner: Any, name: str) -> Any:
     return state.computed(_OF_PATHS[name], owner) if isinstance(owner, str) and name in _OF_PATHS else None
 
 
-def call(state: "Objects", owner: Any, name: str, args: Sequence[Any], kwargs: Table) -> Any:
-    if isinstance(owner, Table):
+def call(state: "Objects", owner: Any, name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
+    if isinstance(owner, PlacedDict):
         found = _of_table(state, owner, name, args, kwargs)
     elif isinstance(owner, str):
         found = _of_text(state, owner, name, args, kwargs)
@@ -40,7 +40,7 @@ def call(state: "Objects", owner: Any, name: str, args: Sequence[Any], kwargs: T
     return state.unknown() if found is MISSING else found
 
 
-def _of_table(state: "Objects", table: Table, name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def _of_table(state: "Objects", table: PlacedDict, name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     state.budget.spend(0 if args else len(table) // 8)
     match name, args:
         case "get" | "pop" | "setdefault", [key, *default]:
@@ -55,7 +55,7 @@ def _of_table(state: "Objects", table: Table, name: str, args: Sequence[Any], kw
                 state.update(table, other, state.place())
             return None
         case "copy" | "to_dict", []:
-            return Table(table)
+            return PlacedDict(table)
         case "items", []:
             return [value if key == UNPACKED else (key, value) for key, value in table.items()]
         case "keys", []:
@@ -87,7 +87,7 @@ def _of_list(state: "Objects", items: list[Any], name: str, args: Sequence[Any])
     return MISSING
 
 
-def _of_text(state: "Objects", text: str, name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def _of_text(state: "Objects", text: str, name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     match name, args:
         case "join", [items]:
             return state.joined([part for item in state.spread(items) for part in (text, item)][1:])
@@ -102,13 +102,15 @@ def _of_text(state: "Objects", text: str, name: str, args: Sequence[Any], kwargs
         case "open" | "read_text" | "write_text", _:
             opened = state.record("open", [text, *(args if name == "open" else ())], kwargs)
             action = state.attribute(opened, name.removesuffix("_text"))
-            return opened if name == "open" else state.call(action, args[: name == "write_text"], Table())
+            return (
+                opened if name == "open" else state.call(action, args[: name == "write_text"], PlacedDict())
+            )
     if _OF_TEXTS.fullmatch(name) and all(isinstance(key, str) for key in kwargs):
         return state.computed(lambda given, named: getattr(text, name)(*given, **named), args, kwargs)
     return MISSING
 
 
-def _formatted(state: "Objects", text: str, args: Sequence[Any], kwargs: Table) -> Any:
+def _formatted(state: "Objects", text: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     """By our own look-up, since `str.format` would reach into attributes."""
     parts: list[Any] = []
     unnamed = iter(args)

@@ -11,13 +11,13 @@ from vrambench.config.python.result import (
     SCALARS,
     UNPACKED,
     Call,
-    Class,
-    Function,
     Name,
+    OwnClass,
+    OwnFunction,
     Part,
+    PlacedDict,
     Scope,
-    Table,
-    Unknown,
+    UnknownValue,
     cause_of,
 )
 from vrambench.config.python.state import MISSING
@@ -38,7 +38,7 @@ class Method:
 @dataclass(frozen=True, eq=False)
 class Super:
     instance: Call
-    after: Class
+    after: OwnClass
 
 
 class Objects(Expressions, ABC):
@@ -48,7 +48,7 @@ class Objects(Expressions, ABC):
                 return self.imported(f"{owner.name}.{name}"[:300])
             case Scope():
                 return owner.variables[name] if name in owner.variables else self._submodule(owner, name)
-            case Class():
+            case OwnClass():
                 found = self._member(owner.lineage, name, owner)
                 return Name(f"{owner.base or owner.name}.{name}", self.place()) if found is MISSING else found
             case Super(instance=instance):
@@ -61,9 +61,9 @@ class Objects(Expressions, ABC):
             case Part():
                 path = f"{owner.path}.{name}"[:300]
                 return owner.call.assigned.get(path, Part(owner.call, path))
-            case Table() if name in owner and name not in methods.OF_TABLES:  # as in OmegaConf
+            case PlacedDict() if name in owner and name not in methods.OF_TABLES:  # as in OmegaConf
                 return owner[name]
-            case Unknown():
+            case UnknownValue():
                 return owner.bare
         return methods.property_of(self, owner, name) or Method(owner, name)
 
@@ -81,17 +81,17 @@ class Objects(Expressions, ABC):
             return found
         return Part(call, name)
 
-    def _member(self, lineage: Sequence[Class], name: str, through: Call | Class) -> Any:
+    def _member(self, lineage: Sequence[OwnClass], name: str, through: Call | OwnClass) -> Any:
         found = next((each.members[name] for each in lineage if name in each.members), MISSING)
-        if not isinstance(found, Function):
+        if not isinstance(found, OwnFunction):
             return self.field_default(found)
         kinds = {each.name.rpartition(".")[2] for each in found.decorators if isinstance(each, Name)}
         if "classmethod" in kinds:
             return replace(found, bound=(through.own_class if isinstance(through, Call) else through,))
-        if "staticmethod" in kinds or isinstance(through, Class):
+        if "staticmethod" in kinds or isinstance(through, OwnClass):
             return found
         bound = replace(found, bound=(through,))
-        return self.call(bound, [], Table()) if kinds & {"property", "cached_property"} else bound
+        return self.call(bound, [], PlacedDict()) if kinds & {"property", "cached_property"} else bound
 
     def field_default(self, member: Any) -> Any:
         """What `field(default=…)` stands for, and the like of pydantic and typer."""
@@ -99,29 +99,29 @@ class Objects(Expressions, ABC):
             return member
         given = member.arguments("default")
         if "default_factory" in given:
-            return self.call(given["default_factory"], [], Table())
+            return self.call(given["default_factory"], [], PlacedDict())
         return given.get("default", MISSING)
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         if isinstance(owner, Call | Part):
             call, path = (owner, name) if isinstance(owner, Call) else (owner.call, f"{owner.path}.{name}")
             self.changing(call.assigned).put(path, value, self.place())
-        elif isinstance(owner, Table):
+        elif isinstance(owner, PlacedDict):
             self.store(owner, name, value, self.place())
-        elif isinstance(owner, Class | Scope):
-            self.changing(owner.members if isinstance(owner, Class) else owner.variables)[name] = value
-        elif isinstance(owner, Unknown):
+        elif isinstance(owner, OwnClass | Scope):
+            self.changing(owner.members if isinstance(owner, OwnClass) else owner.variables)[name] = value
+        elif isinstance(owner, UnknownValue):
             for option in owner.options:
-                if not isinstance(option, Unknown):
+                if not isinstance(option, UnknownValue):
                     self.set_attribute(option, name, value)
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: Table) -> Any:
+    def call(self, function: Any, args: Sequence[Any], kwargs: PlacedDict) -> Any:
         match function:
-            case Function() if not (args or kwargs) and parsers.takes_flags(function):
+            case OwnFunction() if not (args or kwargs) and parsers.takes_flags(function):
                 return parsers.with_flags(self, function)
-            case Function():
+            case OwnFunction():
                 return self._enter(function, [*function.bound, *args], kwargs)
-            case Class():
+            case OwnClass():
                 return self.instance(function, args, kwargs)
             case Name(name="super") if self.stack and (method := self.stack[-1]).owner and method.bound:
                 return (
@@ -144,13 +144,13 @@ class Objects(Expressions, ABC):
                 return self.call(wrapped, [*first, *args], self.binary_or(function.kwargs, kwargs))
             case Part():
                 return self._library_method(function, args, kwargs)
-        return cause_of(function).bare if isinstance(function, Unknown) else self.unknown()
+        return cause_of(function).bare if isinstance(function, UnknownValue) else self.unknown()
 
-    def binary_or(self, first: Table, second: Table) -> Table:
-        self.update(table := Table(first), second, self.place())
+    def binary_or(self, first: PlacedDict, second: PlacedDict) -> PlacedDict:
+        self.update(table := PlacedDict(first), second, self.place())
         return table
 
-    def _library_method(self, method: Part, args: Sequence[Any], kwargs: Table) -> Any:
+    def _library_method(self, method: Part, args: Sequence[Any], kwargs: PlacedDict) -> Any:
         path, _, name = method.path.rpartition(".")
         receiver = Part(method.call, path) if path else method.call
         if not path and (found := library.method(self, method.call, name, args, kwargs)) is not MISSING:
@@ -158,7 +158,7 @@ class Objects(Expressions, ABC):
         made = self.record(f"{method.call.name}().{method.path}", args, kwargs, receiver)
         return receiver if name in _RETURN_THEMSELVES and "from_" in method.call.function else made
 
-    def _enter(self, function: Function, args: list[Any], kwargs: Table) -> Any:
+    def _enter(self, function: OwnFunction, args: list[Any], kwargs: PlacedDict) -> Any:
         if (
             len(self.stack) >= _MAX_CALL_DEPTH
             or sum(f.node is function.node for f in self.stack) >= _MAX_RECURSION
@@ -166,14 +166,14 @@ class Objects(Expressions, ABC):
             return self.unknown()
         self.budget.spend(5)
         self.called.add(function.node)
-        own, rest = function.node.args, Table(kwargs)
+        own, rest = function.node.args, PlacedDict(kwargs)
         positional = [each.arg for each in own.posonlyargs + own.args]
         variables = dict(zip(positional, args, strict=False))
         for name in [*positional[len(args) :], *(each.arg for each in own.kwonlyargs)]:
             default = self.field_default(function.defaults.get(name, MISSING))
             value = rest.pop(name, rest.get(UNPACKED, default))
             if value is MISSING:
-                value = self.given.get(name, Unknown(name, cause_of(function).place))
+                value = self.given.get(name, UnknownValue(name, cause_of(function).place))
             variables[name] = value
         if own.vararg:
             variables[own.vararg.arg] = tuple(args[len(positional) :])
@@ -188,11 +188,11 @@ class Objects(Expressions, ABC):
             self.stack.pop()
             self.scope, self.code, self.node = outer
 
-    def instance(self, own: Class, args: Sequence[Any], kwargs: Table) -> Call:
+    def instance(self, own: OwnClass, args: Sequence[Any], kwargs: PlacedDict) -> Call:
         """As a dataclass makes it, unless the class has an `__init__`."""
-        made = self.record(own.base or own.name, [], Table())
+        made = self.record(own.base or own.name, [], PlacedDict())
         made.own_class = own
-        if isinstance(initialise := self._member(own.lineage, "__init__", made), Function):
+        if isinstance(initialise := self._member(own.lineage, "__init__", made), OwnFunction):
             self.call(initialise, args, kwargs)
         else:
             fields = {name: each for each in reversed(own.lineage) for name in each.fields}
@@ -203,8 +203,8 @@ class Objects(Expressions, ABC):
             made.args = list(args) if own.base else []
             self.update(made.kwargs, [] if own.base else [*zip(fields, args, strict=False)], made.place)
             self.update(made.kwargs, kwargs, made.place)
-            if isinstance(finish := self._member(own.lineage, "__post_init__", made), Function):
-                self.call(finish, [], Table())
+            if isinstance(finish := self._member(own.lineage, "__post_init__", made), OwnFunction):
+                self.call(finish, [], PlacedDict())
         if self.calls[-1] is not made and made in self.calls:  # after the calls that give its arguments
             self.calls.remove(made)
             self.calls.append(made)

@@ -10,8 +10,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from vrambench.config.documents import load_json, load_yaml, parse_python
-from vrambench.config.python.cells import PYTHON_CELLS, Cell, parse_cell
-from vrambench.config.python.result import HOLE, MAX_TEXT, SCALARS, Call, ShellText, Table, Unknown, cause_of
+from vrambench.config.python.cells import PYTHON_CELLS, CodeCell, parse_cell
+from vrambench.config.python.result import (
+    HOLE,
+    MAX_TEXT,
+    SCALARS,
+    Call,
+    PlacedDict,
+    ShellText,
+    UnknownValue,
+    cause_of,
+)
 from vrambench.config.python.state import MISSING
 from vrambench.config.settings import named_text
 from vrambench.errors import InputError
@@ -27,7 +36,7 @@ _SHELL_CELLS = ("%%bash", "%%sh", "%%shell", "%%script", "%%system", "%%sx")
 _HOLE = "$(python)"  # what the shell's reader takes as unknown
 
 
-def call(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def call(state: "Objects", name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     if _STARTS.fullmatch(name) and (args or "args" in kwargs):
         _start(state, args[0] if args else kwargs["args"], kwargs.get("env"))
     elif _LOADS.fullmatch(name) and args:
@@ -35,7 +44,7 @@ def call(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any
     elif name in ("json.dump", "yaml.dump", "yaml.safe_dump") and len(args) > 1 and isinstance(args[1], Call):
         return of_file(state, args[1], "write", [state.computed(json.dumps, args[0])])
     elif name == "get_ipython":
-        return state.record("get_ipython.open", [], Table())
+        return state.record("get_ipython.open", [], PlacedDict())
     return MISSING
 
 
@@ -68,10 +77,10 @@ def _loaded(state: "Objects", given: Any, is_path: bool) -> Any:
     if isinstance(given, Call) and given.named("open") and given.args:
         given, is_path = given.args[0], True
     if is_path:
-        path = given.text.lstrip("/") if isinstance(given, Unknown) else given
+        path = given.text.lstrip("/") if isinstance(given, UnknownValue) else given
         if not (isinstance(path, str) and path.endswith(_CONFIGURATION) and (found := _read(state, path))):
             remedy = f"put {path:.80} beside the script" if isinstance(path, str) and path else ""
-            return state.unknown(remedy=remedy or (given.remedy if isinstance(given, Unknown) else ""))
+            return state.unknown(remedy=remedy or (given.remedy if isinstance(given, UnknownValue) else ""))
         name, text = found
     return document(state, text, name) if isinstance(text, str) else cause_of(text)
 
@@ -93,7 +102,7 @@ def document(state: "Objects", text: str, name: str) -> Any:
         if not isinstance(value, dict):
             plain = value if isinstance(value, SCALARS) else str(value)
             return [converted(item, "?") for item in value] if isinstance(value, list) else plain
-        table = Table()
+        table = PlacedDict()
         for key, item in value.items():
             line = lines.get(f"{path}{key}") if name.endswith(_CONFIGURATION) else None
             table.put(key, converted(item, f"{path}{key}."), f"{name}, line {line}" if line else name)
@@ -103,7 +112,7 @@ def document(state: "Objects", text: str, name: str) -> Any:
 
 
 def _word(state: "Objects", value: Any) -> str:
-    text = state.computed(str, value) if not isinstance(value, Unknown) else value
+    text = state.computed(str, value) if not isinstance(value, UnknownValue) else value
     if isinstance(text, str):
         return shlex.quote(text)
     return _HOLE.join(part and shlex.quote(part) for part in (text.holed or HOLE).split(HOLE))
@@ -112,14 +121,14 @@ def _word(state: "Objects", value: Any) -> str:
 def _start(state: "Objects", command: Any, environment: Any) -> None:
     if isinstance(command, list | tuple):
         text = " ".join(_word(state, word) for word in command)
-    elif isinstance(command, Unknown):
+    elif isinstance(command, UnknownValue):
         text = command.holed.replace(HOLE, _HOLE)
     else:
         text = command if isinstance(command, str) else ""
-    _emit(state, text, environment if isinstance(environment, Table) else state.environment)
+    _emit(state, text, environment if isinstance(environment, PlacedDict) else state.environment)
 
 
-def _emit(state: "Objects", text: str, environment: Table, offset: int = 0) -> None:
+def _emit(state: "Objects", text: str, environment: PlacedDict, offset: int = 0) -> None:
     exports = "".join(
         f"export {name}={_word(state, value)}; ".replace("\n", " ")
         for name, value in environment.items()
@@ -136,7 +145,7 @@ def magic(state: "Objects", kind: str, line: str, cell: str) -> Any:
         _emit(state, program + _filled(state, line), state.environment)
     elif kind[2:] in PYTHON_CELLS and cell:  # as an exported notebook spells them
         state.budget.spend(20, 8 * len(cell))
-        state.run_code(parse_cell(Cell(state.code.name, cell, state.node.lineno)), state.scope)
+        state.run_code(parse_cell(CodeCell(state.code.name, cell, state.node.lineno)), state.scope)
     elif kind in _SHELL_CELLS:
         _emit(state, cell, state.environment, 1)
     elif kind in ("%%writefile", "%%file") and line.split():

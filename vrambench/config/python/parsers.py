@@ -6,7 +6,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from vrambench.config.python import outside
-from vrambench.config.python.result import HOLE, UNPACKED, Call, Class, Function, Name, Table, Unknown
+from vrambench.config.python.result import (
+    HOLE,
+    UNPACKED,
+    Call,
+    Name,
+    OwnClass,
+    OwnFunction,
+    PlacedDict,
+    UnknownValue,
+)
 from vrambench.config.python.state import MISSING
 from vrambench.config.settings import COMMAND_LINE, named_text
 from vrambench.errors import InputError, first_few
@@ -70,7 +79,7 @@ def default_of(call: Call, name: str) -> Any:
     return _FIELDS.get(call.function, {}).get(name, MISSING)
 
 
-def call(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def call(state: "Objects", name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     """TRL's helpers give None unless the model's arguments ask for something; launchers call a function."""
     last = name.rpartition(".")[2]
     asks = {"get_peft_config": ["use_peft"], "get_quantization_config": ["load_in_4bit", "load_in_8bit"]}
@@ -80,28 +89,32 @@ def call(state: "Objects", name: str, args: Sequence[Any], kwargs: Table) -> Any
         and all(state.truth(state.attribute(args[0], key)) is False for key in asks[last])
     ):
         return None
-    if name in ("fire.Fire", "typer.run", "tyro.cli") and args and isinstance(args[0], Function | Class):
+    if (
+        name in ("fire.Fire", "typer.run", "tyro.cli")
+        and args
+        and isinstance(args[0], OwnFunction | OwnClass)
+    ):
         return with_flags(state, args[0])
     return MISSING
 
 
-def takes_flags(function: Function) -> bool:
+def takes_flags(function: OwnFunction) -> bool:
     """Whether a decorator gives a function its arguments."""
     return any(
         isinstance(each, Call) and each.named("hydra.main", "click.option") for each in function.decorators
     )
 
 
-def with_flags(state: "Objects", target: Function | Class) -> Any:
+def with_flags(state: "Objects", target: OwnFunction | OwnClass) -> Any:
     """Call a function whose parameters are the script's flags, as with Fire, Typer and Click."""
-    given, decorators = Table(), getattr(target, "decorators", ())
-    target = replace(target, decorators=[]) if isinstance(target, Function) else target
+    given, decorators = PlacedDict(), getattr(target, "decorators", ())
+    target = replace(target, decorators=[]) if isinstance(target, OwnFunction) else target
     for option in decorators:
         if isinstance(option, Call) and option.named("click.option") and (names := _names(option)):
             default = option.kwargs.get("default", False if option.kwargs.get("is_flag") else None)
             given.put(_destination(option, names), default, option.place)
         elif isinstance(option, Call) and option.named("hydra.main"):
-            return state.call(target, [_composed(state, option)], Table())
+            return state.call(target, [_composed(state, option)], PlacedDict())
     for flag in _flags(state, None)[0]:
         given.put(flag.key, _guessed(state, flag.values), flag.place)
     return state.call(target, [], given)
@@ -111,22 +124,22 @@ def _composed(state: "Objects", main: Call) -> Any:
     """The one file that `hydra.main` names, under the `key=value` words. A defaults list is not followed."""
     given = main.arguments("config_path", "config_name")
     name = f"{given.get('config_path') or '.'}/{str(given.get('config_name')).removesuffix('.yaml')}.yaml"
-    table = outside.call(state, "OmegaConf.load", [name], Table())
-    if not isinstance(table, Table) or table.get("defaults", []) not in ([], ["_self_"]):
-        return Unknown(main.source, main.place, "give its YAML file in the script's place")
+    table = outside.call(state, "OmegaConf.load", [name], PlacedDict())
+    if not isinstance(table, PlacedDict) or table.get("defaults", []) not in ([], ["_self_"]):
+        return UnknownValue(main.source, main.place, "give its YAML file in the script's place")
     for word in _flags(state, None)[1]:
         key, equals, text = (word if isinstance(word, str) else word.text).lstrip("+").partition("=")
         *sections, last = key.split(".")
         section = table
         for each in sections if equals else ():
-            if not isinstance(section.get(each), Table):
-                section[each] = Table()
+            if not isinstance(section.get(each), PlacedDict):
+                section[each] = PlacedDict()
             section = section[each]
         section.put(last, _guessed(state, [text]) if isinstance(word, str) else word.bare, main.place)
     return table
 
 
-def method(state: "Objects", parser: Call, name: str, args: Sequence[Any], kwargs: Table) -> Any:
+def method(state: "Objects", parser: Call, name: str, args: Sequence[Any], kwargs: PlacedDict) -> Any:
     if not name.startswith("parse_") or "Parser" not in parser.function:
         return MISSING
     listed = args[0] if args else kwargs.get("args")
@@ -143,13 +156,13 @@ def method(state: "Objects", parser: Call, name: str, args: Sequence[Any], kwarg
         )
         flags = []
     else:
-        flags, given = _flags(state, listed)[0], Table()
+        flags, given = _flags(state, listed)[0], PlacedDict()
         for flag in flags if name == "parse_args_and_config" else ():
             given = _configuration(state, flag) if flag.name == "--config" else given
-    if not isinstance(given, Table):
-        given = Table({UNPACKED: given})
+    if not isinstance(given, PlacedDict):
+        given = PlacedDict({UNPACKED: given})
     made = _dataclasses(
-        state, list(kinds) if isinstance(kinds, list | tuple) else [kinds], Table(given), flags
+        state, list(kinds) if isinstance(kinds, list | tuple) else [kinds], PlacedDict(given), flags
     )
     return (*made, []) if kwargs.get("return_remaining_strings") is True else tuple(made)
 
@@ -160,7 +173,7 @@ def word_value(state: "Objects") -> Callable[[Word], Any]:
             return word.text
         cause = word.unknown[0]
         remedy = f"set it with --env {cause.variable}=VALUE" if cause.variable else ""
-        return Unknown(cause.source, _place(state, word), remedy, word.text + HOLE)
+        return UnknownValue(cause.source, _place(state, word), remedy, word.text + HOLE)
 
     return value
 
@@ -183,7 +196,7 @@ def _flags(state: "Objects", listed: Any) -> tuple[list[Flag], list[Any]]:
         if found := _FLAG.fullmatch(word if isinstance(word, str) else getattr(word, "text", "")):
             value = found[2] if isinstance(word, str) else replace(word, holed=(found[2] or "") + HOLE)
             flags.append(Flag(found[1], [] if value is None else [value], place))
-        elif not (isinstance(word, Unknown) and not word.text and (not flags or flags[-1].values)):
+        elif not (isinstance(word, UnknownValue) and not word.text and (not flags or flags[-1].values)):
             (flags[-1].values if flags else first).append(word)
         elif not word.remedy:  # an unset variable is empty
             state.unread.gather("An argument at {} is not known.", place)
@@ -212,28 +225,30 @@ def _configuration(state: "Objects", flag: Flag) -> Any:
     if found is None:
         why = f"names {path:.200}, which is not here" if isinstance(path, str) else "is not known"
         why = (
-            f"depends on {path.source}; {path.remedy or 'write it out'}" if isinstance(path, Unknown) else why
+            f"depends on {path.source}; {path.remedy or 'write it out'}"
+            if isinstance(path, UnknownValue)
+            else why
         )
         raise InputError(
             f"{flag.place}: {flag.name} {why}. Run from the script's own folder, or give that file."
         )
     table = outside.document(state, found[1], found[0])
-    if isinstance(table, Table) and isinstance(variables := table.pop("env", None), Table):
+    if isinstance(table, PlacedDict) and isinstance(variables := table.pop("env", None), PlacedDict):
         state.update(state.environment, [(key, str(value)) for key, value in variables.items()], found[0])
     return table
 
 
 def _own_fields(kind: Any) -> dict[str, str]:
-    lineage = kind.lineage if isinstance(kind, Class) else []
-    base = (kind.base if isinstance(kind, Class) else getattr(kind, "name", "")).rpartition(".")[2]
+    lineage = kind.lineage if isinstance(kind, OwnClass) else []
+    base = (kind.base if isinstance(kind, OwnClass) else getattr(kind, "name", "")).rpartition(".")[2]
     own = {name: annotation for each in reversed(lineage) for name, annotation in each.fields.items()}
     return dict.fromkeys(_FIELDS.get(base, ()), "") | own
 
 
-def _dataclasses(state: "Objects", kinds: list[Any], given: Table, flags: list[Flag]) -> list[Any]:
+def _dataclasses(state: "Objects", kinds: list[Any], given: PlacedDict, flags: list[Flag]) -> list[Any]:
     """What no class is known to have goes to the trainer's configuration, whose fields are not listed."""
     fields = [_own_fields(kind) for kind in kinds]
-    names = [(kind.base if isinstance(kind, Class) else getattr(kind, "name", "")) for kind in kinds]
+    names = [(kind.base if isinstance(kind, OwnClass) else getattr(kind, "name", "")) for kind in kinds]
     trainers = [index for index, name in enumerate(names) if _TRAINING_CLASS.search(name)]
     for flag in flags:
         key, values = flag.key, flag.values
@@ -247,14 +262,14 @@ def _dataclasses(state: "Objects", kinds: list[Any], given: Table, flags: list[F
         state.notes.add(
             f"{state.file.name} takes its settings as flags, and is given none; put them after --."
         )
-    tables = [Table() for _ in kinds]
+    tables = [PlacedDict() for _ in kinds]
     for key, value in given.items():
         owners = [index for index, own in enumerate(fields) if key in own or key == UNPACKED]
         for index in owners or trainers[:1]:
             tables[index].put(key, value, given.places.get(key, state.place()))
     made = []
     for kind, table in zip(kinds, tables, strict=True):
-        made.append(state.call(kind, [], table) if isinstance(kind, Class | Name) else state.unknown())
+        made.append(state.call(kind, [], table) if isinstance(kind, OwnClass | Name) else state.unknown())
         if isinstance(made[-1], Call):
             made[-1].from_flags = True
     return made
@@ -282,7 +297,7 @@ def _namespace(state: "Objects", parser: Call, listed: Any, strict: bool) -> Cal
     state.budget.spend(len(state.calls) // 16)
     own = [each for each in state.calls if _belongs(each, parser)]
     flags, words = _flags(state, listed)
-    values, positional = Table(), []
+    values, positional = PlacedDict(), []
     by_name: dict[str, tuple[str, Call]] = {}
     for option in own:
         if option.function == "set_defaults":
@@ -323,7 +338,7 @@ def _namespace(state: "Objects", parser: Call, listed: Any, strict: bool) -> Cal
     return made
 
 
-def _force(state: "Objects", values: Table, names: Iterable[Any]) -> None:
+def _force(state: "Objects", values: PlacedDict, names: Iterable[Any]) -> None:
     """An override may name one of the script's own flags."""
     for name in names:
         if name in state.forced:
@@ -340,14 +355,14 @@ def _default(state: "Objects", option: Call, name: str) -> Any:
             else given["default"]
         )
     if given.get("required") is True or not name.startswith("-"):
-        return Unknown(name, option.place, f"give the script's own {name} after --")
+        return UnknownValue(name, option.place, f"give the script's own {name} after --")
     action = given.get("action")
     return {"store_true": False, "store_false": True}.get(action) if isinstance(action, str) else None
 
 
 def _converted(state: "Objects", option: Call, word: Any) -> Any:
     kind = option.kwargs.get("type")
-    return word if kind is None else state.call(kind, [word], Table())
+    return word if kind is None else state.call(kind, [word], PlacedDict())
 
 
 def _taken(state: "Objects", option: Call, words: list[Any], before: Any) -> tuple[Any, list[Any]]:

@@ -8,9 +8,9 @@ from typing import Any
 
 from vrambench.config.hydra_syntax import parse_value
 from vrambench.config.python import parsers
-from vrambench.config.python.cells import Cell, cells_of, parse_cell
-from vrambench.config.python.result import Program, Table, Unknown
-from vrambench.config.python.state import SETS_UP, Stop
+from vrambench.config.python.cells import CodeCell, cells_of, parse_cell
+from vrambench.config.python.result import PlacedDict, Program, UnknownValue
+from vrambench.config.python.state import SETS_UP, Raised
 from vrambench.config.python.statements import Evaluator
 from vrambench.config.settings import Source
 from vrambench.errors import InputError
@@ -51,7 +51,7 @@ def evaluate_python(text: str, file: Source, forced: Collection[str] = ()) -> Pr
     )
 
 
-def _run_cell(state: Evaluator, cell: Cell, is_whole: bool) -> None:
+def _run_cell(state: Evaluator, cell: CodeCell, is_whole: bool) -> None:
     """A notebook goes on after a cell that fails, but what that cell was to set is not known."""
     state.budget.name, state.budget.line = cell.name, 1
     state.budget.spend(10, len(cell.text))
@@ -62,7 +62,7 @@ def _run_cell(state: Evaluator, cell: Cell, is_whole: bool) -> None:
             raise
         state.notes.gather("Skipped, as not valid Python: {}.", cell.name)
         for name in re.findall(r"(?m)^[ \t]*+(\w+) *=", cell.text):
-            state.bind(name, Unknown(name, cell.name, "mend that cell"))
+            state.bind(name, UnknownValue(name, cell.name, "mend that cell"))
         return
     if place := state.run_code(code, state.scope):
         state.notes.gather("The code stops at {}.", place)
@@ -75,7 +75,7 @@ def _has_trainer(state: Evaluator) -> bool:
 def _parsed(value: Any) -> Any:
     with suppress(ValueError):
         value = parse_value(str(value))
-    return Table(value) if isinstance(value, dict) else value
+    return PlacedDict(value) if isinstance(value, dict) else value
 
 
 def _enter_functions(state: Evaluator) -> None:
@@ -91,9 +91,11 @@ def _enter_functions(state: Evaluator) -> None:
             state.notes.gather(
                 "Nothing in the file calls {}; it is read with its defaults.", f"{function.name}()"
             )
-            with suppress(Stop):
+            with suppress(Raised):
                 takes_flags = function.node.args.args or function.node.args.kwonlyargs
                 result = (
-                    parsers.with_flags(state, function) if takes_flags else state.call(function, [], Table())
+                    parsers.with_flags(state, function)
+                    if takes_flags
+                    else state.call(function, [], PlacedDict())
                 )
                 state.scope.variables[f"{function.name}()"] = result

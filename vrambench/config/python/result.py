@@ -1,7 +1,7 @@
 """What reading Python gives: the calls that it would make to libraries, and the values of their arguments.
 
-A value is None, a number, a text, a list, a tuple or a `Table`; or it is a `Call`, a `Part` of one, a
-`Name`, an `Unknown`, or a function or class of the script's own. `torch.bfloat16` is the text `bfloat16`.
+A value is None, a number, a text, a list, a tuple or a `PlacedDict`; or it is a `Call`, a `Part` of one, a
+`Name`, an `UnknownValue`, or a function or class of the script's own. `torch.bfloat16` is the text `bfloat16`.
 """
 
 import ast
@@ -19,7 +19,7 @@ SERIAL = count()
 SCALARS = (type(None), bool, int, float, str)
 
 
-class Table(dict[Any, Any]):
+class PlacedDict(dict[Any, Any]):
     """A dictionary that knows where each key was set."""
 
     def __init__(self, *items: Any) -> None:
@@ -32,7 +32,7 @@ class Table(dict[Any, Any]):
 
 
 @dataclass(frozen=True, eq=False)
-class Unknown:
+class UnknownValue:
     """Something that only running the code could tell."""
 
     source: str  # as the code spells it
@@ -48,9 +48,9 @@ class Unknown:
         return self.holed.replace(HOLE, "")
 
     @property
-    def bare(self) -> "Unknown":
+    def bare(self) -> "UnknownValue":
         """The cause alone, for what is computed from it."""
-        return Unknown(self.source, self.place, self.remedy)
+        return UnknownValue(self.source, self.place, self.remedy)
 
     def describe(self, key: str) -> str:
         """The cause and the remedy, to follow "KEY depends on"."""
@@ -73,13 +73,13 @@ class Call:
 
     name: str  # "trl.GRPOConfig"; for a method, "trl.GRPOTrainer().train"
     args: list[Any]
-    kwargs: Table
+    kwargs: PlacedDict
     place: str
     source: str = ""
     receiver: Any = None  # what it is a method of
-    condition: Unknown | None = None  # the undecidable test under which it is made
-    assigned: Table = field(default_factory=Table)  # attributes set afterwards, by dotted path
-    own_class: "Class | None" = None
+    condition: UnknownValue | None = None  # the undecidable test under which it is made
+    assigned: PlacedDict = field(default_factory=PlacedDict)  # attributes set afterwards, by dotted path
+    own_class: "OwnClass | None" = None
     from_flags: bool = False  # a parser made it from the command line
 
     def __repr__(self) -> str:
@@ -94,9 +94,9 @@ class Call:
         """Whether the name ends in one of these, such as `FastLanguageModel.from_pretrained`."""
         return f".{self.name}".endswith(tuple(f".{ending}" for ending in endings))
 
-    def arguments(self, *positional: str) -> Table:
+    def arguments(self, *positional: str) -> PlacedDict:
         """All by name, given the names of the positional ones, with later assignments on top."""
-        found = Table(zip(positional, self.args, strict=False))
+        found = PlacedDict(zip(positional, self.args, strict=False))
         found.places = dict.fromkeys(found, self.place)
         for table in (self.kwargs, self.assigned):
             for key, value in table.items():
@@ -112,7 +112,7 @@ class Part:
     path: str
 
 
-class Code(NamedTuple):
+class ParsedCode(NamedTuple):
     """A file or a cell."""
 
     name: str  # "train.py", "grpo.ipynb, cell 5"
@@ -134,13 +134,13 @@ class Scope:
 
 
 @dataclass(eq=False, repr=False)
-class Function:
+class OwnFunction:
     node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
     scope: Scope
-    code: Code
+    code: ParsedCode
     defaults: dict[str, Any]
     decorators: list[Any] = field(default_factory=list)
-    owner: "Class | None" = None
+    owner: "OwnClass | None" = None
     bound: tuple[Any, ...] = ()
 
     @property
@@ -153,12 +153,12 @@ class Function:
 
 
 @dataclass(eq=False, repr=False)
-class Class:
+class OwnClass:
     name: str
     place: str
     members: dict[str, Any]
     fields: dict[str, str]  # with their annotations
-    lineage: list["Class"]  # itself, then the script's own classes that it derives from
+    lineage: list["OwnClass"]  # itself, then the script's own classes that it derives from
     base: str  # the library's class that it derives from, if any
     places: dict[str, str]
 
@@ -167,7 +167,7 @@ class ShellText(NamedTuple):
     """A `!` line, a `%%bash` cell, or a command given to `subprocess`."""
 
     text: str
-    code: str  # as in `Code.name`
+    code: str  # as in `ParsedCode.name`
     line: int
 
 
@@ -196,20 +196,20 @@ def call_behind(value: Any) -> Call | None:
     return value if isinstance(value, Call) else None
 
 
-def cause_of(value: Any) -> Unknown:
+def cause_of(value: Any) -> UnknownValue:
     """Why something that is no plain value is not known."""
-    if isinstance(value, Unknown):
+    if isinstance(value, UnknownValue):
         return value
     if isinstance(value, Part):
-        return Unknown(f"{value.call.source}.{value.path}", value.call.place)
+        return UnknownValue(f"{value.call.source}.{value.path}", value.call.place)
     if isinstance(value, Call):
-        return Unknown(value.source or value.name, value.place)
-    if isinstance(value, Function):
-        return Unknown(value.name, f"{value.code.name}, line {value.node.lineno}")
-    return Unknown(getattr(value, "name", "a method"), getattr(value, "place", "the script"))
+        return UnknownValue(value.source or value.name, value.place)
+    if isinstance(value, OwnFunction):
+        return UnknownValue(value.name, f"{value.code.name}, line {value.node.lineno}")
+    return UnknownValue(getattr(value, "name", "a method"), getattr(value, "place", "the script"))
 
 
-def survey(value: Any) -> tuple[Unknown | None, int]:
+def survey(value: Any) -> tuple[UnknownValue | None, int]:
     """The first thing in a value that is not plain, and its size. Sharing makes a few lists a huge tree."""
     pending, items, characters, containers = [value], 0, 0, 0
     while pending:
@@ -222,10 +222,10 @@ def survey(value: Any) -> tuple[Unknown | None, int]:
         elif not isinstance(each, SCALARS):
             return cause_of(each), items
         if items > MAX_ITEMS or characters > MAX_TEXT or containers > _MAX_CONTAINERS:
-            return Unknown("a very large value", "the script"), items
+            return UnknownValue("a very large value", "the script"), items
     return None, items + characters // 64
 
 
-def unknown_in(value: Any) -> Unknown | None:
+def unknown_in(value: Any) -> UnknownValue | None:
     """None if the value is plain throughout."""
     return survey(value)[0]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vrambench.config.hydra_syntax import MAX_DEPTH
-from vrambench.config.python.result import Call, Table, unknown_in
+from vrambench.config.python.result import Call, PlacedDict, unknown_in
 from vrambench.config.settings import MAX_SETTINGS, Setting
 from vrambench.errors import InputError
 
@@ -32,7 +32,7 @@ def _leaves(key: str, value: Any, place: str, depth: int) -> Iterator[Setting]:
     if isinstance(value, Call) and value.function.endswith(("Config", "Params")) and value.arguments():
         value = value.arguments()
     if isinstance(value, dict) and (value or not key) and depth < MAX_DEPTH:
-        places = value.places if isinstance(value, Table) else {}
+        places = value.places if isinstance(value, PlacedDict) else {}
         for name, item in value.items():
             path = f"{key}.{name!s:.200}" if key else f"{name!s:.200}"
             yield from _leaves(path, item, places.get(name, place), depth + 1)

@@ -15,14 +15,14 @@ from vrambench.config.python.result import (
     SCALARS,
     SERIAL,
     Call,
-    Code,
-    Function,
     Name,
+    OwnFunction,
+    ParsedCode,
     Part,
+    PlacedDict,
     Scope,
     ShellText,
-    Table,
-    Unknown,
+    UnknownValue,
     cause_of,
     survey,
 )
@@ -50,7 +50,7 @@ class _Journal(dict[int, tuple[Any, Any]]):
         return id(container) not in self and getattr(container, "born", 0) <= self._opened
 
 
-class Stop(Exception):
+class Raised(Exception):
     """The code raises or exits here."""
 
 
@@ -58,7 +58,7 @@ class Overrun(Exception):
     """Code that sets nothing up has used its share of the budget."""
 
 
-class Budget(limits.Budget):
+class CodeBudget(limits.Budget):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._deadline += _SPARE_SECONDS
@@ -86,28 +86,28 @@ class Budget(limits.Budget):
         return self._steps > limits.MAX_STEPS // 2
 
 
-class State(ABC):
+class EvaluatorState(ABC):
     def __init__(self, file: Source, given: Mapping[str, Any], forced: Collection[str]) -> None:
         self.file = file
         self.given = given  # by a variable's name, what stands in for a value that cannot be known
         self.forced = forced  # of those, the ones that also replace a value that is known
         self.taken: set[str] = set()
-        self.budget = Budget(file.name)
-        self.code = Code(file.name, ast.Module([], []), [])
+        self.budget = CodeBudget(file.name)
+        self.code = ParsedCode(file.name, ast.Module([], []), [])
         self.node: Any = None  # the statement or call at hand
         self.scope = Scope({"__name__": "__main__", "__file__": file.name})
-        self.environment = Table(file.environment)
+        self.environment = PlacedDict(file.environment)
         self.calls: list[Call] = []
         self.commands: list[ShellText] = []
         self.files = dict(file.files)
         self.imports: set[str] = set()
         self.modules: dict[str, Scope | None] = {}
-        self.functions: list[Function] = []
+        self.functions: list[OwnFunction] = []
         self.called: set[ast.AST] = set()
-        self.stack: list[Function] = []
+        self.stack: list[OwnFunction] = []
         self.notes, self.unread = Notes(), Notes()
         self.read_flags = False
-        self.conditions: list[Unknown] = []
+        self.conditions: list[UnknownValue] = []
         self.trying = 0  # the `try` blocks around the statement at hand
         self._journals: list[_Journal] = []
         self._sets_up: dict[ast.AST, bool] = {}
@@ -118,7 +118,7 @@ class State(ABC):
         """What an expression gives."""
 
     @abstractmethod
-    def call(self, function: Any, args: Sequence[Any], kwargs: Table) -> Any:
+    def call(self, function: Any, args: Sequence[Any], kwargs: PlacedDict) -> Any:
         """What a call gives."""
 
     @abstractmethod
@@ -130,11 +130,11 @@ class State(ABC):
         """Bind the target of an assignment or a loop."""
 
     @abstractmethod
-    def body_of(self, function: Function) -> Any:
+    def body_of(self, function: OwnFunction) -> Any:
         """What a function returns, in the scope at hand."""
 
     @abstractmethod
-    def run_code(self, code: Code, scope: Scope) -> str | None:
+    def run_code(self, code: ParsedCode, scope: Scope) -> str | None:
         """The place at which a file or a cell raises or exits, if it does."""
 
     @abstractmethod
@@ -153,10 +153,10 @@ class State(ABC):
         text = self.code.lines[node.lineno - 1][node.col_offset : end].decode(errors="replace")
         return excerpt(text if whole else f"{text}…")
 
-    def unknown(self, node: Any = None, remedy: str = "") -> Unknown:
-        return Unknown(self.spelt(node), self.place(node), remedy)
+    def unknown(self, node: Any = None, remedy: str = "") -> UnknownValue:
+        return UnknownValue(self.spelt(node), self.place(node), remedy)
 
-    def opaque(self, value: Any) -> Unknown | None:
+    def opaque(self, value: Any) -> UnknownValue | None:
         """Why nothing can be computed from a value; None if it is plain."""
         unknown, size = survey(value)
         self.budget.spend(size // 8)
@@ -180,7 +180,7 @@ class State(ABC):
         too_large = isinstance(value, int) and abs(value) > MAX_NUMBER
         return value if isinstance(value, SCALARS) and not too_large else self.unknown()
 
-    def record(self, name: str, args: Sequence[Any], kwargs: Table, receiver: Any = None) -> Call:
+    def record(self, name: str, args: Sequence[Any], kwargs: PlacedDict, receiver: Any = None) -> Call:
         condition = self.conditions[0] if self.conditions else None
         self.calls.append(
             Call(name[-300:], list(args), kwargs, self.place(), self.spelt(), receiver, condition)
@@ -197,7 +197,7 @@ class State(ABC):
                 self._journals[-1][id(container)] = (container, container.copy())
         return container
 
-    def either(self, test: Unknown, *sides: Callable[[], T]) -> list[T]:
+    def either(self, test: UnknownValue, *sides: Callable[[], T]) -> list[T]:
         """Take each side from the same state; what they leave different is unknown. A side that raises is
         not the one on which the job runs."""
         results, endings = [], []
@@ -207,7 +207,7 @@ class State(ABC):
             made, stopped = len(self.calls), False
             try:
                 results.append(side())
-            except Stop:
+            except Raised:
                 stopped = True
                 del self.calls[made:]
             finally:
@@ -218,7 +218,7 @@ class State(ABC):
                 for container, before in journal.values():
                     _refill(container, before)
         if not results:
-            raise Stop
+            raise Raised
         changed = {key: each for ending in endings for key, (each, _) in ending.items()}
         held = {
             key: [ending[key][1] if key in ending else container.copy() for ending in endings]
@@ -228,7 +228,7 @@ class State(ABC):
             _refill(self.changing(changed[key]), self._joined(changed[key], held[key], test))
         return results
 
-    def rationed(self, node: ast.stmt | ast.Lambda, action: Callable[[], T]) -> T | Unknown:
+    def rationed(self, node: ast.stmt | ast.Lambda, action: Callable[[], T]) -> T | UnknownValue:
         """A function or a loop that sets nothing up, such as a game's solver, gets a share of the budget.
 
         If it needs more, its result is unknown, and so is whatever it has changed.
@@ -265,7 +265,7 @@ class State(ABC):
                 if self._journals[-1].lacks(entry[0]):
                     self._journals[-1][key] = entry
 
-    def _joined(self, container: Any, held: list[Any], test: Unknown) -> Any:
+    def _joined(self, container: Any, held: list[Any], test: UnknownValue) -> Any:
         self.budget.spend(sum(map(len, held)) // 32)
         if len(held) == 1:
             return held[0]
@@ -274,12 +274,14 @@ class State(ABC):
         joined = {}
         for key in {key: None for each in held for key in each}:
             values = [each.get(key, MISSING) for each in held]
-            if not isinstance(container, Table):  # a variable that one side leaves unbound is not used there
+            if not isinstance(
+                container, PlacedDict
+            ):  # a variable that one side leaves unbound is not used there
                 values = [value for value in values if value is not MISSING]
             joined[key] = self.one_of(values, test)
         return joined
 
-    def _joined_lists(self, held: list[list[Any]], test: Unknown) -> list[Any]:
+    def _joined_lists(self, held: list[list[Any]], test: UnknownValue) -> list[Any]:
         items = []
         for column in zip_longest(*held, fillvalue=MISSING):
             if all(item is column[0] for item in column):
@@ -290,15 +292,15 @@ class State(ABC):
             items += {each.holed: each for each in doubts}.values()
         return items
 
-    def one_of(self, values: Sequence[Any], test: Unknown, depth: int = 0) -> Any:
+    def one_of(self, values: Sequence[Any], test: UnknownValue, depth: int = 0) -> Any:
         first = values[0]
         if all(value is first for value in values):
             return first
         self.budget.spend()
         if isinstance(first, (*SCALARS, Name, Part)) and all(value == first for value in values):
             return first
-        if depth < 4 and all(isinstance(value, Table) for value in values):
-            table = Table()
+        if depth < 4 and all(isinstance(value, PlacedDict) for value in values):
+            table = PlacedDict()
             for key, place in {key: each.places.get(key) for each in values for key in each}.items():
                 options = [each.get(key, MISSING) for each in values]
                 table.put(key, self.one_of(options, test, depth + 1), place or test.place)
@@ -307,10 +309,10 @@ class State(ABC):
             return type(first)(self.one_of(items, test, depth + 1) for items in zip(*values, strict=True))
         return replace(test.bare, options=tuple(None if each is MISSING else each for each in values))
 
-    def truth(self, value: Any) -> bool | Unknown:
+    def truth(self, value: Any) -> bool | UnknownValue:
         if isinstance(value, (*SCALARS, list, tuple, dict)):
             return bool(value)
-        if isinstance(value, Unknown):
+        if isinstance(value, UnknownValue):
             return bool(value.text) or value
         return is_object(value) or cause_of(value)
 
@@ -320,10 +322,10 @@ def is_object(value: Any) -> bool:
     if isinstance(value, Call):
         made = value.function.startswith(("from_", "get_peft_", "get_quantization_", "load_dataset"))
         return made or value.function[:1].isupper() or value.own_class is not None
-    return not isinstance(value, Unknown | Name | Part)
+    return not isinstance(value, UnknownValue | Name | Part)
 
 
-def doubted(item: Any, test: Unknown) -> Unknown:
+def doubted(item: Any, test: UnknownValue) -> UnknownValue:
     """An item that a list may or may not hold. Of `key=value` the key stays known."""
     text = item if isinstance(item, str) else getattr(item, "text", "")
     key, equals, _ = text.partition("=")

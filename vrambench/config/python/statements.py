@@ -7,23 +7,23 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from vrambench.config.python import library
-from vrambench.config.python.cells import Cell, parse_cell
+from vrambench.config.python.cells import CodeCell, parse_cell
 from vrambench.config.python.expressions import MAX_ROUNDS
 from vrambench.config.python.objects import Objects
 from vrambench.config.python.result import (
     SCALARS,
     Call,
-    Class,
-    Code,
-    Function,
     Name,
+    OwnClass,
+    OwnFunction,
+    ParsedCode,
     Part,
+    PlacedDict,
     Scope,
-    Table,
-    Unknown,
+    UnknownValue,
     cause_of,
 )
-from vrambench.config.python.state import MISSING, Stop
+from vrambench.config.python.state import MISSING, Raised
 from vrambench.config.settings import named_text
 from vrambench.errors import InputError
 from vrambench.shell.syntax import word_set
@@ -43,7 +43,7 @@ class Jump(NamedTuple):
 
     kind: type
     value: Any = None
-    doubt: Unknown | None = None
+    doubt: UnknownValue | None = None
 
 
 class Evaluator(Objects):
@@ -60,7 +60,7 @@ class Evaluator(Objects):
                 return self._one_jump(self.either(jump.doubt, *sides), jump.doubt)
         return None
 
-    def _one_jump(self, jumps: list[Jump | None], test: Unknown) -> Jump | None:
+    def _one_jump(self, jumps: list[Jump | None], test: UnknownValue) -> Jump | None:
         taken = [jump for jump in jumps if jump]
         if not taken:
             return None
@@ -71,7 +71,7 @@ class Evaluator(Objects):
         values = [jump.value for jump in taken if jump.kind is first.kind]
         return Jump(first.kind, self.one_of(values, test), None if certain else test)
 
-    def body_of(self, function: Function) -> Any:
+    def body_of(self, function: OwnFunction) -> Any:
         if isinstance(function.node, ast.Lambda):
             return self.value(function.node.body)
         jump = self.run(function.node.body)
@@ -98,7 +98,7 @@ class Evaluator(Objects):
                 return self._branch(test, node.body, node.orelse)
             case ast.For() | ast.AsyncFor() | ast.While():
                 jump = self.rationed(node, lambda: self._loop(node))
-                return self._in_doubt(node, jump) if isinstance(jump, Unknown) else jump
+                return self._in_doubt(node, jump) if isinstance(jump, UnknownValue) else jump
             case ast.With() | ast.AsyncWith():
                 for item in node.items:
                     value = self.value(item.context_expr)
@@ -123,15 +123,15 @@ class Evaluator(Objects):
             case ast.Delete():
                 for target in node.targets:
                     if isinstance(target, ast.Subscript) and isinstance(
-                        owner := self.value(target.value), Table
+                        owner := self.value(target.value), PlacedDict
                     ):
-                        self.call(self.attribute(owner, "pop"), [self.value(target.slice)], Table())
+                        self.call(self.attribute(owner, "pop"), [self.value(target.slice)], PlacedDict())
             case ast.Return():
                 return Jump(ast.Return, self.value(node.value) if node.value else None)
             case ast.Break() | ast.Continue():
                 return Jump(type(node))
             case ast.Raise():
-                raise Stop
+                raise Raised
         return None
 
     def _note_handed_over(self, call: Any) -> None:
@@ -139,7 +139,7 @@ class Evaluator(Objects):
         if not isinstance(call, Call) or call.receiver or call.function[:1].isupper():
             return
         if call.name.partition(".")[0] not in _LIBRARIES | _REPORTERS and any(
-            isinstance(each, Table) or (isinstance(each, Call) and each.function.endswith("Config"))
+            isinstance(each, PlacedDict) or (isinstance(each, Call) and each.function.endswith("Config"))
             for each in call.args
         ):
             self.notes.gather("Not read, and taken to leave their arguments as they are: {}.", call.name)
@@ -149,7 +149,7 @@ class Evaluator(Objects):
         if name in scope.outer:
             outer = list(scope.chain())[1:] or [scope]
             scope = next((each for each in outer if name in each.variables), outer[-1])
-        is_unknown = isinstance(value, Unknown | Part | Call) and not _is_made(value)
+        is_unknown = isinstance(value, UnknownValue | Part | Call) and not _is_made(value)
         is_forced = name in self.forced and name not in self.taken and isinstance(value, (*SCALARS, list))
         if name in self.given and (is_unknown or is_forced):
             value = self.given[name]
@@ -167,7 +167,7 @@ class Evaluator(Objects):
             case ast.Subscript():
                 owner, key = self.value(target.value), self.value(target.slice)
                 self.node = target
-                if isinstance(owner, Table):
+                if isinstance(owner, PlacedDict):
                     self.store(owner, key, value, self.place())
                 elif isinstance(owner, list) and isinstance(key, int) and -len(owner) <= key < len(owner):
                     self.changing(owner)[key] = value
@@ -184,7 +184,7 @@ class Evaluator(Objects):
             end = len(value) - (len(targets) - star - 1)
             value = [*value[:star], list(value[star:end]), *value[end:]]
         if not (isinstance(value, list | tuple) and len(value) == len(targets)):
-            whole = value if isinstance(value, Call | Part | Unknown) else self.unknown()
+            whole = value if isinstance(value, Call | Part | UnknownValue) else self.unknown()
             value = [self.item(whole, index) for index in range(len(targets))]
         for target, item in zip(targets, value, strict=True):
             self.assign(target.value if isinstance(target, ast.Starred) else target, item)
@@ -194,17 +194,17 @@ class Evaluator(Objects):
         self.node = node
         if isinstance(held, list) and isinstance(node.op, ast.Add):
             self.changing(held).extend(self.spread(value))
-        elif isinstance(held, Table) and isinstance(node.op, ast.BitOr):
+        elif isinstance(held, PlacedDict) and isinstance(node.op, ast.BitOr):
             self.update(held, value, self.place())
         else:
             self.assign(node.target, self.binary(type(node.op), held, value))
 
-    def _branch(self, test: bool | Unknown, *sides: Sequence[ast.stmt]) -> Jump | None:
-        if not isinstance(test, Unknown):
+    def _branch(self, test: bool | UnknownValue, *sides: Sequence[ast.stmt]) -> Jump | None:
+        if not isinstance(test, UnknownValue):
             place = self.place()
             try:
                 return self.run(sides[0] if test else sides[1])
-            except Stop:  # such as a check for a token, which the real run has
+            except Raised:  # such as a check for a token, which the real run has
                 if self.trying or self.conditions:
                     raise
                 self.notes.gather("The job is taken to get past the check at {}.", place)
@@ -215,9 +215,9 @@ class Evaluator(Objects):
 
     def _loop(self, node: ast.For | ast.AsyncFor | ast.While) -> Jump | None:
         """Round by round while that is known; what later rounds would change is unknown."""
-        doubt: Unknown | None = None
+        doubt: UnknownValue | None = None
         if isinstance(node, ast.While):
-            rounds: list[Any] | Unknown = [None] * (8 if self.budget.half_spent else MAX_ROUNDS)
+            rounds: list[Any] | UnknownValue = [None] * (8 if self.budget.half_spent else MAX_ROUNDS)
             doubt = self.unknown(node.test)
         else:
             over = self.value(node.iter)
@@ -236,11 +236,11 @@ class Evaluator(Objects):
                 if doubt := jump.doubt:
                     break
                 return jump if jump.kind is ast.Return else None
-        if doubt := rounds if isinstance(rounds, Unknown) else doubt:
+        if doubt := rounds if isinstance(rounds, UnknownValue) else doubt:
             return self._in_doubt(node, doubt)
         return self.run(node.orelse)
 
-    def _in_doubt(self, node: ast.For | ast.AsyncFor | ast.While, doubt: Unknown) -> Jump | None:
+    def _in_doubt(self, node: ast.For | ast.AsyncFor | ast.While, doubt: UnknownValue) -> Jump | None:
         def once() -> Jump | None:
             if not isinstance(node, ast.While):
                 self.assign(node.target, doubt)
@@ -254,7 +254,7 @@ class Evaluator(Objects):
         self.trying += bool(node.handlers)
         try:
             jump, rest = self.run(node.body), node.orelse
-        except Stop:
+        except Raised:
             if not node.handlers:
                 raise
             jump, rest = None, node.handlers[0].body
@@ -280,10 +280,10 @@ class Evaluator(Objects):
                 return self.run(case.body)
         return None
 
-    def _class(self, node: ast.ClassDef) -> Class:
+    def _class(self, node: ast.ClassDef) -> OwnClass:
         bases = [self.value(base) for base in node.bases]
-        inherited = [each for base in bases if isinstance(base, Class) for each in base.lineage]
-        own = Class(node.name, self.place(node), {}, {}, [], library.base_of(bases), {})
+        inherited = [each for base in bases if isinstance(base, OwnClass) for each in base.lineage]
+        own = OwnClass(node.name, self.place(node), {}, {}, [], library.base_of(bases), {})
         own.lineage = [own, *dict.fromkeys(inherited)][:16]
         outer, self.scope = self.scope, Scope(own.members, self.scope)
         try:
@@ -291,7 +291,7 @@ class Evaluator(Objects):
         finally:
             self.scope = outer
         for member in own.members.values():
-            if isinstance(member, Function) and member.scope.variables is own.members:
+            if isinstance(member, OwnFunction) and member.scope.variables is own.members:
                 member.scope, member.owner = outer, own
         # Without the decorator, a subclass of a library's dataclass keeps that one's defaults.
         for line in node.body if node.decorator_list or not own.base else ():
@@ -339,7 +339,7 @@ class Evaluator(Objects):
         with suppress(InputError):
             found = named_text(f"{stem}.py", file) or named_text(f"{stem}/__init__.py", file)
             if found and sum(map(bool, self.modules.values())) < _MAX_MODULES:
-                code = parse_cell(Cell(*found))
+                code = parse_cell(CodeCell(*found))
                 package = name if found[0].endswith("__init__.py") else name.rpartition(".")[0]
                 self.modules[name] = Scope({"__name__": name, "__package__": package, "__file__": found[0]})
         if scope := self.modules[name]:
@@ -347,12 +347,12 @@ class Evaluator(Objects):
             self.run_code(code, scope)
         return scope
 
-    def run_code(self, code: Code, scope: Scope) -> str | None:
+    def run_code(self, code: ParsedCode, scope: Scope) -> str | None:
         outer = self.scope, self.code, self.node
         self.scope, self.code = scope, code
         try:
             self.run(code.tree.body)
-        except Stop:
+        except Raised:
             return f"{self.budget.name}, line {self.budget.line}"
         finally:
             self.scope, self.code, self.node = outer

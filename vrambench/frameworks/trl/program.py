@@ -9,14 +9,14 @@ from vrambench.config.python import (
     UNPACKED,
     Call,
     Part,
+    PlacedDict,
     Program,
-    Table,
-    Unknown,
+    UnknownValue,
     call_behind,
     settings_of,
     unknown_in,
 )
-from vrambench.config.python.result import Class, Function, cause_of
+from vrambench.config.python.result import OwnClass, OwnFunction, cause_of
 from vrambench.config.settings import Setting, Source
 from vrambench.errors import InputError, first_few
 from vrambench.frameworks.trl.config import BY_HAND, DEFAULTS, LOADED, TOOL_IMAGES, TRAINER, name_of
@@ -154,7 +154,7 @@ def _imagined(program: Program, config: Call) -> Call:
         if call.function.endswith("Trainer") and config in (*call.args, *call.kwargs.values()):
             return call
     models = [call for call in program.calls if _is_policy(call) or call.named(*_WRAPPERS)]
-    given = Table({"args": config, "model": models[-1] if models else None})
+    given = PlacedDict({"args": config, "model": models[-1] if models else None})
     for key, name in (("peft_config", "LoraConfig"), ("quantization_config", "BitsAndBytesConfig")):
         given.update((key, call) for call in program.find(name))
     return Call(config.name.replace("Config", "Trainer"), [], given, config.place)
@@ -197,10 +197,10 @@ def _shows_images(tools: Any) -> bool:
         return any(_shows_images(each) for each in tools if not isinstance(each, list | tuple))
     members = (
         [member for each in tools.lineage for member in each.members.values()]
-        if isinstance(tools, Class)
+        if isinstance(tools, OwnClass)
         else [tools]
     )
-    functions = [each for each in members if isinstance(each, Function)]
+    functions = [each for each in members if isinstance(each, OwnFunction)]
     return not functions or any(re.search(rb"[\"']image[\"']", each.written) for each in functions)
 
 
@@ -219,8 +219,8 @@ def _training(config: Any, place: str, loads_model: bool) -> list[Setting]:
         if is_default or unused or (key in own and key not in DEFAULTS and name_of(key)):
             del given[key]
     loading = given.get("model_init_kwargs")
-    if loading is None or isinstance(loading, Table):
-        given["model_init_kwargs"] = loading = Table(loading or ())
+    if loading is None or isinstance(loading, PlacedDict):
+        given["model_init_kwargs"] = loading = PlacedDict(loading or ())
         quantization = loading.pop("quantization_config", None)
         for key in ("dtype", "torch_dtype"):  # under their plain names, so that those override them
             if key in loading:
@@ -232,7 +232,7 @@ def _training(config: Any, place: str, loads_model: bool) -> list[Setting]:
     return settings_of("", given, config.place) + _quantization(quantization, config.place)
 
 
-def _policy(program: Program, given: Table, chain: list[Call], place: str) -> list[Setting]:
+def _policy(program: Program, given: PlacedDict, chain: list[Call], place: str) -> list[Setting]:
     if not chain or chain[-1].named(*_WRAPPERS):
         model = (
             chain[-1].arguments("model").get("model") if chain else given.get("model", given.get("policy"))
@@ -268,7 +268,7 @@ def _methods(program: Program, chain: list[Call]) -> list[Call]:
 def _unloaded(program: Program, model: Any, place: str) -> list[Setting]:
     """A name for TRL to load. What a helper that is not read makes of `ModelConfig` is what that says."""
     parsed = [call for call in program.find("ModelConfig") if call.from_flags or model is None]
-    if parsed and not isinstance(model, str | Unknown):
+    if parsed and not isinstance(model, str | UnknownValue):
         own = parsed[-1].arguments()
         return [
             each
@@ -287,7 +287,7 @@ def _name_of(loader: Call) -> Any:
 
 def _loaded(program: Program, loader: Call) -> list[Setting]:
     given = loader.arguments()
-    own = Table({key: given[key] for key in (*_LOADER_ARGUMENTS, "fast_inference") if key in given})
+    own = PlacedDict({key: given[key] for key in (*_LOADER_ARGUMENTS, "fast_inference") if key in given})
     own.places = given.places
     for call in _methods(program, [loader]):
         cast = [_CASTS.get(call.function), *call.args, call.kwargs.get("dtype")]
@@ -332,14 +332,14 @@ def _adapters(config: Any, place: str) -> list[Setting]:
         return _from_model_config(config, "use_peft|lora_|use_dora")
     if not (isinstance(config, Call) and config.named("LoraConfig", "get_peft_model")):
         return [_unknown("lora_rank", config, place)]
-    given = Table({"r": _PEFT_RANK})
+    given = PlacedDict({"r": _PEFT_RANK})
     given.update(own := config.arguments())
     given.places = own.places
     return [Setting("use_peft", True, config.place), *settings_of("peft_config", given, config.place)]
 
 
 def _other_models(
-    program: Program, calls: tuple[Call, ...], given: Table, chain: list[Call]
+    program: Program, calls: tuple[Call, ...], given: PlacedDict, chain: list[Call]
 ) -> tuple[list[Setting], list[str]]:
     """The reward and value models, and a sentence on each other model that the script holds."""
     rewards = given.get("reward_funcs")

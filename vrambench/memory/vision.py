@@ -43,7 +43,7 @@ class Encoding(NamedTuple):
 
 def has_images(job: Job) -> bool:
     """Prompts are taken to be all image tokens, unless they are a workload's, all of which are text."""
-    return accepts_images(job) and job.lengths.workload is None
+    return accepts_images(job) and (job.lengths.workload is None or job.rollout.turn_images)
 
 
 def tower_pass(job: Job, trainer: Trainer, role: Role, batch: Batch, ways: int = 1) -> TowerPass:
@@ -55,7 +55,8 @@ def tower_pass(job: Job, trainer: Trainer, role: Role, batch: Batch, ways: int =
     if tower is None or not has_images(job):
         return TowerPass()
     # Sequence parallelism cuts the sequence after the tower, so each rank encodes every image of its group.
-    tokens = max(0.0, batch.tokens - batch.response_tokens) * trainer.sequence_parallel
+    text = 0 if job.rollout.turn_images else batch.response_tokens
+    tokens = max(0.0, batch.tokens - text) * trainer.sequence_parallel
     patches, hidden, inner = (
         tokens * tower.patches_per_token,
         tower.hidden_size,
@@ -95,7 +96,9 @@ def prefill_encoding(job: Job, tokens: float) -> Encoding:
     tower = job.model.tower
     if tower is None or not has_images(job):
         return Encoding()
-    return _encoding(job, tower, max(tokens, job.lengths.max_prompt))
+    return _encoding(
+        job, tower, max(tokens, job.lengths.max_prompt + job.rollout.turn_images * job.lengths.max_response)
+    )
 
 
 def profile_encoding(job: Job, context: int) -> Encoding:

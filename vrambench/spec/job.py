@@ -179,6 +179,7 @@ class Rollout:
     dispatch_tokens: int = 0  # that a GPU can send to the experts at once, where DeepEP carries them
     deterministic: bool = False  # batch-invariant kernels
     own_process: bool = False  # where the framework can run it in the trainer's, or apart and sent buckets
+    turn_images: bool = False  # tools return images, so a response may be image tokens too
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from vrambench.memory import joint
 from vrambench.memory.roles import Batch
 from vrambench.memory.states import actor_of
 from vrambench.memory.timeline import timeline
+from vrambench.memory.vision import tower_pass
 from vrambench.spec import Stage
 
 SMALL = "Qwen/Qwen2.5-0.5B-Instruct"
@@ -144,3 +145,15 @@ def test_measure_launches_no_other_trainer_as_grpo(tmp_path, cli):
     (tmp_path / "t.py").write_text(trainer("RLOO"))
     result = cli("measure", tmp_path / "t.py", "--gpu", "H100", "--dry-run", "--output", tmp_path / "runs")
     assert result.code == 2 and "give your own command" in result.err
+
+
+def test_images_from_tools_fill_the_completion():
+    def vision_mib(tool, *overrides):
+        text = f"def look(): return {tool}\n" + trainer("GRPO", "max_completion_length=256", "tools=[look]")
+        job = job_of(text, *overrides, model="Qwen/Qwen2.5-VL-3B-Instruct")
+        assert predict(text=json.dumps(job.to_dict())).job == job
+        return tower_pass(job, job.trainer, actor_of(job, job.trainer), Batch(768, 256, 1)).inputs
+
+    images = "[{'type': 'image'}]"
+    assert vision_mib(images) / vision_mib("'text'") == pytest.approx(768 / 512)
+    assert vision_mib(images, "tool_images=false") == vision_mib("'text'")

@@ -1,7 +1,8 @@
 """What reading Python gives: the calls that it would make to libraries, and the values of their arguments.
 
 A value is None, a number, a text, a list, a tuple or a `PlacedDict`; or it is a `Call`, a `Part` of one, a
-`Name`, an `UnknownValue`, or a function or class of the script's own. `torch.bfloat16` is the text `bfloat16`.
+`Name`, an `UnknownValue`, or a function or class of the script's own. `torch.bfloat16` is the text
+`bfloat16`.
 """
 
 import ast

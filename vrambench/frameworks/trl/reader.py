@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vrambench.config.values import count, dtype, flag, is_set, number, optional, whole, word
 from vrambench.frameworks.fields import length_cap, lora_targets, nodes_for
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.trl.config import LOADED, TrlConfig, config_of
+from vrambench.frameworks.trl.config import LOADED, TOOL_IMAGES, TrlConfig, config_of
 from vrambench.frameworks.trl.ppo import as_ppo
 from vrambench.frameworks.trl.residents import with_residents
 from vrambench.frameworks.vllm import with_engine_choice
@@ -51,6 +51,8 @@ def read(inputs: Inputs) -> tuple[Job, TrlConfig]:
         schedule=Schedule() if inputs.generation_only else read_schedule(config),
     )
     job = with_residents(job, config.options, inputs.source.stored)
+    if inputs.model.tower and config.options.value(TOOL_IMAGES, flag, False):
+        job = job.changed({"rollout.turn_images": True})
     if config.trainer == "ppo":
         return as_ppo(job, config), config
     return with_engine_choice(job, inputs.source.environment, inputs.source.stored), config

@@ -73,7 +73,7 @@ _EFFECTS = {
     "cast_lm_head_to_fp32": Effect("gpu", "the head's fp32 copy is not counted."),
     "auto_find_batch_size": Effect("nothing", "the forecast is for the batch size that is tried first."),
     **dict.fromkeys(("use_transformers_paged", "use_transformers_continuous_batching"), _PAGED),
-    "rollout_func": MULTI_TURN,
+    **dict.fromkeys(("rollout_func", *TOOLS), MULTI_TURN),  # tools count here where the reader missed them
     **dict.fromkeys(("activation_offloading", "exclude_modules", "layers_to_transform"), SAVING),
     "ds3_gather_for_generation": SAVING._replace(when=is_off),
     "cache_activations": Effect("gpu", "the activations that it keeps are not counted."),
@@ -125,10 +125,12 @@ def effect_of(key: str, job: Job, config: TrlConfig) -> Effect | None:
     strategy = job.trainer.strategy if job.trainer else ""
     if key == TRAINER:
         return _trainer(config)
-    if key in TOOLS:
+    if key in TOOLS and job.rollout.multi_turn:
         return _TOOLS
     if key == TOOL_IMAGES:
-        return Effect("gpu", "the images that tools return are not counted.", lambda _: bool(job.model.tower))
+        return Effect(
+            "nothing", "completions are taken to be all image tokens.", lambda _: job.rollout.turn_images
+        )
     if key in (LOADED, BY_HAND, "value_model", "value_dtype", "reward_dtype", "response_length", *PPO_KEYS):
         return Effect("nothing", "", lambda _: False)
     if REWARD_KEY.fullmatch(key):

@@ -7,7 +7,7 @@ from vrambench.config.values import DTYPE_NAMES
 from vrambench.errors import InputError
 from vrambench.frameworks.base import Values, Written, framework_named
 from vrambench.frameworks.trl import ppo
-from vrambench.frameworks.trl.config import TRAINER, TrlConfig
+from vrambench.frameworks.trl.config import TOOL_IMAGES, TRAINER, TrlConfig
 from vrambench.frameworks.trl.reader import rank_implies_lora
 from vrambench.spec import Job, Trainer
 
@@ -42,6 +42,8 @@ def launch_shape(job: Job) -> dict[str, Any]:
 def trainer_arguments(job: Job) -> dict[str, Any]:
     """What only Python can say: a trainer other than GRPO's, and its tools."""
     own: Values = {"tools": True} if job.rollout.multi_turn else {}
+    if job.rollout.turn_images:
+        own[TOOL_IMAGES] = True
     if job.trainer and job.trainer.algorithm in ("rloo", "ppo"):
         own[TRAINER] = job.trainer.algorithm
     return own | ({"response_length": job.lengths.max_response} if own.get(TRAINER) == "ppo" else {})

@@ -60,7 +60,7 @@ def picture(browser, url):
     page = open_page(browser, url, width=1280, height=800)
     settle(page, searches=True)
     image = Image.open(io.BytesIO(page.screenshot())).convert("RGB")
-    image.quantize(128, Image.Quantize.FASTOCTREE).save(PICTURE, optimize=True)
+    image.quantize(256, Image.Quantize.MEDIANCUT).save(PICTURE, optimize=True)
     print(f"Wrote {PICTURE.relative_to(ROOT)}, {PICTURE.stat().st_size / 1000:.0f} kB.")
 
 

@@ -77,11 +77,8 @@ def vendored(script: Path, framework: Framework[Any]) -> Copy | None:
 
 def _folders(script: Path) -> list[Path]:
     """From the script's folder up to its repository's root; outside a repository, that folder alone."""
-    folders = [
-        each
-        for each in script.resolve().parents[:_DEEPEST]
-        if each == script.resolve().parent or each != Path.home()
-    ]
+    own, *above = script.resolve().parents[:_DEEPEST]
+    folders = [own, *(each for each in above if each != Path.home())]
     for marks in ((".git",), ("pyproject.toml", "setup.py", "requirements.txt", "uv.lock")):
         for depth, folder in enumerate(folders, 1):
             with suppress(OSError):

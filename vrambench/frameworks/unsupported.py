@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from difflib import SequenceMatcher, get_close_matches
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from vrambench.catalog.versions import release_of
@@ -128,6 +129,11 @@ def _of_variable(job: Job, name: str, value: str) -> tuple[str, str]:
 
 def near_miss(key: str, known: Iterable[str]) -> str | None:
     """The known dotted name that `key` misspells or puts in the wrong section, if there is one."""
+    return _near_miss(key, tuple(known))
+
+
+@lru_cache(maxsize=256)  # a search reads one script many times
+def _near_miss(key: str, known: tuple[str, ...]) -> str | None:
     section, _, name = key[:200].rpartition(".")
     by_name: dict[str, list[str]] = {}
     for candidate in known:

@@ -7,6 +7,8 @@ import { BLANK, callFor, job, onChange } from "./job.js";
 import { outdateSearches, setUpSearches, startSearches } from "./searches.js";
 import { Lane } from "./transport.js";
 
+const LATE_MS = 400; // then an answer that is outdated is dimmed
+
 const catalog = /** @type {Catalog} */ (await (await fetch("catalog.json")).json());
 const quick = new Lane("quick", catalog, (words, share) => {
   fill(part("progress-words"), words);
@@ -24,6 +26,11 @@ async function refresh() {
   const mine = outdate();
   showInputs();
   part("results").ariaBusy = "true";
+  // Not a CSS transition, whose layers would slow every answer.
+  setTimeout(
+    () => mine === turn && part("results").classList.toggle("late", part("results").ariaBusy === "true"),
+    LATE_MS,
+  );
   const call = callFor("forecast");
   const answer = await quick.call(call, () => mine === turn);
   // While a slider moves, the answers on the way are shown too: they arrive in order.
@@ -37,6 +44,7 @@ async function refresh() {
 
 function settled() {
   part("results").ariaBusy = "false";
+  part("results").classList.remove("late");
   part("results").dataset.turn = String(turn);
 }
 

@@ -11,7 +11,7 @@ from vrambench.advice.options import PlanContext
 from vrambench.advice.search import UNCHANGED, Choice, is_possible
 from vrambench.frameworks.base import framework_named
 from vrambench.memory.levers import Changes, Lever
-from vrambench.spec import Job
+from vrambench.spec import Job, Stage
 
 Move = tuple[int, int]  # a lever and its step
 # Shares of the step. The time model ranks settings that differ by a fifth, so far less than this is noise.
@@ -26,6 +26,8 @@ class Settable:
 
     names: dict[str, bool] = field(default_factory=dict)  # whether the framework has a lever, or a size
     deriving: set[str] = field(default_factory=set)  # the levers that move a field which it derives
+    # By lever, the stages that it has made room in. The rollout stands for the KV cache.
+    relieved: dict[str, set[Stage]] = field(default_factory=dict)
 
 
 class Unsized(NamedTuple):
@@ -46,7 +48,7 @@ class Choices:
         settable: Settable | None = None,
     ) -> None:
         self.context, self.cluster, self._fixed = context, cluster or {}, frozenset(fixed)
-        self._settable, self._derived = settable or Settable(), framework_named(context.job.framework).derived
+        self.settable, self._derived = settable or Settable(), framework_named(context.job.framework).derived
         self._followers: dict[tuple[tuple[str, object], ...], Changes | None] = {}
         self._unsized: dict[Choice, Unsized | None] = {}
         self._places: dict[Move, tuple[float, ...]] = {}
@@ -83,7 +85,7 @@ class Choices:
         if choice not in self._unsized:
             changes, self._unsized[choice] = self.changes(choice), None
             if is_possible(job := self.context.job.changed(changes)):
-                following = self._following(self.changes(choice, self._settable.deriving))
+                following = self._following(self.changes(choice, self.settable.deriving))
                 if following is not None:
                     passes = [each for each in pass_sizes(job) if self._can_size(each, job, changes)]
                     self._unsized[choice] = Unsized(job.changed(following), passes)
@@ -163,13 +165,13 @@ class Choices:
         return size.path not in self._fixed and self._can_set(size.name, examples())
 
     def _can_set(self, name: str, examples: Iterable[Changes]) -> bool:
-        names = self._settable.names
+        names = self.settable.names
         for example in () if name in names else islice(examples, _EXAMPLES):
             changes = self.cluster | example
             job = self.context.job_with(changes) if self.context.can_save(changes) else None
             names[name] = job is not None
             if job:
-                self._settable.deriving.update([name] if self._derived_in(job, self.job) else ())
+                self.settable.deriving.update([name] if self._derived_in(job, self.job) else ())
                 break
         return names.get(name, False)
 

@@ -14,9 +14,9 @@ from itertools import chain
 from vrambench.advice.choices import WORTH_A_CHANGE, WORTH_A_PLAN, Choices, Move, moved, pulled
 from vrambench.advice.options import Option
 from vrambench.advice.search import SAFE, UNCHANGED, Choice, Overshoot
-from vrambench.advice.sizes import TIMING_WORK, SizeFitter, Tuned, score_of
+from vrambench.advice.sizes import TIMING_WORK, SizedChoice, SizeFitter, score_of
 from vrambench.memory.levers import Changes, Lever
-from vrambench.spec import Job
+from vrambench.spec import Job, Stage
 
 _SPARE_TRIALS = 150  # for the long way from the most frugal settings
 _RELIEF_MIB = 256
@@ -32,9 +32,9 @@ class SpeedSearch:
         self.choices, self._overshoot, self._patience = choices, overshoot, patience
         self._fitter = SizeFitter(choices, overshoot)
         self._seen: set[Choice] = set()
-        self._found: list[Tuned] = []
+        self._found: list[SizedChoice] = []
 
-    def first_safe(self, like: Job | None = None) -> Tuned | None:
+    def first_safe(self, like: Job | None = None) -> SizedChoice | None:
         """The levers of a job `like` this one, else the job's own, else the most frugal."""
         choices, frugal = self.choices, self.choices.frugal()
         point = None
@@ -54,14 +54,14 @@ class SpeedSearch:
                     choice, pressure = point.choice, point.trial.pressure
         return None
 
-    def fastest(self, like: Job | None = None) -> Tuned | None:
+    def fastest(self, like: Job | None = None) -> SizedChoice | None:
         """The best point that the trials reach, with nothing moved for nothing."""
         best = self.first_safe(like)
         while best and (better := self._improved(best)):
             best = better
         return best and self._fitter.eased(self._pruned(best))
 
-    def simpler(self, best: Tuned) -> Iterator[Tuned]:
+    def simpler(self, best: SizedChoice) -> Iterator[SizedChoice]:
         """The fastest points found that move at most half as many levers, then half of those, and so on."""
         while few := [
             each
@@ -70,7 +70,7 @@ class SpeedSearch:
         ]:
             yield (best := self._fitter.eased(min(few, key=lambda point: point.score)))
 
-    def best_option(self, best: Tuned, *, explained: bool = False) -> Option | None:
+    def best_option(self, best: SizedChoice, *, explained: bool = False) -> Option | None:
         """The option of a point, or of the next best whose overrides read back to a safe job.
 
         Where that gains too little to tell, it is the job as it is, if that is safe.
@@ -88,7 +88,7 @@ class SpeedSearch:
         points = chain([best], (self._fitter.eased(each) for each in others if each.choice != best.choice))
         return next(filter(None, (self.option(each, explained=explained) for each in points)), None)
 
-    def option(self, point: Tuned, *, explained: bool = False) -> Option | None:
+    def option(self, point: SizedChoice, *, explained: bool = False) -> Option | None:
         """With `explained`, each change says what it gains."""
         if self._overshoot.pressure(point.trial.job) != SAFE:
             return None
@@ -101,13 +101,13 @@ class SpeedSearch:
             {p: value for p, value in changes.items() if context.job.at(p) != value}, levers
         )
 
-    def _fitted(self, choice: Choice, like: Job, to_beat: float = math.inf) -> Tuned | None:
+    def _fitted(self, choice: Choice, like: Job, to_beat: float = math.inf) -> SizedChoice | None:
         self._seen.add(choice)
         point = self._fitter.fitted(choice, like, to_beat)
         self._found += [point] if point and point.safe else []
         return point
 
-    def _pruned(self, point: Tuned) -> Tuned:
+    def _pruned(self, point: SizedChoice) -> SizedChoice:
         """Without the levers that it neither needs nor gains from, the most costly given back first."""
         levers = self.choices.levers
         for index in sorted(range(len(levers)), key=lambda index: -levers[index].effort):
@@ -121,11 +121,13 @@ class SpeedSearch:
                     point = min(point, self._fitter.tried(choice, sizes), key=lambda each: each.score)
         return point
 
-    def _improved(self, best: Tuned) -> Tuned | None:
+    def _improved(self, best: SizedChoice) -> SizedChoice | None:
         """The nearest better choice. At one distance, those that promise most come first."""
         fitter, job, moves = self._fitter, best.trial.job, list(self.choices.moves(best.choice))
         limit = min(fitter.work + self._patience, _SPARE_TRIALS + 3 * self._patience)
-        spare = best.score - score_of(fitter.least(best.choice, best.sizes), best.penalty)
+        least, relieved = fitter.least(best.choice, best.sizes), self.choices.settable.relieved
+        spare = best.score - score_of(least, best.penalty)
+        cramped = {stage for stage in least if best.could_save(stage, least)}
         fitter.first_tried.clear()
 
         @cache
@@ -134,6 +136,14 @@ class SpeedSearch:
             choice = moved(best.choice, [move])
             seconds = fitter.seconds(choice, self.choices.sizes_like(choice, job), best.trial.cache_mib)
             return best.score - score_of(seconds or best.seconds, self.choices.penalty(choice))
+
+        def promise(together: tuple[Move, ...]) -> float:
+            """A lone move that has made no room where it is wanted comes after those that may."""
+            (index, step), *others = together
+            known = relieved.get(self.choices.levers[index].name) if step != UNCHANGED else None
+            return sum(map(gain, together)) + spare * (
+                not others and (known is None or bool(known & cramped))
+            )
 
         def is_promising(together: tuple[Move, ...]) -> bool:
             """More memory could pay for a lone move. Of several, each is faster or makes room for another."""
@@ -153,7 +163,7 @@ class SpeedSearch:
             untimed = max(0, len(within) - gain.cache_info().currsize) * (distance > 1)
             if fitter.work + TIMING_WORK * untimed >= limit:
                 return None
-            for together in sorted(_sets(within, distance), key=lambda each: -sum(map(gain, each))):
+            for together in sorted(_sets(within, distance), key=promise, reverse=True):
                 choice = moved(best.choice, together)
                 if (
                     fitter.work < limit
@@ -161,11 +171,27 @@ class SpeedSearch:
                     and (not choosy or is_promising(together))
                 ):
                     point = self._fitted(choice, job, best.score)
+                    if len(together) == 1:
+                        self._note_relief(*together, best)
                     if point and point.score < best.score:
                         return point
         return None
 
-    def _undone(self, point: Tuned) -> Iterator[tuple[Lever, tuple[Choice, Changes]]]:
+    def _note_relief(self, move: Move, before: SizedChoice) -> None:
+        lever, after = (
+            self.choices.levers[move[0]],
+            self._fitter.first_tried.get(moved(before.choice, [move])),
+        )
+        if after and after.seconds and len(lever.steps) == 1 and move[1] != UNCHANGED:
+            old, new = before.trial, after.trial
+            stages = {s for s, mib in old.excess.items() if new.excess.get(s, 0) < mib - _RELIEF_MIB}
+            for_cache = (
+                max(old.engine_excess - new.engine_excess, new.cache_mib - old.cache_mib) > _RELIEF_MIB
+            )
+            stages = stages - {Stage.ROLLOUT} | ({Stage.ROLLOUT} if for_cache else set())
+            self.choices.settable.relieved.setdefault(lever.name, set()).update(stages)
+
+    def _undone(self, point: SizedChoice) -> Iterator[tuple[Lever, tuple[Choice, Changes]]]:
         """Each change of a point in words, and the choice and size that undo it."""
         choices = self.choices
         # The user never had the values that a repair or another number of GPUs put in.
@@ -188,7 +214,7 @@ class SpeedSearch:
                 effect = goes(names.get(path, "gpu_memory_utilization"), path, new)
                 yield Lever(path, (), 0, effect), (point.choice, {path: old})
 
-    def _gain(self, point: Tuned, choice: Choice, size: Changes) -> str:
+    def _gain(self, point: SizedChoice, choice: Choice, size: Changes) -> str:
         other = self._fitter.tried(choice, self.choices.sizes_like(choice, point.trial.job) | size)
         if not other.safe:
             return "; the rest needs it"

@@ -10,7 +10,7 @@ from vrambench.advice.fastest import SpeedSearch
 from vrambench.advice.levers import UTILIZATION, pass_sizes, saving_levers, speed_levers
 from vrambench.advice.options import Option, PlanContext, joined, refusal_keys, repaired
 from vrambench.advice.search import Overshoot
-from vrambench.advice.sizes import Tuned
+from vrambench.advice.sizes import SizedChoice
 from vrambench.errors import InputError, first_few, suggest
 from vrambench.frameworks.base import framework_named
 from vrambench.frameworks.fields import explicit, option_fields
@@ -76,7 +76,7 @@ class _Attempt(NamedTuple):
     why: str = ""
     refused: bool = False  # which says nothing of the values beside it
     context: PlanContext | None = None
-    point: Tuned | None = None
+    point: SizedChoice | None = None
 
 
 def maximum(context: PlanContext, overshoot: Overshoot, name: str) -> Maximum:

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 from vrambench.advice.choices import WORTH_A_PLAN, Choices, Settable
 from vrambench.advice.fastest import SpeedSearch
 from vrambench.advice.options import Cost, Option, PlanContext
 from vrambench.advice.search import Overshoot
-from vrambench.advice.sizes import Tuned
+from vrambench.advice.sizes import SizedChoice
 from vrambench.advice.sizing import clusters_of
 from vrambench.catalog.devices import resolve_device
 from vrambench.errors import InputError
 from vrambench.memory.levers import Changes
 from vrambench.spec import Device, Job
+from vrambench.timing import step_time
 
-_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 480, 12, 45  # of the whole table, and of one of its rows
+_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 300, 12, 30  # of the whole table, and of one of its rows
 _USUAL_COUNTS, _COUNTS_FOR_THE_CHEAPEST = 7, 3
 _WORTH_DOUBLING = 0.15  # of the step; beyond a cluster that gains less, none is tried
 _DEAREST = 2.5  # times the least cost of a card; nor is one tried beyond that
@@ -33,15 +35,16 @@ class Setups(NamedTuple):
 
 class _Setup(NamedTuple):
     search: SpeedSearch
-    point: Tuned
+    point: SizedChoice
+    cost: Cost
 
-    @property
-    def step_s(self) -> float:
-        return self.point.step_s
-
-    @property
-    def gpu_s(self) -> float:
-        return self.step_s * self.point.trial.job.gpus
+    def is_beaten(self, others: Iterable["_Setup"]) -> bool:
+        """So clearly that its option, whose step may differ a little, need not be written."""
+        own = self.cost
+        return any(
+            max(each.cost.step_s / own.step_s, each.cost.per_step / own.per_step) < 1 - WORTH_A_PLAN
+            for each in others
+        )
 
 
 def setups(
@@ -69,8 +72,13 @@ def setups(
         price = prices.get(option.forecast.job.device)
         return replace(option, cost=Cost(time.step_s, time.gpus, steps or context.job.schedule.steps, price))
 
-    counts = {device: list(map(priced, _options(walk.counts(device)))) for device in competing}
-    table = frontier(option for options in counts.values() for option in options)
+    found: list[_Setup] = []
+    too_small = []
+    for device in competing:
+        counts = walk.counts(device, prices.get(device), found)
+        too_small += [] if counts else [device]
+        found = found + counts
+    table = frontier(map(priced, _options(each for each in found if not each.is_beaten(found))))
     least = _cost(table[0]).per_step if table else None
     if least:
         affordable = [each for each in table if _cost(each).per_step <= least * (1 + _WORTH_THE_SPEED)]
@@ -79,13 +87,13 @@ def setups(
         )
     cheapest = []
     for device in others:
-        found = sorted(walk.counts(device, cheapest=True), key=lambda each: each.gpu_s)
-        counts[device] = [priced(option) for option, _ in zip(_options(found), range(1), strict=False)]
-        for option in counts[device]:
+        counts = sorted(walk.counts(device, cheapest=True), key=lambda each: each.cost.per_step)
+        too_small += [] if counts else [device]
+        for option in map(priced, islice(_options(counts), 1)):
             cost = _cost(option)
             cheapest.append(replace(option, cost=replace(cost, break_even=least and least / cost.per_step)))
     cheapest.sort(key=lambda option: _cost(option).per_step)
-    return Setups(table, cheapest, [device for device, options in counts.items() if not options])
+    return Setups(table, cheapest, too_small)
 
 
 def priced_devices(own: Device, prices: Mapping[str, float]) -> dict[Device, float]:
@@ -116,7 +124,7 @@ def _cost(option: Option) -> Cost:
 
 
 def _options(found: Iterable[_Setup]) -> Iterator[Option]:
-    return filter(None, (search.best_option(point) for search, point in found))
+    return filter(None, (each.search.best_option(each.point) for each in found))
 
 
 class _Walk:
@@ -128,8 +136,15 @@ class _Walk:
         self._settable = Settable()
         self._cheapest: Job | None = None
 
-    def counts(self, device: Device, *, cheapest: bool = False) -> list[_Setup]:
-        """The counts of one card that are worth a row; with `cheapest`, only those near its least cost."""
+    def counts(
+        self,
+        device: Device,
+        price: float | None = None,
+        rivals: Sequence[_Setup] = (),
+        *,
+        cheapest: bool = False,
+    ) -> list[_Setup]:
+        """The counts of one card that may be worth a row; with `cheapest`, only those near its least cost."""
         context, like = self._context.on(device), self._cheapest
         # A crash tells of the GPU that it happened on.
         same = device == self._context.job.device
@@ -138,29 +153,37 @@ class _Walk:
         sizes = [abs(math.log(each.get("gpus", context.job.gpus) / wanted)) for each in self._clusters]
         start = sizes.index(min(sizes)) if sizes else 0
 
-        def fastest(cluster: Changes, like: Job | None) -> _Setup | None:
-            search = SpeedSearch(Choices(context, cluster, (), self._settable), overshoot, self._patience)
+        def fastest(cluster: Changes, like: Job | None, patience: float = self._patience) -> _Setup | None:
+            search = SpeedSearch(Choices(context, cluster, (), self._settable), overshoot, patience)
             point = search.fastest(like)
-            return point and _Setup(search, point)
+            time = point and step_time(point.trial.job, context.constants, point.trial.cache_mib)
+            return (
+                _Setup(search, point, Cost(point.step_s, time.gpus, price=price)) if point and time else None
+            )
+
+        def least() -> float:
+            return min(each.cost.per_step for each in found)
 
         found: list[_Setup] = []
         for cluster in self._clusters[start:]:
             last = found[-1] if found else None
             if not (more := fastest(cluster, last.point.trial.job if last else like)):
                 continue
-            gain = 1 - more.step_s / last.step_s if last else 1
+            gain = 1 - more.cost.step_s / last.cost.step_s if last else 1
             found += [more] * (gain >= WORTH_A_PLAN)
-            doubled = last and more.point.trial.job.gpus >= 2 * last.point.trial.job.gpus
-            if more.gpu_s > _DEAREST * min(each.gpu_s for each in found):
+            if last and (
+                more.cost.per_step > least() * (1 if cheapest else _DEAREST)
+                or (gain < _WORTH_DOUBLING and more.point.trial.job.gpus >= 2 * last.point.trial.job.gpus)
+                or all(each.is_beaten(rivals) for each in (more, last))
+            ):
                 break
-            if last and (more.gpu_s > last.gpu_s if cheapest else doubled and gain < _WORTH_DOUBLING):
-                break
-        dearer = 0
+        # With fewer GPUs memory is tight, and the settings matter more.
+        dearer, patience = 0, self._patience * (1 if cheapest else 2.5)
         for cluster in reversed(self._clusters[:start]) if found else ():
-            if dearer == 2 - cheapest or not (fewer := fastest(cluster, found[0].point.trial.job)):
+            if dearer == 2 - cheapest or not (fewer := fastest(cluster, found[0].point.trial.job, patience)):
                 break
-            dearer = dearer + 1 if fewer.gpu_s > min(each.gpu_s for each in found) else 0
+            dearer = dearer + 1 if fewer.cost.per_step > least() else 0
             found.insert(0, fewer)
         if found and not self._cheapest:
-            self._cheapest = min(found, key=lambda each: each.gpu_s).point.trial.job
+            self._cheapest = min(found, key=lambda each: each.cost.per_step).point.trial.job
         return found

@@ -18,7 +18,7 @@ _CORRECTIONS = 3  # of the utilization, from the room that each trial shows
 Seconds = dict[Stage, float]
 
 
-class Tuned(NamedTuple):
+class SizedChoice(NamedTuple):
     """A choice of the levers, with the sizes that go with it. One that is refused has no `seconds`."""
 
     choice: Choice
@@ -55,16 +55,16 @@ class SizeFitter:
 
     def __init__(self, choices: Choices, overshoot: Overshoot) -> None:
         self._choices, self._overshoot, self.work = choices, overshoot, 0.0
-        self.first_tried: dict[Choice, Tuned] = {}  # at the sizes that each choice was first given
+        self.first_tried: dict[Choice, SizedChoice] = {}  # at the sizes that each choice was first given
 
-    def tried(self, choice: Choice, sizes: Changes) -> Tuned:
+    def tried(self, choice: Choice, sizes: Changes) -> SizedChoice:
         """A choice at these very sizes."""
         self.work += 1
         if not (unsized := self._choices.unsized(choice)):
-            return Tuned(choice, sizes, SpeedTrial(self._choices.job, other_excess=math.inf), {}, 0)
+            return SizedChoice(choice, sizes, SpeedTrial(self._choices.job, other_excess=math.inf), {}, 0)
         trial = trial_of(unsized.job.changed(sizes), self._overshoot)
         seconds = self._timed(trial.job, trial.cache_mib) if trial.excess else {}
-        return Tuned(choice, sizes, trial, seconds, self._choices.penalty(choice))
+        return SizedChoice(choice, sizes, trial, seconds, self._choices.penalty(choice))
 
     def seconds(self, choice: Choice, sizes: Changes, cache_mib: float) -> Seconds:
         """With so much KV cache, whether there is room for it or not."""
@@ -84,7 +84,7 @@ class SizeFitter:
                 least = {stage: min(least[stage], seconds[stage]) for stage in least}
         return least
 
-    def fitted(self, choice: Choice, like: Job, to_beat: float = math.inf) -> Tuned | None:
+    def fitted(self, choice: Choice, like: Job, to_beat: float = math.inf) -> SizedChoice | None:
         """The choice at its best sizes, starting from another job's. None if it cannot beat that score."""
         sizes = self._choices.sizes_like(choice, like)
         unsized, least = self._choices.unsized(choice), self.least(choice, sizes)
@@ -111,7 +111,7 @@ class SizeFitter:
                 point = point and self._climbed(point, size, direction, least)
         return point
 
-    def eased(self, point: Tuned) -> Tuned:
+    def eased(self, point: SizedChoice) -> SizedChoice:
         """Each size back at the job's own, or else as near to that as it can be at about the same speed."""
         unsized = self._choices.unsized(point.choice)
         assert unsized
@@ -132,7 +132,7 @@ class SizeFitter:
                 point = nearer
         return point
 
-    def _climbed(self, point: Tuned, size: PassSize, direction: int, least: Seconds) -> Tuned:
+    def _climbed(self, point: SizedChoice, size: PassSize, direction: int, least: Seconds) -> SizedChoice:
         """One size moved on for as long as that is faster. It may look past one value that gains nothing."""
         if direction > 0 and not point.could_save(size.stage, least):
             return point
@@ -156,7 +156,7 @@ class SizeFitter:
 
     def _with_cache(
         self, choice: Choice, sizes: Changes, least: Seconds, to_beat: float = math.inf
-    ) -> Tuned | None:
+    ) -> SizedChoice | None:
         """With the highest utilization that is safe and of use. None if the rollout is too slow even then."""
         point, ceiling, shares = self.tried(choice, sizes), math.inf, self._choices.shares
         self.first_tried.setdefault(choice, point)

@@ -24,7 +24,7 @@ Number = int | float
 _TOP = 1 << 21
 _NOTCHES = 32  # in a doubling; they are round numbers, and hold nearly every divisor of a batch
 _PATIENCE_TO_FIT, _PATIENCE_FOR_SPEED = 25, 100
-_RUNGS = 4
+_RUNGS = 3
 _CONTEXT = "rollout.max_model_len"
 _HARMLESS = frozenset(
     {UTILIZATION, _CONTEXT, "rollout.max_batched_tokens", "rollout.bucket_mib"}

@@ -171,8 +171,10 @@ class _Walk:
                 continue
             gain = 1 - more.cost.step_s / last.cost.step_s if last else 1
             found += [more] * (gain >= WORTH_A_PLAN)
+            if cheapest:  # more GPUs seldom cost less
+                break
             if last and (
-                more.cost.per_step > least() * (1 if cheapest else _DEAREST)
+                more.cost.per_step > least() * _DEAREST
                 or (gain < _WORTH_DOUBLING and more.point.trial.job.gpus >= 2 * last.point.trial.job.gpus)
                 or all(each.is_beaten(rivals) for each in (more, last))
             ):

@@ -28,5 +28,3 @@ __all__ = [
     "settings_of",
     "unknown_in",
 ]
-
-Table, Unknown = PlacedDict, UnknownValue  # as `frameworks.unsloth` imports them

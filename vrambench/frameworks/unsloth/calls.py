@@ -4,7 +4,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from vrambench.config.python import Call, Program, Table, Unknown, call_behind, call_settings, settings_of
+from vrambench.config.python import (
+    Call,
+    PlacedDict,
+    Program,
+    UnknownValue,
+    call_behind,
+    call_settings,
+    settings_of,
+)
 from vrambench.config.settings import Setting, Source
 from vrambench.errors import InputError, first_few
 from vrambench.frameworks.trl import program as trl
@@ -37,7 +45,7 @@ def read_program(program: Program, file: Source) -> Source | None:
         return None
     trainer = next((call for call in program.calls if _is_rl(call, "Trainer")), None)
     before = program.calls[: program.calls.index(trainer)] if trainer else program.calls
-    given = trainer.arguments("model", "reward_funcs", "args") if trainer else Table()
+    given = trainer.arguments("model", "reward_funcs", "args") if trainer else PlacedDict()
     configs = [call for call in before if _is_rl(call, "Config")]
     config = given.get("args") if trainer else configs[-1] if configs else None
     settings = [*_model(given.get("model"), [call for call in loaders if call in before], before)]
@@ -89,7 +97,7 @@ def _model(model: Any, loaders: list[Call], calls: tuple[Call, ...]) -> Iterator
     if behind in loaders and behind:
         loaders = [behind]
     for found in (loaders, adapting):
-        if len(found) > 1 and (isinstance(model, Unknown) or any(call.condition for call in found)):
+        if len(found) > 1 and (isinstance(model, UnknownValue) or any(call.condition for call in found)):
             places = first_few([call.place for call in found])
             raise InputError(
                 f"the trainer's model comes from one of {places}, and which is not known without running the "
@@ -106,7 +114,7 @@ def _model(model: Any, loaders: list[Call], calls: tuple[Call, ...]) -> Iterator
 def _whole_length(config: Call) -> list[Setting]:
     """`max_completion_length = max_seq_length - n` keeps the sum, whatever length n the data has."""
     cap = config.arguments().get("max_completion_length")
-    total = cap.minuend if isinstance(cap, Unknown) else None
+    total = cap.minuend if isinstance(cap, UnknownValue) else None
     return [Setting(WHOLE_LENGTH, total, config.place)] if total else []
 
 

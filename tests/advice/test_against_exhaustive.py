@@ -154,14 +154,14 @@ def test_the_largest_micro_batch(only):
 
 
 def test_the_longest_response(only):
-    grid = {"trainer.fused_head": BOTH, "rollout.utilization": SHARES}
+    grid = {"trainer.sequence_parallel": (1, 2, 4), "rollout.utilization": SHARES}
     only(*grid)
     fixed = {f"{A}.use_dynamic_bsz": False, f"{R}.max_model_len": 32768}
     sizes = {f"{A}.ppo_micro_batch_size_per_gpu": 1, f"{R}.log_prob_micro_batch_size_per_gpu": 1}
     fixed["actor_rollout_ref.model.enable_gradient_checkpointing"] = False
     job = job_of("Qwen2.5-3B-Instruct", "A100-40GB", 4, fixed | sizes)
     found = vrambench.plan(job, maximize="max_response_length").maximum
-    caps = range(6144, 0, -256)
+    caps = range(14336, 0, -256)
     at = {cap: job.changed({"lengths.max_response": cap, "lengths.profile": None}) for cap in caps}
     assert abs(next(cap for cap in caps if OVERSHOOT.safe(at[cap])) - found.unchanged.value) < 256
     assert abs(next(cap for cap in caps if any(safe_jobs(at[cap], grid))) - found.with_changes.value) < 256

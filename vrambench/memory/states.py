@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vrambench.memory.behaviour import behaviour_of
-from vrambench.memory.roles import Role
+from vrambench.memory.roles import Batch, Role
 from vrambench.memory.terms import CACHE, ELEMENT_BYTES, EXACT, Terms
-from vrambench.memory.tokens import Batch
 from vrambench.memory.trainers import TRAINERS, TrainerBackend
 from vrambench.memory.weights import base_quantization
 from vrambench.spec import Critic, Job, Trainer

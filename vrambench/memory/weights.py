@@ -130,7 +130,7 @@ def base_quantization(job: Job) -> Quantization | None:
 
 def quantization_left_out(job: Job) -> Iterator[str]:
     """Sentences for `unmodelled`."""
-    if not job.trainer or behaviour_of(job).serves_checkpoint or not (asked := _asked_base(job)):
+    if not job.trainer or not (asked := _asked_base(job)) or behaviour_of(job).serves_checkpoint:
         return
     if not base_quantization(job):
         yield (

@@ -125,7 +125,7 @@ class StepTimelineRule:
                 time = step_time(job, constants)
             except InputError:
                 return None
-            return time and (time.step_s, time.interval_s)
+            return (time.step_s, time.interval_s) if time else None
 
         return _answers(task, estimate)
 

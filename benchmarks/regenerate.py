@@ -129,7 +129,7 @@ STEPS: dict[str, Step] = {
     "picture": _picture,
     **{
         module: partial(_figures, module)
-        for module in ("field", "accuracy", "calibration", "learning", "ablations", "step_time", "plans")
+        for module in ("field", "accuracy", "calibration", "learning", "ablations", "step_time", "outputs")
     },
 }
 

@@ -38,6 +38,16 @@ NEMOTRON |= {"moe_intermediate_size": 40, "moe_shared_expert_intermediate_size":
 GRANITE = {"layer_types": ["mamba", "mamba", "attention", "mamba"], "shared_intermediate_size": 56}
 GRANITE |= {"mamba_n_heads": 12, "mamba_d_state": 14, **OWN_HEADS}
 BIASES = {"attention_bias": True, "mlp_bias": True}
+GEMMA4 = {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 40}
+LAYER_INPUTS = {"vocab_size_per_layer_input": 211, "hidden_size_per_layer_input": 30}
+LAYER_INPUTS |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+KEYS_AS_VALUES |= {
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 40,
+}
 CASES = [
     *((name, {}) for name in ("llama", "granite", "smollm3", "mistral", "ministral", "ministral3", "qwen2")),
     *((name, {}) for name in ("qwen3", "phi3", "gemma", "gemma2", "gemma3_text", "olmo2", "olmo3", "glm")),
@@ -63,6 +73,8 @@ CASES = [
     ("deepseek_v2", DEEPSEEK | LATENT | {"q_lora_rank": None}),
     ("deepseek_v3", DEEPSEEK | LATENT),
     ("minimax_m2", LOCAL_EXPERTS),
+    ("gemma4_text", GEMMA4 | LAYER_INPUTS),
+    ("gemma4_text", GEMMA4 | KEYS_AS_VALUES),
     ("nemotron_h", NEMOTRON),
     ("nemotron_h", NEMOTRON | {"moe_latent_size": 36}),
     ("nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M-*-"}),

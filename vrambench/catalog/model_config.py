@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from vrambench.catalog import gemma4
 from vrambench.catalog.quantization import quantization_from
 from vrambench.catalog.towers import TOWERS
 from vrambench.errors import InputError
@@ -15,6 +16,7 @@ from vrambench.spec.tower import Tower
 _LARGEST = 2**31
 _USUAL_POSITIONS = 32768
 _DELTA_CHUNK = 64
+_MOST_LAYERS = 10_000
 _RECURRENT = re.compile("mamba|ssm|linear_att(?:entio)?n|conv_l_cache|hybrid_override|recurrent")
 
 # A hybrid's layers by Nemotron-H's letters, under the names that configs give them.
@@ -69,6 +71,8 @@ def shape_from_config(document: Any, name: str, place: str) -> ModelShape:
         raise InputError(f"{place} describes a {model_type:.60} model; only decoders can be forecast.")
     family = FAMILIES.get(model_type, UNKNOWN)
     config = _Config({**family.defaults, **text}, place)
+    if family.unlike_layers:
+        config = _Config(gemma4.in_first_spelling(config.values), place)
     if family.mamba:
         pattern = _pattern(config)
         config = _Config({**config.values, "num_hidden_layers": len(pattern)}, place)
@@ -78,11 +82,23 @@ def shape_from_config(document: Any, name: str, place: str) -> ModelShape:
         raise InputError(f"{place}: {shape.kv_heads} key-value heads do not divide {shape.heads} heads.")
     stored = config.values.get("quantization_config")
     shape = replace(
-        _with_vectors(shape, config),
+        _with_layer_kinds(shape, config) if family.unlike_layers else _with_vectors(shape, config),
         tower=_tower(document, shape, place),
         quantization=quantization_from(stored) if isinstance(stored, dict) else None,
     )
     return replace(shape, unmodelled=_unmodelled(shape, config))
+
+
+def _with_layer_kinds(shape: ModelShape, config: _Config) -> ModelShape:
+    if shape.layers > _MOST_LAYERS:
+        raise InputError(f"{config.place}: num_hidden_layers is {shape.layers:,}, which no model has.")
+    shape, audio = (
+        gemma4.with_layer_kinds(shape, config.values, config.size),
+        config.values.get("audio_config"),
+    )
+    if not isinstance(audio, dict):
+        return shape
+    return gemma4.with_audio(shape, _Config(audio, f"{config.place}: audio_config").size)
 
 
 def _tower(document: dict[str, Any], shape: ModelShape, place: str) -> Tower | None:
@@ -119,9 +135,7 @@ def _dense(config: _Config, family: Family, name: str, model_type: str) -> Model
         name=name,
         model_type=model_type,
         hidden_size=hidden,
-        # Gemma 4 doubles it in its later layers; all are counted so.
-        intermediate_size=config.size("intermediate_size", 4 * hidden if optional else None)
-        * (1 + config.flag("use_double_wide_mlp")),
+        intermediate_size=config.size("intermediate_size", 4 * hidden if optional else None),
         layers=config.size("num_hidden_layers"),
         heads=heads,
         kv_heads=config.size("num_key_value_heads", heads),
@@ -269,7 +283,7 @@ def _with_vectors(shape: ModelShape, config: _Config) -> ModelShape:
     vectors += family.sinks * (shape.heads + shape.experts)
     outer = norm + family.head_bias * shape.vocab_size
     outer += family.learned_positions * shape.max_positions * hidden
-    # Gemma 3n and 4 have an embedding for each layer too.
+    # Gemma 3n has an embedding for each layer too.
     per_layer = config.size("vocab_size_per_layer_input", 0) * config.size("hidden_size_per_layer_input", 0)
     outer += shape.layers * per_layer
     if family.builds_draft_layers:  # each is a layer, three norms and a projection of two hidden states
@@ -288,10 +302,10 @@ def _unmodelled(shape: ModelShape, config: _Config) -> tuple[str, ...]:
             f"The architecture {shape.model_type!r:.60} is not known; its {shape.parameters / 1e9:.2f}B "
             "parameters are an approximate count, as for a Llama of these dimensions."
         )
-    for key, tower in (("vision_config", "vision tower"), ("audio_config", "audio tower")):
-        if values.get(key) is not None and not (key == "vision_config" and shape.tower):
+    for sense, counted in (("vision", shape.tower), ("audio", shape.audio_parameters)):
+        if values.get(f"{sense}_config") is not None and not counted:
             sentences.append(
-                f"The model's {tower} and its inputs are left out; the job needs more than this."
+                f"The model's {sense} tower and its inputs are left out; the job needs more than this."
             )
     if isinstance(quantised := values.get("quantization_config"), dict) and not shape.quantization:
         method = str(quantised.get("quant_method") or "unnamed method")

@@ -95,6 +95,18 @@ def _siglip(size: Size, out: int, taps: int) -> Tower:
     return Tower(*shape, layer, outer, 3 * patch**2, max(1, patches // tokens), out, tokens)
 
 
+def _gemma4(size: Size, out: int, taps: int) -> Tower:
+    """Images keep their shape within a budget of tokens. A video is 32 frames, of 78 tokens each in vLLM."""
+    hidden, inner, head = size("hidden_size", 768), size("intermediate_size", 3072), size("head_dim", 64)
+    heads = size("num_attention_heads", 12) + size("num_key_value_heads", 12)
+    layer = (2 * heads * head + 3 * inner + 4) * hidden + 2 * head
+    elements = 3 * size("patch_size", 16) ** 2
+    outer = (elements + 2 * size("position_embedding_size", 10240) + out) * hidden
+    shape = size("num_hidden_layers", 16), hidden, inner, True
+    pooled, tokens = size("pooling_kernel_size", 3) ** 2, size("default_output_length", 280)
+    return Tower(*shape, layer, outer, elements, pooled, out, tokens, video_tokens=32 * 78)
+
+
 def _pixtral(size: Size, out: int, taps: int) -> Tower:
     hidden, inner, patch = size("hidden_size", 1024), size("intermediate_size", 4096), size("patch_size", 14)
     layer = _layer(hidden, inner, gated=True, biases=False, norm_vectors=1)
@@ -124,6 +136,7 @@ TOWERS: dict[str, Callable[[Size, int, int], Tower]] = {
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _qwen3),
     **dict.fromkeys(("glm4v", "glm4v_moe"), _glm),
     "gemma3": _siglip,
+    "gemma4": _gemma4,
     "mistral3": _pixtral,
     **dict.fromkeys(("kimi_vl", "kimi_k25"), _moonvit),
 }

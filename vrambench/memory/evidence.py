@@ -57,6 +57,7 @@ _TRAITS = {
     "rollout_pipeline": _Trait("a pipelined engine", lambda job, _: job.rollout.pipeline_parallel > 1, 400),
     "routing_replay": _Trait("routing replay", lambda job, _: job.rollout.routing_replay, 200, 0),
     "sliding_windows": _Trait("sliding windows", lambda job, _: job.model.sliding_layers),
+    "unlike_layers": _Trait("layers of unlike widths", lambda job, _: job.model.layer_kinds, 400, 0.03),
     "recurrent": _Trait("recurrent layers", lambda job, _: job.model.recurrent_layers, 500, 0.04),
     "sequence_parallel": _Trait(
         "sequence parallelism", lambda _, part: part.sequence_parallel > 1, 300, 0.02

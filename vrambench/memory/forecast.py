@@ -28,6 +28,7 @@ _REUSED = 1024
 # The mean responses that a headline may name, from 50 tokens up.
 _STEPS = (*range(50, 100, 5), *range(100, 400, 20), 400, 450)
 _ROUND_TOKENS = [step * 10**power for power in range(5) for step in _STEPS]
+_UNLIKE_LAYERS = "Under Megatron, this model's wider heads and per-layer inputs are not counted."
 
 
 def forecast(job: Job, constants: Constants | None = None, *, worst_case: bool = False) -> Forecast:
@@ -256,6 +257,12 @@ def _assumptions(job: Job) -> tuple[str, ...]:
         )
     if has_images(job):
         notes.append("Every prompt token is taken to be an image's; for prompts of text, give --workload.")
+    if has_images(job) and job.model.layer_kinds:
+        notes.append(
+            "Transformers is taken as 5.10 or later; 5.9 takes 0.5 GiB more for each of this model's images."
+        )
+    if job.model.audio_parameters:
+        notes.append("The audio tower's weights are counted; the prompts are taken to have no audio.")
     if (stored := job.model.quantization) and job.trainer and not base_quantization(job):
         served = "keeps it quantised" if engine_quantization(job) else "holds it so too"
         notes.append(f"The {stored.method} checkpoint is trained unquantised, and the engine {served}.")
@@ -269,6 +276,7 @@ def unmodelled_of(job: Job) -> tuple[str, ...]:
         *job.unmodelled,
         *job.model.unmodelled,
         *quantization_left_out(job),
+        *([_UNLIKE_LAYERS] if job.model.layer_kinds and job.at("trainer.megatron") else []),
         *(part for each in job.residents or () for part in each.model.unmodelled),
         *(job.at("trainer.reference_model.unmodelled") or ()),
         *(critic.model.unmodelled if critic and critic.model else ()),

@@ -49,7 +49,7 @@ def token_bytes(role: Role) -> TokenBytes:
     routed = 3 * element * hidden * max(group.mlp.experts_per_token for group in shape.layer_groups)
     adapters = element * role.lora_rank * len(shape.linears)
     mixer, mlp = max(attention, scan), 4 * element * inner + routed
-    return TokenBytes(
+    size = TokenBytes(
         boundary=stream * hidden,
         layer_saved=2 * norm * hidden
         + projected
@@ -61,4 +61,30 @@ def token_bytes(role: Role) -> TokenBytes:
         layer_forward=max((5 if role.lora_rank else 3) * element * inner + routed, scan // 2)
         + 4 * stream * hidden,
         head_input=(norm + 2 * stream) * hidden,
+    )
+    return _with_unlike_layers(size, role, element, attention) if shape.layer_kinds else size
+
+
+def _with_unlike_layers(size: TokenBytes, role: Role, element: int, counted_attention: float) -> TokenBytes:
+    """Gemma 4 (`modeling_gemma4.py`): more norms, wider heads, and what all the layers read.
+
+    Its norms work in fp32 throughout. Flash attention takes no heads of 512, so SDPA is given keys and values
+    repeated for every head.
+    """
+    shape, stream = role.shape, role.stream_bytes
+    norm, hidden, inputs = 4 if role.lora_rank else 8, shape.hidden_size, shape.layer_input_size
+    widths = [group.mixer.shape for group in shape.layer_groups]
+    attention = max((4 * element + norm) * own.query_size + (norm + 4) * own.key_size for own in widths)
+    norms = (shape.family.norms + bool(inputs) + 4 * bool(shape.experts)) * norm
+    norms -= 2 * (4 if role.lora_rank else 4 + stream)
+    # Every layer's input is made before the first, and the last keys and values of each kind are kept.
+    every_input = shape.layers * inputs
+    shared = sum(element * kind.token_elements for kind in shape.caches())
+    held = every_input * (stream + norm) + shared
+    return size._replace(
+        layer_saved=size.layer_saved + attention - counted_attention + norms * hidden + 3 * element * inputs,
+        # A layer's slice of the inputs gets a gradient as large as all of them, which is added to the sum.
+        layer_backward=size.layer_backward + held + 2 * stream * every_input,
+        layer_forward=size.layer_forward + held,
+        head_input=size.head_input + held,
     )

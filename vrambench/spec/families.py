@@ -29,6 +29,7 @@ class Family:
     adaptable_experts: bool = True
     delta_net: bool = False
     mamba: bool = False
+    unlike_layers: bool = False  # Gemma 4's: see `catalog/gemma4.py`
     full_attention_every: int = 0  # where the config lists no layer types, the others slide; 0: all do
     builds_draft_layers: bool = False  # for multi-token prediction, which transformers' own classes leave out
     defaults: Mapping[str, Any] = field(default_factory=dict)  # the config class's, for keys that files omit

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -24,6 +25,19 @@ class LayerCache(NamedTuple):
     window: int = 0  # the most tokens that it reads; 0: all
     conv_elements: int = 0  # a recurrent layer's last inputs
     state_elements: int = 0  # and its state, whatever the length
+
+
+@dataclass(frozen=True, slots=True)
+class LayerKind:
+    """Alike layers of a model whose attention and MLP differ from layer to layer."""
+
+    layers: int
+    sliding: bool
+    head_dim: int
+    kv_heads: int
+    kv_projections: int  # 1: the keys' serves the values too; 0: it reads an earlier layer's cache
+    intermediate_size: int
+    vectors: int
 
 
 class LayerBlock(ABC):
@@ -65,16 +79,22 @@ class NoMixer(LayerBlock):
 class Attention(LayerBlock):
     """Multi-head or grouped-query attention."""
 
+    def __init__(self, shape: "ModelShape", kv_projections: int = 2) -> None:
+        self.kv_projections = kv_projections
+        super().__init__(shape)
+
     def _modules(self, shape: "ModelShape") -> list[Linear]:
         hidden, queries, keys = shape.hidden_size, shape.query_size, shape.key_size
         output = Linear("o_proj", queries, hidden)
         if shape.fused_projections:
             return [Linear("qkv_proj", hidden, queries + 2 * keys), output]
         query = Linear("q_proj", hidden, queries * (2 if shape.gated_attention else 1))
-        return [query, Linear("k_proj", hidden, keys), Linear("v_proj", hidden, keys), output]
+        own = [Linear(name, hidden, keys) for name in ("k_proj", "v_proj")[: self.kv_projections]]
+        return [query, *own, output]
 
     def cache_elements(self, tensor_parallel: int) -> int:
-        return 2 * max(1, self.shape.kv_heads // tensor_parallel) * self.shape.head_dim
+        heads = max(1, self.shape.kv_heads // tensor_parallel) if self.kv_projections else 0
+        return 2 * heads * self.shape.head_dim
 
 
 class LatentAttention(LayerBlock):
@@ -145,7 +165,12 @@ class Mlp(LayerBlock):
             return [up, down]
         if shape.fused_projections or shape.fused_mlp:
             return [Linear("gate_up_proj", hidden, 2 * width), down]
-        return [Linear("gate_proj", hidden, width), up, down]
+        inputs = shape.layer_input_size
+        mixing = (
+            Linear("per_layer_input_gate", hidden, inputs),
+            Linear("per_layer_projection", inputs, hidden),
+        )
+        return [Linear("gate_proj", hidden, width), up, down, *(mixing if inputs else ())]
 
 
 class Experts(Mlp):

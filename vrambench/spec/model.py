@@ -1,7 +1,7 @@
 """A decoder's dimensions, and the element counts that follow from them."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 from vrambench.spec.codec import NOT_IN_ID
@@ -12,6 +12,7 @@ from vrambench.spec.layers import (
     LatentAttention,
     LayerCache,
     LayerGroup,
+    LayerKind,
     Linear,
     LinearAttention,
     Mlp,
@@ -80,6 +81,12 @@ class ModelShape:
     sliding_window: int = 0
     tower: Tower | None = None
     quantization: Quantization | None = None  # of the checkpoint
+    layer_kinds: tuple[LayerKind, ...] | None = None  # None: all have the dimensions above
+    # An embedding that gives each layer an input of its own. Its elements are among `outer_parameters`.
+    layer_input_size: int = 0
+    layer_embedding_parameters: int = 0
+    audio_parameters: int = 0  # an audio tower, which is held and not run
+    audio_adapter_width: int = 0
 
     @property
     def family(self) -> Family:
@@ -99,6 +106,8 @@ class ModelShape:
     @cached_property
     def layer_groups(self) -> tuple[LayerGroup, ...]:
         """The layers, by kind."""
+        if self.layer_kinds:
+            return tuple(map(self._group_of, self.layer_kinds))
         attention = LatentAttention(self) if self.kv_lora_rank else Attention(self)
         dense, vectors = Mlp(self, self.intermediate_size), self.layer_vectors
         mlp, first = (Experts(self), self.dense_layers) if self.experts else (dense, 0)
@@ -122,6 +131,13 @@ class ModelShape:
             LayerGroup(rest - self.recurrent_layers, attention, mlp, vectors),
         ]
         return tuple(group for group in groups if group.number > 0)
+
+    def _group_of(self, kind: LayerKind) -> LayerGroup:
+        attention = Attention(
+            replace(self, head_dim=kind.head_dim, kv_heads=kind.kv_heads), kind.kv_projections
+        )
+        mlp = Experts(self) if self.experts else Mlp(self, kind.intermediate_size)
+        return LayerGroup(kind.layers, attention, mlp, kind.vectors)
 
     @property
     def recurrent_layers(self) -> int:
@@ -161,9 +177,9 @@ class ModelShape:
 
     @cached_property
     def non_layer_parameters(self) -> int:
-        """Elements outside the layers: the embeddings, the last norm and an untied head."""
+        """Elements outside the layers: the embeddings, the last norm, an untied head and an audio tower."""
         outer = self.hidden_size if self.outer_parameters is None else self.outer_parameters
-        return self.embedding_parameters * (1 if self.tied_embeddings else 2) + outer
+        return self.embedding_parameters * (1 if self.tied_embeddings else 2) + outer + self.audio_parameters
 
     @cached_property
     def decoder_parameters(self) -> int:
@@ -178,7 +194,11 @@ class ModelShape:
     @cached_property
     def largest_tensor_parameters(self) -> int:
         """Elements of the largest single weight."""
-        return max(self.embedding_parameters, *(max(group.tensors) for group in self.layer_groups))
+        return max(
+            self.embedding_parameters,
+            self.layer_embedding_parameters,
+            *(max(group.tensors) for group in self.layer_groups),
+        )
 
     @cached_property
     def active_intermediate_size(self) -> int:
@@ -195,6 +215,12 @@ class ModelShape:
 
     def caches(self, tensor_parallel: int = 1) -> tuple[LayerCache, ...]:
         """What the layers keep on one device, by kind: full attention, sliding windows, recurrent layers."""
+        if self.layer_kinds:
+            return tuple(
+                LayerCache(kind.layers, each, kind.sliding * self.sliding_window)
+                for kind, group in zip(self.layer_kinds, self.layer_groups, strict=True)
+                if (each := group.mixer.cache_elements(tensor_parallel))
+            )
         attending, elements, recurrent = 0, 0, []
         for number, mixer, _, _ in self.layer_groups:
             if each := mixer.cache_elements(tensor_parallel):
@@ -207,7 +233,7 @@ class ModelShape:
 
     @cached_property
     def _all_linear_width(self) -> int:
-        return _adapted_width(self, None)
+        return _adapted_width(self, None) + self.audio_adapter_width
 
 
 @lru_cache(maxsize=256)
@@ -218,9 +244,15 @@ def _adapted_width(shape: ModelShape, targets: tuple[str, ...] | None) -> int:
         return targets is None or any(_names(target, name) for target in targets)
 
     outer = sum(name in (targets or ()) for name in ("lm_head", "embed_tokens"))
-    return outer * (shape.vocab_size + shape.hidden_size) + sum(
-        group.number * (group.mixer.adapter_width(chosen) + group.mlp.adapter_width(chosen))
-        for group in shape.layer_groups
+    inputs = shape.layers * shape.layer_input_size
+    projection = shape.hidden_size + inputs if inputs and chosen("per_layer_model_projection") else 0
+    return (
+        projection
+        + outer * (shape.vocab_size + shape.hidden_size)
+        + sum(
+            group.number * (group.mixer.adapter_width(chosen) + group.mlp.adapter_width(chosen))
+            for group in shape.layer_groups
+        )
     )
 
 

@@ -61,7 +61,13 @@ def pages_of(job: Job, context: int) -> Pages:
     size = _group_size([kind.layers for kind in kinds] or [1], release)
     # From 0.26 the check allows for the two batches that asynchronous scheduling has in flight.
     in_flight = rollout.max_batched_tokens * (2 if release >= (0, 26) else 1)
-    pages = [_sequence_pages(kind, context, tokens, in_flight, mode) for kind in kinds]
+    # Narrower layers have longer blocks, so that all pages are equal (`unify_kv_cache_spec_page_size`).
+    widest = max((kind.token_elements for kind in kinds), default=0)
+    longer = [widest // kind.token_elements if kind.token_elements else 1 for kind in kinds]
+    pages = [
+        _sequence_pages(kind, context, tokens * times, in_flight, mode)
+        for kind, times in zip(kinds, longer, strict=True)
+    ]
     groups = [math.ceil(kind.layers / size) for kind in kinds]
     blocks = sum(number * each for number, each in zip(groups, pages, strict=True))
     # Until 0.14 the check overlooks the layers that pad a group.

@@ -230,7 +230,8 @@ class TrainerBackend(ABC):
         layer, tied = shape.layer_parameters * element / 3, shape.tied_embeddings
         if not self.sharded:
             # A tied weight gets one gradient from the head and one from the embedding, and they are summed.
-            return head, head * tied + layer, 3 * head if tied else head
+            last = max(3 * head if tied else head, head * tied + shape.layer_embedding_parameters * element)
+            return head, head * tied + layer, last
         # The previous layer's gradient is still being reduced, in fp32, when a third of this one's exists.
         reducing = shape.layer_parameters * 4 / MIB
         return head, head + reducing + layer, (3 if tied else 2) * role.root_parameters * element + reducing

@@ -25,6 +25,7 @@ def fragmentation_mib(shape: ModelShape, group: int, element_bytes: int) -> floa
     layer = [elements * element_bytes for elements in _layer_tensors(shape)]
     embedding, norm = shape.embedding_parameters * element_bytes, shape.hidden_size * element_bytes
     root = [embedding, norm] if shape.tied_embeddings else [embedding, norm, embedding]
+    root += [shape.layer_embedding_parameters * element_bytes] * bool(shape.layer_embedding_parameters)
     for tensors in [*[layer] * min(shape.layers, 256), root]:
         # verl builds an untied model on the meta device, and empties the cache as it fills each module.
         if not shape.tied_embeddings:

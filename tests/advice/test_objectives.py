@@ -241,6 +241,11 @@ def test_bad_requests_say_what_to_do(cli, arguments, message):
     assert result.code == 2 and message in " ".join(result.err.split())
 
 
+def test_an_option_that_is_unset_has_a_largest_value_too():
+    found = vrambench.plan(DENSE, gpu="H100", maximize="max_model_len").maximum
+    assert found.unchanged.value == 40960 and not found.unchanged.option.changes_training
+
+
 def test_a_card_of_unknown_speed_still_has_a_largest_value():
     found = vrambench.plan(TRL, gpu_memory="80GB", maximize="max_completion_length").maximum
     assert found.with_changes.option.forecast.safe and found.with_changes.option.time_ratio is None

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from vrambench.advice.choices import Choices, Settable
@@ -93,7 +94,9 @@ def maximum(context: PlanContext, overshoot: Overshoot, name: str) -> Maximum:
     most, at, beyond = _largest(coarse, unchanged[0] or present, attempt)
     plain = limits.largest(*unchanged)
     if (most or 0) <= (unchanged[0] or 0):
-        return Maximum(key, present, plain, replace(plain, limited_by=beyond.why), (), dropped)
+        return Maximum(
+            key, present, plain, replace(plain, limited_by=beyond.why or plain.limited_by), (), dropped
+        )
     assert most
     below = [value for value in coarse if max(present, unchanged[0] or 0) <= value <= most / 1.2]
     rungs = (
@@ -315,10 +318,11 @@ def _largest(
     def first_safe(values: Iterable[Number]) -> Number | None:
         return next((value for value in values if attempt(value).context), None)
 
-    # Too low a share is unsafe too, so a start that is not safe looks both ways.
+    # Too low a share is unsafe too, and too short a context is refused, so such a start looks both ways.
     above = [value for value in coarse if value > start]
     low = first_safe(value for value in [start, *reversed(coarse)] if 0 < value <= start)
-    low = low or first_safe(above if isinstance(start, float) else above[:3])
+    accepted = (value for value in above if not attempt(value).refused)
+    low = low or first_safe(islice(accepted, None if isinstance(start, float) else 3))
     if low is None:
         return (
             None,

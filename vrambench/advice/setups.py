@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-from vrambench.advice.choices import WORTH_A_PLAN, Choices, Settable
+from vrambench.advice.choices import WORTH_A_PLAN, Choices, Settable, pulled
 from vrambench.advice.fastest import SpeedSearch
 from vrambench.advice.options import Cost, Option, PlanContext
 from vrambench.advice.search import Overshoot
@@ -21,6 +21,7 @@ from vrambench.timing import step_time
 _PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE = 300, 12, 30  # of the whole table, and of one of its rows
 _USUAL_COUNTS, _COUNTS_FOR_THE_CHEAPEST = 7, 3
 _WORTH_DOUBLING = 0.15  # of the step; beyond a cluster that gains less, none is tried
+_SQUEEZED = 4  # levers
 _DEAREST = 2.5  # times the least cost of a card; nor is one tried beyond that
 _WORTH_THE_SPEED = 0.15  # of the least cost
 
@@ -171,7 +172,8 @@ class _Walk:
                 continue
             gain = 1 - more.cost.step_s / last.cost.step_s if last else 1
             found += [more] * (gain >= WORTH_A_PLAN)
-            if cheapest:  # more GPUs seldom cost less
+            # More GPUs cost less only where the job is squeezed onto these.
+            if cheapest and (pulled(more.point.choice) < _SQUEEZED or more.cost.per_step > least()):
                 break
             if last and (
                 more.cost.per_step > least() * _DEAREST

@@ -18,8 +18,8 @@ def alternatives(job: Job) -> Iterator[Lever]:
 
     One without an effect sets a single size, and is named as that is in a sentence.
     """
-    if serving_engine(job):
-        yield from _engine(job)
+    if engine := serving_engine(job):
+        yield from _engine(job, [lever for lever in engine.levers(job) if lever.steps])
     if trainer := job.trainer:
         yield from _savings(trainer)
         yield from _layouts(job, trainer) if trainer.megatron else _shards(job, trainer)
@@ -30,13 +30,20 @@ def _among(job: Job, name: str, steps: list[Changes], effect: str, *sizes: str) 
     return Lever(name, tuple(others), 1, effect, sizes=sizes)
 
 
-def _engine(job: Job) -> Iterator[Lever]:
+def _engine(job: Job, offered: list[Lever]) -> Iterator[Lever]:
     rollout, tensor, data = job.rollout, "rollout.tensor_parallel", "rollout.data_parallel"
     steps = [{tensor: ways} for ways in wider(job, 0)]
     yield _among(job, "the rollout's tensor parallelism", steps, "", tensor)
-    if rollout.data_parallel > 1:
-        steps = [{data: ways} for ways in divisors(job.gpus) if job.model.experts % ways == 0]
-        yield _among(job, "the rollout's data parallelism", steps, "", data)
+    if job.model.experts and (rollout.data_parallel > 1 or any(data in each.steps[0] for each in offered)):
+        # One lever for both sizes, since either may be slower alone where the two together are faster.
+        steps = [
+            {data: copies, tensor: ways, "rollout.expert_parallel": copies > 1}
+            for copies in (*divisors(job.gpus)[1:], 1)
+            for ways in wider(job, 0)
+            if job.gpus % (copies * ways) == 0 and job.model.experts % (copies * ways) == 0
+        ]
+        effect = "each engine splits its attention and its experts differently"
+        yield _among(job, "engine layout", steps, effect, tensor, data)
     steps = [{"rollout.max_num_seqs": count} for count in _SEQUENCES]
     yield _among(job, "max_num_seqs", steps, "", "rollout.max_num_seqs")
     effect = "generation uses CUDA graphs, which take a while to capture at the start"

@@ -101,6 +101,7 @@ _TRAITS = {
     "vision": _Trait("a vision tower", lambda job, _: job.model.tower, 800, 0.03),
     "quantized_base": _Trait("a quantised base", lambda job, _: base_quantization(job), 400, 0.04),
     "quantized_engine": _Trait("a quantised engine", lambda job, _: engine_quantization(job), 400, 0.01),
+    "fake_quantized": _Trait("quantisation-aware training", lambda _, part: part.fake_quantized, 800, 0.03),
     "drafts": _Trait("speculative decoding", lambda job, _: job.rollout.draft_tokens, 1000, 0),
     "eager": _Trait("an engine without CUDA graphs", lambda job, _: job.rollout.enforce_eager, 200, 0),
     "graphs": _Trait("CUDA graphs", lambda job, _: not job.rollout.enforce_eager, 300, 0),

@@ -37,6 +37,7 @@ class Role(NamedTuple):
     fused_layers: bool = False
     embedding_offload: bool = False
     frees_fp8_copies: bool = False
+    fake_quantized: Quantization | None = None
 
     @property
     def stream_bytes(self) -> int:

@@ -125,6 +125,7 @@ def _role(job: Job, trainer: Trainer, part: Trainer | Critic, stage: int = 0) ->
         frozen_tower=trainer.frozen_tower and part is trainer,
         base=base,
         kahan_optimizer=trainer.kahan_optimizer,
+        fake_quantized=trainer.fake_quantized if part is trainer else None,
     )
 
 

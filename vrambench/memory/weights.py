@@ -105,6 +105,8 @@ def engine_quantization(job: Job) -> Quantization | None:
     stored, framework = job.model.quantization, behaviour_of(job)
     if job.trainer is None:
         return stored or (FP8 if job.rollout.quantization else None)
+    if job.trainer.fake_quantized:
+        return job.trainer.fake_quantized
     if job.rollout.quantization or (stored and stored.method == "fp8" and framework.syncs_fp8_checkpoint):
         return stored if stored and stored.method == "fp8" else FP8
     if framework.serves_checkpoint:
@@ -158,11 +160,43 @@ def largest_sent(job: Job) -> int:
     )
 
 
+def rounded_layer(shape: ModelShape, quantization: Quantization) -> tuple[int, int]:
+    """The elements that are quantised in the largest layer: outside its routed experts, and in them."""
+    dense = max(
+        sum(mixer.tensors()) * ("attention" not in quantization.kept)
+        + sum(linear.inputs * linear.outputs for linear in mlp.linears)
+        * (("shared_experts" if isinstance(mlp, Experts) else "mlp") not in quantization.kept)
+        for _, mixer, mlp, _ in shape.layer_groups
+    )
+    experts = shape.expert_parameters // max(1, shape.expert_layers)
+    return dense, experts * ("experts" not in quantization.kept)
+
+
+def _packing(job: Job, quantization: Quantization) -> Terms:
+    """The trainer packs NVFP4 weights, and vLLM takes them into new tensors beside those of its kernels.
+
+    From verl's `utils/qat/{quantizer,vllm_patch}.py` and `utils/modelopt/`. Under FSDP a whole layer is on
+    the GPU, and compressed-tensors 0.13 holds each element's distances to 8 values, twice, in fp32.
+    ModelOpt 0.41 takes one weight at a time, through an fp32 quotient and 32-bit indices.
+    """
+    shape, megatron = job.model, job.at("trainer.megatron")
+    linears = [each for group in shape.layer_groups for each in (*group.mixer.linears, *group.mlp.linears)]
+    largest = max(shape.expert_intermediate_size * shape.hidden_size, *(a * b for _, a, b in linears))
+    packing = 12 * largest if megatron else 2 * sum(rounded_layer(shape, quantization)) + 72 * largest
+    plain, packed = loaded_bytes(shape, 2, None), loaded_bytes(shape, 2, quantization)
+    to_packed = quantization.bits / (16 - quantization.bits)  # of the bytes that are saved
+    layers, experts = (plain.layers - packed.layers) * to_packed, (plain.experts - packed.experts) * to_packed
+    again = engine_part(job, layers, experts, 0) * job.rollout.colocated
+    return [("sync_copies", packing / MIB, EXACT), ("sync_copies", again / MIB, EXACT)]
+
+
 def quantizing(job: Job) -> Terms:
     """The engine quantises each tensor as it arrives: a cast, an fp32 copy without Triton, and the result.
 
     From verl's `utils/kernel/fp8_kernel.py`.
     """
+    if job.trainer and job.trainer.fake_quantized:
+        return _packing(job, job.trainer.fake_quantized)
     if not job.rollout.colocated or engine_quantization(job) is None:
         return []
     return [("sync_copies", largest_sent(job) * (2 + 4 + 1) / MIB, EXACT)]

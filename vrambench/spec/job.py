@@ -12,7 +12,7 @@ from vrambench.spec.device import Device
 from vrambench.spec.labels import DEFAULT_MARGIN_MIB
 from vrambench.spec.model import ModelShape
 from vrambench.spec.parallel import Megatron
-from vrambench.spec.quantization import BaseFormat
+from vrambench.spec.quantization import BaseFormat, Quantization
 
 Dtype = Literal["fp32", "bf16", "fp16"]
 Optimizer = Literal["adamw", "adamw_8bit"]
@@ -117,6 +117,7 @@ class Trainer:
     epochs: int | None = field(default=None, metadata=codec.NOT_IN_ID)
     supervised_tokens: int | None = None  # in a micro-batch of supervised training that comes first
     replays_top_p: bool = False  # log-probabilities are of the tokens that sampling kept
+    fake_quantized: Quantization | None = None  # each pass rounds the weights to what the engine is sent
 
     @property
     def model_parallel(self) -> int:

@@ -13,6 +13,7 @@ from vrambench.frameworks.verl.config import VerlConfig, config_of, is_streamed
 from vrambench.frameworks.verl.defaults import MODEL, VLLM
 from vrambench.frameworks.verl.megatron import with_megatron
 from vrambench.frameworks.verl.multimodal import with_inputs
+from vrambench.frameworks.verl.qat import with_qat
 from vrambench.frameworks.verl.residents import with_residents
 from vrambench.frameworks.verl.routing import read_routing
 from vrambench.frameworks.verl.turns import with_turns
@@ -67,7 +68,7 @@ def read(inputs: Inputs) -> tuple[Job, VerlConfig]:
         job = sglang.as_launched(job, config)
     if config.megatron and job.trainer:
         job = job.changed({"trainer": with_megatron(config, job.trainer, job.gpus)})
-    job = with_inputs(job, config)
+    job = with_qat(with_inputs(job, config), config)
     _note_deferred_sync(job, config)
     job = with_residents(with_turns(job, config), config, inputs.source.entry)
     return with_engine_choice(job, config.options.environment, inputs.source.stored), config

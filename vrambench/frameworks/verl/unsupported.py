@@ -39,6 +39,7 @@ from vrambench.frameworks.verl.forks import Fork, is_plain
 from vrambench.frameworks.verl.megatron import FSDP_ONLY
 from vrambench.frameworks.verl.megatron_effects import megatron_effect, note_megatron
 from vrambench.frameworks.verl.multimodal import ENGINE_ARGUMENTS
+from vrambench.frameworks.verl.qat import section_of
 from vrambench.frameworks.verl.reader import PLAIN, POSITIONS
 from vrambench.frameworks.verl.routing import DATA, EXPERT, models_parallel_sizes
 from vrambench.frameworks.verl.turns import FORK_OPTIONS, LOOP, LOOP_FILE, OWN_LOOPS
@@ -181,6 +182,8 @@ def _effect_of(key: str, job: Job, config: VerlConfig) -> Effect | None:
         return sglang.effect_of(key, job, config)
     if key in (config.rollout + DATA, config.rollout + EXPERT):
         return None if models_parallel_sizes(config, job.rollout.engine) else _PARALLEL
+    if key.startswith(section_of(config)):
+        return Effect("nothing", "", lambda _: False)  # `qat.py` reads them
     if config.megatron and (effect := megatron_effect(key, config.options)):
         return effect
     if key.startswith(config.rollout + VLLM):

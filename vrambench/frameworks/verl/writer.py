@@ -36,6 +36,7 @@ from vrambench.frameworks.verl.defaults import (
 )
 from vrambench.frameworks.verl.megatron import written_for_megatron
 from vrambench.frameworks.verl.multimodal import inputs_written
+from vrambench.frameworks.verl.qat import qat_written
 from vrambench.frameworks.verl.residents import needs_plus, resident_options
 from vrambench.frameworks.verl.routing import write_routing
 from vrambench.frameworks.verl.turns import ENABLE
@@ -88,7 +89,7 @@ def options_for(job: Job, config: VerlConfig) -> Written:
     job = explicit(job)
     cluster = {PER_NODE: job.gpus // job.nodes, NODES: job.nodes}
     written = {"gpus": cluster, "nodes": cluster} | _lengths(job, config) | _rollout(job, config)
-    written |= inputs_written(job, config)
+    written |= inputs_written(job, config) | qat_written(job, config)
     if job.trainer:
         written |= _trainer(job.trainer, config) | _passes(job, job.trainer, config) | _schedule(job)
         written |= _critic(job, job.trainer, job.trainer.critic, config) if job.trainer.critic else {}

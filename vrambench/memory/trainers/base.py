@@ -10,7 +10,7 @@ from vrambench.memory.levers import Lever
 from vrambench.memory.roles import Batch, Role
 from vrambench.memory.terms import CACHE, EXACT, MIB, PINNED_ROUNDING, Term, Terms, as_cache
 from vrambench.memory.vision import tower_pass
-from vrambench.memory.weights import loaded_bytes, quantizing
+from vrambench.memory.weights import loaded_bytes, quantizing, rounded_layer
 from vrambench.registry import Registry
 from vrambench.spec import Job, Trainer
 
@@ -95,7 +95,7 @@ class TrainerBackend(ABC):
         head = _head_mib(job, trainer, role, batch, training=False, entropy=entropy)
         layer = batch.tokens * self.per_token(role).layer_forward / MIB + _mask_mib(trainer, batch)
         tower = tower_pass(job, trainer, role, batch)
-        layer = max(layer + _dequantizing_mib(role, batch), tower.forward)
+        layer = max(layer + _dequantizing_mib(role, batch) + rounded_mib(role), tower.forward)
         return [
             *tower.held(0),
             self._gathered(role, 2),
@@ -114,7 +114,10 @@ class TrainerBackend(ABC):
         layers = min(layers, _LAYERS_NOT_OFFLOADED) if trainer.activation_offload else layers
         saved = tokens * layers * (per_token.boundary if checkpointing else per_token.layer_saved)
         layer = tokens * (per_token.layer_saved * checkpointing + per_token.layer_backward)
-        layer += _mask_mib(trainer, batch) + _dequantizing_mib(role, batch)
+        layer += (
+            _mask_mib(trainer, batch) + _dequantizing_mib(role, batch) + rounded_mib(role) * checkpointing
+        )
+        saved += rounded_mib(role) * role.shape.layers * (not checkpointing)
         tower = tower_pass(job, trainer, role, batch)
         head = _head_mib(job, trainer, role, batch, training=True, entropy=trainer.entropy_in_update)
         at_head, in_layers, at_embedding = self._gradients_in_flight_mib(role)
@@ -271,6 +274,14 @@ def _dequantizing_mib(role: Role, batch: Batch) -> float:
     largest = max(linear.inputs * linear.outputs for linear in role.shape.linears)
     products = 4 * batch.tokens * role.shape.active_intermediate_size * (role.base.bits >= 8)
     return (largest * (role.master_bytes + role.compute_bytes) + products) / MIB
+
+
+def rounded_mib(role: Role, tensor: int = 1, expert_ways: int = 1) -> float:
+    """A layer's weights as quantisation-aware training rounds them: copies, which the backward pass needs."""
+    if not (role.fake_quantized and role.trained):
+        return 0.0
+    dense, experts = rounded_layer(role.shape, role.fake_quantized)
+    return (dense / tensor + experts / expert_ways) * role.compute_bytes / MIB
 
 
 def sync_bucket(job: Job) -> Terms:

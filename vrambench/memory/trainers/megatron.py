@@ -8,7 +8,7 @@ from vrambench.memory.levers import Changes, Lever, switch, trained_parts
 from vrambench.memory.roles import Batch, Role
 from vrambench.memory.terms import EXACT, MIB, PINNED_ROUNDING, Terms
 from vrambench.memory.tokens import longest_sequence
-from vrambench.memory.trainers.base import TRAINERS, Footprint, TrainerBackend, sync_bucket
+from vrambench.memory.trainers.base import TRAINERS, Footprint, TrainerBackend, rounded_mib, sync_bucket
 from vrambench.memory.trainers.layouts import Layout, layout_changes, layouts
 from vrambench.memory.trainers.pipeline import (
     StageShare,
@@ -107,7 +107,7 @@ class MegatronBackend(TrainerBackend):
         head = _head_mib(job, trainer, role, batch.tokens, training=False, entropy=entropy)
         layer = batch.tokens * max(each.passing for each in layer_shares(role.shape, _dims(role))) / MIB
         tower = _tower_pass(job, trainer, role, batch)
-        layer = max(layer, tower.forward)
+        layer = max(layer + _rounded_mib(role), tower.forward)
         returns = not role.trained and trainer.reference_param_offload
         return [
             *tower.held(0),
@@ -241,7 +241,7 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
     """What the update adds to the model states: at the head, and in a layer's backward pass."""
     dims, stage, tokens = _dims(role), _stage(role), batch.tokens / MIB
     kinds, stream = layer_shares(role.shape, dims), stream_bytes(role.shape, dims)
-    saved, routed, again = [], [], 0.0
+    saved, routed, whole_layers, again = [], [], [], 0.0
     for counts in stage.chunks:
         layers = sum(counts)
         if not role.gradient_checkpointing:
@@ -259,11 +259,19 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
         )
         saved.append(boundaries * stream + whole)
         routed.append(its_routed)
+        whole_layers.append(plain * layers)
     total, experts = (
         tokens * in_flight(each, role.pipeline_stage, dims.pipeline, batch.micro_batches)
         for each in (saved, routed)
     )
     held: Terms = [("saved_activations", total - experts, EXACT), ("routed_activations", experts, EXACT)]
+    rounding: Terms = []
+    if rounded := _rounded_mib(role):
+        flying = in_flight(whole_layers, role.pipeline_stage, dims.pipeline, batch.micro_batches)
+        held.append(("saved_activations", rounded * flying, EXACT))
+        # The recomputed layers' copies, and a layer's gradients, which pass through the rounding.
+        recomputed = role.gradient_checkpointing * (1 if dims.recompute_block else dims.recompute_layers)
+        rounding = [("layer_activations", rounded * (recomputed + 1), EXACT)]
     widest = max(kinds, key=lambda kind: kind.passing)
     working = again + widest.passing
     arrived = min(working, max(kind.routed for kind in kinds) * (2 + role.gradient_checkpointing))
@@ -275,10 +283,16 @@ def backward_moments(role: Role, batch: Batch, head_mib: float) -> list[Terms]:
         ],
         [
             *held,
+            *rounding,
             ("layer_activations", tokens * (working - arrived), "update_layers"),
             ("routed_activations", tokens * arrived, "update_layers"),
         ],
     ]
+
+
+def _rounded_mib(role: Role) -> float:
+    dims = _dims(role)
+    return rounded_mib(role, dims.tensor, dims.expert * (dims.expert_tensor or dims.tensor))
 
 
 def _tower_pass(job: Job, trainer: Trainer, role: Role, batch: Batch) -> TowerPass:

@@ -79,6 +79,19 @@ def test_a_change_that_the_framework_refuses_is_shown_as_refused(call, example):
     assert answer["forecast"]["verdict"] == {"words": "Will not run as written", "tone": "bad"}
 
 
+def test_a_count_and_a_setting_that_depend_on_each_other_move_together(call, example):
+    for changes in (
+        {"gpus": "1", "rollout.tensor_parallel": "1"},
+        {"gpus": "16", "rollout.tensor_parallel": "4"},
+    ):
+        job = call("forecast", example("too_big.sh"), flags=H100, changes=changes)["forecast"]["json"]["job"]
+        assert [str(job["gpus"]), str(job["rollout"]["tensor_parallel"])] == list(changes.values())
+    changes = {"gpus": "2", "trainer.batch_size": "8"}
+    job = call("forecast", example("grpo.yaml"), flags=H100, changes=changes)["forecast"]["json"]["job"]
+    assert (job["gpus"], job["trainer"]["batch_size"]) == (2, 8)
+    assert "gpus" in call("forecast", example("train.sh"), flags=H100 | {"gpus": "1"})["error"]["missing"]
+
+
 def test_the_count_wins_over_a_plans_overrides(call, example):
     overrides = "trainer.n_gpus_per_node=8 trainer.nnodes=2 actor_rollout_ref.rollout.n=4"
     answer = call("forecast", example("train.sh"), flags=H100, overrides=overrides, changes={"gpus": "4"})

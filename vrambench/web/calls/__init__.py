@@ -23,7 +23,12 @@ Json = dict[str, Any]
 TOO_LARGE = f"the request is larger than {MAX_REQUEST_BYTES / 1e6:.0f} MB. Use the command line for this."
 _LONGEST_MESSAGE = 4000
 # By what the command line's message tells the user to give.
-_MISSING = {"model": "--model", "gpu": "--gpu\\b", "script": "[Gg]ive the (?:launch )?script"}
+_MISSING = {
+    "model": "--model",
+    "gpu": "--gpu\\b",
+    "gpus": "--gpus|GPU count|\\d GPU",
+    "script": "[Gg]ive the (?:launch )?script",
+}
 
 
 class Answerer:

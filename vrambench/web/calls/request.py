@@ -66,7 +66,7 @@ class Request:
             raise InputError(f"no flag {name!r:.60}.{suggest(name, FLAGS)}")
         flags: dict[str, Any] = {name: text.strip() for name, text in self.flags.items() if text.strip()}
         overrides = self._typed_overrides()
-        if count := self.changes.get("gpus", flags.get("gpus")):
+        if count := flags.get("gpus"):
             flags["gpus"] = whole_number("--gpus", count)
         return replace(request, overrides=overrides, **flags)
 

@@ -18,7 +18,7 @@ from vrambench.frameworks.request import opened
 from vrambench.frameworks.sources import read_source
 from vrambench.spec import Forecast
 from vrambench.web.calls.controls import GPUS, Control, check_moved, controls_of, overrides_of
-from vrambench.web.calls.request import FLAGS, Request
+from vrambench.web.calls.request import FLAGS, Request, whole_number
 from vrambench.web.calls.share import as_shared
 from vrambench.web.calls.uploads import Uploads
 
@@ -92,9 +92,29 @@ class Session:
 
     def ask(self, request: Request) -> Asked:
         """The job with the controls where the request has them."""
-        asked = self._unmoved(request)
-        if more := overrides_of(asked.question.reading, asked.controls, request.changes):
-            arguments = replace(asked.arguments, overrides=joined((*asked.arguments.overrides, *more)))
+        unmoved = self._unmoved(request)
+        try:
+            return self._moved(unmoved, request)
+        except InputError:
+            if GPUS not in request.changes or len(request.changes) == 1:
+                raise
+        # An option may mean something else at another count, so the others are written for that one.
+        return self._moved(
+            self._moved(unmoved, replace(request, changes={GPUS: request.changes[GPUS]})), request
+        )
+
+    def _moved(self, asked: Asked, request: Request) -> Asked:
+        arguments, reading = asked.arguments, asked.question.reading
+        if more := overrides_of(reading, asked.controls, request.changes):
+            arguments = replace(arguments, overrides=joined((*arguments.overrides, *more)))
+        if GPUS in request.changes:
+            # A plan sets the count by options, which would win over the flag.
+            counts = reading.spelling.get("gpus"), reading.spelling.get("nodes")
+            kept = tuple(
+                each for each in arguments.overrides if each.partition("=")[0].lstrip("+") not in counts
+            )
+            arguments = replace(arguments, overrides=kept, gpus=whole_number("--gpus", request.changes[GPUS]))
+        if arguments != asked.arguments:
             asked = asked._replace(arguments=arguments, question=self._question(request, arguments))
         check_moved(asked.question.reading.job, asked.controls, request.changes)
         return asked._replace(request=request)
@@ -110,7 +130,7 @@ class Session:
 
     def _unmoved(self, request: Request) -> Asked:
         job = request.source, request.script, request.lengths, request.env, request.overrides, request.card
-        key = json.dumps([*job, request.flags, request.changes.get(GPUS)])
+        key = json.dumps([*job, request.flags])
         if key not in self._asked:
             if len(self._asked) > _KEPT:
                 self._asked.clear()
@@ -145,12 +165,6 @@ class Session:
         arguments = request.with_flags(self._open(request, (run and request.script) or request.source))
         if run and (request.script or run.diagnosis.outcome in _FAILURES):
             arguments, notes = completed_by_log(arguments, run)
-        if GPUS in request.changes and arguments.overrides:
-            # A plan sets the count by options, which would win over the flag.
-            spelling = self._unmoved(replace(request, changes={})).question.reading.spelling
-            counts = spelling.get("gpus"), spelling.get("nodes")
-            kept = (each for each in arguments.overrides if each.partition("=")[0].lstrip("+-") not in counts)
-            arguments = replace(arguments, overrides=tuple(kept))
         may_assume = not (run or arguments.gpu or arguments.gpu_memory or arguments.config)
         question = None
         if not (may_assume and self._without_card):

@@ -74,6 +74,12 @@ function showProblem({ message, missing, variables }, diagnosed) {
     ...(missing.includes("gpu") ? [cardChooser()] : []),
   );
   if ((missing.includes("script") || job.script) && diagnosed) asked.append(scriptField());
+  // Once a control has been moved, the count has its own.
+  if (missing.includes("gpus") && Object.keys(job.changes).length === 0) {
+    const count = h("input", { inputMode: "numeric", value: job.flags.gpus ?? "" });
+    count.onchange = () => setFlag("gpus", count.value);
+    asked.append(h("label", {}, "The number of GPUs", count));
+  }
   const isOfTheJob = !missing.includes("answer") && !missing.includes("back");
   const isAsking = asked.children.length > 0 || diagnosed;
   const words = isAsking ? "The forecast needs one more thing" : "No forecast";

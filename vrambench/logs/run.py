@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from vrambench.config.settings import Source
 from vrambench.logs.diagnosis import Diagnosis, Outcome
+from vrambench.logs.dialects import with_verls_lines
 from vrambench.logs.facts import Facts
 from vrambench.logs.metrics import Step, whole_lines
 from vrambench.logs.scanner import Excerpt, LogScanner
@@ -78,7 +79,7 @@ def scan_log(pieces: Iterable[bytes], name: str) -> RunLog:
             scanner.feed(piece)
             yield (piece.replace(b"\xc2\xa0", b" ") if b"\xa0" in piece else piece).replace(b"\0", b"")
 
-    for block in whole_lines(scanned()):
+    for block in with_verls_lines(whole_lines(scanned())):
         facts.feed(block)
     history, diagnosis = facts.history, scanner.diagnosis()
     if diagnosis.last_step is None and history.last_number:  # A file of metrics has no lines of progress.

@@ -29,7 +29,8 @@ _NEW_ATTEMPT = re.compile(
 _OVERRIDES = b"Error executing job with overrides"
 # Best first: Hydra's list, the command under `set -x`, and the configuration that verl prints as it starts.
 _MARKS = (_OVERRIDES, b" -m verl.trainer.", DUMP)
-_WHOLE = (DUMP, b"GRPOConfig(\n", b'   "data": {')  # the marks of a whole configuration
+# The marks of a whole configuration: verl's, TRL's, EasyR1's, and OpenRLHF's in its two forms.
+_WHOLE = (DUMP, b"GRPOConfig(\n", b'   "data": {', b"Namespace(ref_num_nodes=", b"namespace(ref=namespace(")
 _JOB_ENDED = re.compile(_OVERRIDES + rb"|ChildFailedError|HYDRA_FULL_ERROR=1 for")
 _CODED = re.compile(rb"code|memory_saver|\bel\b")  # lines in which a number decides the meaning
 _REACH = 2048  # of a line, on either side of a trigger

@@ -9,6 +9,7 @@ from typing import Any
 
 from vrambench.errors import InputError, first_few
 from vrambench.logs import metrics
+from vrambench.logs.dialects import with_verls_lines
 
 MAX_STEPS = 200_000
 _MOST_TOKENS = 10**9
@@ -71,7 +72,7 @@ def from_trainer_state(document: Any) -> ObservedLengths:
 
 def from_log(pieces: Iterable[bytes], name: str = "the log") -> ObservedLengths:
     """A console log, or the JSON lines of verl's file logger."""
-    blocks = metrics.whole_lines(pieces)
+    blocks = with_verls_lines(metrics.whole_lines(pieces))
     found = chain.from_iterable(metrics.steps_in(block, metrics.LENGTH_KEYS) for block in blocks)
     observed = from_steps(islice(found, MAX_STEPS))
     if next(found, None) is not None:

@@ -87,6 +87,13 @@ class OpenRlhf(Framework[OpenRlhfConfig]):
             return Match.SURE
         return Match.LIKELY if keys & _TELLING and "openrlhf.cli." not in source.entry else Match.NO
 
+    def read_text(self, text: str, name: str) -> Source | None:
+        if "amespace(ref" not in text:
+            return None
+        from vrambench.frameworks.openrlhf.printed import read_log
+
+        return read_log(text, name)
+
     def read_command(self, source: Source) -> Source:
         if source.entry.endswith("openrlhf.cli.train_ppo"):
             raise InputError(

@@ -14,7 +14,7 @@ from vrambench.files.text import printable
 from vrambench.spec import codec
 from vrambench.web.calls import answer, share
 from vrambench.web.calls.confine import confined
-from vrambench.web.calls.request import MAX_REQUEST_BYTES, Request
+from vrambench.web.calls.request import MAX_REQUEST_BYTES, PageRequest
 from vrambench.web.calls.session import Session
 from vrambench.web.calls.uploads import UnsentError, roles
 
@@ -44,7 +44,7 @@ class Answerer:
         try:
             if len(text) > MAX_REQUEST_BYTES:
                 raise InputError(TOO_LARGE)
-            request = codec.decode(Request, parse_json(text, "the request"), "the request")
+            request = codec.decode(PageRequest, parse_json(text, "the request"), "the request")
             self._session.receive(request)
             runs = self._measured_runs() if request.want == "near" else []
             with confined(self._folder):
@@ -64,7 +64,7 @@ class Answerer:
             traceback.print_exc()
             return self._text(failure(f"vrambench has a bug here ({error!r:.200}). Please report it."))
 
-    def _answer(self, request: Request, runs: list[Json]) -> Json:
+    def _answer(self, request: PageRequest, runs: list[Json]) -> Json:
         if request.want == "roles":
             return roles(request)
         if request.want == "restore":

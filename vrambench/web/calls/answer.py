@@ -15,7 +15,7 @@ from vrambench.report.times import starvation, time_sentences
 from vrambench.spec import Forecast, Stage, State
 from vrambench.spec.forecast import Evidence, StepTime, duration, figure, gib
 from vrambench.web.calls.glossary import explained
-from vrambench.web.calls.request import Request
+from vrambench.web.calls.request import PageRequest
 from vrambench.web.calls.session import Asked
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ def _beside_log(result: Forecast, question: Question) -> list[tuple[str, str, st
     return rows
 
 
-def _facts(result: Forecast, request: Request) -> list[Json]:
+def _facts(result: Forecast, request: PageRequest) -> list[Json]:
     capacity, room = result.job.device.capacity_mib, result.job.host_memory_mib
     low, high = map(gib, result.interval_mib)
     node = f"of {room / 1024:,.0f} per node" if room else "per node"
@@ -142,7 +142,7 @@ def _facts(result: Forecast, request: Request) -> list[Json]:
     return [dict(zip(("title", "figure", "unit", "note"), row, strict=True)) for row in rows]
 
 
-def _time_and_cost(result: Forecast, request: Request) -> Iterator[tuple[str, str, str, str]]:
+def _time_and_cost(result: Forecast, request: PageRequest) -> Iterator[tuple[str, str, str, str]]:
     if (time := timed(result)) is None:
         why = "once it fits and runs" if result.time else "this card's speed is unknown"
         yield from ((title, "\N{EN DASH}", "", why) for title in ("A step", "Cost"))

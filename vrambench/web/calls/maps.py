@@ -8,7 +8,7 @@ from vrambench.spec import State
 from vrambench.spec.forecast import duration, gib
 from vrambench.web.calls.answer import Json, timed, verdict_of
 from vrambench.web.calls.controls import GPUS, Control
-from vrambench.web.calls.request import Request
+from vrambench.web.calls.request import PageRequest
 from vrambench.web.calls.session import Session
 
 _COLUMNS, _ROWS = 6, 6  # as many as a phone can show
@@ -16,7 +16,7 @@ _ACROSS = ("trainer.token_budget", "trainer.micro_batch", "lengths.max_response"
 _DOWN = ("rollout.utilization", "lengths.max_response", GPUS)
 
 
-def row_of(session: Session, request: Request) -> Json:
+def row_of(session: Session, request: PageRequest) -> Json:
     """The axes, and the cells of `request.row`. A cell is the very answer that choosing it gives."""
     asked = session.ask(request)
     controls = asked.controls

@@ -16,7 +16,7 @@ FLAGS = tuple(
 
 
 @dataclass(frozen=True, slots=True)
-class File:
+class Upload:
     """A dropped file, or the pasted text. `data` is base64, and left out once `key` has been sent."""
 
     name: str
@@ -26,11 +26,11 @@ class File:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class PageRequest:
     """A job, and what is wanted for it. `source`, `script` and `lengths` name some of the `files`."""
 
     want: Literal["forecast", "assumptions", "plan", "map", "near", "share", "restore", "roles"]
-    files: tuple[File, ...] = ()
+    files: tuple[Upload, ...] = ()
     source: str | None = None
     script: str | None = None  # the launch script, where the source is a log
     lengths: str | None = None

@@ -18,7 +18,7 @@ from vrambench.frameworks.request import opened
 from vrambench.frameworks.sources import read_source
 from vrambench.spec import Forecast
 from vrambench.web.calls.controls import GPUS, Control, check_moved, controls_of, overrides_of
-from vrambench.web.calls.request import FLAGS, Request, whole_number
+from vrambench.web.calls.request import FLAGS, PageRequest, whole_number
 from vrambench.web.calls.share import as_shared
 from vrambench.web.calls.uploads import Uploads
 
@@ -32,7 +32,7 @@ _FAILURES = ("memory_failure", "host_oom", "other_failure")
 class Asked(NamedTuple):
     """`arguments` give the same `question` on the command line. `controls` are as before any was moved."""
 
-    request: Request
+    request: PageRequest
     arguments: JobRequest
     question: Question
     controls: dict[str, Control]
@@ -78,7 +78,7 @@ class Session:
         self._asked: dict[str, Asked] = {}
         self._without_card = False
 
-    def receive(self, request: Request) -> None:
+    def receive(self, request: PageRequest) -> None:
         """Take a request's files."""
         names = {file.name for file in request.files}
         for name in {request.source, request.script, request.lengths} - {None, *names}:
@@ -86,11 +86,11 @@ class Session:
         if self.uploads.receive(request.files):
             self._opened, self._asked, self._without_card = {}, {}, False
 
-    def log_of(self, request: Request) -> "RunLog | None":
+    def log_of(self, request: PageRequest) -> "RunLog | None":
         """What the source shows of a run, if it is a log."""
         return self._open(request, request.source).run
 
-    def ask(self, request: Request) -> Asked:
+    def ask(self, request: PageRequest) -> Asked:
         """The job with the controls where the request has them."""
         unmoved = self._unmoved(request)
         try:
@@ -103,7 +103,7 @@ class Session:
             self._moved(unmoved, replace(request, changes={GPUS: request.changes[GPUS]})), request
         )
 
-    def _moved(self, asked: Asked, request: Request) -> Asked:
+    def _moved(self, asked: Asked, request: PageRequest) -> Asked:
         arguments, reading = asked.arguments, asked.question.reading
         if more := overrides_of(reading, asked.controls, request.changes):
             arguments = replace(arguments, overrides=joined((*arguments.overrides, *more)))
@@ -119,7 +119,7 @@ class Session:
         check_moved(asked.question.reading.job, asked.controls, request.changes)
         return asked._replace(request=request)
 
-    def _open(self, request: Request, name: str | None) -> JobRequest:
+    def _open(self, request: PageRequest, name: str | None) -> JobRequest:
         framework = request.flags.get("framework") or None
         key = json.dumps([name, request.env, framework])
         if key not in self._opened:
@@ -128,7 +128,7 @@ class Session:
             self._opened[key] = opened(JobRequest(name, env=request.env, framework=framework))
         return self._opened[key]
 
-    def _unmoved(self, request: Request) -> Asked:
+    def _unmoved(self, request: PageRequest) -> Asked:
         job = request.source, request.script, request.lengths, request.env, request.overrides, request.card
         key = json.dumps([*job, request.flags])
         if key not in self._asked:
@@ -142,7 +142,7 @@ class Session:
                 self._asked[key] = self._read(request)
         return self._asked[key]
 
-    def _is_crash(self, request: Request) -> bool:
+    def _is_crash(self, request: PageRequest) -> bool:
         """A few pasted lines of a crash have none of the marks of a log, and `diagnose` reads them."""
         from vrambench.frameworks.runs import read_run
 
@@ -160,7 +160,7 @@ class Session:
                 return True
         return False
 
-    def _read(self, request: Request) -> Asked:
+    def _read(self, request: PageRequest) -> Asked:
         run, notes = self.log_of(request), list[str]()
         arguments = request.with_flags(self._open(request, (run and request.script) or request.source))
         if run and (request.script or run.diagnosis.outcome in _FAILURES):
@@ -179,6 +179,6 @@ class Session:
         question = question or self._question(request, arguments)
         return Asked(request, arguments, question, controls_of(question.reading), tuple(notes), assumed)
 
-    def _question(self, request: Request, arguments: JobRequest) -> Question:
+    def _question(self, request: PageRequest, arguments: JobRequest) -> Question:
         question = ask(arguments, request.lengths, self.constants)
         return replace(question, reading=as_shared(question.reading))

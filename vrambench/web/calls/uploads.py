@@ -12,7 +12,7 @@ from vrambench.errors import InputError, VrambenchError
 from vrambench.files.pieces import raw_pieces
 from vrambench.files.text import decode, read_text
 from vrambench.frameworks.sources import is_log
-from vrambench.web.calls.request import MAX_FILE_BYTES, File, Request
+from vrambench.web.calls.request import MAX_FILE_BYTES, PageRequest, Upload
 
 _MOST_FILES, _MOST_COPIES = 32, 64
 _EDITABLE_BYTES = 200_000
@@ -31,7 +31,7 @@ class Uploads:
         self.folder = folder
         self._contents: dict[tuple[str, str], bytes] = {}
 
-    def receive(self, files: tuple[File, ...]) -> bool:
+    def receive(self, files: tuple[Upload, ...]) -> bool:
         """Make these the folder's files, and say whether they differ from the last."""
         if [(file.name, file.key) for file in files] == list(self._contents):
             return False
@@ -49,7 +49,7 @@ class Uploads:
         self._contents = contents
         return True
 
-    def _content(self, file: File) -> bytes:
+    def _content(self, file: Upload) -> bytes:
         if file.data is None:
             if (file.name, file.key) not in self._contents:
                 raise UnsentError
@@ -74,7 +74,7 @@ class Uploads:
                 path.write_bytes(data)
 
 
-def _check(files: tuple[File, ...]) -> None:
+def _check(files: tuple[Upload, ...]) -> None:
     if len(files) > _MOST_FILES:
         raise InputError(f"the page takes {_MOST_FILES} files at most; use the command line for more.")
     total = 0
@@ -89,7 +89,7 @@ def _check(files: tuple[File, ...]) -> None:
             )
 
 
-def roles(request: Request) -> dict[str, Any]:
+def roles(request: PageRequest) -> dict[str, Any]:
     """What each file is: a model's shape, a file that another names, a log, or a job. With its text."""
     texts = {file.name: _editable(file.name) for file in request.files}
 

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from vrambench._version import __version__
 from vrambench.cli.common import OutputError, guarded_streams
@@ -62,6 +62,20 @@ class _Commands(TyperGroup):
             return super().invoke(ctx)
 
 
+class _TakesFlags(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """A flag that is like none of the command's own may be the framework's, as `plan` prints them."""
+        try:
+            return super().parse_args(ctx, list(args))
+        except Exception as error:
+            name = getattr(error, "option_name", "")
+            is_slip = getattr(error, "possibilities", None) and "_" not in name
+            if type(error).__name__ != "NoSuchOption" or is_slip or not name.startswith("--"):
+                raise
+        ctx.ignore_unknown_options = True
+        return super().parse_args(ctx, args)
+
+
 def build_app(names: Sequence[str] = COMMANDS, passes_flags: bool = False) -> typer.Typer:
     """The application with the named commands. With `passes_flags`, unknown flags are a script's own."""
     app = typer.Typer(
@@ -77,7 +91,8 @@ def build_app(names: Sequence[str] = COMMANDS, passes_flags: bool = False) -> ty
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            command = app.command(name, context_settings={"ignore_unknown_options": passes_flags})
+            kind = _TakesFlags if name in ("predict", "plan") else None
+            command = app.command(name, cls=kind, context_settings={"ignore_unknown_options": passes_flags})
             command(getattr(module, name if name in _IN_BENCHMARK else "command"))
     return app
 

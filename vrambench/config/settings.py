@@ -86,6 +86,7 @@ class Source:
     pins: Mapping[str, str] = field(default_factory=dict)  # the versions that a notebook installs
     # For code: by option, or under "" for any other, how to write it; with {key}, {value} or {flag}.
     edits: Mapping[str, str] = field(default_factory=dict)
+    spare_flags: "tuple[Word, ...]" = ()  # the user's, after a file that is no Python and so takes none
 
     def extended(
         self, settings: Iterable[Setting] = (), notes: Iterable[str] = (), unmodelled: Iterable[str] = ()

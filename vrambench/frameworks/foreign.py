@@ -26,7 +26,7 @@ FOREIGN = (
         "NeMo-RL",
         r"nemo_rl|nemo_gym",
         r"grpo\.(?:num_prompts_per_step|num_generations_per_prompt|max_num_steps)|policy\.(?:dtensor_cfg\."
-        r"|megatron_cfg\.|generation\.|max_total_sequence_length|train_global_batch_size)"
+        r"|megatron_cfg\.|generation\.|max_total_sequence_length|train_global_batch_size|model_name=)"
         r"|generation\.vllm_cfg\.|defaults=\S+\.yaml$",
         r"nemo_rl\.",
     ),
@@ -59,14 +59,14 @@ FOREIGN = (
         _SUPERVISED,
         r"sft_trainer|^(?:trl|swift|megatron) (?:sft|pt)$|openrlhf\.cli\.train_(?:sft|kd)",
         r"loss_type=sft_loss",
-        r"trl\.(?:\w+\.)*SFT(?:Trainer|Config)$|transformers\.(?:Seq2Seq)?Train(?:er|ingArguments)$"
-        r"|unsloth\.UnslothTrain",
+        r"(?:trl\.(?:\w+\.)*)?SFT(?:Trainer|Config)$|transformers\.(?:Seq2Seq)?Train(?:er|ingArguments)$"
+        r"|unsloth\.UnslothTrain|swift\.(?:\w+\.)*(?:sft|pt|pretrain)_main$",
     ),
     Foreign(
         _PREFERENCE,
         rf"^trl (?:{_KINDS})$|openrlhf\.cli\.train_(?:{_KINDS})",
         rf"rlhf_type=(?:{_KINDS})$",
-        r"trl\.(?:\w+\.)*(?:(?:Online)?DPO|KTO|ORPO|CPO|BCO|XPO|NashMD|PRM|Reward)(?:Trainer|Config)$",
+        r"(?:trl\.(?:\w+\.)*)?(?:(?:Online)?DPO|KTO|ORPO|CPO|BCO|XPO|NashMD|PRM|Reward)(?:Trainer|Config)$",
     ),
     Foreign(
         "distillation without RL",

@@ -8,6 +8,7 @@ from typing import Any
 
 from vrambench.config.flags import launcher_settings
 from vrambench.config.python import UNPACKED, Call, Program, UnknownValue, evaluate_python, settings_of
+from vrambench.config.python.cells import ELIDED
 from vrambench.config.python.result import ShellText
 from vrambench.config.settings import Setting, Source, setting_from
 from vrambench.errors import InputError, first_few
@@ -20,6 +21,7 @@ _PIN = re.compile(r"""[ "']([\w-]{1,40})(?:\[[\w,-]*\])?==(\d{1,4}(?:\.\d{1,4})+
 _LINE = re.compile(r"line (\d+)(?! of )")
 # What hands a mapping or a list of options to a trainer, and so wins over a variable that only holds one.
 _TAKES_OPTIONS = re.compile(r"compose|from_dotlist|run_\w*ppo|VERL|\w*Trainer|main\w*")
+_SETS_UP = re.compile(r"\w*(?:Config|Arguments|Trainer)|from_pretrained|get_peft_model")
 
 
 def read_program(text: str, file: Source) -> Source:
@@ -114,7 +116,7 @@ def _completed(source: Source, program: Program, file: Source) -> Source:
         )
     return replace(
         source,
-        settings=tuple(each for each in source.settings if not each.key.endswith(UNPACKED)),
+        settings=tuple(each for each in source.settings if not each.key.endswith((UNPACKED, ELIDED))),
         environment={**program.environment, **source.environment},
         files={**program.files, **source.files},
         pins=_pins(program),
@@ -123,6 +125,12 @@ def _completed(source: Source, program: Program, file: Source) -> Source:
         unmodelled=(
             *(f"arguments=unknown: only the overrides stand in for {cause}." for cause, _ in causes),
             *(f"script=incomplete: {part}" for part in program.unread),
+            *(
+                f"arguments=unknown: {call.place} leaves some of {call.function}'s out with `...`; they are "
+                "taken at their defaults. Give the whole call, or take the dots out."
+                for call in program.calls
+                if ELIDED in call.kwargs and _SETS_UP.fullmatch(call.function)
+            ),
         ),
     )
 

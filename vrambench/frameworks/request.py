@@ -226,6 +226,7 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
         request, assumed["config"] = _on_the_study(request)
     run = request.run
     source = _source(request, overrides)
+    overrides = (*_flags_as_overrides(source), *overrides)
     assumed |= {"outputs": run.superseded} if run and run.superseded else {}
     framework, stored = source.framework or DEFAULT, source.stored
     named = dict(stored.versions.items() if stored else ()) | dict(request.versions.items())
@@ -263,6 +264,29 @@ def _inputs(request: JobRequest) -> tuple[Inputs, dict[str, str]]:
     return Inputs(source, model, device, versions, overrides, *flags, run), assumed | notes
 
 
+def _flags_as_overrides(source: Source) -> list[Setting]:
+    """`plan` prints a framework's own flags. Any other is likelier a slip, and must not be ignored."""
+    if not (words := source.spare_flags):
+        return []
+    from vrambench.config.flags import flag_settings
+
+    framework = framework_named(source.framework or DEFAULT)
+    settings = [replace(each, place=COMMAND_LINE) for each in flag_settings(words, "")]
+    strays = [word.text for word in words[:1] if not re.match("--[A-Za-z]", word.text)]
+    for setting in settings:
+        options = framework.configure(Source(settings=(*source.settings, setting)), framework.current).options
+        if not any(
+            each.place == COMMAND_LINE and key in options.defaults for key, each in options.given.items()
+        ):
+            strays += (word.text for word in words if setting.key in word.text.replace("-", "_"))
+    if strays:
+        raise InputError(
+            f"{strays[0]!r:.60} is no option of this command, nor a known flag of {framework.title}, "
+            f"and {source.name} is no Python script that could take it. Give overrides as KEY=VALUE."
+        )
+    return settings
+
+
 def _on_the_study(request: JobRequest) -> tuple[JobRequest, str]:
     """The request with the study's GPU and workload wherever it names none."""
     if request.source is not None or request.text is not None:
@@ -294,14 +318,14 @@ def _source(request: JobRequest, overrides: tuple[Setting, ...]) -> Source:
     """The file's settings and their framework. Without a file, the overrides or a version may tell it."""
     source = _file(request)
     named = source.framework
-    if request.script_flags and request.text is None:
+    if request.script_flags and request.text is None and not (request.run and request.run.framework):
         raise InputError(
             f"{request.script_flags[0]!r:.60} is a script's flag, but no Python script is given."
         )
     if request.text is not None:
         source = read_source(request.text, source, overrides)
     elif request.run and request.run.framework:
-        source = request.run.source
+        source = replace(request.run.source, spare_flags=source.arguments)
     elif request.run and not overrides:
         raise InputError(shown.no_settings(request.run))
     elif not request.describes_job:

@@ -60,7 +60,8 @@ def _first_job(text: str, file: Source) -> Source | None:
     )
     source = source.extended((), script.notes, (f"script=incomplete: {part}" for part in script.unread))
     if not source.from_code:
-        source = framework_named(source.framework or "").read_command(_with_ray_variables(source, command))
+        source = _without_dots(_with_ray_variables(source, command))
+        source = framework_named(source.framework or "").read_command(source)
     source = framework_named(source.framework or "").read_companions(source, commands)
     left_out = []
     if source.entry.endswith(".sh"):
@@ -77,6 +78,16 @@ def _first_job(text: str, file: Source) -> Source | None:
         for cause in command.conditions[:1]
     )
     return source.extended((), notes, left_out)
+
+
+def _without_dots(source: Source) -> Source:
+    """Among a pasted command's flags, `...` stands for more of them, and is no value of the one before."""
+    dots = [word for word in source.arguments if word.text in ("...", "…")]
+    if not dots or any(re.match(r"[+~]*\w+\.[\w.]+=", word.text) for word in source.arguments):
+        return source
+    why = f"line {dots[0].line} leaves some out with `...`; they are taken at their defaults."
+    kept = tuple(word for word in source.arguments if word.text not in ("...", "…"))
+    return replace(source, arguments=kept).extended(unmodelled=[f"arguments=unknown: {why}"])
 
 
 def _is_other_node(command: Command, first: Command) -> bool:

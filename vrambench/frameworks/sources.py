@@ -153,10 +153,8 @@ def _read_plain(text: str, file: Source) -> Source | None:
 
         return read_program(text, file)
     if file.arguments:
-        raise InputError(
-            f"{file.arguments[0].text!r:.60} is no option of this command, and {name} is no Python "
-            "script that could take it. Give overrides as KEY=VALUE."
-        )
+        source = _read_plain(text, replace(file, arguments=()))
+        return source and replace(source, spare_flags=file.arguments)
     if text.lstrip().startswith("#!") and "python" not in text.lstrip().partition("\n")[0]:
         return _script(text, file)
     mentioned = [*filter(None, [file.framework]), *hinted(text)]

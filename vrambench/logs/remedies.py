@@ -37,6 +37,7 @@ _BY_STAGE: dict[Stage | None, tuple[str, ...]] = {
     Stage.WEIGHT_SYNC: (
         "Lower {utilization}: {engine} takes its whole share back beside the trainer, whose optimizer state "
         "first appears after an update.",
+        "With sharded weights, raise {sync_groups}, so that fewer layers are gathered at once.",
         _OFFLOAD,
     ),
     Stage.VALIDATION: ("Lower {validation_batch}.", _LOWER),
@@ -142,7 +143,7 @@ def remedies(
     if kind not in _BY_KIND and (fix := refusal_fix(kind, framework)):
         return (fix,)
     by_outcome = {Outcome.MEMORY_FAILURE: _BY_STAGE[stage], Outcome.HOST_OOM: _HOST}
-    names = {**(framework or known_frameworks()[0]).option_names, "engine": engine}
+    names = {"engine": engine, **(framework or known_frameworks()[0]).option_names}
     if own := {
         key.partition(": ")[2]: name for key, name in names.items() if key.startswith(f"{resident}: ")
     }:

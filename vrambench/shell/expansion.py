@@ -111,6 +111,8 @@ def _find(shell: Shell, part: Parameter) -> _Found:
         value = variables.value_of(shell, part.name)
     elif part.subscript.source in ("@", "*"):
         shell.env_unread.discard(part.name)
+        if variables.resolve(shell, part.name) not in shell.state.variables and not part.operator:
+            shell.notes.gather("These arrays are never set, and are taken as empty: {}.", part.name)
         return _Found(list(variables.lookup(shell, part.name).elements.values()), part.subscript.source)
     else:
         key = arithmetic.element_key(shell, part.name, expand_text(shell, part.subscript))

@@ -12,6 +12,7 @@ from vrambench.config.python.result import ParsedCode
 from vrambench.errors import InputError
 
 MAX_LENGTH = 1_000_000
+ELIDED = "__elided__"  # a keyword argument in the place of a pasted call's `...`
 MAGIC = "__magic__"  # called with a magic's name, the rest of its line, and its cell
 
 _PROMPT = re.compile(r"[ \t]*(?:>>>|\.\.\.:?|In ?\[[\d *]*\]:)(?: |$)")
@@ -27,7 +28,8 @@ _BARE_COMMAND = re.compile(
 _NEW_CELL = re.compile(r"(?m)^(?=# ?%%|%%\w)")
 _SENTENCE = re.compile(r"(?:[A-Z][a-z']*+|i|my|the|and|then)[ ,:][^=(]*")
 _F_STRING = re.compile(r"""\bf(["'])[^{\n]*+\{.*\1""")
-_MAX_MAGICS = 20
+_DOTS = re.compile(r"([,(](?:\s++|#[^\n]*+)*+)(?:\.\.\.|…),?(?=(?:\s++|#[^\n]*+)*+(?:\)|\w++ *+=))")
+_MAX_MAGICS, _MAX_REPAIRED = 20, 50_000
 
 
 class CodeCell(NamedTuple):
@@ -106,8 +108,10 @@ def parse_cell(cell: CodeCell) -> ParsedCode:
     if len(cell.text) > MAX_LENGTH:
         raise InputError(f"{cell.name} is larger than {MAX_LENGTH / 1e6:.0f} MB, too large for a script.")
     text = "\n" * (cell.first_line - 1) + cell.text.replace("\r\n", "\n").replace("\r", "\n")
-    tree = first = _parse(text)
     is_pasted = not re.search(r"\.py$|, cell \d+$", cell.name)
+    if is_pasted and len(text) < _MAX_REPAIRED and ("..." in text or "…" in text):
+        text = _DOTS.sub(rf"\1{ELIDED}=True,", text)
+    tree = first = _parse(text)
     for attempt in (_dedented, _with_magics, partial(_repaired, is_pasted=is_pasted), _first_line_cut):
         if isinstance(tree, ast.Module):
             break
@@ -122,14 +126,13 @@ def parse_cell(cell: CodeCell) -> ParsedCode:
 def _repaired(text: str, is_pasted: bool) -> str:
     """Without the sentences around pasted code, and the f-strings that only a later Python parses."""
     lines = text.split("\n")
-    for _ in range(_MAX_MAGICS if len(text) < 50_000 else 0):
+    for _ in range(_MAX_MAGICS if len(text) < _MAX_REPAIRED else 0):
         error = _parse("\n".join(lines))
         if not isinstance(error, SyntaxError) or not 0 < (error.lineno or 0) <= len(lines):
             break
         line = lines[index := (error.lineno or 0) - 1]
-        repaired = (
-            "" if is_pasted and _SENTENCE.fullmatch(line) else _F_STRING.sub("an_f_string", line[:2000])
-        )
+        is_prose = is_pasted and _SENTENCE.fullmatch(line)
+        repaired = "" if is_prose else _F_STRING.sub('f"{an_f_string}"', line[:2000])
         if repaired == line or len(line) > 2000:
             break
         lines[index] = repaired

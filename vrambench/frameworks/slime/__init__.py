@@ -31,8 +31,10 @@ _TRAINING = frozenset({"rollout-batch-size", "actor-num-gpus-per-node", "colocat
 _SGLANG: dict[Release, str] = {(0, 3, 1): "0.5.15.post1", (0, 3): "0.5.12.post1", (0, 2, 3): "0.5.9"}
 _SGLANG |= {(0, 2, 2): "0.5.7", (0, 2, 1): "0.5.6", (): "0.5.5.post1"}
 _MODEL_FILE = re.compile(r"script=incomplete: Sourced [^:]*: [^,]*\b(models/[\w.-]+\.sh) \(line \d+\)\.")
+_GROUPS = re.compile(r"\b(?:PERF|SGLANG|ROLLOUT|GRPO|PPO|OPTIMIZER|MISC)_ARGS\b")
 _BATCH = "--max-tokens-per-gpu or --micro-batch-size, or raise --context-parallel-size"
 _OPTION_NAMES = {
+    "engine": "SGLang",
     "utilization": "--sglang-mem-fraction-static",
     "tensor_parallel": "--rollout-num-gpus-per-engine",
     "sequences": "--sglang-max-running-requests",
@@ -104,6 +106,11 @@ class Slime(Framework[SlimeConfig]):
                 )
                 kept = tuple(each for each in source.unmodelled if each != part)
                 source = replace(source, unmodelled=kept).extended(notes=[note])
+        # Without the model's arguments too, this is a command that was copied out of its script.
+        unset = _GROUPS.findall(" ".join(note for note in source.notes if "taken as empty" in note))
+        if unset and not described:
+            why = f"the flags in {', '.join(unset)} are not here, and are not counted. Give the whole script."
+            source = source.extended(unmodelled=[f"arguments=unknown: {why}"])
         return source.extended([Setting(ASYNC, True, source.name)] if "async" in source.entry else [])
 
     def as_argument(self, override: str) -> str:

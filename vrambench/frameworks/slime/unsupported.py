@@ -21,6 +21,7 @@ _HARMLESS = re.compile(
     r"|lambd|value-clip|normalize-advantages|disable-(?:grpo|rewards|rollout|compute)-.*|get-mismatch-metrics"
     r"|loss-(?:mask-)?type|model-name|start-rollout-id|skip-eval-.*|dump-details|http-proxy|num-gpus-per-node"
     r"|update-weight-(?:transport|disk-.*|local-.*|delta-.*)|enable-mtp-training|mtp-loss-.*|async-save"
+    r"|rollout-num-gpus-per-node"
     r"|megatron-to-hf-mode|distributed-.*|(?:slime-)?router-.*|sglang-router-.*|check-.*|reset-optimizer-states"
     # SGLang's, which matter only beside another
     r"|sglang-(?:speculative-num-steps|deepep-mode|disaggregation-.*)"
@@ -73,7 +74,7 @@ _EFFECTS = {
         "gpu", "this backend's workspace is not counted.", lambda name: word(name) not in sglang.BACKENDS
     ),
     "sglang-quantization": Effect("less", "the engine is counted in 16 bits.", lambda name: name != "fp8"),
-    "sglang-(?:moe-dense-tp-size|enable-dp-lm-head)": _SAME_SHARE,
+    "sglang-(?:moe-dense-tp-size|enable-dp-lm-head|enable-ep-moe)": _SAME_SHARE,
     "sglang-moe-a2a-backend": Effect(
         "gpu", "its buffers are not counted.", lambda name: name not in ("none", "deepep")
     ),

@@ -21,6 +21,7 @@ from vrambench.memory.behaviour import FRAMEWORKS, Behaviour
 from vrambench.spec import Job, Versions
 
 if TYPE_CHECKING:
+    from vrambench.config.python import Program
     from vrambench.shell import Command
 
 _ENTRY = re.compile(r"^(?:swift|megatron) rlhf$|swift[./]cli[./](?:_megatron[./])?rlhf(?:\.py)?$")
@@ -42,6 +43,7 @@ _OPTION_NAMES = {
     **dict.fromkeys(("micro_batch", "logprob_batch", "reference_batch"), _BATCH),
     "validation_batch": "per_device_eval_batch_size",
     "lora_rank": "lora_rank",
+    "sync_groups": "move_model_batches",
     "loaders": "dataloader_num_workers",
     "generated": "generation_batch_size or max_completion_length",
 }
@@ -103,6 +105,18 @@ class Swift(Framework[SwiftConfig]):
         script = "\n" * text.count("\n", 0, found.start()) + as_typed(found[1])
         source = read_script(script, Source(name=name))
         return source and replace(source, ran=True)
+
+    def read_python(self, program: "Program", file: Source) -> Source | None:
+        """The first `RLHFArguments`, which `rlhf_main` takes. Without a kind it is DPO's."""
+        from vrambench.config.python.settings import call_settings
+
+        if not (calls := program.find("RLHFArguments", "MegatronRLHFArguments")):
+            return None
+        first, *others = calls
+        given = [] if "rlhf_type" in first.arguments() else [Setting("rlhf_type", "dpo", first.place)]
+        given += [Setting(MEGATRON, True, first.place)] if first.function.startswith("Megatron") else []
+        more = (f"jobs={len(calls)}: there is another at {each.place}; the first is read." for each in others)
+        return Source(self.name, from_code=True).extended((*given, *call_settings(first)), (), more)
 
     def read_command(self, source: Source) -> Source:
         from vrambench.frameworks.swift.command import read_command

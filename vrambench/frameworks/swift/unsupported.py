@@ -5,7 +5,7 @@ import re
 from vrambench.config.settings import COMMAND_LINE
 from vrambench.config.values import count, is_set, module_names, word
 from vrambench.frameworks.swift.batches import visible_gpus
-from vrambench.frameworks.swift.config import COLOCATES, OPTIONS, REMOVED, SwiftConfig
+from vrambench.frameworks.swift.config import COLOCATES, OPTIONS, PER_NODE, REMOVED, SwiftConfig
 from vrambench.frameworks.swift.passed_on import KEYS
 from vrambench.frameworks.trl.residents import REWARD_KEY, SERVER, reward_models
 from vrambench.frameworks.unsupported import (
@@ -48,6 +48,7 @@ _EFFECTS = {
     "vit_gradient_checkpointing": Effect(
         "nothing", "the tower is taken to recompute if the layers do.", is_off
     ),
+    "use_lmdeploy": Effect("gpu", "LMDeploy is not modelled; the trainer is taken to generate by itself."),
     "packing": Effect("gpu", "packing is not modelled for GRPO."),
     "chord_sft_dataset": Effect("gpu", "the supervised batch, held beside the policy's, is not counted."),
     "reward_model_plugin": Effect(
@@ -112,6 +113,17 @@ def note_unsupported(job: Job, config: SwiftConfig, ran: bool) -> None:
         _combinations(job, job.trainer, config)
 
 
+def _spares_gpus(job: Job, config: SwiftConfig) -> bool:
+    """Whether a launch leaves vLLM the last GPUs of its node, as only those before 3.5 do."""
+    options, per_node = config.options, job.gpus // job.nodes
+    if options.has("vllm_mode") or not job.rollout.colocated:
+        return False
+    workers = options.peek("num_infer_workers", count, 1)
+    if visible := visible_gpus(options):
+        return visible == options.peek(PER_NODE, count, 1) + workers
+    return workers != per_node and (options.has("num_infer_workers") or options.has("vllm_device"))
+
+
 def _combinations(job: Job, trainer: Trainer, config: SwiftConfig) -> None:
     """What is modelled by itself, and not beside another option or in an early release."""
     options, with_vllm = config.options, job.rollout.engine == "vllm"
@@ -130,9 +142,11 @@ def _combinations(job: Job, trainer: Trainer, config: SwiftConfig) -> None:
         options.assumed["rollout.multi_turn"] = (
             f"The server is taken to generate one turn; else give {SERVER}multi_turn_scheduler=NAME."
         )
-    if with_vllm and config.release < COLOCATES:
+    if with_vllm and (config.release < COLOCATES or _spares_gpus(job, config)):
         options.leave_out(
-            "use_vllm", "before 3.5, vLLM is placed by num_infer_workers, which is not modelled."
+            "use_vllm",
+            "before 3.5, vLLM is placed by num_infer_workers, which is not modelled. For a later release, "
+            "give vllm_mode.",
         )
     if with_vllm and trainer.base_format and (config.release < (4, 1) or trainer.base_format == "8bit"):
         options.leave_out("quant_method", "sending this quantised base to vLLM is not modelled.")

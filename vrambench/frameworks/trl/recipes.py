@@ -1,4 +1,4 @@
-"""The accelerate file that a recipe is launched with, from the commands in the repository around it."""
+"""The accelerate file and the flags that a recipe is launched with, from its repository's commands."""
 
 import re
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def _launched(source: Source, recipe: Path) -> Source:
     found = {tuple((each.key, str(each.value)) for each in own): own for own in _launches(recipe, folders)}
     if len(found) == 1:
         (settings,) = found.values()
-        flags = " ".join(f"--{each.key} {Path(str(each.value)).name}" for each in settings)
+        flags = " ".join(f"--{each.key} {str(each.value).rpartition('/')[2]}" for each in settings)
         note = f"The recipe is taken to be launched as at {settings[0].place}, with {flags}."
     elif len(beside := _accelerate_files(recipe.parent, "*.y*ml")) == 1 and not found:
         settings = [Setting("config_file", str(beside[0]), source.name)]
@@ -47,7 +47,7 @@ def _launched(source: Source, recipe: Path) -> Source:
         note = f"No one command launches the recipe; give accelerate_config=FILE, of {names}."
         return source.extended(notes=[note] if beside or near else [])
     other = " Name another with accelerate_config=FILE."
-    return replace(source, settings=(*settings, *source.settings)).extended(notes=[note + other])
+    return source.extended(settings, [note + other])
 
 
 def _folders(recipe: Path) -> list[Path]:
@@ -69,7 +69,7 @@ def _accelerate_files(folder: Path, pattern: str) -> list[Path]:
 
 
 def _launches(recipe: Path, folders: list[Path]) -> Iterator[list[Setting]]:
-    """The launcher's flags in each command whose `--config` is the recipe."""
+    """The flags that bear on memory in each command whose `--config` is the recipe."""
     files = (file for folder in folders for pattern in _LAUNCHES for file in sorted(folder.glob(pattern)))
     for file in islice(files, _MOST_FILES):
         text = _text(file)
@@ -95,5 +95,8 @@ def _flags(found: re.Match[str], file: Path, recipe: Path, root: Path) -> list[S
                 for each in (*launcher_settings(command, str(file)), *flags)
                 if name_of(each.key) in _DISTRIBUTION
             ]
-            return [replace(each, value=str(located(each) or each.value)) for each in own if not each.unknown]
+            own = [replace(each, value=str(located(each) or each.value)) for each in own]
+            # The same command's other flags win over the recipe, and may move vLLM onto the trainer's GPUs.
+            own += (each for each in flags if name_of(each.key) not in (None, *_DISTRIBUTION))
+            return [each for each in own if not each.unknown]
     return []

@@ -254,13 +254,21 @@ def test_engines_need_gpus_and_asynchronous_ones_their_own():
 @pytest.mark.parametrize(
     "flags",
     [
-        *("fp8-format e4m3", "optimizer muon", "attention-backend unfused", "sglang-enable-torch-compile"),
+        *("fp8-param-gather", "optimizer muon", "attention-backend unfused", "sglang-enable-torch-compile"),
         *("megatron-config-path roles.yaml", "custom-config-path gone.yaml", "max-token-per-gpu 1"),
     ],
 )
 def test_what_could_take_more_is_listed(flags):
     (part,) = read(f"{COLOCATED} --{flags}").unmodelled
     assert part.startswith(flags.split()[0] + "=")
+
+
+def test_fp8_adds_copies_of_the_weights():
+    reading = read(f"{COLOCATED} --fp8-format e4m3 --fp8-recipe blockwise")
+    assert (reading.job, reading.unmodelled) == (
+        read(COLOCATED).job.changed({"trainer.megatron.fp8": True}),
+        (),
+    )
 
 
 @pytest.mark.parametrize(

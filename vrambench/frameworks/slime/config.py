@@ -38,7 +38,7 @@ _UNSET = """
     sglang-max-running-requests sglang-max-total-tokens sglang-cuda-graph-bs sglang-cuda-graph-max-bs
     sglang-chunked-prefill-size sglang-attention-backend sglang-speculative-algorithm sglang-quantization
     num-layers hidden-size ffn-hidden-size num-attention-heads kv-channels vocab-size max-position-embeddings
-    num-experts moe-ffn-hidden-size moe-shared-expert-intermediate-size q-lora-rank spec
+    num-experts moe-ffn-hidden-size moe-shared-expert-intermediate-size q-lora-rank spec fp8-format
 """
 _ONE = """
     actor-num-nodes rollout-num-gpus-per-engine n-samples-per-prompt micro-batch-size update-weights-interval

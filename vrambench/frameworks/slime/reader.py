@@ -271,6 +271,7 @@ def _layout(options: Options, model: ModelShape, granularity: str | None) -> Meg
         values["recompute_modules"] = options.get("recompute-modules", megatron.recomputed_modules)
     if options.take(own + "cpu_optimizer_share", "optimizer-cpu-offload", flag):
         values["cpu_optimizer_share"] = options.get("optimizer-offload-fraction", megatron.fraction)
+    values["fp8"] = options.take(own + "fp8", "fp8-format", optional(word)) is not None
     narrow = options.get("grad-reduce-in-bf16", flag) or options.get("main-grads-dtype", word) == "bf16"
     return Megatron(
         virtual=virtual, chunk_layers=chunks, gradient_dtype="bf16" if narrow else "fp32", **values

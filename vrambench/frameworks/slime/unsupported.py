@@ -45,8 +45,8 @@ _EFFECTS = {
     "custom-(?:megatron-.*|model-provider-path|loss-function-path)": _CODE,
     "(?:custom|megatron)-config-path|sglang-config": _FILE,
     "prefill-num-servers": Effect("gpu", "separate prefill and decode engines are not modelled."),
-    "fp8-(?:format|param-gather)": Effect("gpu", "the weights' copies in fp8 are not counted."),
-    "fp8-.*": Effect("nothing", "it matters only with --fp8-format."),
+    "fp8-param-gather": Effect("gpu", "weights that are stored in fp8 are not modelled."),
+    "fp8-(?!format).*": Effect("nothing", "weights in fp8 are counted with the finest scales."),
     "optimizer": Effect("gpu", "its state is counted as Adam's.", lambda name: word(name) != "adam"),
     "attention-backend": Effect(
         "gpu", "attention matrices are not counted.", lambda name: word(name) in ("unfused", "local")

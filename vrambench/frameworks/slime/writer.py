@@ -113,6 +113,7 @@ def _trainer(job: Job, trainer: Trainer) -> Written:
         },
         "chunk_layers": {"pipeline-model-parallel-layout": f"E{layout}L" if layout else None},
         "cpu_optimizer_share": on_host,
+        "fp8": {"fp8-format": "e4m3" if dims.fp8 else None},
         "gradient_dtype": {"grad-reduce-in-bf16": dims.gradient_dtype == "bf16"},
     }
     written: Written = {f"megatron.{name}": values for name, values in own.items()}

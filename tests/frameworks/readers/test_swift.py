@@ -107,7 +107,10 @@ def test_a_file_holds_the_flags_and_the_variables(tmp_path, suffix):
         (f"swift sft --model {MODEL} --per_device_train_batch_size 1", "supervised"),
         (f"torchrun swift/cli/sft.py --model {MODEL} --per_device_train_batch_size 1", "supervised"),
         (f"swift rlhf --rlhf_type kto --model {MODEL}", "preference"),
-        (f"swift rlhf --rlhf_type ppo --model {MODEL}", "line 1: rlhf_type is 'ppo', which is not modelled"),
+        (
+            f"swift rlhf --rlhf_type rloo --model {MODEL}",
+            "line 1: rlhf_type is 'rloo', which is not modelled",
+        ),
         (f"swift rlhf --model {MODEL}", "runs DPO"),
         (f"swift rollout --model {MODEL} --vllm_max_model_len 512", "holds no"),
         ("swift rlhf grpo.yaml", "line 1: the configuration grpo.yaml is not here"),

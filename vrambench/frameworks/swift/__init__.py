@@ -18,6 +18,7 @@ from vrambench.frameworks.swift.head import KeptLogits
 from vrambench.frameworks.swift.ray import TRAIN_GPUS
 from vrambench.frameworks.swift.rules import RULES
 from vrambench.memory.behaviour import FRAMEWORKS, Behaviour
+from vrambench.memory.joint import JointLogits
 from vrambench.spec import Job, Versions
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Swift(Framework[SwiftConfig]):
         """From `rlhf_trainers/rollout_mixin.py` and its namesake in `megatron/trainers/`."""
         release = release_of(versions.of(self.name))
         return Behaviour(
-            head=KeptLogits(),
+            head=JointLogits(KeptLogits()),
             upcasts_trained=True,
             fused_optimizer=release >= (3, 8),  # transformers' default from 4.55
             reference_on_host="with_actor",

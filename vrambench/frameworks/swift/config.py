@@ -62,6 +62,7 @@ _MEGATRON = _COMMON | {
     "micro_batch_size": 1,
     "global_batch_size": 16,
     "mtp_num_layers": None,
+    "fp8_format": None,
     "recompute_granularity": "selective",
     "recompute_modules": "core_attn",
     "optimizer_offload_fraction": 1.0,

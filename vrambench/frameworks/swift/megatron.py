@@ -46,6 +46,7 @@ def read_megatron(options: Options, model: ModelShape) -> dict[str, Any]:
         # Flash attention recomputes `core_attn` by itself.
         recompute_modules=tuple(sorted(set(modules or ()) - {"core_attn"})),
         cpu_optimizer_share=options.get("optimizer_offload_fraction", number) if on_host else 0.0,
+        fp8=options.take(_PATH + "fp8", "fp8_format", optional(word)) is not None,
         draft_layers=max(0, options.get("mtp_num_layers", optional(whole)) or 0),
         **{name: options.take(_PATH + name, key, how) for name, (key, how) in _PLAIN.items()},
     )
@@ -77,6 +78,7 @@ def megatron_options(trainer: Trainer, dims: Megatron) -> Written:
             "optimizer_cpu_offload": share > 0,
             "optimizer_offload_fraction": share or 1.0,
         },
+        "fp8": {"fp8_format": "e4m3" if dims.fp8 else None},
         "draft_layers": {"mtp_num_layers": dims.draft_layers or None},
     }
     return {_PATH + name: values for name, values in own.items()} | {

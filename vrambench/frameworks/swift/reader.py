@@ -10,7 +10,7 @@ from vrambench.config.values import count, dtype, flag, number, optional, whole,
 from vrambench.errors import VrambenchError
 from vrambench.frameworks.fields import length_cap, lora_targets, model_at
 from vrambench.frameworks.inputs import Inputs
-from vrambench.frameworks.swift import ray
+from vrambench.frameworks.swift import ppo, ray
 from vrambench.frameworks.swift.batches import Sequences, read_processes, sequences_of
 from vrambench.frameworks.swift.config import SwiftConfig, config_of
 from vrambench.frameworks.swift.megatron import read_megatron
@@ -32,7 +32,7 @@ def read(inputs: Inputs) -> tuple[Job, SwiftConfig]:
     """The job, and the configuration with its record of how it was read."""
     config = config_of(inputs.settings, inputs.versions.of("swift"))
     options, stored = config.options, inputs.source.stored
-    _check_grpo(options, whole_launch=inputs.source.command is not None)
+    _check_kind(options, whole_launch=inputs.source.command is not None)
     gpus, nodes = read_processes(options, inputs)
     sequences = sequences_of(options, config.release, gpus)
     rollout = _rollout(config, inputs.model, sequences.generated // gpus)
@@ -50,7 +50,11 @@ def read(inputs: Inputs) -> tuple[Job, SwiftConfig]:
         job = job.changed({"rollout.pool_gpus": options.get(ray.ROLLOUT_GPUS, count)})
     if trainer and (teachers := tuple(_teachers(options, job, trainer)) or _of_role(stored, "teacher")):
         job = replace(job, residents=(*(job.residents or ()), *teachers))
-    job = with_engine_choice(job, options.environment, stored)
+    job = (
+        ppo.as_ppo(job, options)
+        if ppo.is_ppo(options)
+        else with_engine_choice(job, options.environment, stored)
+    )
     return job, replace(config, accumulated=sequences.accumulated)
 
 
@@ -58,15 +62,17 @@ def _of_role(stored: Job | None, role: str) -> tuple[Resident, ...]:
     return tuple(each for each in (stored and stored.residents) or () if each.role == role)
 
 
-def _check_grpo(options: Options, whole_launch: bool) -> None:
+def _check_kind(options: Options, whole_launch: bool) -> None:
     kind = options.get("rlhf_type", optional(word))
-    if kind not in (None, "grpo"):
-        raise options.error("rlhf_type", f"is {kind!r:.40}, which is not modelled; of ms-swift's, grpo is.")
+    if kind not in (None, "grpo", "ppo"):
+        raise options.error(
+            "rlhf_type", f"is {kind!r:.40}, which is not modelled; of ms-swift's, grpo and ppo are."
+        )
     if kind is None:
         options.assumed["trainer.algorithm"] = "rlhf_type is not given, and is taken as grpo."
     if kind is None and whole_launch:
         raise options.error(
-            "rlhf_type", "is not given, so ms-swift runs DPO, which is not modelled; grpo is."
+            "rlhf_type", "is not given, so ms-swift runs DPO, which is not modelled; grpo and ppo are."
         )
 
 
@@ -76,6 +82,9 @@ def _dtype(options: Options) -> Dtype:
 
 def _rollout(config: SwiftConfig, model: ModelShape, per_gpu: int) -> Rollout:
     options = config.options
+    if ppo.is_ppo(options):
+        temperature = options.take("rollout.temperature", "temperature", number)
+        return Rollout("transformers", sleep=False, temperature=temperature)
     common: dict[str, Any] = {
         "samples": options.take("rollout.samples", "num_generations", count),
         "temperature": options.take("rollout.temperature", "temperature", number),

@@ -129,7 +129,12 @@ def evaluated_batch(case: Setup) -> Iterator[Fault]:
 )
 def lone_generation(case: Setup) -> Iterator[Fault]:
     taught = case.options.has("teacher_model") or case.options.has("teacher_model_server")
-    if case.whole and case.job.trainer and case.job.rollout.samples < 2 and not taught:
+    if (
+        case.whole
+        and case.job.trainer
+        and case.job.rollout.samples < 2
+        and not (taught or case.job.trainer.critic)
+    ):
         reason = "without a teacher, GRPO needs at least 2 generations"
         yield Fault("rollout.samples", reason, {"rollout.samples": 2}, changes_training=True)
 

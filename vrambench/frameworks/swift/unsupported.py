@@ -66,7 +66,9 @@ _EFFECTS = {
         lambda name: word(name) not in ("adam", "default", "multimodal"),
     ),
     "num_beams": Effect("gpu", "one beam is counted.", above(1)),
-    "fp[48]_format": Effect("gpu", "training in fp8 or fp4 is not modelled."),
+    "fp4_format|fp8_param_gather": Effect(
+        "gpu", "training in fp4, or with weights stored in fp8, is not modelled."
+    ),
     "pipeline_model_parallel_layout|num_(?:layers_per_virtual|virtual_stages)\\w+": Effect(
         "gpu", "the layers are counted as shared out evenly, without virtual stages."
     ),

@@ -7,16 +7,19 @@ from typing import Any
 from vrambench.config.hydra_syntax import format_value, parse_value
 from vrambench.config.values import DTYPE_NAMES, word
 from vrambench.frameworks.base import Values, Written
-from vrambench.frameworks.swift import ray
+from vrambench.frameworks.swift import ppo, ray
 from vrambench.frameworks.swift.config import ADDED, NODES, PER_NODE, SwiftConfig
 from vrambench.frameworks.swift.megatron import megatron_options
 from vrambench.frameworks.swift.passed_on import sharding_options
 from vrambench.frameworks.swift.reader import ENGINE
+from vrambench.frameworks.trl.ppo import DERIVED as OF_PPO
 from vrambench.frameworks.trl.residents import SERVER
 from vrambench.spec import Job, Trainer
 
 # These follow from other options, so they move with a change and are not held in place.
 DERIVED = (
+    *OF_PPO,
+    "trainer.critic.lora_rank",
     *(f"rollout.{name}" for name in ("max_num_seqs", "dtype", "pool_gpus")),
     *(f"trainer.{name}" for name in ("compute_dtype", "reference", "reference_micro_batch")),
     *(f"residents.{index}.{name}" for index in range(8) for name in ("placement", "micro_batch", "dtype")),
@@ -84,6 +87,7 @@ def options_for(job: Job, config: SwiftConfig) -> Written:
         own |= dict.fromkeys(("micro_batch", "batch_size", "mini_batch_size"), _batch(job, trainer, config))
         written |= {f"trainer.{name}": values for name, values in own.items()}
         written |= megatron_options(trainer, trainer.megatron) if trainer.megatron else {}
+        written = ppo.options_for(job, written) if trainer.critic else written
     return {path: {config.key(name): value for name, value in part.items()} for path, part in written.items()}
 
 

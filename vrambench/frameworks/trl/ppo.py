@@ -11,7 +11,7 @@ from vrambench.frameworks.base import Written
 from vrambench.frameworks.fields import model_at
 from vrambench.frameworks.trl.config import BY_HAND, TrlConfig
 from vrambench.memory.terms import ELEMENT_BYTES
-from vrambench.spec import Job, Rollout
+from vrambench.spec import Job, ModelShape, Rollout, Trainer
 from vrambench.spec.job import Critic
 
 LAST_RELEASE = "1.12.0"
@@ -44,20 +44,22 @@ def as_ppo(job: Job, config: TrlConfig) -> Job:
         options.assumed["option.gradient_checkpointing"] = (
             "PPOTrainer ignores gradient_checkpointing; call the policy's gradient_checkpointing_enable()."
         )
+    job = in_one_loop(job, replace(trainer, gradient_checkpointing=checkpointing), model, at_once)
+    _note_departures(job, config, sequences)
+    return job
+
+
+def in_one_loop(job: Job, trainer: Trainer, model: ModelShape, at_once: int, value_rank: int = 0) -> Job:
+    """With a value model of this shape, and every model scoring `at_once` sequences as they are generated."""
     critic = Critic(
         None if model == job.model else model,
+        lora_rank=value_rank,
         optimizer=trainer.optimizer,
         gradient_checkpointing=False,
         optimizer_offload=trainer.optimizer_offload,
         cpu_offload=trainer.cpu_offload,
     )
-    trainer = replace(
-        trainer,
-        logprob_micro_batch=at_once,
-        reference=True,
-        gradient_checkpointing=checkpointing,
-        critic=critic,
-    )
+    trainer = replace(trainer, logprob_micro_batch=at_once, reference=True, critic=critic)
     rewards = tuple(replace(each, micro_batch=at_once, keeps_cache=False) for each in job.residents or ())
     rollout = Rollout(
         "transformers",
@@ -68,9 +70,7 @@ def as_ppo(job: Job, config: TrlConfig) -> Job:
         temperature=job.rollout.temperature,
     )
     schedule = replace(job.schedule, steps=None)  # it counts episodes, whatever `max_steps` says
-    job = replace(job, trainer=trainer, rollout=rollout, schedule=schedule, residents=rewards or None)
-    _note_departures(job, config, sequences)
-    return job
+    return replace(job, trainer=trainer, rollout=rollout, schedule=schedule, residents=rewards or None)
 
 
 def _note_departures(job: Job, config: TrlConfig, sequences: int) -> None:

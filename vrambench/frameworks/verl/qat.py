@@ -47,7 +47,7 @@ def with_qat(job: Job, config: VerlConfig) -> Job:
     if config.megatron and options.value(_ANY_MASK, flag, trainer.sequence_parallel == 1):
         what = f"its layers attend through a mask, whose matrices are not counted; set +{_ANY_MASK}=False."
         options.leave_out(enable, what)
-    patterns = options.value(section + "ignore_patterns", _patterns, [])
+    patterns: list[str] = options.value(section + "ignore_patterns", _patterns, [])
     skipped = {pattern: _parts(pattern, megatron=config.megatron) for pattern in patterns}
     if any(not parts and not _NEVER_QUANTIZED.search(pattern) for pattern, parts in skipped.items()):
         options.leave_out(section + "ignore_patterns", "only whole blocks are counted as left in 16 bits.")

@@ -263,3 +263,14 @@ def test_prices_are_read_as_written_or_refused(cents, junk):
         assert all(price >= 0 for price in prices_of([junk]).values())
     except InputError as error:
         assert "price" in str(error)
+
+
+def test_where_no_value_is_safe_the_reason_is_not_that_of_a_tiny_one():
+    cell = """
+from unsloth import FastLanguageModel
+model, _ = FastLanguageModel.from_pretrained("Qwen/Qwen3-32B", 1024, load_in_4bit=False, fast_inference=True)
+args = GRPOConfig(use_vllm=True, max_prompt_length=256, max_completion_length=256)
+GRPOTrainer(model=FastLanguageModel.get_peft_model(model, r=16), args=args)
+"""
+    found = vrambench.plan(text=cell, gpu="4090", maximize="max_seq_length").maximum.unchanged
+    assert found.value is None and "exceed its budget" in found.limited_by

@@ -324,10 +324,12 @@ def _largest(
     accepted = (value for value in above if not attempt(value).refused)
     low = low or first_safe(islice(accepted, None if isinstance(start, float) else 3))
     if low is None:
+        # The least values may be refused for a reason of their own, which says nothing of the others.
+        least = next((value for value in coarse if value < start and not attempt(value).refused), start)
         return (
             None,
             _Attempt(),
-            _Attempt(attempt(coarse[0]).why.replace("the next value", "any value")),
+            _Attempt(attempt(least or coarse[0]).why.replace("the next value", "any value")),
         )
     high: Number | None = None
     for value in (value for value in coarse if value > low):

@@ -1,3 +1,4 @@
+import itertools
 from contextlib import suppress
 
 import pytest
@@ -66,3 +67,13 @@ def test_any_text_gives_commands_or_an_input_error(script):
     with suppress(InputError):
         for command in evaluate_script(script, "train.sh").commands:
             assert unwrap(command).words
+
+
+def test_one_pause_is_forgiven_and_steady_slowness_is_not(monkeypatch):
+    script = "for n in {1..300}; do x=$n; done; run a=$x"
+    paused = itertools.chain([0, 0], itertools.repeat(5))
+    monkeypatch.setattr(limits.time, "thread_time", paused.__next__)
+    assert evaluate_script(script, "train.sh").commands[-1].words[-1].text == "a=300"
+    monkeypatch.setattr(limits.time, "thread_time", itertools.count(0, 0.6).__next__)
+    with pytest.raises(InputError, match="without bound"):
+        evaluate_script(script, "train.sh")

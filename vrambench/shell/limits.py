@@ -25,14 +25,21 @@ class Budget:
         self._depth = 0
         self._next_check = 0
         self._clock = getattr(time, "thread_time", lambda: 0.0)
-        self._deadline = self._clock() + MAX_CPU_SECONDS
+        self._start = self._checked = self._clock()
+        self._longest_s = 0.0
 
     def spend(self, steps: int = 1, characters: int = 0) -> None:
         self._steps += steps + characters // CHARACTERS_PER_STEP
         if self._steps >= self._next_check:
             self._next_check = self._steps + 64
-            if self._steps > MAX_STEPS or self._clock() > self._deadline:
+            if self._steps > MAX_STEPS or self._seconds() > MAX_CPU_SECONDS:
                 raise self.exhausted()
+
+    def _seconds(self) -> float:
+        """Less the longest wait between checks: in a large process, a garbage collection takes a second."""
+        before, self._checked = self._checked, self._clock()
+        self._longest_s = max(self._longest_s, self._checked - before)
+        return self._checked - self._start - self._longest_s
 
     def exhausted(self) -> InputError:
         return self.refusal("is too long, or loops or expands without bound")

@@ -84,7 +84,9 @@ def agrees(visit, cli, tmp_path, monkeypatch):
         arguments = shlex.split(page.locator("#copies pre").last.inner_text().replace("\\\n", " "))[1:]
         if text := page.input_value("#text"):
             Path(arguments[1]).write_text(text)
-        expected = cli(*arguments, "--json").json
+        result = cli(*arguments, "--json")
+        assert result.code == 0, result.err
+        expected = result.json
         capacity, facts = expected["job"]["device"]["capacity_mib"], page.inner_text("#facts")
         stages = page.eval_on_selector_all(
             ".stage",

@@ -61,7 +61,7 @@ class Overrun(Exception):
 class CodeBudget(limits.Budget):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self._deadline += _SPARE_SECONDS
+        self._start += _SPARE_SECONDS
         self.share_ends: int | None = None
 
     @property

@@ -16,8 +16,8 @@ from vrambench.spec.forecast import AmpleCache
 from vrambench.timing.constants import TimeConstants, fit_for, values_of
 from vrambench.timing.hardware import network_gbit_s, node_gpus
 from vrambench.timing.lengths import are_assumed, step_lengths
-from vrambench.timing.stages import cache_room_mib, overlaps, pool_gpus, sequences_of, timed_stages
-from vrambench.timing.step import cache_mib_of, counted_steps, evidence_for, step_time
+from vrambench.timing.stages import Timed, cache_room_mib, overlaps, pool_gpus, sequences_of, timed_stages
+from vrambench.timing.step import cache_mib_of, counted_steps, evidence_for, summarised
 
 _WORTH_A_WARNING = 0.1  # of the step
 
@@ -55,20 +55,23 @@ def with_time(result: Forecast, constants: Constants | None = None, *, worst_cas
         job = job.changed({"lengths.profile": Profile(*caps)})
     speed, cache_mib = speed_of(job.device), cache_mib_of(result)
     cache_mib = cache_room_mib(job) if cache_mib is None else cache_mib
-    if speed is None or (time := step_time(job, constants, cache_mib)) is None:
+    if speed is None:
         return result
-    fit = fit_for(constants, job.device.name)
+    known = values_of(fit_for(constants, job.device.name))
+    timed = timed_stages(job, speed, cache_mib, known)
+    time = summarised(job, speed, timed, constants)
     time = replace(
         time,
         lengths="caps" if worst_case else time.lengths,
-        ample_cache=_ample_cache(job, speed, cache_mib, values_of(fit)),
+        ample_cache=_ample_cache(job, speed, timed, cache_mib, known),
         assumptions=tuple(_assumptions(job, speed, evidence_for(job, constants)[1])),
     )
     return replace(result, time=time)
 
 
-def _ample_cache(job: Job, speed: Speed, cache_mib: float, known: TimeConstants) -> AmpleCache | None:
-    own = timed_stages(job, speed, cache_mib, known)
+def _ample_cache(
+    job: Job, speed: Speed, own: Timed, cache_mib: float, known: TimeConstants
+) -> AmpleCache | None:
     generation = own.generation
     if generation.concurrent >= generation.wanted or cache_mib <= 0:
         return None

@@ -7,10 +7,11 @@ from vrambench.memory.behaviour import behaviour_of
 from vrambench.memory.constants import Constants, shipped
 from vrambench.memory.uncertainty import Z_90
 from vrambench.spec import Forecast, Job
+from vrambench.spec.device import Speed
 from vrambench.spec.forecast import StepTime
 from vrambench.timing.constants import ANY_GPU, fit_for, values_of
 from vrambench.timing.lengths import are_assumed
-from vrambench.timing.stages import cache_room_mib, pool_gpus, rounds_of, timed_stages
+from vrambench.timing.stages import Timed, cache_room_mib, pool_gpus, rounds_of, timed_stages
 
 # Standard deviations of the time's logarithm, beside a fit's own.
 _ASSUMED_LENGTHS = 0.45
@@ -29,6 +30,11 @@ def step_time(
     constants = constants or shipped()
     fit = fit_for(constants, job.device.name)
     timed = timed_stages(job, speed, cache_room_mib(job) if cache_mib is None else cache_mib, values_of(fit))
+    return summarised(job, speed, timed, constants)
+
+
+def summarised(job: Job, speed: Speed, timed: Timed, constants: Constants) -> StepTime:
+    """The step that these stages make, and how sure it is."""
     step_s, assumed = sum(timed.stages.values()), are_assumed(job.lengths)
     spread, untimed = evidence_for(job, constants)
     doubts = len(untimed) + (speed.recalled and job.device.name in untimed)

@@ -53,7 +53,7 @@ def references(benchmark: AnyBenchmark, source: Source) -> list[Entrant] | None:
         )
     if benchmark.records != load_field():
         return None
-    whole = benchmark.narrowed(_folder(benchmark).rstrip("/"))
+    whole = benchmark.narrowed(_stored_with(benchmark))
     entrants = stored(_folder(benchmark), rules_of(benchmark.selection))
     # They no longer hold once a record has been added.
     asked = {query.query_id for task in whole.tasks for query in task.queries}
@@ -116,10 +116,13 @@ def stale(files: Mapping[str, str], folder: Path) -> list[str]:
     return problems
 
 
+def _stored_with(benchmark: FieldBenchmark) -> str:
+    """The selection whose stored predictions hold this one's."""
+    return TIME_TRACK if benchmark.selection == TIME_TRACK else ALL_FIELD
+
+
 def _folder(benchmark: AnyBenchmark) -> str:
-    if isinstance(benchmark, Benchmark):
-        return ""
-    return f"{TIME_TRACK if benchmark.selection == TIME_TRACK else ALL_FIELD}/"
+    return "" if isinstance(benchmark, Benchmark) else f"{_stored_with(benchmark)}/"
 
 
 def _predictions_file(rule: str) -> str:
